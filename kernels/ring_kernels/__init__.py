@@ -1,0 +1,1 @@
+"""Attention kernels that fold one block of keys into accumulators. See `contract`."""

@@ -1,0 +1,87 @@
+"""The band: the only form in which a kernel sees a mask."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+# A CUDA graph holds raw addresses, so a table that one has recorded is never freed.
+_recorded_tables: set[Tensor] = set()
+
+
+class Band:
+    """Which of `keys` keys each query sees: `ranges[row, 0, i] <= j < ranges[row, 1, i]`.
+
+    `ranges` is int32 `(batch or 1, 2, queries)`. Starts and ends both lie in `[0, keys]` and never
+    fall from one query to the next, and no start is past its end. So the first and last rows of a
+    tile of queries tell which tiles of keys to skip, and which need no mask.
+
+    A band normally lives on the host, where planning never waits for the GPU.
+    """
+
+    def __init__(self, ranges: Tensor, keys: int) -> None:
+        self.ranges = ranges
+        self.keys = keys
+        self._tables: dict[Hashable, dict[torch.Stream | None, Tensor]] = {}
+
+    def table(self, device: torch.device, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
+        """`make(self, *args)` on `device`: made once, and uploaded without a synchronisation."""
+        copies = self._tables.setdefault((device, make, args), {})
+        stream = None
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing() and self.ranges.is_cpu:
+                return _record(copies)
+            # One copy a stream, so that no kernel can overtake the upload.
+            stream = torch.accelerator.current_stream(device.index)
+        if stream not in copies:
+            table = make(self, *args).to(torch.int32).contiguous()
+            if stream is not None and table.is_cpu:
+                table = table.pin_memory()
+            copies[stream] = table.to(device, non_blocking=stream is not None)
+        return copies[stream]
+
+
+def _record(copies: dict[torch.Stream | None, Tensor]) -> Tensor:
+    if not copies:
+        raise RuntimeError(
+            "attention() met a new shape or mask while a CUDA graph was being captured. "
+            "Run the same call once before the capture, with the same Ring."
+        )
+    table = next(iter(copies.values()))
+    _recorded_tables.add(table)
+    return table
+
+
+def key_ranges(band: Band) -> Tensor:
+    """The keys of each query, `(rows, 2, queries)`."""
+    return band.ranges
+
+
+def query_ranges(band: Band) -> Tensor:
+    """The queries of each key, `(rows, 2, keys)`: the transpose of a band is again a band."""
+    bounds = band.ranges.flip(1)
+    keys = torch.arange(band.keys, dtype=torch.int32, device=bounds.device)
+    keys = keys.expand(len(bounds), 2, -1).contiguous()
+    return torch.searchsorted(bounds.contiguous(), keys, right=True, out_int32=True)
+
+
+def tile_spans(ranges: Tensor, tile: int) -> Tensor:
+    """For each run of `tile` rows, the first start and the last end: `(rows, 2, tiles)`."""
+    length = ranges.shape[-1]
+    first = torch.arange(0, length, tile, device=ranges.device)
+    last = (first + tile).clamp(max=length) - 1
+    return torch.stack([ranges[:, 0, first], ranges[:, 1, last]], dim=1)
+
+
+def costliest_first(band: Band, side: Callable[[Band], Tensor], tile: int) -> Tensor:
+    """The tiles of `side(band)` by falling work, `(rows, tiles)`: a launch ends on short ones."""
+    start, end = tile_spans(side(band), tile).unbind(1)
+    return torch.argsort(end - start, dim=-1, descending=True, stable=True)
+
+
+def clip(band: Band, key_mask: Tensor) -> Band:
+    """`band` without each batch row's leading and trailing padding, on the mask's device."""
+    index = torch.arange(band.keys, dtype=torch.int32, device=key_mask.device)
+    first = torch.where(key_mask, index, band.keys).amin(-1)[:, None, None]
+    last = torch.where(key_mask, index, -1).amax(-1)[:, None, None]
+    return Band(band.table(key_mask.device, key_ranges).clamp(first, last + 1), band.keys)

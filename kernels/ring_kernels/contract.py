@@ -1,0 +1,106 @@
+"""What every backend does: one step, which folds one block of keys into fp32 accumulators.
+
+Backends know bands and the key mask, and nothing of rings, layouts, causality or documents.
+Tensors are `(batch, tokens, heads, size)` with any strides and no empty dimension. Query head `h`
+reads K/V head `h // (heads // kv_heads)`. "fp32" means fp64 throughout for fp64 input.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ring_kernels.band import Band, clip
+
+
+class Settings(NamedTuple):
+    """What stays the same for all steps of a call."""
+
+    scale: float  # Positive, so that it keeps the order of scores.
+    softcap: float | None = None
+    bucket_size: int | None = None  # The reference backend's block length.
+    spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers.
+
+
+class Block(NamedTuple):
+    """Keys and values, and which of them each query sees."""
+
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None  # Bool `(batch, keys)`. K and V are zero where it is false.
+    band: Band
+
+    def unpadded_band(self) -> Band:
+        """The band less the key mask's padding, which tiles then skip as they skip the rest."""
+        return self.band if self.key_mask is None else clip(self.band, self.key_mask)
+
+
+class Partial(NamedTuple):
+    """Attention over the keys so far. A row that has seen none holds 0 and `-inf`."""
+
+    out: Tensor  # Contiguous `(batch, queries, heads, dv)`, normalised.
+    lse: Tensor  # Contiguous fp32 `(batch, heads, queries)`, a natural logarithm.
+
+
+class Carry(NamedTuple):
+    """The fp32 `Partial` that a step starts from. `None` stands for 0 and for `-inf`."""
+
+    out: Tensor | None = None
+    lse: Tensor | None = None
+
+
+class Saved(NamedTuple):
+    """The queries' side of a backward pass: the final results, and their gradients."""
+
+    q: Tensor
+    out: Tensor
+    lse: Tensor
+    dout: Tensor
+    dlse: Tensor | None
+
+
+class Backward(Protocol):
+    """One backward pass, which keeps an fp32 dQ between its steps."""
+
+    @property
+    def delta(self) -> Tensor:
+        """`sum(dout * out, -1) - dlse`, fp32 `(batch, heads, queries)`."""
+
+    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
+        """Add `block`'s share to dQ, and return its contiguous dK and dV in `dtype`.
+
+        `dtype` is fp32 or the input's. `last` promises that no step follows.
+        """
+
+    def finish(self) -> Tensor:
+        """Contiguous dQ in the input's dtype, after the step marked `last`."""
+
+
+class Backend(Protocol):
+    """A module with these members."""
+
+    def refusal(
+        self, device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    ) -> str | None:
+        """Why this backend cannot do such a call, or `None`. `head_size` is `max(d, dv)`."""
+
+    def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the final output is kept for the backward pass."""
+
+    def forward(
+        self, q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial
+    ) -> None:
+        """Write `carry` merged with attention over `block` to `result`.
+
+        `result.out` is fp32 or has the input's dtype. `carry.lse` is `result.lse` or `None`, and
+        `carry.out` may be `result.out`.
+        """
+
+    @property
+    def Backward(self) -> Callable[[Saved, Settings], Backward]: ...
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and statistics for input of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

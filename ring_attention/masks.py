@@ -1,0 +1,130 @@
+"""The one home of mask logic: from causal, window and documents to each query's run of keys."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ring_kernels.band import Band
+
+# What users pass as `cu_seqlens`, and its checked form: one tuple for all batch rows, or one each.
+Boundaries = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
+Documents = tuple[tuple[int, ...], ...]
+
+
+class Mask(NamedTuple):
+    """A mask over a whole sequence. Without packing, the sequence is one document."""
+
+    documents: Documents
+    kv_documents: Documents
+    left: int | None
+    right: int | None
+
+    def intervals(self, positions: Tensor) -> Tensor:
+        """The first key, and one past the last, of the queries at `positions`: `(rows, 2, n)`.
+
+        Both only grow with the position, which is what makes every mask a band.
+        """
+        rows = max(len(self.documents), len(self.kv_documents))
+        bounds = torch.tensor(self.documents).expand(rows, -1).contiguous()
+        kv_bounds = torch.tensor(self.kv_documents).expand(rows, -1)
+        positions = positions.expand(rows, -1).contiguous()
+
+        following = torch.searchsorted(bounds, positions, right=True)
+        first, stop = kv_bounds.gather(1, following - 1), kv_bounds.gather(1, following)
+        diagonal = positions + stop - bounds.gather(1, following)  # Documents align at their ends.
+        start = first if self.left is None else (diagonal - self.left).clamp(first, stop)
+        end = stop if self.right is None else (diagonal + self.right + 1).clamp(start, stop)
+        return torch.stack([start, end], dim=1)
+
+
+def make_mask(
+    length: int,
+    kv_length: int,
+    causal: bool,
+    window: tuple[int | None, int | None],
+    documents: Documents | None,
+    kv_documents: Documents | None,
+) -> Mask:
+    """The mask that `attention()`'s options describe, for whole-sequence lengths."""
+    reach = length + kv_length  # Any larger bound means the same, and might overflow.
+    left, right = (side and max(-reach, min(side, reach)) for side in window)
+    if causal:
+        right = 0 if right is None else min(right, 0)
+    if documents is None:
+        if kv_documents is not None:
+            raise ValueError("kv_cu_seqlens was given without cu_seqlens. Pass both.")
+        return Mask(((0, length),), ((0, kv_length),), left, right)
+
+    check_end("cu_seqlens", documents, length)
+    if kv_documents is None:
+        if kv_length != length:
+            raise ValueError(
+                f"cu_seqlens splits {length} queries, but there are {kv_length} keys. "
+                "Pass the keys' boundaries as kv_cu_seqlens."
+            )
+        return Mask(documents, documents, left, right)
+
+    check_end("kv_cu_seqlens", kv_documents, kv_length)
+    if len(documents[0]) != len(kv_documents[0]):
+        raise ValueError(
+            f"cu_seqlens has {len(documents[0]) - 1} documents and kv_cu_seqlens has "
+            f"{len(kv_documents[0]) - 1}. Give both the same number; a document may be empty."
+        )
+    return Mask(documents, kv_documents, left, right)
+
+
+def band(intervals: Tensor, key_positions: Tensor) -> Band:
+    """Whole-sequence `intervals` as indices into the keys at ascending `key_positions`."""
+    return Band(torch.searchsorted(key_positions, intervals, out_int32=True), len(key_positions))
+
+
+def boundary_tensor(name: str, boundaries: Boundaries) -> Tensor:
+    """`cu_seqlens` in any of its spellings as one tensor. Short rows end in empty documents."""
+    if isinstance(boundaries, Tensor):
+        return boundaries
+    try:
+        rows = [row.tolist() if hasattr(row, "tolist") else row for row in boundaries]
+        if rows and isinstance(rows[0], (list, tuple)):
+            nested: list[list[int]] = [list(row) for row in rows]  # type: ignore[arg-type]
+            width = max(len(row) for row in nested)
+            rows = [row + row[-1:] * (width - len(row)) for row in nested]
+        return torch.tensor(rows, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} is {boundaries!r}. Pass a list or tensor of integers [0, ..., seq_len], "
+            "or one such for each batch row."
+        ) from error
+
+
+def read_documents(name: str, boundaries: Tensor) -> Documents:
+    """Check `cu_seqlens` and bring it to the host."""
+    if boundaries.dim() not in (1, 2) or not boundaries.numel():
+        raise ValueError(
+            f"{name} has shape {tuple(boundaries.shape)}. Pass [0, ..., seq_len], "
+            "or one such for each batch row."
+        )
+    if boundaries.is_floating_point() or boundaries.dtype == torch.bool:
+        raise TypeError(f"{name} has dtype {boundaries.dtype}. Pass integers.")
+    documents = tuple(tuple(row) for row in torch.atleast_2d(boundaries).tolist())
+    for row in documents:
+        if row[0] != 0:
+            raise ValueError(f"{name} starts at {row[0]}. Pass boundaries that start at 0.")
+        for before, after in pairwise(row):
+            if after < before:
+                raise ValueError(
+                    f"{name} falls from {before} to {after}. Pass cumulative lengths, in order."
+                )
+    return documents
+
+
+def check_end(name: str, documents: Documents, length: int) -> None:
+    """Refuse boundaries that do not cover exactly `length` tokens."""
+    for row in documents:
+        if row[-1] != length:
+            raise ValueError(
+                f"{name} ends at {row[-1]}, but the whole sequence has {length} tokens. "
+                f"End it at {length}; trailing padding can be a document of its own."
+            )

@@ -1,0 +1,144 @@
+"""`Ring`: which rank holds which token of one sequence."""
+
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ring_attention.handles import make_handle
+from ring_attention.layouts import deal
+from ring_attention.masks import Boundaries, Documents, boundary_tensor, check_end, read_documents
+from ring_attention.plan import Plan
+from ring_attention.transport import Group, Transport, all_to_all, connect
+
+MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """The inside of a `Ring`, which operators reach through its handle."""
+
+    transport: Transport
+    length: int
+    positions: tuple[Tensor, ...]  # Of every rank.
+    documents: Documents | None
+    plans: dict[Hashable, Plan] = field(default_factory=dict)
+
+
+class Ring:
+    """Which rank holds which token of one sequence.
+
+    A ring is immutable and cheap: make one for each batch and give it to every layer, so that they
+    share the plans it caches. Any `seq_len` works without padding; shards may be uneven or empty.
+
+    Args:
+        seq_len: The length of the whole sequence.
+        group: A `ProcessGroup` or a 1-D `DeviceMesh`. The default is the world, or a ring of one
+            when there is no process group.
+        layout: `"contiguous"`; `"striped"` (token `i` on rank `i % size`); `"zigzag"` (`2 * size`
+            chunks, rank `r` holding chunks `r` and `2 * size - 1 - r`); `"auto"`, whose choice may
+            change between releases; or a `(seq_len,)` tensor that names each token's rank.
+        cu_seqlens: The boundaries of packed documents, `[0, ..., seq_len]`, or one such for each
+            batch row. They are `attention()`'s default.
+    """
+
+    def __init__(
+        self,
+        seq_len: int,
+        group: Group = None,
+        *,
+        layout: str | Tensor = "auto",
+        cu_seqlens: Boundaries | None = None,
+    ) -> None:
+        length = _checked_length(seq_len)
+        documents = None
+        if cu_seqlens is not None:
+            documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
+            check_end("cu_seqlens", documents, length)
+        transport = connect(group)
+        positions = deal(layout, length, transport.size)
+        self._sharding = Sharding(transport, length, positions, documents)
+        self._handle = make_handle(self._sharding)
+        self._positions = positions[transport.rank].clone()
+
+    @property
+    def rank(self) -> int:
+        """This process's rank within the group."""
+        return self._sharding.transport.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks in the group."""
+        return self._sharding.transport.size
+
+    @property
+    def seq_len(self) -> int:
+        """The length of the whole sequence."""
+        return self._sharding.length
+
+    @property
+    def positions(self) -> Tensor:
+        """This rank's whole-sequence token indices: int64, ascending, on the CPU."""
+        return self._positions
+
+    def shard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable."""
+        if x.shape[dim] != self.seq_len:
+            raise ValueError(
+                f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
+                f"{self.seq_len}. Pass the whole sequence, or another dim."
+            )
+        return x.index_select(dim, _upload(self._positions, x.device))
+
+    def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """The whole sequence, on every rank, from each rank's shard `x`.
+
+        Its backward sums over ranks, as that of a differentiable all-gather does.
+        """
+        if x.shape[dim] != len(self._positions):
+            raise ValueError(
+                f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
+                f"{len(self._positions)}. Pass this rank's shard, or another dim."
+            )
+        return _Unshard.apply(x.movedim(dim, 0), self._sharding).movedim(0, dim)
+
+    def __repr__(self) -> str:
+        return f"Ring(seq_len={self.seq_len}, rank={self.rank}, size={self.size})"
+
+
+class _Unshard(torch.autograd.Function):
+    """All-gather along the first dimension, into whole-sequence order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sharding: Sharding) -> Tensor:
+        ctx.sharding, ctx.shape = sharding, x.shape
+        ctx.order = _upload(torch.cat(sharding.positions), x.device)
+        shapes = [(len(held), *x.shape[1:]) for held in sharding.positions]
+        joined = torch.cat(all_to_all(sharding.transport, [x.contiguous()] * len(shapes), shapes))
+        return torch.empty_like(joined).index_copy_(0, ctx.order, joined)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        pieces = grad[ctx.order].split([len(held) for held in ctx.sharding.positions])
+        arrived = all_to_all(ctx.sharding.transport, pieces, [ctx.shape] * len(pieces))
+        return torch.stack(arrived).sum(0), None
+
+
+def _upload(index: Tensor, device: torch.device) -> Tensor:
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return index.to(device)
+    return index.pin_memory().to(device, non_blocking=True)
+
+
+def _checked_length(seq_len: int) -> int:
+    try:
+        length = operator.index(seq_len)
+    except TypeError:
+        raise TypeError(f"seq_len is {seq_len!r}. Pass an integer.") from None
+    if not 0 <= length <= MAX_LENGTH:
+        raise ValueError(f"seq_len is {length}. Pass a length from 0 to {MAX_LENGTH}.")
+    return length

@@ -1,0 +1,60 @@
+"""Every option of `attention()`, alone and combined, for any backend, layout and length."""
+
+import torch
+
+from oracle import draw
+
+
+def _holes(batch, m):
+    return torch.rand(batch, m, generator=torch.Generator().manual_seed(2)) > 0.3
+
+
+def _padding(batch, m):
+    """Left padding, right padding and nothing but padding, in turn."""
+    index = torch.arange(m)
+    rows = [index >= m * 5 // 8, index < m * 3 // 8, index < 0]
+    return torch.stack([rows[b % 3] for b in range(batch)])
+
+
+def _cuts(length, *fractions):
+    return [0, *(int(length * fraction) for fraction in fractions), length]
+
+
+# Each gives, for a length, the shapes that differ from the default and the options.
+CASES = {
+    "full": lambda n: ({}, {}),
+    "causal": lambda n: ({}, {"causal": True}),
+    "window": lambda n: ({}, {"window": (n // 5, n // 9)}),
+    "negative window": lambda n: ({}, {"window": (n // 2, -(n // 4))}),
+    "holes": lambda n: ({}, {"causal": True, "key_mask": _holes(2, n)}),
+    "padding": lambda n: ({"batch": 3}, {"causal": True, "key_mask": _padding(3, n).long()}),
+    "documents": lambda n: ({}, {"causal": True, "cu_seqlens": _cuts(n, 0.08, 0.5, 0.5, 0.52)}),
+    "documents by row": lambda n: ({}, {"cu_seqlens": [_cuts(n, 0.3), _cuts(n, 0.1, 0.6, 0.9)]}),
+    "softcap": lambda n: ({}, {"causal": True, "softcap": 2, "scale": 0.4}),
+    "sinks": lambda n: ({}, {"window": (n // 3, -1), "sinks": torch.linspace(-1, 3, 4)}),
+    "negative scale": lambda n: ({}, {"causal": True, "scale": -0.2}),
+    "one kv head": lambda n: ({"kv_heads": 1}, {"causal": True}),
+    "fewer keys": lambda n: ({"m": n // 2 + 1}, {"causal": True}),
+    "more keys": lambda n: ({"m": 2 * n + 3, "kv_heads": 4}, {"causal": True}),
+    "everything": lambda n: (
+        {"m": n + 11},
+        {
+            "causal": True,
+            "window": (n // 3, None),
+            "key_mask": _holes(2, n + 11),
+            "cu_seqlens": _cuts(n, 0.2, 0.3, 0.3),
+            "kv_cu_seqlens": _cuts(n + 11, 0.1, 0.1, 0.25),
+            "softcap": 5.0,
+            "sinks": torch.linspace(2, -2, 4),
+        },
+    ),
+}
+
+
+def make_case(name, n, *, device="cpu", dtype=torch.float32, **shapes):
+    """q, k, v and the options of the case called `name`, with four heads on two."""
+    own_shapes, options = CASES[name](n)
+    tensors = draw(n=n, **{"kv_heads": 2, **shapes, **own_shapes}, device=device, dtype=dtype)
+    if "sinks" in options:
+        options["sinks"] = options["sinks"].to(torch.promote_types(dtype, torch.float32))
+    return tensors, {key: x.to(device) if torch.is_tensor(x) else x for key, x in options.items()}

@@ -1,0 +1,30 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from ranks import Ranks
+
+pytest.register_assert_rewrite("oracle")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Processes on gloo: `ranks.run(size, function, *args)`."""
+    pool = Ranks("gloo")
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def nccl_ranks():
+    """Processes on NCCL, which share a GPU when there are too few."""
+    pool = Ranks("nccl")
+    yield pool
+    pool.close()
