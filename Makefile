@@ -1,0 +1,35 @@
+# Every target sets up its own environment in $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.installed
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ring_attention train
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(if $(CUDA_SOURCES),$(BIN)/clang-format --dry-run -Werror $(CUDA_SOURCES))
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(if $(CUDA_SOURCES),$(BIN)/clang-format -i $(CUDA_SOURCES))
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ $(VENV)/.installed

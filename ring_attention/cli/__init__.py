@@ -1,0 +1,12 @@
+"""The `ring-attention` command. Each subcommand parses, calls and prints."""
+
+import click
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="ring-attention")
+def main() -> None:
+    """Exact flash attention for sequences too long for one GPU.
+
+    For several processes: torchrun --nproc-per-node N -m ring_attention COMMAND
+    """
