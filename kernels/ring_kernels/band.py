@@ -73,10 +73,21 @@ def tile_spans(ranges: Tensor, tile: int) -> Tensor:
     return torch.stack([ranges[:, 0, first], ranges[:, 1, last]], dim=1)
 
 
-def costliest_first(band: Band, side: Callable[[Band], Tensor], tile: int) -> Tensor:
-    """The tiles of `side(band)` by falling work, `(rows, tiles)`: a launch ends on short ones."""
+def schedule(
+    band: Band, side: Callable[[Band], Tensor], tile: int, batch: int, heads: int, workers: int
+) -> Tensor:
+    """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
+
+    Costly tiles go first, so that a launch ends on cheap ones. Sorting all heads together would
+    thrash the L2 cache, so they are taken in sections just large enough to even out `workers`.
+    """
     start, end = tile_spans(side(band), tile).unbind(1)
-    return torch.argsort(end - start, dim=-1, descending=True, stable=True)
+    order = torch.argsort(end - start, dim=-1, descending=True, stable=True)
+    tiles, units = order.shape[-1], batch * heads
+    enough = min(units, -(-3 * workers // tiles))
+    section = next(size for size in range(enough, units + 1) if units % size == 0)
+    first = torch.arange(0, units * tiles, tiles, device=order.device).view(batch, heads, 1)
+    return (first + order[:, None]).view(-1, section, tiles).transpose(1, 2).flatten()
 
 
 def clip(band: Band, key_mask: Tensor) -> Band:

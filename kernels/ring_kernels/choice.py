@@ -8,7 +8,7 @@ import torch
 
 from ring_kernels.contract import Backend
 
-BACKENDS = ("reference",)  # Fastest first.
+BACKENDS = ("triton", "reference")  # Fastest first.
 
 
 @functools.cache

@@ -1,0 +1,20 @@
+"""The memory layouts that the GPU backends can read in place."""
+
+from torch import Tensor
+
+ALIGNMENT = 16  # Bytes, as the tensor memory accelerator and vector loads require.
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` with contiguous, aligned rows: itself where possible, and otherwise a view or a copy."""
+    *outer, inner = x.stride()
+    unit = ALIGNMENT // x.element_size()
+    if x.data_ptr() % ALIGNMENT == 0 and (inner == 1 or x.shape[-1] == 1):
+        if inner == 1 and all(outer) and not (outer[0] | outer[1] | outer[2]) % unit:
+            return x
+        # The stride of a dimension of size one is arbitrary.
+        outer = [stride if size > 1 else unit for size, stride in zip(x.shape, outer, strict=False)]
+        if all(stride and stride % unit == 0 for stride in outer):
+            return x.as_strided(x.shape, (*outer, 1))
+    *rows, size = x.shape
+    return x.new_empty((*rows, -(-size // unit) * unit))[..., :size].copy_(x)

@@ -1,0 +1,212 @@
+"""The backward step. dQ and dK/dV have a kernel each, so no atomics are needed and reruns agree."""
+
+import triton
+import triton.language as tl
+
+from ring_kernels.triton.steps import (
+    INF,
+    LOG2_E,
+    count_tiles,
+    find_tiles,
+    in_band,
+    key_counts,
+    load_tile,
+    next_work,
+    nth_tile,
+    scores,
+    tile_offsets,
+)
+
+
+@triton.jit(do_not_specialize=["n", "heads"])
+def row_statistics(
+    Out: tl.tensor,
+    DOut: tl.tensor,
+    bases: tl.tuple,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    n: tl.tensor,
+    padded_n: tl.tensor,
+    heads: tl.tensor,
+    DV: tl.constexpr,
+) -> None:
+    """Each query's delta, and the shift that turns its logits into probabilities."""
+    ROWS: tl.constexpr = Out.block_shape[2]
+    unit, first = (
+        tl.program_id(0) // (padded_n // ROWS),
+        tl.program_id(0) % (padded_n // ROWS) * ROWS,
+    )
+    rows = first + tl.arange(0, ROWS)
+    out = load_tile((Out, bases[0], DV), unit // heads, first, unit % heads).to(tl.float32)
+    dout = load_tile((DOut, bases[1], DV), unit // heads, first, unit % heads).to(tl.float32)
+    delta = tl.sum(out * dout, 1)
+    unit = unit.to(tl.int64)
+    if dlse is not None:
+        delta -= tl.load(dlse + unit * n + rows, rows < n, other=0.0)
+    logit = tl.load(lse + unit * n + rows, rows < n, other=-INF) * LOG2_E
+    tl.store(shifts + unit * padded_n + rows, tl.where(logit == -INF, INF, logit))
+    tl.store(deltas + unit * padded_n + rows, delta)
+
+
+@triton.jit
+def score_gradients(
+    s: tl.tensor, p: tl.tensor, dp: tl.tensor, delta: tl.tensor, tanh_scale: tl.tensor
+) -> tl.tensor:
+    """The gradient of `q . k`, less the factor `scale`, which is applied once at the end."""
+    ds = p * (dp - delta)
+    if tanh_scale is not None:
+        ds *= 1 - s * s
+    return ds
+
+
+@triton.jit(
+    do_not_specialize=["n", "m", "heads", "band_stride", "carries", "in_place"],
+    do_not_specialize_on_alignment=["key_mask"],
+)
+def query_gradients(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    DOut: tl.tensor,
+    bases: tl.tuple,
+    key_mask: tl.tensor,
+    ranges: tl.tensor,
+    schedule: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    heads: tl.tensor,
+    band_stride: tl.tensor,
+    logit_scale: tl.tensor,
+    tanh_scale: tl.tensor,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    padded_n: tl.tensor,
+    scale: tl.tensor,
+    carry: tl.tensor,
+    dq: tl.tensor,
+    carries: tl.tensor,
+    in_place: tl.tensor,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    MATH: tl.constexpr,
+) -> None:
+    """One program holds a tile of one head's queries, and the keys stream past."""
+    ROWS: tl.constexpr = Q.block_shape[2]
+    STEP: tl.constexpr = K.block_shape[2]
+    PADDED_D: tl.constexpr = Q.block_shape[3]
+    Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
+    batch, head, first = next_work(schedule, n, heads, ROWS)
+    rows = first + tl.arange(0, ROWS)
+    ranges += batch.to(tl.int64) * band_stride
+    tiles = find_tiles(ranges, first, n, ROWS, STEP)
+    if (tiles[0] == tiles[3]) & (in_place != 0):
+        return
+
+    q, dout = load_tile(Qs, batch, first, head), load_tile(DOuts, batch, first, head)
+    statistics = (batch * heads + head).to(tl.int64) * padded_n + rows[:, None]
+    shift, delta = tl.load(shifts + statistics), tl.load(deltas + statistics)
+    acc = tl.zeros([ROWS, PADDED_D], tl.float32)
+    for EDGE in tl.static_range(2):
+        for index in tl.range(count_tiles(tiles, EDGE)):
+            key = nth_tile(tiles, index, EDGE) * STEP
+            keys = key + tl.arange(0, STEP)
+            k, v = (
+                load_tile(Ks, batch, key, head // GROUP),
+                load_tile(Vs, batch, key, head // GROUP),
+            )
+            s = scores(q, k, tanh_scale, MATH)
+            dp = tl.dot(dout, v.T, input_precision=MATH.precision)
+            p = tl.exp2(s * logit_scale - shift)
+            if EDGE:
+                p = tl.where(in_band(ranges, rows, n, keys), p, 0.0)
+            if key_mask is not None:
+                p = tl.where(key_counts(key_mask, batch, keys, m)[None, :], p, 0.0)
+            ds = score_gradients(s, p, dp, delta, tanh_scale)
+            acc = tl.dot(ds.to(k.dtype), k, acc, input_precision=MATH.precision)
+
+    acc *= scale
+    offsets, exists = tile_offsets(batch, rows, head, n, heads, D, PADDED_D)
+    if carries:
+        acc += tl.load(carry + offsets, exists)
+        tl.debug_barrier()  # Several threads may hold one element; all read before any writes.
+    tl.store(dq + offsets, acc.to(dq.dtype.element_ty), exists)
+
+
+@triton.jit(
+    do_not_specialize=["n", "m", "heads", "band_stride"],
+    do_not_specialize_on_alignment=["key_mask"],
+)
+def key_gradients(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    DOut: tl.tensor,
+    bases: tl.tuple,
+    key_mask: tl.tensor,
+    ranges: tl.tensor,
+    schedule: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    heads: tl.tensor,
+    band_stride: tl.tensor,
+    logit_scale: tl.tensor,
+    tanh_scale: tl.tensor,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    padded_n: tl.tensor,
+    scale: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    MATH: tl.constexpr,
+) -> None:
+    """One program holds a tile of one head's keys, and its group's queries stream past.
+
+    Scores are transposed, keys by queries, so that they feed both sums without another transpose.
+    """
+    ROWS: tl.constexpr = K.block_shape[2]
+    STEP: tl.constexpr = Q.block_shape[2]
+    PADDED_D: tl.constexpr = K.block_shape[3]
+    PADDED_DV: tl.constexpr = V.block_shape[3]
+    Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
+    kv_heads = heads // GROUP
+    batch, kv_head, first = next_work(schedule, m, kv_heads, ROWS)
+    rows = first + tl.arange(0, ROWS)
+    ranges += batch.to(tl.int64) * band_stride
+    tiles = find_tiles(ranges, first, m, ROWS, STEP)
+
+    k, v = load_tile(Ks, batch, first, kv_head), load_tile(Vs, batch, first, kv_head)
+    dk_acc = tl.zeros([ROWS, PADDED_D], tl.float32)
+    dv_acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
+    for EDGE in tl.static_range(2):
+        count = count_tiles(tiles, EDGE)
+        for index in tl.range(count * GROUP):
+            # Last to first: under a causal mask all programs then share their reads of Q.
+            query = nth_tile(tiles, count - 1 - index // GROUP, EDGE) * STEP
+            queries = query + tl.arange(0, STEP)
+            head = kv_head * GROUP + index % GROUP
+            q, dout = load_tile(Qs, batch, query, head), load_tile(DOuts, batch, query, head)
+            statistics = (batch * heads + head).to(tl.int64) * padded_n + queries
+            shift, delta = tl.load(shifts + statistics), tl.load(deltas + statistics)
+
+            s = scores(k, q, tanh_scale, MATH)
+            dp = tl.dot(v, dout.T, input_precision=MATH.precision)
+            p = tl.exp2(s * logit_scale - shift[None, :])
+            if EDGE:
+                p = tl.where(in_band(ranges, rows, m, queries), p, 0.0)
+            dv_acc = tl.dot(p.to(q.dtype), dout, dv_acc, input_precision=MATH.precision)
+            ds = score_gradients(s, p, dp, delta[None, :], tanh_scale)
+            dk_acc = tl.dot(ds.to(q.dtype), q, dk_acc, input_precision=MATH.precision)
+
+    if key_mask is not None:  # No row reads another, so masked keys are simply dropped here.
+        counts = key_counts(key_mask, batch, rows, m)[:, None]
+        dk_acc, dv_acc = tl.where(counts, dk_acc, 0.0), tl.where(counts, dv_acc, 0.0)
+    offsets, exists = tile_offsets(batch, rows, kv_head, m, kv_heads, D, PADDED_D)
+    tl.store(dk + offsets, (dk_acc * scale).to(dk.dtype.element_ty), exists)
+    offsets, exists = tile_offsets(batch, rows, kv_head, m, kv_heads, DV, PADDED_DV)
+    tl.store(dv + offsets, dv_acc.to(dv.dtype.element_ty), exists)

@@ -1,0 +1,55 @@
+"""Compile the Triton kernels for a GPU that is not here, through the backend's own launch code."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import ring_kernels.triton as backend
+from ring_kernels.band import Band
+from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
+
+# Each target, and the bytes of shared memory that one program may use there.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_86": (GPUTarget("cuda", 86, 32), 99 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 64 * 1024),
+}
+
+
+@contextmanager
+def compiling_for(name):
+    """Turn launches into compilations. Yields the list that collects the binaries."""
+    target, binaries = TARGETS[name][0], []
+
+    def compile_only(kernel, programs, device, **arguments):
+        binaries.append(kernel.warmup(grid=(programs,), **arguments))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: name,
+        get_current_stream=lambda device: 0,
+    )
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(backend, "_launch", compile_only),
+        mock.patch.object(backend, "_gpu", lambda device: backend.Gpu(target.arch, 100)),
+    ):
+        yield binaries
+
+
+def run_step(dtype, d, n=256, *, masked=False, softcap=None, group=4):
+    """One forward and one backward step on uninitialised tensors."""
+    q, k = torch.empty(1, n, 2 * group, d, dtype=dtype), torch.empty(1, n, 2, d, dtype=dtype)
+    lse = torch.empty(1, 2 * group, n)
+    key_mask = torch.ones(1, n, dtype=torch.bool) if masked else None
+    block = Block(k, k, key_mask, Band(torch.zeros(1, 2, n, dtype=torch.int32), n))
+    settings = Settings(0.1, softcap)
+    backend.forward(q, block, settings, Carry(), Partial(torch.empty_like(q), lse))
+    backend.Backward(Saved(q, q, lse, q, None), settings).step(block, dtype, last=True)
