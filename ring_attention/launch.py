@@ -1,10 +1,12 @@
 """Setting a process up, alone or under torchrun: its device, its process group, its teardown."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,44 @@ class World:
         if self.rank == 0:
             print(message, flush=True)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which must suit JSON. PyTorch's own way needs NumPy and pickle."""
+        if self.size == 1:
+            return [value]
+        data = json.dumps(value).encode()
+        length = torch.tensor(len(data), device=self.device)
+        dist.all_reduce(length, dist.ReduceOp.MAX)
+        own = torch.tensor(list(data.ljust(int(length))), dtype=torch.uint8, device=self.device)
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(gathered, own)
+        return [json.loads(bytes(row)) for row in torch.stack(gathered).tolist()]
+
+    def agree(self, **values: Any) -> None:
+        """Raise a `ValueError` on every rank unless all pass the same `values`."""
+        first, *others = self.gather(values)
+        for rank, theirs in enumerate(others, 1):
+            for name in first:
+                if theirs[name] != first[name]:
+                    raise ValueError(
+                        f"Ranks disagree on {name}: rank 0 has {first[name]} and rank {rank} has "
+                        f"{theirs[name]}. Give every rank the same options and the same files."
+                    )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise on every rank a `ValueError` that any raises in this block, so that none hangs."""
+        own = None
+        try:
+            yield
+        except ValueError as error:
+            own = error
+        messages = self.gather(own and str(own))
+        if own:
+            raise own
+        for rank, message in enumerate(messages):
+            if message is not None:
+                raise ValueError(f"On rank {rank}: {message}")
+
     def mesh(self, ring_size: int | None = None) -> DeviceMesh | None:
         """The ranks as data-parallel rings, with dimensions `"data"` and `"ring"`.
 
@@ -35,7 +75,7 @@ class World:
         if ring_size < 1 or self.size % ring_size:
             raise ValueError(
                 f"A ring size of {ring_size} does not divide the number of processes, {self.size}. "
-                f"Change it, or start a multiple of it with torchrun --nproc-per-node."
+                "Change it, or start a multiple of it with torchrun --nproc-per-node."
             )
         if self.size == 1:
             return None

@@ -2,6 +2,8 @@
 
 import click
 
+from ring_attention.cli.train import train
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="ring-attention")
@@ -10,3 +12,6 @@ def main() -> None:
 
     For several processes: torchrun --nproc-per-node N -m ring_attention COMMAND
     """
+
+
+main.add_command(train)

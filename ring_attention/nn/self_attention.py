@@ -1,0 +1,94 @@
+"""Self-attention with grouped heads and rotary embeddings."""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from ring_attention.functional import attention
+from ring_attention.ring import Ring
+
+
+class SelfAttention(nn.Module):
+    """Projections and rotary embeddings around `attention()`.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of query heads.
+        kv_heads: The number of K/V heads, a divisor of `heads`. The default is `heads`.
+        head_size: The default is `dim / heads`.
+        rotary_base: The base of the rotary embeddings' wavelengths, or `None` for none.
+        causal: As for `attention()`, but true by default.
+        **options: More of `attention()`'s, such as `window`, `softcap` and `backend`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        rotary_base: float | None = 10_000.0,
+        causal: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        kv_heads = heads if kv_heads is None else kv_heads
+        if heads < 1 or kv_heads < 1 or heads % kv_heads:
+            raise ValueError(
+                f"There are {heads} heads and {kv_heads} K/V heads. "
+                "Make the heads a positive multiple of the K/V heads."
+            )
+        if head_size is None:
+            if dim % heads:
+                raise ValueError(f"dim is {dim}. Use a multiple of the {heads} heads.")
+            head_size = dim // heads
+        if rotary_base is not None and not rotary_base > 0:
+            raise ValueError(f"rotary_base is {rotary_base}. Pass a positive number, or None.")
+        if rotary_base is not None and head_size % 2:
+            raise ValueError(
+                f"The head size is {head_size}, but rotary embeddings turn pairs. Use an even one."
+            )
+        self.head_size, self.rotary_base = head_size, rotary_base
+        self.head_counts = [heads, kv_heads, kv_heads]
+        self.options = {"causal": causal, **options}
+        self.to_qkv = nn.Linear(dim, sum(self.head_counts) * head_size, bias=False)
+        self.to_out = nn.Linear(heads * head_size, dim, bias=False)
+
+    def forward(
+        self, x: Tensor, *, ring: Ring | None = None, key_mask: Tensor | None = None
+    ) -> Tensor:
+        """Map `(batch, n, dim)` to the same shape.
+
+        In a ring, `x` and the `(batch, n)` `key_mask` are this rank's shards, and packed documents
+        are the ring's.
+        """
+        qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
+        q, k, v = qkv.split(self.head_counts, dim=2)
+        if self.rotary_base is not None:
+            positions = _positions(x, ring)
+            q, k = (rotate(t, positions, self.rotary_base) for t in (q, k))
+        out = attention(q, k, v, ring=ring, key_mask=key_mask, **self.options)
+        return self.to_out(rearrange(out, "b n h d -> b n (h d)"))
+
+
+def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
+    """Turn features `i` and `i + d / 2` of `(batch, n, heads, d)` by `position * base ** (-2i/d)`.
+
+    Angles take at least fp32 whatever `x` is: bf16 cannot tell position 257 from 256.
+    """
+    dtype, d = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
+    frequencies = base ** (torch.arange(0, d, 2, dtype=dtype, device=x.device) / -d)
+    angles = rearrange(positions.to(dtype), "n -> n 1 1") * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    real, imaginary = x.chunk(2, dim=-1)
+    return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).to(x.dtype)
+
+
+def _positions(x: Tensor, ring: Ring | None) -> Tensor:
+    # A shard of the wrong length is left for attention() to refuse, which tells the other ranks.
+    if ring is None or len(ring.positions) != x.shape[1]:
+        return torch.arange(x.shape[1], device=x.device)
+    return ring.positions.to(x.device, non_blocking=True)
