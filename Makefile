@@ -26,8 +26,9 @@ format: $(VENV)/.installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Nothing here needs NumPy, but PyTorch warns at every start without it.
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(BIN)/pip install -e . numpy
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

@@ -104,7 +104,7 @@ def launch(device: str = "auto", timeout: timedelta | None = None) -> Iterator[W
         if device == "cuda":
             _claim_gpu()
         dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timeout)
-    chosen = torch.device(device, torch.cuda.current_device() if device == "cuda" else None)
+    chosen = torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
     if dist.is_available() and dist.is_initialized():
         yield World(chosen, dist.get_rank(), dist.get_world_size())
     else:

@@ -144,14 +144,15 @@ def _run(trainer: Trainer, steps: int, path: Path | None, save_every: int) -> It
 def _show(world: World, lines: Iterator[str], length: int) -> None:
     if world.rank == 0 and sys.stdout.isatty():
         with click.progressbar(
+            lines,
             length=length,
             item_show_func=lambda line: line,
             bar_template="[%(bar)s] %(info)s",
             show_percent=False,
             width=0,
         ) as bar:
-            for line in lines:
-                bar.update(1, line)
+            for _ in bar:
+                pass
     else:
         for line in lines:
             world.say(line)
