@@ -28,8 +28,8 @@ class Mask(NamedTuple):
         Both only grow with the position, which is what makes every mask a band.
         """
         rows = max(len(self.documents), len(self.kv_documents))
-        bounds = torch.tensor(self.documents).expand(rows, -1).contiguous()
-        kv_bounds = torch.tensor(self.kv_documents).expand(rows, -1)
+        bounds = positions.new_tensor(self.documents).expand(rows, -1).contiguous()
+        kv_bounds = positions.new_tensor(self.kv_documents).expand(rows, -1)
         positions = positions.expand(rows, -1).contiguous()
 
         following = torch.searchsorted(bounds, positions, right=True)

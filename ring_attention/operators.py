@@ -4,44 +4,15 @@ Whatever depends on a ring's contents happens in here, behind its handle, so tha
 no new graph.
 """
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ring_attention import passes
-from ring_attention.handles import resolve
-from ring_attention.masks import Documents, Mask, make_mask, read_documents
-from ring_attention.plan import Plan, make_plan
-from ring_attention.ring import MAX_LENGTH, Sharding
-from ring_attention.transport import Alone
-from ring_kernels.choice import choose
-from ring_kernels.contract import Backend, Saved, Settings, accumulator_dtype
-
-
-class Call(NamedTuple):
-    """The arguments of both operators, in their order."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None
-    key_mask: Tensor | None
-    cu_seqlens: Tensor | None
-    kv_cu_seqlens: Tensor | None
-    ring: Tensor | None
-    kv_ring: Tensor | None
-    causal: bool
-    left: int | None
-    right: int | None
-    scale: float | None
-    softcap: float | None
-    backend: str
-    bucket_size: int | None
-    deterministic: bool
-
+from ring_attention.jobs import Call, backend_for, job_for
+from ring_kernels.contract import Saved, accumulator_dtype
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? key_mask, Tensor? cu_seqlens, "
@@ -77,10 +48,9 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments)
+    call = Call._make(arguments)
     q = _signed(call.q, call.scale)
-    out, lse = passes.forward(_job(call), q, call.k, call.v, call.key_mask, call.sinks)
-    return out, lse
+    return passes.forward(job_for(call), q, call.k, call.v, call.key_mask, call.sinks)
 
 
 def _backward(
@@ -88,7 +58,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = Call(*arguments)
     saved = Saved(_signed(call.q, call.scale), out, lse, dout, dlse)
-    dq, dk, dv, delta = passes.backward(_job(call), saved, call.k, call.v, call.key_mask)
+    dq, dk, dv, delta = passes.backward(job_for(call), saved, call.k, call.v, call.key_mask)
     dsinks = lse.new_empty(0)
     if call.sinks is not None:
         weights = torch.where(lse == -math.inf, 0, (call.sinks[:, None] - lse).exp())
@@ -101,75 +71,11 @@ def _signed(x: Tensor, scale: float | None) -> Tensor:
     return x if scale is None or scale > 0 else x * (-1 if scale else 0)
 
 
-def _backend(call: Call) -> Backend:
-    head_size = max(int(call.q.shape[-1]), int(call.v.shape[-1]))
-    deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-    return choose(call.backend, call.q.device, call.q.dtype, head_size, deterministic)
-
-
-def _job(call: Call) -> passes.Job:
-    scale = call.q.shape[-1] ** -0.5 if call.scale is None else abs(call.scale) or 1.0
-    settings = Settings(scale, call.softcap, call.bucket_size)
-    n, m = call.q.shape[1], call.k.shape[1]
-    if call.ring is None:
-        plan = _plan_alone(n, m, _mask(call, n, m, None, None))
-        return passes.Job(plan, Alone(), _backend(call), settings)
-
-    ring: Sharding = resolve(call.ring)
-    kv_ring: Sharding = ring if call.kv_ring is None else resolve(call.kv_ring)
-    _check_shards(ring, kv_ring, n, m)
-    kv_documents = None if kv_ring is ring else kv_ring.documents
-    mask = _mask(call, ring.length, kv_ring.length, ring.documents, kv_documents)
-    key = (mask, None if call.kv_ring is None else int(call.kv_ring))
-    if key not in ring.plans:
-        ring.plans[key] = make_plan(mask, ring.positions, kv_ring.positions, ring.transport.rank)
-    return passes.Job(ring.plans[key], ring.transport, _backend(call), settings)
-
-
-def _mask(
-    call: Call, n: int, m: int, documents: Documents | None, kv_documents: Documents | None
-) -> Mask:
-    if call.cu_seqlens is not None:
-        documents = read_documents("cu_seqlens", call.cu_seqlens)
-    if call.kv_cu_seqlens is not None:
-        kv_documents = read_documents("kv_cu_seqlens", call.kv_cu_seqlens)
-    for name, rows in (("cu_seqlens", documents), ("kv_cu_seqlens", kv_documents)):
-        if rows is not None and len(rows) not in (1, len(call.q)):
-            raise ValueError(
-                f"{name} has {len(rows)} rows for a batch of {len(call.q)}. "
-                "Pass one list of boundaries for all rows, or one for each."
-            )
-    return make_mask(n, m, call.causal, (call.left, call.right), documents, kv_documents)
-
-
-@functools.lru_cache(maxsize=32)
-def _plan_alone(n: int, m: int, mask: Mask) -> Plan:
-    if max(n, m) > MAX_LENGTH:
-        raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
-    return make_plan(mask, [torch.arange(n, device="cpu")], [torch.arange(m, device="cpu")], 0)
-
-
-def _check_shards(ring: Sharding, kv_ring: Sharding, n: int, m: int) -> None:
-    rank, size = ring.transport.rank, ring.transport.size
-    if (kv_ring.transport.rank, kv_ring.transport.size) != (rank, size):
-        raise ValueError("ring and kv_ring are over different groups. Make both on one group.")
-    if n != len(ring.positions[rank]):
-        raise ValueError(
-            f"q has {n} tokens, but rank {rank} holds {len(ring.positions[rank])} of the ring's "
-            f"{ring.length}. Pass this rank's shard: ring.shard(q)."
-        )
-    if m != len(kv_ring.positions[rank]):
-        raise ValueError(
-            f"k has {m} tokens, but rank {rank} holds {len(kv_ring.positions[rank])} of the ring's "
-            f"{kv_ring.length}. Pass this rank's shard, and kv_ring if keys have their own length."
-        )
-
-
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
     q = call.q
     batch, n, heads, _ = q.shape
-    dtype = _backend(call).output_dtype(q.dtype)
+    dtype = backend_for(call).output_dtype(q.dtype)
     out = q.new_empty((batch, n, heads, call.v.shape[-1]), dtype=dtype)
     return out, q.new_empty((batch, heads, n), dtype=accumulator_dtype(q.dtype))
 

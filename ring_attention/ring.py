@@ -11,7 +11,7 @@ from torch import Tensor
 from ring_attention.handles import make_handle
 from ring_attention.layouts import deal
 from ring_attention.masks import Boundaries, Documents, boundary_tensor, check_end, read_documents
-from ring_attention.plan import Plan
+from ring_attention.schedule import STRATEGIES
 from ring_attention.transport import Group, Transport, all_to_all, connect
 
 MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
@@ -25,7 +25,9 @@ class Sharding:
     length: int
     positions: tuple[Tensor, ...]  # Of every rank.
     documents: Documents | None
-    plans: dict[Hashable, Plan] = field(default_factory=dict)
+    strategy: str
+    head_split: int
+    cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
 
 
 class Ring:
@@ -39,28 +41,40 @@ class Ring:
         group: A `ProcessGroup` or a 1-D `DeviceMesh`. The default is the world, or a ring of one
             when there is no process group.
         layout: `"contiguous"`; `"striped"` (token `i` on rank `i % size`); `"zigzag"` (`2 * size`
-            chunks, rank `r` holding chunks `r` and `2 * size - 1 - r`); `"auto"`, whose choice may
-            change between releases; or a `(seq_len,)` tensor that names each token's rank.
+            chunks, rank `r` holding chunks `r` and `2 * size - 1 - r`); `"balanced"` (equal tokens
+            and equal causal work for the given documents); `"auto"` (balanced with documents, else
+            zigzag); or a `(seq_len,)` tensor that names each token's rank. What `"auto"` and
+            `"balanced"` pick may change between releases: `positions` is the promise.
         cu_seqlens: The boundaries of packed documents, `[0, ..., seq_len]`, or one such for each
             batch row. They are `attention()`'s default.
+        strategy: `"ring"` passes keys from neighbour to neighbour, one shard at a time. `"gather"`
+            fetches them straight from their owners, up to eight shards at a time. `"auto"` chooses
+            for each mask and shape from the bytes and the work of both.
+        head_split: Groups of this many neighbouring ranks trade tokens for heads, and the ring runs
+            across the groups. It must divide the number of ranks and of K/V heads.
     """
 
     def __init__(
         self,
         seq_len: int,
-        group: Group = None,
+        group: Group | Transport = None,
         *,
         layout: str | Tensor = "auto",
         cu_seqlens: Boundaries | None = None,
+        strategy: str = "auto",
+        head_split: int = 1,
     ) -> None:
         length = _checked_length(seq_len)
+        if strategy not in STRATEGIES:
+            raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
         documents = None
         if cu_seqlens is not None:
             documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
             check_end("cu_seqlens", documents, length)
         transport = connect(group)
-        positions = deal(layout, length, transport.size)
-        self._sharding = Sharding(transport, length, positions, documents)
+        head_split = _checked_head_split(head_split, transport.size)
+        positions = deal(layout, length, transport.size, documents)
+        self._sharding = Sharding(transport, length, positions, documents, strategy, head_split)
         self._handle = make_handle(self._sharding)
         self._positions = positions[transport.rank].clone()
 
@@ -142,3 +156,13 @@ def _checked_length(seq_len: int) -> int:
     if not 0 <= length <= MAX_LENGTH:
         raise ValueError(f"seq_len is {length}. Pass a length from 0 to {MAX_LENGTH}.")
     return length
+
+
+def _checked_head_split(head_split: int, size: int) -> int:
+    try:
+        split = operator.index(head_split)
+    except TypeError:
+        raise TypeError(f"head_split is {head_split!r}. Pass an integer.") from None
+    if split < 1 or size % split:
+        raise ValueError(f"head_split is {split}. Pass a divisor of the group's {size} ranks.")
+    return split

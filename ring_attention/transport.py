@@ -1,7 +1,8 @@
 """Moving tensors between the ranks of a group: the only code that calls `torch.distributed`."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,21 @@ Group = dist.ProcessGroup | DeviceMesh | None
 Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
 Wait = Callable[[], None]
 
+_opened: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
+
+@runtime_checkable
 class Transport(Protocol):
     """All that the ring needs of a network."""
 
     rank: int
     size: int
+
+    def open(self, device: torch.device) -> bool:
+        """Prepare, on every rank, for exchanges that only some join.
+
+        Returns whether transfers run on `device`'s multiprocessors, beside the kernels.
+        """
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         """Start the transfers, and return the call after which the buffers may be used.
@@ -32,6 +42,9 @@ class Alone:
     rank = 0
     size = 1
 
+    def open(self, device: torch.device) -> bool:
+        return False
+
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         assert not sends and not receives  # noqa: PT018
         return lambda: None
@@ -45,6 +58,14 @@ class Distributed:
         self.rank, self.size = group.rank(), group.size()
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
+
+    def open(self, device: torch.device) -> bool:
+        on_device = device.type != "cpu" and device.type in self._direct
+        if on_device and self.group not in _opened:
+            # NCCL builds its communicator in a group's first operation, which all ranks must join.
+            dist.all_reduce(torch.zeros(1, device=device), group=self.group)
+            _opened.add(self.group)
+        return on_device
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         outgoing = [(peer, self._stage(x)) for peer, x in sends if x.numel()]
@@ -72,7 +93,7 @@ class Distributed:
         return x if x.device.type in self._direct else torch.empty_like(x, device="cpu")
 
 
-def connect(group: Group) -> Transport:
+def connect(group: Group | Transport) -> Transport:
     """The transport over `group`: by default the world, or a ring of one without a world."""
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
@@ -85,6 +106,8 @@ def connect(group: Group) -> Transport:
             return Alone()
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
+        if isinstance(group, Transport):  # A stand-in, as benchmarks use.
+            return group
         raise TypeError(
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
