@@ -71,6 +71,11 @@ def test_bad_sizes_are_refused(dim, heads, options, cause):
         SelfAttention(dim, heads, **options)
 
 
+def test_a_shard_of_the_wrong_length_is_refused():
+    with pytest.raises(ValueError, match="5 tokens"):
+        SelfAttention(8, 2)(torch.ones(1, 5, 8), ring=Ring(1))
+
+
 def _logits_match_one_process():
     model = make_decoder()
     tokens = torch.randint(VOCABULARY, (2, 16))

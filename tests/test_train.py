@@ -1,6 +1,8 @@
 """`ring-attention train`: the same losses on any ranks, resuming, and bad input."""
 
+import contextlib
 import dataclasses
+import io
 import os
 import re
 
@@ -8,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from command import losses, train
+from command import TINY, losses, train
 from ring_attention import checkpoint, launch
+from ring_attention.cli import main
 from ring_attention.training import Settings, Trainer
 
 PRINTED = 1.5e-4  # Equal losses may round to neighbours in the last printed digit.
@@ -149,6 +152,18 @@ def test_speed_leaves_out_the_first_step(text, monkeypatch):
 
     monkeypatch.setattr(Trainer, "advance", advance)
     assert re.findall(r"(\S+) tokens/s", train(text, "--steps", 3)[1]) == ["-", "111", "37"]
+
+
+def test_a_terminal_gets_a_progress_bar(text):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    with contextlib.redirect_stdout(Terminal()) as screen:
+        main(["train", str(text), *map(str, TINY)], standalone_mode=False)
+    assert re.search(
+        r"\r.*\[#+\] step 8/8  loss \S+  \S+ tokens/s  peak \S+ GiB", screen.getvalue()
+    )
 
 
 @pytest.mark.parametrize(("gpus", "device", "host"), [(1, 0, "rank1"), (2, 1, None)])
