@@ -1,0 +1,86 @@
+"""`ring_flash_attn`, over `attention()`."""
+
+from torch import Tensor
+
+from ring_attention import validation
+from ring_attention.compat.conventions import (
+    UsageError,
+    checked_stripe_size,
+    find_ring,
+    group_heads,
+    stripe,
+    ungroup_heads,
+    unstripe,
+)
+from ring_attention.functional import attention
+
+__all__ = ["ring_flash_attn", "ring_flash_attn_"]
+
+
+def ring_flash_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    bucket_size: int | None = 1024,
+    ring_reduce_col: bool = False,
+    striped_ring_attn: bool = False,
+    max_lookback_seq_len: int | None = None,
+    ring_size: int | None = None,
+    softclamp_qk_sim: bool = False,
+    softclamp_value: float = 50.0,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Exact attention on the fastest backend for its input, in one process or across a ring.
+
+    Unlike in `attention()`, query head `h` reads K/V head `h % kv_heads`.
+
+    Args:
+        q: `(batch, n, heads, d)`, which is also the result's shape.
+        k, v: `(batch, m, kv_heads, d)`.
+        mask: `(batch, m)`, true where the key counts. A query that sees no key gives 0.
+        causal: Query `i` sees only keys `j <= i + m - n`.
+        bucket_size: The reference backend's block length, and part of the striped order, in which
+            `None` makes a shard one bucket.
+        ring_reduce_col: The tensors are this rank's shards, of one length on all ranks. If `n` is
+            not `m`, each rank is taken to hold all keys, and there is no ring.
+        striped_ring_attn: In a ring of `R` ranks with `c` buckets each, slot `i` of bucket `b` of
+            rank `r` holds token `(i * R + r) * c + b`.
+        max_lookback_seq_len: With `causal`, a query sees only itself and this many earlier tokens.
+        ring_size: How many consecutive ranks form a ring. The default is all of them.
+        softclamp_qk_sim: Turn a score `s` into `softclamp_value * tanh(s / softclamp_value)`.
+        backend: As in `attention()`.
+    """
+    validation.check_tensors(q, k, v)
+    if max_lookback_seq_len is not None and (not causal or max_lookback_seq_len < 0):
+        raise UsageError(
+            f"max_lookback_seq_len is {max_lookback_seq_len} with causal={causal}. "
+            "Pass causal=True and a length of 0 or more."
+        )
+    tokens, kv_heads = k.shape[1:3]
+    sharded = ring_reduce_col and q.shape[1] == tokens
+    stripe_size = None
+    if sharded and striped_ring_attn and causal:  # Without causality, any order gives the same.
+        stripe_size = checked_stripe_size(tokens, bucket_size)
+        q, k, v = (unstripe(x, stripe_size) for x in (q, k, v))  # A Ring's tokens ascend.
+        mask = None if mask is None else unstripe(mask, stripe_size)
+
+    out = attention(
+        group_heads(q, kv_heads),
+        k,
+        v,
+        causal=causal,
+        window=(max_lookback_seq_len, None),
+        key_mask=mask,
+        softcap=softclamp_value if softclamp_qk_sim else None,
+        ring=find_ring(tokens, ring_size, stripe_size) if sharded else None,
+        backend=backend,
+        bucket_size=bucket_size,
+    )
+    out = ungroup_heads(out, kv_heads)
+    return out if stripe_size is None else stripe(out, stripe_size)
+
+
+ring_flash_attn_ = ring_flash_attn

@@ -1,0 +1,63 @@
+"""`tree_attn_decode`, over `decode()`."""
+
+import torch
+from torch import Tensor
+
+from ring_attention.compat.conventions import UsageError, group_heads, ring_place, ungroup_heads
+from ring_attention.compat.distributed import all_gather_same_dim
+from ring_attention.decoding import decode
+
+__all__ = ["tree_attn_decode"]
+
+
+@torch.no_grad()
+def tree_attn_decode(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    eps: float = 1e-8,
+    shard_kv_seq: bool = True,
+    use_triton: bool | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Unmasked attention over keys that are spread over all ranks, with no gradient.
+
+    Unlike in `attention()`, heads come first, and query head `h` reads K/V head `h % kv_heads`.
+
+    Args:
+        q: `(batch, heads, 1, d)`, the same on every rank.
+        k: `(batch, kv_heads, m, d)`.
+        v: `(batch, kv_heads, m, dv)`.
+        eps: A floor for the softmax's denominator, which is never below 1 here.
+        shard_kv_seq: Every rank passes all keys and uses its own run of them. Otherwise `k` and `v`
+            are this rank's, of any length, or `None` if it has none.
+        use_triton: True means `backend="triton"`, and False `backend="reference"`.
+        backend: As in `attention()`.
+
+    Returns:
+        `(batch, heads, 1, dv)`, the same on every rank.
+    """
+    if (k is None) != (v is None) or (k is None and shard_kv_seq):
+        raise UsageError("k or v is None. Pass both, or neither with shard_kv_seq=False.")
+    rank, size = ring_place(None)
+    if not shard_kv_seq:
+        # A rank without keys must learn their heads and the size of the result from the others.
+        shape = q.new_zeros(2, dtype=torch.int64)
+        if v is not None:
+            shape[0], shape[1] = v.shape[1], v.shape[3]
+        shapes = all_gather_same_dim(shape)
+    if k is None or v is None:
+        kv_heads, dv = torch.stack(shapes).amax(0).tolist()
+        if not kv_heads:
+            raise UsageError("k and v are None on every rank. Pass them on at least one.")
+        k, v = (q.new_empty(len(q), kv_heads, 0, width) for width in (q.shape[-1], dv))
+    elif shard_kv_seq:
+        run = -(-k.shape[2] // size)
+        k, v = (x[:, :, rank * run : (rank + 1) * run] for x in (k, v))
+
+    if use_triton is not None:
+        backend = "triton" if use_triton else "reference"
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = decode(group_heads(q, k.shape[2]), k, v, backend=backend)
+    return ungroup_heads(out, k.shape[2]).transpose(1, 2)

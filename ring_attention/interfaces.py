@@ -1,0 +1,159 @@
+"""`attention()` as a module, and under the signature of PyTorch's own function."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ring_attention.functional import attention
+from ring_attention.ring import Ring
+
+
+class FlashAttention(nn.Module):
+    """`attention()` with its options fixed, called as `attn(q, k, v, scale=None, key_mask=None)`.
+
+    Args:
+        head_dim: If given, the head size that `q` must have.
+        causal: As in `attention()`, which aligns queries and keys at their ends.
+        heads_first: Tensors are `(batch, heads, tokens, size)`, or else `(batch, tokens, heads,
+            size)`. Either runs without a copy.
+        options: Any other keywords of `attention()`. `sinks` becomes part of the module's state.
+    """
+
+    sinks: Tensor | None
+
+    def __init__(
+        self,
+        head_dim: int | None = None,
+        *,
+        causal: bool = False,
+        heads_first: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        inspect.signature(attention).bind(None, None, None, **options)  # Refuses unknown keywords.
+        self.head_dim, self.causal, self.heads_first = head_dim, causal, heads_first
+        sinks = options.pop("sinks", None)
+        if isinstance(sinks, nn.Parameter):
+            self.sinks = sinks
+        else:
+            self.register_buffer("sinks", sinks)
+        self.options = options
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        *,
+        key_mask: Tensor | None = None,
+    ) -> Any:
+        """The output, laid out like `q`; with `return_lse`, the log-sum-exp too."""
+        if self.head_dim not in (None, q.shape[-1]):
+            raise ValueError(
+                f"q has head size {q.shape[-1]}, but the module was made with "
+                f"head_dim={self.head_dim}. Make them agree, or leave head_dim out."
+            )
+        options = {**self.options, "causal": self.causal, "sinks": self.sinks, "return_lse": True}
+        if scale is not None:
+            options["scale"] = scale
+        if key_mask is not None:
+            options["key_mask"] = key_mask
+        if self.heads_first:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out, lse = attention(q, k, v, **options)
+        out = out.transpose(1, 2) if self.heads_first else out
+        return (out, lse) if self.options.get("return_lse") else out
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    ring: Ring | None = None,
+) -> Tensor:
+    """PyTorch's function of this name, on one device or across a ring.
+
+    Args:
+        query: `(..., heads, n, d)`. Leading dimensions broadcast. In a ring, this rank's shard, as
+            are `key`, `value`, `attn_mask` and the result.
+        key: `(..., kv_heads, m, d)`.
+        value: `(..., kv_heads, m, dv)`.
+        attn_mask: A key-padding mask `(..., 1, 1, m)`: bool, or additive with only 0 and `-inf` (or
+            the dtype's minimum), which costs a synchronisation. Any other mask is refused.
+        dropout_p: Refused unless 0.
+        is_causal: Query `i` sees keys `j <= i`: aligned top-left, unlike `attention()`'s `causal`.
+        scale: The default is `d ** -0.5`.
+        enable_gqa: Allow fewer K/V heads than query heads.
+        ring: How the tokens are spread over ranks.
+
+    Returns:
+        `(..., heads, n, dv)`.
+    """
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0.")
+    tensors = (query, key, value)
+    dims = [x.dim() for x in tensors]
+    if min(dims) < 2:
+        raise ValueError(f"query, key and value have {dims} dimensions. Pass (..., tokens, size).")
+    if max(dims) == 3 and not enable_gqa:  # The one leading dimension serves best as the batch.
+        tensors = (query.unsqueeze(-3), key.unsqueeze(-3), value.unsqueeze(-3))
+        attn_mask = None if attn_mask is None else torch.atleast_2d(attn_mask).unsqueeze(-3)
+    q, k, v = (_at_least_4d(x) for x in tensors)
+
+    batch = q.shape[:-3]
+    if not batch == k.shape[:-3] == v.shape[:-3]:
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+    kv_heads = max(k.shape[-3], v.shape[-3])
+    heads = max(q.shape[-3], kv_heads)
+    if kv_heads not in (1, heads) and not enable_gqa:
+        raise ValueError(f"query has {heads} heads and key has {kv_heads}. Pass enable_gqa=True.")
+
+    n, m = q.shape[-2], k.shape[-2]
+    out = attention(
+        _tokens_first(q, batch, heads),
+        _tokens_first(k, batch, kv_heads),
+        _tokens_first(v, batch, kv_heads),
+        window=(None, n - m) if is_causal else None,  # Moves the diagonal to the top-left corner.
+        key_mask=None if attn_mask is None else _key_mask(attn_mask, batch, m),
+        scale=scale,
+        ring=ring,
+    ).transpose(1, 2)
+    leading = {2: (), 3: (heads,) if enable_gqa else batch}.get(max(dims), (*batch, heads))
+    return out.reshape(*leading, *out.shape[-2:])
+
+
+def _at_least_4d(x: Tensor) -> Tensor:
+    return x if x.dim() >= 4 else x[(None,) * (4 - x.dim())]
+
+
+def _tokens_first(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
+    if x.shape[:-2] != (*batch, heads):
+        x = x.expand(*batch, heads, -1, -1)
+    return x.flatten(0, -4).transpose(1, 2)
+
+
+def _key_mask(attn_mask: Tensor, batch: torch.Size, keys: int) -> Tensor:
+    """A mask that is the same for every head and query as a bool `(batch, keys)`."""
+    mask = _at_least_4d(attn_mask)
+    if any(mask.shape[dim] > 1 and mask.stride(dim) for dim in (-3, -2)):
+        raise ValueError(
+            f"attn_mask has shape {tuple(attn_mask.shape)}: it is dense. Pass a key-padding mask "
+            "(batch, 1, 1, keys), with is_causal if needed; attention() has windows and documents."
+        )
+    mask = mask[..., 0, 0, :]
+    if mask.is_floating_point():
+        hidden = mask <= torch.finfo(mask.dtype).min
+        if mask.requires_grad or not (hidden | (mask == 0)).all():
+            raise ValueError("attn_mask is a bias. Pass a bool mask, or one of only 0 and -inf.")
+        mask = ~hidden
+    return mask.expand(*batch, keys).reshape(math.prod(batch), keys)
