@@ -1,0 +1,33 @@
+"""Check `tree_attn_decode` across ranks against dense attention in float64."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+import harness
+from ring_attention.compat import tree_attn_decode
+from ring_attention.launch import World
+
+
+def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+    q, k, v = (
+        torch.randn(options.batch, options.heads, n, options.dim).to(world.device, options.dtype)
+        for n in (1, options.seq_len, options.seq_len)
+    )
+    true = ((q.double() @ k.double().mT) * options.dim**-0.5).softmax(-1) @ v.double()
+    return {"out": tree_attn_decode(q, k, v, backend=options.backend)}, {"out": true}
+
+
+@harness.command(
+    *harness.RANK_OPTIONS,
+    harness.count("--dim", default=64, help="The head size."),
+    harness.count("--batch", default=1, help="Samples."),
+)
+def main(**arguments: Any) -> None:
+    """Check one query's attention over keys that are spread over ranks."""
+    harness.run(check, arguments)
+
+
+if __name__ == "__main__":
+    main()

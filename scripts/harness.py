@@ -1,0 +1,200 @@
+"""What the `assert*.py` scripts share: their options, starting ranks, and judging errors."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+from torch import Tensor, multiprocessing, nn
+
+from ring_attention.compat.distributed import all_gather_same_dim, is_distributed
+from ring_attention.launch import World, launch
+
+Tensors = dict[str, Tensor]
+# On one rank, from the options: some tensors, and their true values in float64.
+Check = Callable[[SimpleNamespace, World], tuple[Tensors, Tensors]]
+
+# Of one attention call's relative error. A model rounds many times on the way.
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "float64": 1e-12}
+MODEL_SLACK = 4
+LONGEST_DENSE = 2048
+
+
+def count(*names: str, default: int, help: str) -> Any:
+    """An option that takes a positive integer."""
+    return click.option(*names, type=click.IntRange(1), default=default, help=help)
+
+
+def switch(*names: str, help: str) -> Any:
+    """An option that is off by default."""
+    return click.option(*names, is_flag=True, help=help)
+
+
+def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
+    """A click command with `options`, and those that every script has."""
+    common = [
+        click.option("--backend", default="auto", help="auto, reference, triton or cuda."),
+        click.option(
+            "--dtype",
+            type=click.Choice(list(TOLERANCES)),
+            help="The default is float32, or bfloat16 for the cuda backend.",
+        ),
+        click.option("--seed", default=0, help="Of the weights and inputs."),
+    ]
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        for option in reversed([*options, *common]):
+            function = option(function)
+        return click.command(context_settings={"show_default": True})(function)
+
+    return decorate
+
+
+RANK_OPTIONS = (
+    count("--world-size", default=8, help="Ranks to start. Under torchrun, its own are used."),
+    switch("--use-cuda", help="Run on GPUs over NCCL. Ranks share a GPU if there are too few."),
+    count("--seq-len", default=31, help="Tokens in a whole sequence."),
+    count("--heads", default=8, help="Query heads."),
+)
+MODEL_OPTIONS = (
+    *RANK_OPTIONS,
+    count("--batch-size", default=2, help="Samples on each rank."),
+    switch("--batch-size-var-len", help="Add the rank to the batch size."),
+    count("--num-sharded-batches", default=1, help="Rings in the world (not for zig-zag)."),
+    count("--model-dim", default=8, help="The model's width."),
+    count("--num-grouped-query-heads", default=2, help="Query heads for each K/V head."),
+    count("--dim-head", default=16, help="The head size."),
+)
+RING_OPTIONS = (
+    *MODEL_OPTIONS,
+    count("--num-buckets", default=2, help="Buckets in a shard."),
+    switch("--causal", help="Hide later tokens."),
+    switch("--striped-ring-attn", help="Stripe the tokens over the ranks."),
+    switch("--compare-regular-attn", help=f"Check densely past {LONGEST_DENSE} tokens too."),
+)
+
+
+def model_settings(options: SimpleNamespace, world: World) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of a ring model, and of the plain model that it must match."""
+    shard = -(-options.seq_len // world.size) * options.num_sharded_batches
+    bucket_size = max(1, shard // options.num_buckets)
+    shared = {
+        "dim": options.model_dim,
+        "causal": options.causal,
+        "heads": options.heads,
+        "dim_head": options.dim_head,
+        "num_grouped_query_heads": options.num_grouped_query_heads,
+    }
+    ring = {
+        "ring_attn": True,
+        "auto_shard_seq": True,
+        "striped_ring_attn": options.striped_ring_attn,
+        "ring_seq_size": shard + -shard % bucket_size,
+        "bucket_size": bucket_size,
+        "backend": options.backend,
+    }
+    dense = options.compare_regular_attn or options.seq_len <= LONGEST_DENSE
+    return shared | ring, shared | {"force_regular_attn": dense, "backend": "reference"}
+
+
+def own_batch_size(options: SimpleNamespace, world: World) -> int:
+    """This rank's number of samples. From here on, its random numbers are its own too."""
+    torch.manual_seed(options.seed + 1 + world.rank)
+    return options.batch_size + world.rank * options.batch_size_var_len
+
+
+def differentiate(function: Callable[..., Tensor], **inputs: Tensor) -> Tensors:
+    """The output of `function`, and its float inputs' gradients under a random upstream one."""
+    inputs = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
+    out = function(*inputs.values())
+    upstream = torch.randn(
+        out.shape, generator=torch.Generator().manual_seed(torch.initial_seed() + 1)
+    )
+    out.backward(upstream.mul(16).round().div(16).to(out))  # The same numbers in every dtype.
+    return {"out": out, **{f"d{name}": x.grad for name, x in inputs.items() if x.grad is not None}}
+
+
+def train_step(model: nn.Module, x: Tensor) -> Tensors:
+    """The output of `model` under DDP, and the gradients of its input and weights."""
+    wrapped = nn.parallel.DistributedDataParallel(model) if is_distributed() else model
+    found = differentiate(wrapped, x=x)
+    for name, weight in model.named_parameters():
+        found[f"d {name}"] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    return found
+
+
+def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.dtype) -> Any:
+    """A training step of `model` in `dtype`, and of `plain` with the same weights in float64."""
+    model.to(x.device)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    plain.to(x.device, torch.float64).load_state_dict(model.state_dict())
+    return train_step(model, x), train_step(plain, x.double() if x.is_floating_point() else x)
+
+
+def run(check: Check, arguments: dict[str, Any], slack: float = 1) -> None:
+    """Run `check` on every rank, and exit with status 1 if any rank finds a mismatch."""
+    options = SimpleNamespace(**{"world_size": 1, **arguments})
+    name = options.dtype or ("bfloat16" if options.backend == "cuda" else "float32")
+    options.dtype, options.tolerance = getattr(torch, name), slack * TOLERANCES[name]
+    if options.use_cuda and not torch.cuda.is_available():
+        raise click.ClickException("PyTorch finds no CUDA device. Run without the CUDA switch.")
+    if options.world_size == 1 or "WORLD_SIZE" in os.environ or dist.is_initialized():
+        return _judge(check, options)
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # On the CPU, the ranks share the slow imports (DDP makes the second). CUDA cannot be forked.
+    multiprocessing.set_forkserver_preload(["ring_attention", "torch._dynamo"])
+    method = "spawn" if options.use_cuda else "forkserver"
+    try:
+        multiprocessing.start_processes(
+            _start_rank, (port, check, options), options.world_size, start_method=method
+        )
+    except multiprocessing.ProcessExitedException as error:
+        sys.exit(1 if error.exit_code == 1 else str(error))
+
+
+def _start_rank(rank: int, port: int, check: Check, options: SimpleNamespace) -> None:
+    size = str(options.world_size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
+    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    torch.set_num_threads(max(1, torch.get_num_threads() // options.world_size))
+    _judge(check, options)
+
+
+def _judge(check: Check, options: SimpleNamespace) -> None:
+    with launch("cuda" if options.use_cuda else "cpu") as world:
+        torch.manual_seed(options.seed)
+        try:
+            found, expected = check(options, world)
+        except ValueError as error:
+            sys.exit(f"Error: {error}")
+        errors = torch.stack([_error(found[name], expected[name]) for name in expected])
+        worst, ranks = torch.stack(all_gather_same_dim(errors)).max(0)  # NaN counts as the largest.
+        width = max(len(name) for name in [*expected, "tensor"])
+        world.say(f"{'tensor':{width}}  relative error  tolerance  worst rank")
+        for name, value, rank in zip(expected, worst.tolist(), ranks.tolist(), strict=True):
+            verdict = "ok" if value <= options.tolerance else "MISMATCH"
+            world.say(
+                f"{name:{width}}  {value:14.2e}  {options.tolerance:9.1e}  {rank:10}  {verdict}"
+            )
+        passed = bool((worst <= options.tolerance).all())
+        world.say(f"{'Passed' if passed else 'FAILED'}: {world.size} rank(s), {options.dtype}.")
+        all_gather_same_dim(errors)[0].tolist()  # The first rank to exit stops one still printing.
+    if not passed:
+        sys.exit(1)
+
+
+def _error(x: Tensor, true: Tensor) -> Tensor:
+    """The error relative to `true`, or the absolute one where that is zero."""
+    if x.shape != true.shape:
+        return true.new_tensor(torch.inf)
+    distance, size = (x.detach() - true.detach()).norm(), true.detach().norm()
+    return distance / size if size > 1e-12 else distance
