@@ -55,7 +55,8 @@ class Backward:
         self._saved, self._settings = saved, settings
         wide = saved.lse.dtype
         self._dq = saved.q.new_zeros(saved.q.shape, dtype=wide)
-        self.delta = (saved.dout.to(wide) * saved.out).sum(-1).transpose(1, 2)
+        with _without_autocast(self._dq.device):  # A product like dP, so that their errors cancel.
+            self.delta = torch.einsum("bnhd,bnhd->bhn", saved.dout.to(wide), saved.out.to(wide))
         if saved.dlse is not None:
             self.delta = self.delta - saved.dlse
 
