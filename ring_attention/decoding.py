@@ -16,7 +16,7 @@ from torch import Tensor
 from ring_attention import validation
 from ring_attention.functional import _autocast
 from ring_attention.masks import make_mask
-from ring_attention.transport import Group, all_to_all, connect
+from ring_attention.transport import Group, Transport, all_to_all, connect
 from ring_kernels.band import Band
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Block, Carry, Partial, Settings, accumulator_dtype
@@ -25,6 +25,7 @@ _TILE = 128  # Of queries and of keys, in the GPU backends.
 _START_COST = 8  # Of one more wave of programs, in tiles of keys.
 _BUCKET_SIZE = 1024
 _FAR = 2**40  # Past any position.
+_FAILED = math.inf  # As a log-sum-exp, it tells the other ranks that this one has raised.
 
 
 class Tiling(NamedTuple):
@@ -73,15 +74,19 @@ def decode(
     validation.check_dtypes(q, k, v)
     if sinks is not None:
         validation.check_sinks(sinks, q)
-    if key_mask is not None:
-        key_mask = validation.checked_key_mask(key_mask, k)
     if softcap is not None:
         softcap = validation.checked_number("softcap", softcap, positive=True)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scale = validation.checked_number("scale", scale, positive=False)
-    ranges = _key_ranges(q, k, query_positions, key_positions, window)
     kernels = choose(backend, q.device, q.dtype, max(q.shape[-1], v.shape[-1]), False)
     transport = connect(group)
+    try:
+        key_mask = None if key_mask is None else validation.checked_key_mask(key_mask, k)
+        ranges = _key_ranges(q, k, query_positions, key_positions, window)
+    except (TypeError, ValueError):  # These differ by rank, so the others must not be left waiting.
+        wide = accumulator_dtype(q.dtype)
+        _gather(transport, q.new_full((*q.shape[:3], v.shape[-1] + 1), _FAILED, dtype=wide))
+        raise
 
     with torch.no_grad():
         signed = q if scale > 0 else q * (-1 if scale else 0)  # Kernels take a positive scale.
@@ -89,8 +94,8 @@ def decode(
         outs, lses = _attend_by_chunk(kernels, signed, k, v, key_mask, ranges, settings)
         if transport.size > 1:
             own = torch.cat([_merge(outs, lses), lses.logsumexp(0)], dim=-1)
-            parts = all_to_all(transport, [own] * transport.size, [own.shape] * transport.size)
-            outs, lses = torch.stack(parts).split([v.shape[-1], 1], dim=-1)
+            outs, lses = _gather(transport, own).split([v.shape[-1], 1], dim=-1)
+            _require((lses != _FAILED).all(), "Another rank's input was refused. See its error.")
         out = _merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)
 
     trained = [x for x in (q, k, v, sinks) if x is not None and x.requires_grad]
@@ -131,6 +136,10 @@ def _attend_by_chunk(
         rearrange(out[:, :, :rows], "b s (n g) h d -> s b n h g d", g=group),
         rearrange(lse[..., :rows], "b h s (n g) -> s b n h g 1", g=group),
     )
+
+
+def _gather(transport: Transport, x: Tensor) -> Tensor:
+    return torch.stack(all_to_all(transport, [x] * transport.size, [x.shape] * transport.size))
 
 
 def _merge(outs: Tensor, lses: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -217,12 +226,15 @@ def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
     positions = torch.atleast_2d(positions).long()
     if tokens > 1:
         ascending = (positions[:, 1:] >= positions[:, :-1]).all()
-        message = f"{name} is not ascending. Sort the tokens by position."
-        if positions.is_cuda:
-            torch._assert_async(ascending, message)  # The one check that need not wait for the GPU.
-        elif not ascending:
-            raise ValueError(message)
+        _require(ascending, f"{name} is not ascending. Sort the tokens by position.")
     return positions
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if condition.is_cuda:
+        torch._assert_async(condition, message)  # The only way not to wait for the GPU.
+    elif not condition:
+        raise ValueError(message)
 
 
 class _NoGradient(torch.autograd.Function):

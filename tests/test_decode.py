@@ -134,6 +134,16 @@ def test_ranks_agree_after_one_exchange(ranks):
     assert all(torch.equal(first, other) for other in others)
 
 
+def _one_rank_errs():
+    wrong = dist.get_rank() == 1
+    with pytest.raises(ValueError, match="key_mask has shape" if wrong else "Another rank"):
+        decode(*draw(n=1, m=4), key_mask=torch.ones(2, 4 + wrong, dtype=torch.bool))
+
+
+def test_one_ranks_bad_input_raises_on_all(ranks):
+    ranks.run(4, _one_rank_errs)
+
+
 def _in_pairs():
     group, _ = dist.new_subgroups(2)
     tensors = draw(n=1, m=9, seed=dist.get_rank() // 2, dtype=torch.float64)
