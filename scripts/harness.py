@@ -130,10 +130,8 @@ def train_step(model: nn.Module, x: Tensor) -> Tensors:
 
 def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.dtype) -> Any:
     """A training step of `model` in `dtype`, and of `plain` with the same weights in float64."""
-    model.to(x.device)
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
-    plain.to(x.device, torch.float64).load_state_dict(model.state_dict())
+    weights = dict(model.to(x.device, dtype).named_parameters())  # Not the rounded frequencies.
+    plain.to(x.device, torch.float64).load_state_dict(weights, strict=False)
     return train_step(model, x), train_step(plain, x.double() if x.is_floating_point() else x)
 
 

@@ -75,7 +75,7 @@ def test_the_one_process_script(flags):
     ("line", "fault"),
     [
         (f"assert {RINGS}", _broken_dk),
-        ("assert_attn --compare-regular-attn", _broken_dk),
+        ("assert_attn --compare-regular-attn --dtype float64", _broken_dk),
         ("assert_zig_zag --rotary --batch-size-var-len", _broken_dk),
         ("assert_tree_attn", _broken_output),
     ],

@@ -60,7 +60,7 @@ def test_the_main_names_are_also_at_the_top_and_warn_of_the_head_order():
 )
 def test_flash_agrees_with_dense_entry_by_entry(function, device, atol, options):
     options = {name: x.to(device) if name == "mask" else x for name, x in options.items()}
-    for seed in range(5):
+    for seed in (0, 1, 29, 205):  # The last two show if delta rounds unlike dP.
         tensors = draw(2, 62, 2, 16, seed=seed, device=device)
         found = _with_gradients(function, tensors, bucket_size=4, **options)
         for x, y in zip(found, _with_gradients(default_attention, tensors, **options), strict=True):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from einops import rearrange
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oracle import dense, draw, error
 from ring_attention import FlashAttention, Ring, scaled_dot_product_attention
@@ -79,10 +80,11 @@ def test_odd_sizes_and_inputs_not_centred_on_zero(device, heads_first):
         return FlashAttention(heads_first=False)(*tensors).transpose(1, 2)
 
     true = _derive(F.scaled_dot_product_attention, tensors, upstream, torch.float64)
-    fused = _derive(F.scaled_dot_product_attention, tensors, upstream)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        fused = _derive(F.scaled_dot_product_attention, tensors, upstream)
     for x, peer, ref in zip(_derive(ours, tensors, upstream), fused, true, strict=True):
         # Two kernels' roundings differ, so "no worse than PyTorch" needs a little room.
-        assert error(x, ref) <= min(1.5 * error(peer, ref), 0.9)
+        assert error(x, ref) <= min(1.1 * error(peer, ref), 0.9)
 
 
 @on_each_device
@@ -91,7 +93,11 @@ def test_a_given_scale_and_repeated_backward(device, dtype):
     shape = (8, 1024, 32, 64) if device == "cuda" else (2, 40, 4, 64)
     tensors = [x.requires_grad_() for x in draw(*shape, device=device, dtype=dtype)]
     upstream = draw(*shape, seed=1, device=device, dtype=dtype)[0]
-    true = _derive(lambda *x: dense(*x, scale=0.2)[0], tensors, upstream, torch.float64)
+    by_sample = [  # The whole batch's scores would fill much of a GPU.
+        _derive(lambda *x: dense(*x, scale=0.2)[0], inputs, dout, torch.float64)
+        for *inputs, dout in zip(*(x.split(1) for x in (*tensors, upstream)), strict=True)
+    ]
+    true = [torch.cat(parts) for parts in zip(*by_sample, strict=True)]
     out = FlashAttention(heads_first=False)(*tensors, 0.2)
     for _ in range(3):
         found = out, *torch.autograd.grad(out, tensors, upstream, retain_graph=True)
