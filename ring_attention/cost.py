@@ -53,11 +53,15 @@ def modelled_seconds(schedule: Schedule, load: Load, speeds: Speeds) -> float:
 
 
 def _finish(compute: Tensor, transfers: Tensor) -> float:
-    clocks = torch.zeros_like(compute[0])
-    arrivals = transfers.masked_fill(transfers == 0, -torch.inf)
-    for busy, arrival in zip(compute, arrivals, strict=True):
-        clocks = torch.maximum(clocks + busy, clocks.max() + arrival)
-    return float(clocks.max())
+    """When the last rank is done, given the seconds of each, `(steps, ranks)`."""
+    clocks = [0.0] * compute.shape[1]
+    for step in zip(compute.tolist(), transfers.tolist(), strict=True):
+        posted = max(clocks)
+        clocks = [
+            max(clock + busy, transfer and posted + transfer)
+            for clock, busy, transfer in zip(clocks, *step, strict=True)
+        ]
+    return max(clocks)
 
 
 def choose_schedule(demand: Demand, strategy: str, load: Load, ranks: int) -> Schedule:

@@ -52,25 +52,27 @@ def find_demand(
     queries = _runs(positions, most)
     keys = queries if kv_positions is positions else _runs(kv_positions, most)
 
-    start = torch.maximum(mask.intervals(queries.first)[:, 0, :, None], keys.first)
-    stop = torch.minimum(mask.intervals(queries.last)[:, 1, :, None], keys.last + 1)
+    first, last = mask.intervals(torch.cat([queries.first, queries.last])).tensor_split(2, dim=2)
+    start = torch.maximum(first[:, 0, :, None], keys.first)
+    stop = torch.minimum(last[:, 1, :, None], keys.last + 1)
     start, stop = _neutral_if_empty(start, stop)
     spans = torch.stack(_join(start.amin(0), stop.amax(0), queries.owner, size, dim=0))
 
     # From whole-sequence positions to indices into each owner's shard.
-    columns = spans.split(torch.bincount(keys.owner, minlength=size).tolist(), dim=2)
-    local = [torch.searchsorted(kv_positions[r], columns[r].contiguous()) for r in range(size)]
-    start, stop = _neutral_if_empty(*torch.cat(local, dim=2))
+    by_run = spans.permute(2, 0, 1).contiguous()
+    by_owner = by_run.split(torch.bincount(keys.owner, minlength=size).tolist())
+    local = torch.cat(list(map(torch.searchsorted, kv_positions, by_owner)))
+    start, stop = _neutral_if_empty(*local.permute(1, 2, 0).unbind())
     work = _work(mask, positions, kv_positions, samples)
-    return Demand(keys, start, stop, work, max(map(len, kv_positions)))
+    return Demand(keys, start, stop, work, max(map(Tensor.numel, kv_positions)))
 
 
 def _runs(positions: Sequence[Tensor], most: int) -> Runs:
     joined = torch.cat(list(positions))
-    counts = joined.new_tensor([len(held) for held in positions])
+    counts = joined.new_tensor([held.numel() for held in positions])
     ends = counts.cumsum(0)
     shard_starts = (ends - counts)[counts > 0]
-    starts = (joined.diff() != 1).nonzero()[:, 0] + 1
+    starts = joined.diff().sub_(1).nonzero()[:, 0] + 1
     if len(starts) <= most:
         starts = torch.cat([shard_starts, starts]).unique()
     interleaved = len(starts) > most
@@ -101,19 +103,13 @@ def _work(
     mask: Mask, positions: Sequence[Tensor], kv_positions: Sequence[Tensor], samples: int
 ) -> Tensor:
     size = len(positions)
-    counts = torch.tensor([len(held) for held in positions], device="cpu")
+    counts = torch.tensor([held.numel() for held in positions], device="cpu")
     if not counts.any():
         return counts.new_zeros(size, size)
     middles = torch.arange(1, 2 * samples, 2, device="cpu") * counts[:, None] // (2 * samples)
-    held = [(shard, index) for shard, index in zip(positions, middles, strict=True) if len(shard)]
-    intervals = mask.intervals(torch.cat([shard[index] for shard, index in held]))
-    work = counts.new_zeros(size, size)
-    sums = torch.stack(
-        [
-            torch.searchsorted(keys, intervals).view(-1, 2, len(held), samples).sum((0, 3))
-            for keys in kv_positions
-        ],
-        dim=2,
-    )
-    work[counts > 0] = sums[1] - sums[0]
-    return work * counts[:, None] // (samples * len(intervals))
+    shards = [held if held.numel() else counts.new_zeros(1) for held in positions]
+    intervals = mask.intervals(torch.cat(list(map(torch.take, shards, middles.unbind()))))
+    intervals = intervals.view(-1, 2, size, samples)
+    sums = [torch.searchsorted(keys, intervals).sum((0, 3)) for keys in kv_positions]
+    start, stop = torch.stack(sums, dim=2).unbind()
+    return (stop - start) * counts[:, None] // (samples * len(intervals))

@@ -51,9 +51,9 @@ def _balanced(tokens: Tensor, size: int, documents: Documents) -> tuple[Tensor, 
     work = torch.stack(rows).sum(0).diff()
     circle, arcs = torch.arange(size * width, device="cpu"), []
     for remaining in range(size, 0, -1):
-        total = work[torch.cat([circle, circle[:width]])].cumsum(0)
-        share = total[len(circle) - 1] // remaining
-        first = int((total[width:] - total[:-width] - share).abs().argmin()) + 1
+        total = work.take(torch.cat([circle, circle[:width]])).cumsum(0)
+        share = int(total[-width - 1]) // remaining
+        first = int((total[width:] - total[:-width]).sub_(share).abs_().argmin()) + 1
         arc, circle = circle.roll(-first).tensor_split([width])
         arcs.append(arc)
 

@@ -34,9 +34,11 @@ class Mask(NamedTuple):
 
         following = torch.searchsorted(bounds, positions, right=True)
         first, stop = kv_bounds.gather(1, following - 1), kv_bounds.gather(1, following)
-        diagonal = positions + stop - bounds.gather(1, following)  # Documents align at their ends.
+        diagonal = positions
+        if self.documents != self.kv_documents:  # They align at their ends.
+            diagonal = positions + stop - bounds.gather(1, following)
         start = first if self.left is None else (diagonal - self.left).clamp(first, stop)
-        end = stop if self.right is None else (diagonal + self.right + 1).clamp(start, stop)
+        end = stop if self.right is None else (diagonal + (self.right + 1)).clamp(start, stop)
         return torch.stack([start, end], dim=1)
 
 

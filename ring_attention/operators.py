@@ -43,7 +43,7 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
         or v.requires_grad
         or (sinks is not None and sinks.requires_grad)
     ):
-        return _Direct.apply(*arguments)
+        return _Direct.apply(q, k, v, sinks, arguments)
     return _forward(*arguments)
 
 
@@ -103,13 +103,17 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
 
 
 class _Direct(torch.autograd.Function):
+    """Takes q, k, v and sinks, then all of a `Call` as one tuple: autograd is slow per argument."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*arguments)
-        _save(ctx, arguments, output)
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs[4])
+        _save(ctx, inputs[4], output)
         return output
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, *grads)[:5]
 
 
 def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:

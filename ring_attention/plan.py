@@ -74,11 +74,11 @@ def _ring_steps(
     peers: Sequence[int],
 ) -> Iterator[Step]:
     size = len(peers)
-    starts, stops = travelling_spans(demand)
+    starts, stops = (bound.tolist() for bound in travelling_spans(demand))
     reads = torch.stack(demand.spans(), dim=2)[rank].tolist()
 
     def held(hop: int, owner: int) -> tuple[int, int]:
-        return (int(starts[hop, owner]), int(stops[hop, owner])) if hop < size else (0, 0)
+        return (starts[hop][owner], stops[hop][owner]) if hop < size else (0, 0)
 
     def dropped(hop: int, owner: int) -> list[tuple[int, int]]:
         """The spans of `owner`'s block that go no further than `hop`."""

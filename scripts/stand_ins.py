@@ -1,6 +1,7 @@
 """Transports that put a whole ring on one device. Pass one to `Ring` as its group."""
 
 import queue
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +21,15 @@ class PeerFailedError(RuntimeError):
 
 
 class Threaded:
-    """A rank that is a thread. Data really moves, so results are right; times mean nothing."""
+    """A rank that is a thread, and runs while it holds `turn`.
 
-    def __init__(self, rank: int, mail: list[list[queue.SimpleQueue[Mail]]]) -> None:
-        self.rank, self.size, self._mail = rank, len(mail), mail
+    Data really moves, so results are right; times mean nothing.
+    """
+
+    def __init__(
+        self, rank: int, mail: list[list[queue.SimpleQueue[Mail]]], turn: threading.Semaphore
+    ) -> None:
+        self.rank, self.size, self._mail, self._turn = rank, len(mail), mail, turn
         self._exchanges = 0
         self.bytes_sent = 0
 
@@ -37,10 +43,12 @@ class Threaded:
             self.bytes_sent += x.nbytes
 
         def wait() -> None:
-            for peer, buffer in receives:
-                mail = self._mail[peer][self.rank].get(timeout=120)
-                if mail is None:
-                    raise PeerFailedError
+            self._turn.release()
+            try:
+                arrived = [self._collect(peer) for peer, _ in receives]
+            finally:
+                self._turn.acquire()
+            for (peer, buffer), mail in zip(receives, arrived, strict=True):
                 # NCCL would hang or corrupt memory on a message that is not paired exactly.
                 if (mail[0], mail[1].shape, mail[1].dtype) != (number, buffer.shape, buffer.dtype):
                     raise RuntimeError(f"Ranks {peer} and {self.rank} differ at exchange {number}.")
@@ -48,17 +56,24 @@ class Threaded:
 
         return wait
 
+    def _collect(self, peer: int) -> tuple[int, Tensor]:
+        mail = self._mail[peer][self.rank].get(timeout=300)
+        if mail is None:
+            raise PeerFailedError
+        return mail
+
 
 def run_threads(size: int, function: Callable[[Threaded], Result]) -> list[Result]:
     """Each rank's result of `function`, in a ring of `size` threads."""
     mail: list[list[queue.SimpleQueue[Mail]]]
     mail = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+    turn = threading.Semaphore()
 
     def run(rank: int) -> Result:
         try:
             # Autograd has one thread for each GPU, in which ranks could not wait for each other.
-            with torch.autograd.set_multithreading_enabled(False):
-                return function(Threaded(rank, mail))
+            with turn, torch.autograd.set_multithreading_enabled(False):
+                return function(Threaded(rank, mail, turn))
         except BaseException:
             for box in mail[rank]:
                 box.put(None)
@@ -123,7 +138,7 @@ class Emulated:
         sends = [(peer, x.contiguous()) for peer, x in sends]
         posted = landed = Moment(self._device, main)
         if receives:
-            if side is not None:
+            if side is not None and posted.event is not None:
                 side.wait_event(posted.event)
             with torch.cuda.stream(side):
                 for _, x in receives:
@@ -132,9 +147,9 @@ class Emulated:
 
         def wait() -> None:
             needed = Moment(self._device, main)
-            if main is not None and receives:
+            if main is not None and landed.event is not None and receives:
                 main.wait_event(landed.event)
-            peers = ({peer for peer, _ in messages} for messages in (receives, sends))
-            self.log.append(Exchange(*peers, posted, landed, needed))
+            senders, receivers = {peer for peer, _ in receives}, {peer for peer, _ in sends}
+            self.log.append(Exchange(senders, receivers, posted, landed, needed))
 
         return wait

@@ -2,6 +2,7 @@
 
 import click
 
+from ring_attention.cli.plan import plan
 from ring_attention.cli.train import train
 
 
@@ -14,4 +15,5 @@ def main() -> None:
     """
 
 
+main.add_command(plan)
 main.add_command(train)
