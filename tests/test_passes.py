@@ -85,11 +85,11 @@ def test_transfers_surround_the_kernels_that_hide_them(monkeypatch):
     monkeypatch.setattr(reference.Backward, "step", step)
     monkeypatch.setattr(reference, "forward", logged(reference.forward, lambda *args: args[2]))
     ring = Ring(64, OnDevice(1, 4, CPU.noise(16)), strategy="ring")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.autograd.profiler.profile() as profile:
         CPU.step(CPU.tensors(16), ring=ring)
     assert "".join(events) == "(s)(s)(s)k" + "()(s)(s)(s)(s)"
     ranges = {f"ring_attention {way} step {i}" for way in ("forward", "backward") for i in range(4)}
-    assert ranges <= {event.name for event in profile.events()}
+    assert ranges <= {event.name for event in profile.function_events}
 
 
 def test_layers_share_a_plan_that_dies_with_its_ring(monkeypatch):
@@ -117,7 +117,8 @@ def test_error_does_not_grow_with_the_ring():
     assert all(0 < x <= 1.1 * limit for x, limit in zip(ring, alone, strict=True))
 
 
-@pytest.mark.parametrize(("strategy", "sizes"), [("ring", (4, 24)), ("gather", (24, 48))])
+# Gathering reaches its bound once a full step has a full one on either side.
+@pytest.mark.parametrize(("strategy", "sizes"), [("ring", (4, 24)), ("gather", (33, 65))])
 def test_memory_does_not_grow_with_the_ring(strategy, sizes):
     wide = CPU._replace(head_size=256)
     few, many = (measure.peak_bytes(wide, measure.Case(8), size, strategy) for size in sizes)

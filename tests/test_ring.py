@@ -135,7 +135,7 @@ def _longer_shards():
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_option_in_every_layout_and_strategy(ranks, size, layout):
     for strategy in STRATEGIES:
-        ranks.run(size, check_cases, CASES, layout, 37, FP64, strategy=strategy)
+        ranks.run(size, check_cases, list(CASES), layout, 37, FP64, strategy=strategy)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
