@@ -12,8 +12,7 @@ LAYERS = {
     "ring_attention": [
         "__main__ cli",
         "training checkpoint checkpointing text launch forecast workloads",
-        "hf compat nn",
-        "__init__",
+        "__init__ hf compat nn",
         "interfaces decoding",
         "functional validation",
         "operators jobs",
