@@ -1,0 +1,26 @@
+"""Hugging Face models on a ring: `enable(model)`, then `model(**shard_batch(batch))`."""
+
+from typing import TYPE_CHECKING, Any
+
+try:
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "ring_attention.hf needs transformers. Run: pip install 'ring-attention[hf]'"
+    ) from error
+
+from ring_attention.hf.batches import shard_batch, shard_batches
+from ring_attention.hf.models import enable
+
+if TYPE_CHECKING:
+    from ring_attention.hf.trainer import RingTrainer
+
+__all__ = ["RingTrainer", "enable", "shard_batch", "shard_batches"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "RingTrainer":  # On demand, since nothing else needs accelerate.
+        from ring_attention.hf.trainer import RingTrainer
+
+        return RingTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

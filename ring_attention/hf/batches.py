@@ -1,0 +1,127 @@
+"""`shard_batch()`: from a whole batch to this rank's keywords for the model."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from ring_attention.hf.tokens import IGNORE, LABELS, Sequences, read_batch
+from ring_attention.ring import Ring
+from ring_attention.transport import Group
+
+_TINY_SHARD = 64  # Below this many tokens, balancing documents might leave a rank none.
+
+
+def shard_batch(
+    batch: Mapping[str, Any], group: Group = None, *, loss_group: Group = None, **ring_options: Any
+) -> dict[str, Any]:
+    """This rank's share of `batch`, for a model that went through `enable`.
+
+    All ranks of `loss_group` call it together. If the ranks of a ring hold different batches, or
+    one is invalid, they all raise.
+
+    Args:
+        batch: What a tokenizer or collator gives, the same on each rank of the ring: `input_ids`
+            `(batch, length)` and, at will, `attention_mask`, `labels`, and `position_ids`,
+            `cu_seq_lens_q` or `seq_idx` to mark packed documents. Without `labels`, each token is
+            predicted from the earlier ones of its document.
+        group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
+        loss_group: The ranks whose gradients are averaged, data-parallel and ring: a
+            `ProcessGroup` or any `DeviceMesh`. The default is the world. The mean of their losses
+            is the mean over all their labelled tokens.
+        ring_options: Keywords for `Ring`, such as `layout`.
+
+    Returns:
+        Keywords for the model: `(batch, local length)` tensors on the device of `input_ids`, the
+        loss's divisor as `num_items_in_batch`, and the `Ring` as `ring`. A sequence shorter than
+        the ring is padded to one token for each rank.
+    """
+    return shard_batches([batch], group, loss_group=loss_group, **ring_options)[0]
+
+
+def shard_batches(
+    batches: Sequence[Mapping[str, Any]],
+    group: Group = None,
+    *,
+    loss_group: Group = None,
+    **ring_options: Any,
+) -> list[dict[str, Any]]:
+    """`shard_batch` for the micro-batches of one step, whose losses then add up to the mean."""
+    wholes, fault = [], None
+    try:
+        wholes = [read_batch(batch) for batch in batches]
+    except (TypeError, ValueError) as error:
+        fault = error  # Raised below, once no rank is left waiting for this one.
+    summaries = gather([_summary(whole) for whole in wholes], group)
+    labelled = sum(int((whole.tokens["shift_labels"] != IGNORE).sum()) for whole in wholes)
+    reports = gather((fault, _disagreement(summaries), labelled), loss_group)
+    faults, disagreements, counts = zip(*reports, strict=True)
+    for problem in (*faults, *disagreements):
+        if problem is not None:
+            raise problem
+
+    # Each rank counted its whole ring's labels. The divisor is no tensor, because FSDP2 would
+    # round that to the weights' dtype.
+    size = len(summaries)
+    divisor = max(sum(counts) / size, 1) / len(counts)
+    return [
+        {**_shard(whole, group, size, ring_options), "num_items_in_batch": divisor}
+        for whole in wholes
+    ]
+
+
+def gather(value: Any, group: Group) -> list[Any]:
+    """`value` from every rank of `group`, which may be a mesh of any shape."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values = [value]
+    for members in group.get_all_groups() if isinstance(group, DeviceMesh) else [group]:
+        if (size := dist.get_world_size(members)) > 1:
+            parts: list[Any] = [None] * size
+            dist.all_gather_object(parts, values, group=members)
+            values = [x for part in parts for x in part]
+    return values
+
+
+def _summary(whole: Sequences) -> dict[str, Any]:
+    """The shape and a checksum of each tensor."""
+    tensors = whole.tokens | ({} if whole.cu_seqlens is None else {"documents": whole.cu_seqlens})
+    return {
+        name: (x.shape, zlib.crc32(x.detach().double().numpy().tobytes()))
+        for name, x in tensors.items()
+    }
+
+
+def _disagreement(summaries: list[list[dict[str, Any]]]) -> ValueError | None:
+    for rank, summary in enumerate(summaries):
+        if summary != summaries[0]:
+            pairs = zip(summaries[0], summary, strict=False)
+            names = {name for a, b in pairs for name in a | b if a.get(name) != b.get(name)}
+            return ValueError(
+                f"Ranks 0 and {rank} of a ring hold different batches: they differ in "
+                f"{', '.join(sorted(names)) or 'number'}. Give all ranks of a ring the same batch: "
+                "sample, shuffle and seed by the data-parallel rank."
+            )
+    return None
+
+
+def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -> dict[str, Any]:
+    given = whole.tokens["input_ids"].shape[1]
+    length = max(given, size)  # Models cannot run on no tokens, and no token sees later ones.
+    cu_seqlens = whole.cu_seqlens
+    if cu_seqlens is not None:
+        cu_seqlens = cu_seqlens.masked_fill(cu_seqlens == given, length)
+    if length < _TINY_SHARD * size:
+        options = {"layout": "zigzag", **options}
+    ring = Ring(length, group, cu_seqlens=cu_seqlens, **options)
+
+    def shard(name: str, x: Tensor) -> Tensor:
+        padding = x.new_full((len(x), length - given, *x.shape[2:]), IGNORE * (name in LABELS))
+        return ring.shard(torch.cat([x, padding], 1)).to(whole.device)
+
+    shards = {name: shard(name, x) for name, x in whole.tokens.items()}
+    return {**whole.rest, **shards, "use_cache": False, "ring": ring}

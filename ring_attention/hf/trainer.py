@@ -1,0 +1,193 @@
+"""`RingTrainer`: transformers' `Trainer`, with each sequence spread over a ring."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+from transformers.trainer_utils import seed_worker
+
+from ring_attention.hf.batches import gather, shard_batches
+from ring_attention.hf.models import IMPLEMENTATIONS, enable
+from ring_attention.hf.tokens import IGNORE, LABELS
+
+
+class RingTrainer(Trainer):
+    """A `Trainer` in which each `ring_size` neighbouring ranks share their sequences.
+
+    A ring takes the place of a device: it gets `per_device_train_batch_size` samples, and the run
+    matches that of one process whose batch is as large as all the rings' together. The model goes
+    through `enable` unless it already has.
+
+    Args:
+        ring_size: The number of ranks in a ring, which divides the number of processes. The
+            default is all of them. The other arguments are `Trainer`'s.
+    """
+
+    def __init__(self, *args: Any, ring_size: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        world = self.args.world_size
+        self.ring_size = world if ring_size is None else ring_size
+        if not isinstance(self.ring_size, int) or self.ring_size < 1 or world % self.ring_size:
+            raise ValueError(
+                f"ring_size is {ring_size!r}. Pass a divisor of the number of processes, {world}, "
+                "and start them with torchrun."
+            )
+        self._check_options()
+        self._rings = world // self.ring_size
+        self._ring_index = self.args.process_index // self.ring_size
+        self._ring_group = self._data_group = None
+        if world > 1:
+            ranks = torch.arange(world, device="cpu").view(self._rings, self.ring_size)
+            self._ring_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
+            self._data_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
+        _enabled(self.model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        return _enabled(super().call_model_init(*args, **kwargs))
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.ring_size
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | None]:
+        shards = self._shard(list(itertools.islice(epoch_iterator, num_batches)))
+        return shards, self._labelled(shards[0]) if shards else None
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        # `Trainer` takes what it has not yet logged from this rank alone.
+        return self.accelerator.reduce(super().training_step(*args, **kwargs), "mean")
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self.gather_function = functools.partial(recursively_apply, self._gather_samples)
+        return super().evaluation_loop(*args, **kwargs)
+
+    @torch.no_grad()
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        self._share = inputs["share"]
+        (shard,) = self._prepare_input(self._shard([inputs]))
+        with self.compute_loss_context_manager():
+            loss, outputs = self.compute_loss(model, shard, True, self._labelled(shard))
+        loss = self.accelerator.reduce(loss, "mean")
+        labelled = any(name in inputs for name in LABELS)
+        if prediction_loss_only:
+            return loss if labelled else None, None, None
+        length = inputs["input_ids"].shape[1]
+        logits, labels = (
+            shard["ring"].unshard(x)[:, :length] for x in (outputs["logits"], shard["labels"])
+        )
+        return (loss, logits, labels) if labelled else (None, logits, None)
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> DataLoader[Any]:
+        """Every rank draws one process's batches, and collates its ring's part of each."""
+        args = self.args
+        collate = self._get_collator_with_removed_columns(self.data_collator, description)
+        streamed = isinstance(dataset, IterableDataset)
+        workers = args.dataloader_num_workers
+        seed = functools.partial(seed_worker, num_workers=workers, rank=self._ring_index)
+        loader = DataLoader(
+            dataset,
+            batch_size * self._rings,
+            sampler=None if streamed or sampler_fn is None else sampler_fn(dataset),
+            collate_fn=functools.partial(_collate_share, collate, self._ring_index, batch_size),
+            drop_last=args.dataloader_drop_last,
+            num_workers=workers,
+            # A stream must come in the same order on every ring.
+            worker_init_fn=seed if is_training and not streamed else None,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+        return prepare_data_loader(
+            loader,
+            num_processes=1,
+            process_index=0,
+            use_seedable_sampler=True,
+            data_seed=args.data_seed,
+        )
+
+    def _shard(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        batches = [{name: x for name, x in batch.items() if name != "share"} for batch in batches]
+        if self.ring_size > 1 and batches:  # A collator may be random.
+            dist.broadcast_object_list(batches, group=self._ring_group, group_src=0)
+        return shard_batches(batches, self._ring_group)
+
+    def _labelled(self, shard: dict[str, Any]) -> Tensor:
+        """All rings' labelled tokens. `Trainer` itself multiplies the loss by the world's size."""
+        count = round(shard["num_items_in_batch"] * self.args.world_size)
+        return torch.tensor(count, device=self.args.device)
+
+    def _gather_samples(self, x: Tensor) -> Tensor:
+        """The rows of this step's evaluation results, once from each ring that had samples."""
+        parts = gather((x if self._share.own else x[:0]).cpu(), self._data_group)
+        return torch.cat(parts)[: self._share.total].to(x.device)
+
+    def _check_options(self) -> None:
+        args, parallelism = self.args, self.accelerator.parallelism_config
+        unsupported = {
+            "label_smoothing_factor": args.label_smoothing_factor,
+            "compute_loss_func": self.compute_loss_func,
+            "a model without loss keywords": not self.model_accepts_loss_kwargs,
+            "average_tokens_across_devices=False": (
+                args.world_size > 1 and not args.average_tokens_across_devices
+            ),
+            "train_sampling_strategy='batch_rebalance'": (
+                args.train_sampling_strategy == "batch_rebalance"
+            ),
+            "dataloader_in_order=False": not args.dataloader_in_order,
+            "split_batches": self.accelerator.split_batches,
+            "dispatch_batches": self.accelerator.dispatch_batches,
+            "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
+            "deepspeed": self.is_deepspeed_enabled,
+            "several GPUs in one process (start it with torchrun)": args.n_gpu > 1,
+        }
+        if names := [name for name, used in unsupported.items() if used]:
+            raise ValueError(
+                f"RingTrainer does not support {', '.join(names)}. Leave that out, or write the "
+                "loop yourself with hf.shard_batch."
+            )
+
+
+class _Share(NamedTuple):
+    """How many samples a step has."""
+
+    own: int
+    total: int
+
+
+def _collate_share(
+    collate: Callable[[list[Any]], Any], index: int, size: int, samples: list[Any]
+) -> dict[str, Any]:
+    own = samples[index * size : (index + 1) * size]
+    batch = dict(collate(own or samples[:1]))
+    if not own:  # A short last batch left this ring nothing, but it must still take part.
+        batch["shift_labels"] = torch.full_like(batch["input_ids"], IGNORE, dtype=torch.int64)
+    return {**batch, "share": _Share(len(own), len(samples))}
+
+
+def _enabled(model: Any) -> Any:
+    if model.config._attn_implementation not in IMPLEMENTATIONS:
+        enable(model)
+    return model

@@ -1,0 +1,25 @@
+"""Comparing the gradients of whole models."""
+
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from oracle import error
+
+
+def gradients(model):
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {n: x.full_tensor() if isinstance(x, DTensor) else x for n, x in found.items()}
+
+
+def mean_over_ranks(results):
+    for x in results.values():
+        dist.all_reduce(x.div_(dist.get_world_size()))
+    return results
+
+
+def assert_same(found, expected, limit=1e-5):
+    assert found.keys() == expected.keys()
+    assert any(x.any() for x in expected.values())
+    errors = {name: error(found[name], ref) for name, ref in expected.items()}
+    wrong = {name: value for name, value in errors.items() if not value <= limit}
+    assert not wrong, wrong

@@ -1,0 +1,114 @@
+"""`hf.shard_batch`: labels, positions, documents, and ranks that disagree."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+pytest.importorskip("transformers")
+
+import transformers
+
+from ring_attention import hf
+from ring_attention.hf.tokens import read_batch
+from tiny_models import plain
+
+X = -100
+
+
+def _labels_and_positions():
+    ids = torch.arange(16)[None]
+    for layout in ("contiguous", "striped", "zigzag"):
+        shard = hf.shard_batch({"input_ids": ids, "labels": ids}, layout=layout)
+        ring = shard["ring"]
+        assert shard["position_ids"].tolist() == [ring.positions.tolist()]
+        assert ring.unshard(shard["shift_labels"]).tolist() == [[*range(1, 16), X]]
+        assert shard["num_items_in_batch"] == 15 / ring.size
+
+
+def _disagreements():
+    """Only the last rank is at fault, and every rank hears of it, in the other ring too."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "ring"))
+    good = plain(seed=mesh["data"].get_local_rank())
+    for bad, message in (
+        ({**good, "input_ids": good["input_ids"].flip(0)}, "differ in input_ids[.]"),
+        ({**good, "labels": good["labels"] + 1}, "differ in labels, shift_labels"),
+        (plain(22), "different batches"),
+        ({**good, "cu_seq_lens_q": [0, 5, 46]}, "differ in documents"),
+        ({**good, "labels": good["labels"][:1]}, "labels has shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            hf.shard_batch(bad if dist.get_rank() == 3 else good, mesh["ring"], loss_group=mesh)
+    assert hf.shard_batch(good, mesh["ring"])["num_items_in_batch"] == 22
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_labels_are_shifted_before_sharding(ranks, size):
+    ranks.run(size, _labels_and_positions)
+
+
+def test_every_rank_raises_when_batches_differ(ranks):
+    ranks.run(4, _disagreements)
+
+
+@pytest.mark.parametrize("marker", ["position_ids", "cu_seq_lens_q", "seq_idx"])
+def test_reads_each_mark_of_the_flattening_collator(marker):
+    collate = transformers.DataCollatorWithFlattening(
+        return_position_ids=marker == "position_ids",
+        return_flash_attn_kwargs=marker == "cu_seq_lens_q",
+        return_seq_idx=marker == "seq_idx",
+    )
+    whole = read_batch(collate([{"input_ids": ids} for ids in ([5, 6, 7], [8], [9, 10])]))
+    assert whole.cu_seqlens.tolist() == [[0, 3, 4, 6]]
+    assert whole.tokens["position_ids"].tolist() == [[0, 1, 2, 0, 0, 1]]
+    assert whole.tokens["shift_labels"].tolist() == [[6, 7, X, X, 10, X]]
+    assert not whole.rest
+
+
+def test_cu_seq_lens_run_through_all_rows():
+    whole = read_batch({"input_ids": torch.ones(2, 4).long(), "cu_seq_lens_q": [0, 1, 4, 4, 8]})
+    assert whole.cu_seqlens.tolist() == [[0, 1, 4], [0, 4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("mask", "positions", "documents"),
+    [
+        ([0, 0, 1, 1, 1], [1, 1, 0, 1, 2], None),
+        ([1, 1, 0, 1, 1], [0, 1, 1, 2, 3], None),
+        ([1, 1, 0, 1, 1], [0, 1, 2, 3, 4], None),
+        ([1, 1, 1, 1, 0], [0, 1, 0, 1, 0], [[0, 2, 5]]),
+    ],
+)
+def test_the_positions_of_padding_start_no_document(mask, positions, documents):
+    found = read_batch({"input_ids": [2] * 5, "attention_mask": mask, "position_ids": positions})
+    assert (found.cu_seqlens if documents is None else found.cu_seqlens.tolist()) == documents
+
+
+def test_a_tokenizers_lists_get_labels():
+    ids, mask = [[0, 5, 6, 7], [8, 9, 0, 0]], [[0, 1, 1, 1], [1, 1, 0, 0]]
+    shard = hf.shard_batch({"input_ids": ids, "attention_mask": mask, "note": "kept"})
+    assert shard["shift_labels"].tolist() == [[X, 6, 7, X], [9, X, X, X]]
+    assert (shard["num_items_in_batch"], shard["note"]) == (3, "kept")
+
+
+def test_a_batch_without_any_label_does_not_divide_by_zero():
+    assert hf.shard_batch({"input_ids": [[5, 6]], "labels": [[X, X]]})["num_items_in_batch"] > 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"input_ids": None}, "no input_ids"),
+        ({"input_ids": [[]]}, "at least one token"),
+        ({"input_ids": [[1, 2], [3]]}, "padding=True"),
+        ({"attention_mask": torch.ones(1, 1, 3, 3)}, "attention_mask has shape"),
+        ({"attention_mask": [[1, 1, 2]]}, "other than 0 and 1"),
+        ({"cu_seq_lens_q": [0, 2]}, "cu_seq_lens_q is"),
+        ({"cu_seq_lens_q": [0, 3], "cu_seq_lens_k": [0, 1, 3]}, "cu_seq_lens_k"),
+        ({"num_items_in_batch": 2}, "shard_batches"),
+        ({"ring": object()}, "already sharded"),
+    ],
+)
+def test_refuses_bad_batches(changes, message):
+    with pytest.raises(ValueError, match=message):
+        hf.shard_batch({"input_ids": [[4, 5, 6]], **changes})

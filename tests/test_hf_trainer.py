@@ -1,0 +1,130 @@
+"""`hf.RingTrainer` against transformers' own `Trainer` in one process."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+import accelerate
+import transformers
+
+from gradients import assert_same
+from ring_attention import hf
+from tiny_models import make_model, tokens
+
+# With batches of four, the last has one sample, which leaves a second ring none.
+SAMPLES = [{"input_ids": tokens(1, 5 + 7 * i % 11, seed=i)[0], "unused": i} for i in range(13)]
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+def _collate(samples):
+    assert all(sample.keys() == {"input_ids"} for sample in samples)
+    ids = torch.nn.utils.rnn.pad_sequence([s["input_ids"] for s in samples], batch_first=True)
+    labels = ids.masked_fill(ids == 0, -100)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+
+def _randomly_collate(samples):
+    batch = _collate(samples)
+    return {**batch, "input_ids": batch["input_ids"] * (torch.rand(batch["labels"].shape) > 0.2)}
+
+
+def _score(prediction):
+    """A number that depends on each sample's logits, and on their order."""
+    logits, labels = map(torch.tensor, prediction)
+    by_sample = (logits.logsumexp(-1) * (labels > 0)).sum(1)
+    return {"score": float(sum(i * x for i, x in enumerate(by_sample, 1)))}
+
+
+def _make(kind, folder, batch_size, *, settings=(), **options):
+    arguments = {
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": batch_size,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 4,
+        "optim": "sgd",  # Adam would hide a constant factor.
+        "learning_rate": 0.1,
+        "max_grad_norm": 0,
+        "logging_steps": 3,
+        "save_steps": 3,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        **dict(settings),
+    }
+    options = {"train_dataset": SAMPLES, "data_collator": _collate, **options}
+    arguments = transformers.TrainingArguments(folder, **arguments)
+    model = make_model().double()  # In fp32, a small update to a weight is mostly rounding.
+    return kind(model, arguments, eval_dataset=SAMPLES, compute_metrics=_score, **options)
+
+
+def _outcome(trainer, resume=None):
+    start = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+    mean_loss = trainer.train(resume_from_checkpoint=resume).training_loss
+    logged, metrics = trainer.state.log_history[0], trainer.evaluate()
+    figures = {name: metrics[name] for name in ("eval_loss", "eval_score")}
+    figures |= {name: logged[name] for name in ("loss", "grad_norm")}
+    figures["mean_loss"] = mean_loss
+    updates = {name: p.detach() - start[name] for name, p in trainer.model.named_parameters()}
+    return {name: torch.tensor(x) for name, x in figures.items()} | updates
+
+
+def _as_under_torchrun(function, *args):
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1"):
+        try:
+            return function(*args)
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def _train_and_resume(folder, dataset, expected, resumed):
+    def trainer():
+        batch_size = 4 // (dist.get_world_size() // 2)
+        return _make(hf.RingTrainer, folder, batch_size, train_dataset=dataset, ring_size=2)
+
+    assert_same(_outcome(trainer()), expected)
+    assert_same(_outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
+
+
+@pytest.mark.parametrize(("world", "dataset"), [(2, SAMPLES), (4, SAMPLES), (4, _Stream())])
+def test_matches_one_process(ranks, tmp_path, world, dataset):
+    expected = [
+        _outcome(_make(transformers.Trainer, tmp_path / "one", 4, train_dataset=dataset), resume)
+        for resume in (None, f"{tmp_path}/one/checkpoint-3")
+    ]
+    ranks.run(world, _as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
+
+
+def _random_batches(folder):
+    trainer = _make(hf.RingTrainer, folder, 2, data_collator=_randomly_collate, ring_size=2)
+    torch.manual_seed(dist.get_rank())
+    shards, _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 2, "cpu")
+    return [shard["ring"].unshard(shard["input_ids"]).tolist() for shard in shards]
+
+
+def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, tmp_path):
+    found = ranks.run(4, _as_under_torchrun, _random_batches, tmp_path)
+    assert found[0] == found[1] != found[2] == found[3]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ring_size": 2}, "ring_size is 2"),
+        ({"settings": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
+        ({"compute_loss_func": print}, "compute_loss_func"),
+    ],
+)
+def test_refuses_what_it_cannot_honour(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        _make(hf.RingTrainer, tmp_path, 1, **options)

@@ -1,0 +1,84 @@
+"""Tiny random transformers models, and batches for them."""
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from gradients import gradients
+
+VOCABULARY = 50
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,  # Sharp enough attention for a wrong mask or scale to show.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {**_MIXED, "use_sliding_window": True},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 5},
+    "gemma3_text": {**_MIXED, "query_pre_attn_scalar": 5},
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def make_model(family="llama", **changes):
+    settings = {**_SIZES, **FAMILIES.get(family, {}), **changes}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def tokens(rows, length, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, (rows, length), generator=generator)
+
+
+def plain(length=23, seed=0):
+    ids = tokens(2, length, seed)
+    return {"input_ids": ids, "labels": ids}
+
+
+def padded(length=23, seed=0):
+    """Left padding, right padding and none. What is predicted from padding has no label."""
+    ids, index = tokens(3, length, seed), torch.arange(length)
+    mask = torch.stack([index >= length // 3, index < length // 2 - seed, index >= 0])
+    labels = ids.masked_fill(~(mask & mask.roll(1, 1)), -100)
+    return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}
+
+
+def packed(rows=((7, 1, 15), (12, 11)), seed=0):
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    ids = tokens(*positions.shape, seed)
+    labels = ids.masked_fill(positions == 0, -100)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels}
+
+
+def unpacked(batch):
+    """Each document in a row of its own: what packing must equal."""
+    if "position_ids" not in batch:
+        return batch
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:]
+    return {
+        name: pad_sequence(batch[name].flatten().tensor_split(starts), True, padding)
+        for name, padding in (("input_ids", 0), ("labels", -100))
+    }
+
+
+def step(model, batch):
+    """The loss and every gradient of one pass."""
+    model.zero_grad()
+    loss = model(
+        **{"use_cache": False, **batch}
+    ).loss  # With a cache, transformers ignores packing.
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
