@@ -109,6 +109,7 @@ def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Document
     return _job(call, plan, ring.transport, split)
 
 
+@torch.inference_mode()  # Planning is many small operations, which this makes cheaper.
 def _plan(
     ring: Sharding, kv_ring: Sharding, mask: Mask, load: Load
 ) -> tuple[Plan, HeadSplit | None]:

@@ -1,9 +1,10 @@
 """The strategies: at which step each rank gets which keys, for all ranks at once.
 
 Rank `r` is `hop` hops after rank `r - hop`. Step 0 is a rank's own keys, and each later step serves
-a range of hops that is the same on every rank, so that sends and receives always pair up.
+a set of hops that is the same on every rank, so that sends and receives always pair up.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -30,24 +31,23 @@ def make_schedule(demand: Demand, strategy: str) -> Schedule:
     size = len(demand.work)
     if strategy == "ring":
         start, stop = travelling_spans(demand)
-        moved = (stop - start).clamp(min=0)
-        moved[0] = 0
-        received = _by_reader(moved)
+        received = _by_reader((stop - start).clamp(min=0))
         sent = received.roll(-1, dims=1)
-        hops = [range(hop, hop + 1) for hop in range(1 + int(moved.any(1).sum()))]
     else:
         keys = (demand.stop - demand.start).clamp(min=0)
         sent = _by_hop(keys.new_zeros(size, size).index_add_(1, demand.runs.owner, keys))
-        sent[0] = 0
         received = _by_reader(sent)
-        # Interleaved shards, laid end to end, would not be sorted by position, and form no band.
-        limit = 0 if demand.runs.interleaved else GATHER_SHARDS * demand.shard
-        hops = _pack(torch.cat([received, sent], dim=1), limit)
+    figures = torch.stack([_by_reader(_by_hop(demand.work)), received, sent], dim=1)
+    figures[0, 1:] = 0  # Own keys do not move.
 
-    edges = sent.new_tensor([(served.start, served.stop) for served in hops])
-    by_hop = torch.stack([_by_reader(_by_hop(demand.work)), received, sent])
-    totals = torch.nn.functional.pad(by_hop.cumsum(1), (0, 0, 1, 0))
-    return Schedule(strategy, hops, *(totals[:, edges[:, 1]] - totals[:, edges[:, 0]]))
+    # Interleaved shards, laid end to end, would not be sorted by position, and form no band.
+    count = size - 1
+    if strategy == "gather" and not demand.runs.interleaved and count:
+        count = _fewest_steps(figures[:, 1:], GATHER_SHARDS * demand.shard)
+    figures = _by_step(figures, count)
+    steps = figures[:, 1].any(1).nonzero()[:, 0].tolist()
+    hops = [range(1), *(range(step, size, count) for step in steps)]
+    return Schedule(strategy, hops, *figures[[0, *steps]].unbind(1))
 
 
 def travelling_spans(demand: Demand) -> tuple[Tensor, Tensor]:
@@ -56,24 +56,39 @@ def travelling_spans(demand: Demand) -> tuple[Tensor, Tensor]:
     return start.cummin(0).values.flip(0), stop.cummax(0).values.flip(0)
 
 
-def _pack(keys: Tensor, limit: int) -> list[range]:
-    """Hop 0, then ranges of hops that move at most `limit` in any column of `keys`, or one hop."""
-    totals, busy = keys.cumsum(0), keys.any(1).tolist()
-    hops = [range(1)]
-    for hop in range(1, len(keys)):
-        if busy[hop] and hop >= hops[-1].stop:
-            fitting = int(((totals[hop:] - totals[hop - 1]).amax(1) <= limit).sum()) if limit else 0
-            hops.append(range(hop, hop + max(fitting, 1)))
-    return hops
+def _fewest_steps(keys: Tensor, limit: int) -> int:
+    """A number of steps, near the least, none of which moves more than `limit` at any rank."""
+    count = 1
+    while (most := int(_by_step(keys, count).max())) > limit:
+        count = min(max(count + 1, count * most // limit), len(keys) - 1)
+    return count
+
+
+def _by_step(table: Tensor, count: int) -> Tensor:
+    """Sum `(hops, ...)` into step 0 and `count` more, to which the other hops are dealt in turn.
+
+    A rank's work comes mostly from a stretch of neighbouring owners. Dealing spreads that over all
+    steps, where cutting the hops into stretches would leave ranks waiting for each other.
+    """
+    if count == len(table) - 1:
+        return table
+    steps = torch.arange(-1, len(table) - 1, device="cpu") % count + 1
+    steps[0] = 0
+    return table.new_zeros(count + 1, *table.shape[1:]).index_add_(0, steps, table)
 
 
 def _by_hop(table: Tensor) -> Tensor:
     """From `(readers, owners)` to `(hops, owners)`."""
-    ranks = torch.arange(len(table), device="cpu")
-    return table.gather(0, (ranks + ranks[:, None]) % len(table))
+    return table.gather(0, _shifted(len(table), 1))
 
 
 def _by_reader(table: Tensor) -> Tensor:
     """From `(hops, owners)` to `(hops, readers)`."""
-    ranks = torch.arange(len(table), device="cpu")
-    return table.gather(1, (ranks - ranks[:, None]) % len(table))
+    return table.gather(1, _shifted(len(table), -1))
+
+
+@functools.lru_cache(maxsize=8)
+def _shifted(size: int, direction: int) -> Tensor:
+    """The rank that is so many hops from each rank, `(hops, ranks)`."""
+    ranks = torch.arange(size, device="cpu")
+    return (ranks + direction * ranks[:, None]) % size

@@ -180,9 +180,10 @@ def real_seconds(bench: Bench, case: Case, strategy: str) -> list[float]:
         lambda: [transport.exchange(*messages)() for messages in log],
         lambda: len(bench.step(tensors, ring=ring, window=case.window)),
     ]
-    seconds = torch.tensor([sustained(bench, run)[0] for run in contenders], device=bench.device)
+    rounds = [[sustained(bench, run)[0] for run in contenders] for _ in range(3)]
+    seconds = torch.tensor(rounds, device=bench.device)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.tolist()
+    return seconds.median(0).values.tolist()
 
 
 def peak_bytes(bench: Bench, case: Case, size: int, strategy: str = "auto") -> int:
