@@ -1,5 +1,6 @@
 """`hf.RingTrainer` against transformers' own `Trainer` in one process."""
 
+import functools
 import os
 from unittest import mock
 
@@ -103,6 +104,22 @@ def test_matches_one_process(ranks, tmp_path, world, dataset):
         for resume in (None, f"{tmp_path}/one/checkpoint-3")
     ]
     ranks.run(world, _as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
+
+
+def _unlabelled(samples):
+    return {name: x for name, x in _collate(samples).items() if name != "labels"}
+
+
+def _predict(kind, folder, batch_size, **options):
+    trainer = _make(kind, folder, batch_size, data_collator=_unlabelled, **options)
+    logits = torch.tensor(trainer.predict(SAMPLES).predictions)
+    return {i: logits[i, : len(sample["input_ids"])] for i, sample in enumerate(SAMPLES)}
+
+
+def test_predicts_each_sample_once_without_labels(ranks, tmp_path):
+    predict = functools.partial(_predict, hf.RingTrainer, tmp_path, 2, ring_size=2)
+    for found in ranks.run(4, _as_under_torchrun, predict):
+        assert_same(found, _predict(transformers.Trainer, tmp_path, 4))
 
 
 def _random_batches(folder):

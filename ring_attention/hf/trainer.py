@@ -129,7 +129,7 @@ class RingTrainer(Trainer):
         )
 
     def _shard(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        batches = [{name: x for name, x in batch.items() if name != "share"} for batch in batches]
+        batches = [_for_model(batch) for batch in batches]
         if self.ring_size > 1 and batches:  # A collator may be random.
             dist.broadcast_object_list(batches, group=self._ring_group, group_src=0)
         return shard_batches(batches, self._ring_group)
@@ -181,10 +181,15 @@ def _collate_share(
     collate: Callable[[list[Any]], Any], index: int, size: int, samples: list[Any]
 ) -> dict[str, Any]:
     own = samples[index * size : (index + 1) * size]
-    batch = dict(collate(own or samples[:1]))
-    if not own:  # A short last batch left this ring nothing, but it must still take part.
+    # A short last batch may leave this ring nothing, but it must still take part.
+    return {**collate(own or samples[:1]), "share": _Share(len(own), len(samples))}
+
+
+def _for_model(batch: dict[str, Any]) -> dict[str, Any]:
+    batch = dict(batch)
+    if not batch.pop("share").own:
         batch["shift_labels"] = torch.full_like(batch["input_ids"], IGNORE, dtype=torch.int64)
-    return {**batch, "share": _Share(len(own), len(samples))}
+    return batch
 
 
 def _enabled(model: Any) -> Any:
