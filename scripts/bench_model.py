@@ -1,6 +1,7 @@
 """A whole Llama's forward and backward pass, beside transformers' other attention back ends."""
 
 import contextlib
+import gc
 import time
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ def main(
     sound = True
     for row in rows:
         case, contender = row.split("/")
+        gc.collect()  # Until then, a row that failed inside a checkpoint leaves its hooks in force.
         try:
             with torch.set_grad_enabled(backward):
                 result = measure(model, contender, make_batch(ids, case), steps)
