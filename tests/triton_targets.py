@@ -39,7 +39,7 @@ def compiling_for(name):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(backend, "_launch", compile_only),
-        mock.patch.object(backend, "_gpu", lambda device: backend.Gpu(target.arch, 100)),
+        mock.patch.object(backend, "_gpu", return_value=backend.Gpu(target.arch, 100)),
     ):
         yield binaries
 

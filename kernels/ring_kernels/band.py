@@ -1,9 +1,12 @@
 """The band: the only form in which a kernel sees a mask."""
 
 from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 # A CUDA graph holds raw addresses, so a table that one has recorded is never freed.
 _recorded_tables: set[Tensor] = set()
@@ -22,7 +25,15 @@ class Band:
     def __init__(self, ranges: Tensor, keys: int) -> None:
         self.ranges = ranges
         self.keys = keys
+        self._memos: dict[Hashable, Any] = {}
         self._tables: dict[Hashable, dict[torch.Stream | None, Tensor]] = {}
+
+    def memo(self, make: Callable[..., T], *args: Hashable) -> T:
+        """`make(self, *args)`, made once."""
+        found = self._memos.get((make, args))
+        if found is None:
+            found = self._memos[make, args] = make(self, *args)
+        return found
 
     def table(self, device: torch.device, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         """`make(self, *args)` on `device`: made once, and uploaded without a synchronisation."""
@@ -78,16 +89,23 @@ def schedule(
 ) -> Tensor:
     """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
 
-    Costly tiles go first, so that a launch ends on cheap ones. Sorting all heads together would
-    thrash the L2 cache, so they are taken in sections just large enough to even out `workers`.
+    Within each section of heads costly tiles go first, so that a launch ends on cheap ones.
     """
     start, end = tile_spans(side(band), tile).unbind(1)
     order = torch.argsort(end - start, dim=-1, descending=True, stable=True)
     tiles, units = order.shape[-1], batch * heads
-    enough = min(units, -(-3 * workers // tiles))
-    section = next(size for size in range(enough, units + 1) if units % size == 0)
+    section = section_size(tiles, units, workers)
     first = torch.arange(0, units * tiles, tiles, device=order.device).view(batch, heads, 1)
     return (first + order[:, None]).view(-1, section, tiles).transpose(1, 2).flatten()
+
+
+def section_size(tiles: int, units: int, workers: int) -> int:
+    """How many of `units` heads to sort together: enough to even out `workers`.
+
+    More would only crowd the L2 cache.
+    """
+    enough = min(units, -(-3 * workers // tiles))
+    return next(size for size in range(enough, units + 1) if units % size == 0)
 
 
 def clip(band: Band, key_mask: Tensor) -> Band:

@@ -8,7 +8,7 @@ import torch
 
 from ring_kernels.contract import Backend
 
-BACKENDS = ("triton", "reference")  # Fastest first.
+BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
 
 
 @functools.cache

@@ -5,6 +5,7 @@ Tensors are `(batch, tokens, heads, size)` with any strides and no empty dimensi
 reads K/V head `h // (heads // kv_heads)`. "fp32" means fp64 throughout for fp64 input.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -21,6 +22,12 @@ class Settings(NamedTuple):
     softcap: float | None = None
     bucket_size: int | None = None  # The reference backend's block length.
     spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers.
+
+    def base_two_scales(self) -> tuple[float, float]:
+        """`(a, b)`: a base-2 logit is `a * q.k`, or with a softcap `a * tanh(b * q.k)`."""
+        if self.softcap is None:
+            return self.scale / math.log(2), 0.0
+        return self.softcap / math.log(2), self.scale / self.softcap
 
 
 class Block(NamedTuple):

@@ -7,13 +7,16 @@ ALIGNMENT = 16  # Bytes, as the tensor memory accelerator and vector loads requi
 
 def aligned(x: Tensor) -> Tensor:
     """`x` with contiguous, aligned rows: itself where possible, and otherwise a view or a copy."""
-    *outer, inner = x.stride()
-    unit = ALIGNMENT // x.element_size()
+    batch, token, head, inner = x.stride()
+    unit = ALIGNMENT // x.itemsize
     if x.data_ptr() % ALIGNMENT == 0 and (inner == 1 or x.shape[-1] == 1):
-        if inner == 1 and all(outer) and not (outer[0] | outer[1] | outer[2]) % unit:
+        if inner == 1 and batch and token and head and not (batch | token | head) % unit:
             return x
         # The stride of a dimension of size one is arbitrary.
-        outer = [stride if size > 1 else unit for size, stride in zip(x.shape, outer, strict=False)]
+        outer = [
+            stride if size > 1 else unit
+            for size, stride in zip(x.shape[:3], (batch, token, head), strict=True)
+        ]
         if all(stride and stride % unit == 0 for stride in outer):
             return x.as_strided(x.shape, (*outer, 1))
     *rows, size = x.shape

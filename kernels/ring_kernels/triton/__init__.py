@@ -1,7 +1,6 @@
 """The step contract in Triton, for any GPU that Triton supports."""
 
 import functools
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -79,7 +78,7 @@ class Backward:
         batch, heads, n = saved.lse.shape
         padded_n = triton.cdiv(n, LARGEST_TILE) * LARGEST_TILE
         shifts, deltas = saved.lse.new_empty((2, batch, heads, padded_n))
-        self._statistics = {"shifts": shifts, "deltas": deltas, "padded_n": padded_n}
+        self._shifts, self._deltas = shifts.flatten(0, 1), deltas.flatten(0, 1)
         self.delta = deltas[..., :n]
         rows = 32
         _launch(
@@ -92,13 +91,14 @@ class Backward:
             n=n,
             heads=heads,
             DV=saved.out.shape[-1],
-            **self._statistics,
+            shifts=shifts,
+            deltas=deltas,
+            padded_n=padded_n,
         )
 
     def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
         q, block, settings = self._q, _aligned_block(block), self._settings
         tiles = _tiles(q, block.v)
-        shared = {**self._statistics, "scale": settings.scale, "dout": self._dout}
 
         dk, dv = (x.new_empty(x.shape, dtype=dtype) for x in (block.k, block.v))
         _step(
@@ -110,7 +110,7 @@ class Backward:
             settings,
             dk=dk,
             dv=dv,
-            **shared,
+            **self._per_query(tiles.dkv.step),
         )
 
         carry, dq_dtype = self._dq, q.dtype if last else torch.float32
@@ -123,17 +123,25 @@ class Backward:
             q,
             block,
             settings,
-            carry=self._statistics["shifts"] if carry is None else carry,
+            carry=self._shifts if carry is None else carry,
             dq=self._dq,
             carries=int(carry is not None),
             in_place=int(carry is self._dq),
-            **shared,
+            **self._per_query(tiles.dq.rows),
         )
         return dk, dv
 
     def finish(self) -> Tensor:
         assert self._dq is not None
         return self._dq
+
+    def _per_query(self, tokens: int) -> dict[str, Any]:
+        return {
+            "dout": self._dout,
+            "Shifts": TensorDescriptor.from_tensor(self._shifts, [1, tokens]),
+            "Deltas": TensorDescriptor.from_tensor(self._deltas, [1, tokens]),
+            "scale": self._settings.scale,
+        }
 
 
 def _step(
@@ -154,6 +162,7 @@ def _step(
     tensors = {"Q": (q, q_rows), "K": (block.k, k_rows), "V": (block.v, k_rows)}
     if dout is not None:
         tensors["DOut"] = (dout, q_rows)
+    logit_scale, tanh_scale = settings.base_two_scales()
     workers = _gpu(q.device).multiprocessors
     order = block.band.table(
         q.device, schedule, side, tile.rows, batch, heads if by_query else kv_heads, workers
@@ -171,12 +180,13 @@ def _step(
         m=m,
         heads=heads,
         band_stride=ranges.stride(0) if len(ranges) > 1 else 0,
-        logit_scale=(settings.softcap or settings.scale) * math.log2(math.e),
-        tanh_scale=settings.softcap and settings.scale / settings.softcap,
+        logit_scale=logit_scale,
+        tanh_scale=None if settings.softcap is None else tanh_scale,
         GROUP=heads // kv_heads,
         D=q.shape[-1],
         DV=block.v.shape[-1],
         MATH=_math(q),
+        HOLD=tile.hold,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **arguments,

@@ -9,6 +9,7 @@ from ring_kernels.triton.steps import (
     count_tiles,
     find_tiles,
     in_band,
+    in_registers,
     key_counts,
     load_tile,
     next_work,
@@ -80,9 +81,8 @@ def query_gradients(
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
-    shifts: tl.tensor,
-    deltas: tl.tensor,
-    padded_n: tl.tensor,
+    Shifts: tl.tensor,
+    Deltas: tl.tensor,
     scale: tl.tensor,
     carry: tl.tensor,
     dq: tl.tensor,
@@ -92,6 +92,7 @@ def query_gradients(
     D: tl.constexpr,
     DV: tl.constexpr,
     MATH: tl.constexpr,
+    HOLD: tl.constexpr,
 ) -> None:
     """One program holds a tile of one head's queries, and the keys stream past."""
     ROWS: tl.constexpr = Q.block_shape[2]
@@ -106,8 +107,10 @@ def query_gradients(
         return
 
     q, dout = load_tile(Qs, batch, first, head), load_tile(DOuts, batch, first, head)
-    statistics = (batch * heads + head).to(tl.int64) * padded_n + rows[:, None]
-    shift, delta = tl.load(shifts + statistics), tl.load(deltas + statistics)
+    if HOLD:
+        q, dout = in_registers(q, rows, n), in_registers(dout, rows, n)
+    shift = Shifts.load([batch * heads + head, first]).reshape(ROWS)[:, None]
+    delta = Deltas.load([batch * heads + head, first]).reshape(ROWS)[:, None]
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     for EDGE in tl.static_range(2):
         for index in tl.range(count_tiles(tiles, EDGE)):
@@ -154,9 +157,8 @@ def key_gradients(
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
-    shifts: tl.tensor,
-    deltas: tl.tensor,
-    padded_n: tl.tensor,
+    Shifts: tl.tensor,
+    Deltas: tl.tensor,
     scale: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
@@ -164,6 +166,7 @@ def key_gradients(
     D: tl.constexpr,
     DV: tl.constexpr,
     MATH: tl.constexpr,
+    HOLD: tl.constexpr,
 ) -> None:
     """One program holds a tile of one head's keys, and its group's queries stream past.
 
@@ -181,6 +184,8 @@ def key_gradients(
     tiles = find_tiles(ranges, first, m, ROWS, STEP)
 
     k, v = load_tile(Ks, batch, first, kv_head), load_tile(Vs, batch, first, kv_head)
+    if HOLD:
+        k, v = in_registers(k, rows, m), in_registers(v, rows, m)
     dk_acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     dv_acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
     for EDGE in tl.static_range(2):
@@ -191,8 +196,8 @@ def key_gradients(
             queries = query + tl.arange(0, STEP)
             head = kv_head * GROUP + index % GROUP
             q, dout = load_tile(Qs, batch, query, head), load_tile(DOuts, batch, query, head)
-            statistics = (batch * heads + head).to(tl.int64) * padded_n + queries
-            shift, delta = tl.load(shifts + statistics), tl.load(deltas + statistics)
+            shift = Shifts.load([batch * heads + head, query]).reshape(STEP)
+            delta = Deltas.load([batch * heads + head, query]).reshape(STEP)
 
             s = scores(k, q, tanh_scale, MATH)
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)

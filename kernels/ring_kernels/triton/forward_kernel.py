@@ -10,6 +10,7 @@ from ring_kernels.triton.steps import (
     find_tiles,
     finite,
     in_band,
+    in_registers,
     key_counts,
     load_tile,
     next_work,
@@ -47,6 +48,7 @@ def fold_keys(
     D: tl.constexpr,
     DV: tl.constexpr,
     MATH: tl.constexpr,
+    HOLD: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = Q.block_shape[2]
     STEP: tl.constexpr = K.block_shape[2]
@@ -60,6 +62,8 @@ def fold_keys(
         return
 
     q = load_tile(Qs, batch, first, head)
+    if HOLD:
+        q = in_registers(q, rows, n)
     acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
     top = tl.full([ROWS], -INF, tl.float32)  # The largest logit so far.
     total = tl.zeros([ROWS], tl.float32)  # Of exp2(logit - top).

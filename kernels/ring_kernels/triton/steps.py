@@ -40,6 +40,12 @@ def load_tile(source: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.ten
 
 
 @triton.jit
+def in_registers(tile: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The same tile. Triton keeps a loaded operand in shared memory, and a computed one not."""
+    return tl.where(rows[:, None] < length, tile, 0.0)
+
+
+@triton.jit
 def tile_offsets(
     batch: tl.tensor,
     tokens: tl.tensor,

@@ -1,6 +1,6 @@
 """Tile shapes. They depend on the GPU, the dtype and the head size, and never on a length."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Tile(NamedTuple):
@@ -8,6 +8,7 @@ class Tile(NamedTuple):
     step: int  # The tokens that stream past them at a time.
     warps: int
     stages: int
+    hold: bool = False  # Whether the held tokens stay in registers.
 
 
 class Tiles(NamedTuple):
@@ -16,16 +17,16 @@ class Tiles(NamedTuple):
     dkv: Tile
 
 
-def _tiles(*shapes: tuple[int, int, int, int]) -> Tiles:
+def _tiles(*shapes: tuple[Any, ...]) -> Tiles:
     return Tiles(*(Tile(*shape) for shape in shapes))
 
 
 # By bytes an element and the largest head size served. Measured on an H100.
 HOPPER = {
-    (2, 64): _tiles((128, 128, 4, 3), (128, 64, 4, 3), (128, 64, 4, 3)),
-    (2, 128): _tiles((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
-    (2, 256): _tiles((128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
-    (4, 64): _tiles((128, 32, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)),
+    (2, 64): _tiles((64, 128, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
+    (2, 128): _tiles((128, 128, 8, 3, True), (64, 64, 4, 3, True), (64, 64, 4, 2)),
+    (2, 256): _tiles((128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)),
+    (4, 64): _tiles((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)),
     (4, 128): _tiles((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
     (4, 256): _tiles((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }

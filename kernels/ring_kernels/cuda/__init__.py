@@ -1,0 +1,114 @@
+"""The step contract in CUDA C++ for Hopper, compiled by NVRTC at first use."""
+
+import functools
+import struct
+
+import torch
+from torch import Tensor
+
+from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
+from ring_kernels.cuda import compiler
+from ring_kernels.cuda.driver import Gpu, Kernel, gpu, tensor_map
+from ring_kernels.cuda.launch import address, prepare
+from ring_kernels.cuda.variants import Features, choose_tilings, macros
+from ring_kernels.strides import aligned
+
+# The kernels' arguments. Those of the main kernels follow a `struct Step`, and fill up 64 bytes.
+_FORWARD = struct.Struct("PPP ii 32x")
+_BACKWARD = struct.Struct("128s PPPPP iiifi 4x")
+_BEFORE = struct.Struct("Piii Pqqq Pqqq PPPP")
+_AFTER = struct.Struct("Piii Pf 4x")
+_ROUNDED, _FLOAT, _ADD_FLOAT = range(3)  # `enum Write`
+
+
+def refusal(
+    device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+) -> str | None:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0):
+        return f"it needs Hopper (compute capability 9.0), and this GPU has {major}.{minor}"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"it takes bfloat16 and float16, not {dtype}"
+    if head_size > 256:
+        return f"its largest head size is 256, not {head_size}"
+    if deterministic:
+        return "it adds up dQ in an order that varies, so it is not deterministic"
+    try:
+        found = compiler.version()
+    except RuntimeError as error:
+        return f"NVRTC did not load ({error})"
+    return None if found >= (12, 3) else f"it needs NVRTC 12.3 or later, not {found}"
+
+
+def output_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
+    write = _ROUNDED if result.out.dtype == q.dtype else _FLOAT
+    pointers = address(carry.out), result.out.data_ptr(), result.lse.data_ptr()
+    with gpu(q.get_device()) as device:
+        launch = prepare(device, False, q, block, settings)
+        launch.start(aligned(q), block, _FORWARD.pack(*pointers, carry.lse is not None, write))
+
+
+class Backward:
+    def __init__(self, saved: Saved, settings: Settings) -> None:
+        self._q, self._dout, self._settings = aligned(saved.q), aligned(saved.dout), settings
+        batch, n, heads, d = saved.q.shape
+        self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1])
+        tilings = choose_tilings(self._features)
+        self._padded_n = -(-n // tilings.backward.step) * tilings.backward.step
+        self._shifts, self._deltas = saved.lse.new_empty((2, batch, heads, self._padded_n))
+        self._sums = saved.lse.new_empty((batch, heads, self._padded_n, tilings.padding.padded_d))
+        self.delta = self._deltas[..., :n]
+
+        out = aligned(saved.out)
+        dlse = None if saved.dlse is None else saved.dlse.contiguous()
+        self._launch_by_rows(
+            "row_statistics",
+            _BEFORE,
+            *(field for x in (out, self._dout) for field in (x.data_ptr(), *x.stride()[:3])),
+            *(address(x) for x in (saved.lse, dlse, self._shifts, self._deltas)),
+        )
+
+    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
+        q = self._q
+        with gpu(q.get_device()) as device:
+            launch = prepare(device, True, q, block, self._settings)
+            if launch.heads_per_work == q.shape[2] // block.k.shape[2]:
+                write = _ROUNDED if dtype == q.dtype else _FLOAT
+                dk, dv = (x.new_empty(x.shape, dtype=dtype) for x in (block.k, block.v))
+            else:
+                write = _ADD_FLOAT
+                dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (block.k, block.v))
+            arguments = _BACKWARD.pack(
+                tensor_map(self._dout, launch.q_tile),
+                *(x.data_ptr() for x in (self._shifts, self._deltas, self._sums, dk, dv)),
+                *(self._padded_n, launch.heads_per_work, launch.section),
+                self._settings.scale,
+                write,
+            )
+            launch.start(q, block, arguments)
+        dk = dk.to(dtype)  # One at a time, so that the first fp32 copy is freed early.
+        return dk, dv.to(dtype)
+
+    def finish(self) -> Tensor:
+        dq = self._q.new_empty(self._q.shape)
+        self._launch_by_rows("round_dq", _AFTER, dq.data_ptr(), self._settings.scale)
+        return dq
+
+    def _launch_by_rows(self, name: str, layout: struct.Struct, *fields: float) -> None:
+        batch, n, heads, _ = self._q.shape
+        arguments = layout.pack(self._sums.data_ptr(), n, self._padded_n, heads, *fields)
+        with gpu(self._q.get_device()) as device:
+            kernel = _row_kernel(device, self._features, name)
+            kernel.launch(batch * heads * self._padded_n // 64, device.stream(), arguments)
+
+
+@functools.cache
+def _row_kernel(device: Gpu, features: Features, name: str) -> Kernel:
+    options = macros(features, choose_tilings(features).padding)
+    return Kernel("backward_rows.cu", name, options, 512 if name == "row_statistics" else 128)

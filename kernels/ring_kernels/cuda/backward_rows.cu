@@ -1,0 +1,83 @@
+// The kernels before and after a backward pass. A block handles 64 queries of one head.
+//
+// The fp32 sums of dQ are kept in the order in which a warpgroup holds them, so that adding to them
+// touches whole lines: float4 by (batch, head, 64 queries, 8 columns, thread).
+#include "tiles.cuh"
+
+struct Strided {
+  const u16* data;
+  i64 batch_stride, token_stride, head_stride;
+
+  DEVICE uint4 eight(int batch, int token, int head, int first) const {
+    return *(const uint4*)(data + batch * batch_stride + token * token_stride + head * head_stride +
+                           first);
+  }
+};
+
+struct Rows {
+  float4* sums;
+  int n, padded_n, heads;
+};
+
+struct Place {
+  int batch, first, head;
+  i64 unit;  // batch * heads + head
+  float4* sums;
+
+  DEVICE explicit Place(const Rows& rows) {  // Heads vary fastest, as they do in memory.
+    const u32 tiles = rows.padded_n / 64, index = blockIdx.x / rows.heads;
+    batch = index / tiles, first = index % tiles * 64, head = blockIdx.x % rows.heads;
+    unit = i64(batch) * rows.heads + head;
+    sums = rows.sums + (unit * rows.padded_n + first) * (PADDED_D / 4);
+  }
+};
+
+struct Before {
+  Rows rows;
+  Strided out, dout;
+  const float *lse, *dlse;  // `dlse` is null for zeros.
+  float *shifts, *deltas;
+};
+
+// Zeroes dQ. Gives each query's delta, and the shift that turns its logits into probabilities.
+extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before args) {
+  const Place place(args.rows);
+  const int token = place.first + threadIdx.x / 8, n = args.rows.n;  // Eight lanes to a query.
+  float delta = 0;
+  UNROLL for (int panel = 0; panel < DV; panel += 64) {
+    const int first = panel + lane() % 8 * 8;
+    if (token >= n || first >= DV) continue;
+    const uint4 out = args.out.eight(place.batch, token, place.head, first);
+    const uint4 dout = args.dout.eight(place.batch, token, place.head, first);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (DV % 8 && first + i >= DV) continue;
+      delta += ptx::widen(((const u16*)&out)[i]) * ptx::widen(((const u16*)&dout)[i]);
+    }
+  }
+  UNROLL for (int i = 0; i < PADDED_D / 32; ++i) place.sums[512 * i + threadIdx.x] = {};
+  UNROLL for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
+
+  if (lane() % 8) return;
+  const float lse = token < n ? args.lse[place.unit * n + token] : -INFINITY;
+  if (token < n && args.dlse) delta -= args.dlse[place.unit * n + token];
+  args.shifts[place.unit * args.rows.padded_n + token] = lse == -INFINITY ? INFINITY : lse * kLog2E;
+  args.deltas[place.unit * args.rows.padded_n + token] = delta;
+}
+
+struct After {
+  Rows rows;
+  u16* dq;
+  float scale;
+};
+
+// Scales and rounds dQ, and puts it in order.
+extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const After args) {
+  const Place place(args.rows);
+  float dq[PADDED_D / 2];
+  UNROLL for (int i = 0; i < PADDED_D / 8; ++i) {
+    unpack(dq + 4 * i, place.sums[i * kWarpgroup + threadIdx.x]);
+  }
+  UNROLL for (float& x : dq) x *= args.scale;
+  GlobalRows<D>(place.batch, place.first, place.head, args.rows.n, args.rows.heads)
+      .write(args.dq, kRounded, dq);
+}

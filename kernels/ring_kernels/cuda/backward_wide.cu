@@ -1,0 +1,139 @@
+// The backward step beyond a head size of 128, where a warpgroup's registers hold only one
+// gradient. Three consumers work in a chain on the same 64 keys: the first forms P and dV, the
+// second dS and dK, and the third dQ.
+#include "backward.cuh"
+
+static_assert(ROWS == 64);
+
+struct Shared : Buffers {
+  float4 slopes[STEP / 8][kWarpgroup];
+  Pipe<1> slope_pipe;
+};
+
+// The loop of each consumer: `sum(sweep)` for a sweep that has steps, and then `end(sweep)`.
+template <class Sum, class End>
+DEVICE void consume(Shared& shared, Sum sum, End end) {
+  for (u32 taken = 0, key_use = 0; shared.queue.front(taken).exists(); ++taken) {
+    if (const Sweep sweep = shared.queue.front(taken); sweep.tiles) {
+      shared.key_pipe.wait_full(key_use);
+      sum(sweep);
+      shared.key_pipe.mark_empty(key_use++);
+    }
+    end(shared.queue.pop(taken));
+  }
+}
+
+// d += a b in two halves. With four warpgroups, ptxas allows an instruction at most 128 registers.
+template <int kColumns>
+DEVICE void add_a_b(float (&d)[kColumns / 2], const PackedScores& a,
+                    const Tile<STEP, kColumns>& b) {
+  start_add_a_b((float (&)[64])d[0], a, b.at());
+  if constexpr (kColumns > 128) start_add_a_b((float (&)[kColumns / 2 - 64]) d[64], a, b.at(0, 2));
+}
+
+DEVICE void value_gradients(const Arguments& args, Shared& shared) {
+  float dv[PADDED_DV / 2] = {};
+  u32 use = 0;
+  const auto fold = [&](const Edges& edges, int query) {
+    Scores s, slope;
+    PackedScores p;
+    shared.query_pipe.wait_full(use);
+    start_a_bt<D>(s, shared.k.at(), shared.queries[use].q.at());
+    finish(s);
+    apply_softcap(s, args.step);
+    edges.hide(s, query);
+    shared.slope_pipe.wait_empty(use);
+    probabilities(s, slope, args.step, ByColumn(shared.statistics[use].shift));
+    UNROLL for (int i = 0; i < STEP / 2; i += 4) {
+      shared.slopes[i / 4][threadIdx.x % kWarpgroup] = {slope[i], slope[i + 1], slope[i + 2],
+                                                        slope[i + 3]};
+    }
+    shared.slope_pipe.mark_full(use);
+    pack(p, s);
+    add_a_b(dv, p, shared.queries[use].dout);
+    finish(dv);
+    shared.query_pipe.mark_empty(use++);
+  };
+  const auto sum = [&](const Sweep& sweep) {
+    const Edges edges(args.step, shared, sweep, 0);
+    sweep.for_each_step(args, [&](int query, int) { fold(edges, query); });
+  };
+  consume(shared, sum, [&](const Sweep& sweep) {
+    write_gradients<DV>(args.dv, dv, 1, args, sweep, 0);
+    UNROLL for (float& x : dv) x = 0;
+  });
+}
+
+DEVICE void key_gradients(const Arguments& args, Shared& shared) {
+  float dk[PADDED_D / 2] = {};
+  u32 use = 0;
+  const auto fold = [&](int, int) {
+    Scores dp, slope;
+    PackedScores ds;
+    shared.query_pipe.wait_full(use);
+    start_a_bt<DV>(dp, shared.v.at(), shared.queries[use].dout.at());
+    finish(dp);
+    shared.slope_pipe.wait_full(use);
+    UNROLL for (int i = 0; i < STEP / 2; i += 4)
+        unpack(slope + i, shared.slopes[i / 4][threadIdx.x % kWarpgroup]);
+    score_gradients(dp, slope, ByColumn(shared.statistics[use].delta));
+    pack(ds, dp);
+    shared.slope_pipe.mark_empty(use);
+    shared.ds_pipe.wait_empty(use);
+    shared.ds[use].store(0, ds);
+    add_a_b(dk, ds, shared.queries[use].q);
+    ptx::fence_async();
+    shared.ds_pipe.mark_full(use);
+    finish(dk);
+    shared.query_pipe.mark_empty(use++);
+  };
+  const auto sum = [&](const Sweep& sweep) { sweep.for_each_step(args, fold); };
+  consume(shared, sum, [&](const Sweep& sweep) {
+    write_gradients<D>(args.dk, dk, args.scale, args, sweep, 0);
+    UNROLL for (float& x : dk) x = 0;
+  });
+}
+
+DEVICE void query_gradients(const Arguments& args, Shared& shared) {
+  u32 use = 0;
+  const auto fold = [&](i64 row) {
+    shared.ds_pipe.wait_full(use);
+    UNROLL for (int piece = 0; 64 * piece < D; ++piece) {
+      Piece dq;
+      start_dq(dq, shared, use, piece);
+      finish(dq);
+      if (64 * (piece + 1) >= D) shared.ds_pipe.mark_empty(use);
+      add_dq(dq, args, row, piece);
+    }
+    ++use;
+  };
+  const auto sum = [&](const Sweep& sweep) {
+    sweep.for_each_step(args, [&](int query, int head) { fold(sweep.row(args, query, head)); });
+  };
+  consume(shared, sum, [](const Sweep&) {});
+}
+
+extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
+    fold_queries(const __grid_constant__ Arguments args) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.key_pipe.init(1, 12);
+    shared.query_pipe.init(1, 8);
+    shared.slope_pipe.init(4, 4);
+    shared.ds_pipe.init(4, 4);
+    shared.queue.init(12);
+  }
+  __syncthreads();
+
+  const int role = warpgroup();
+  if (role == 0) {
+    ptx::shrink_registers<32>();
+    if (is_first_warp() && ptx::elect()) produce(args, shared);
+  } else if (role == 3) {
+    ptx::shrink_registers<64>();
+    query_gradients(args, shared);
+  } else {
+    ptx::grow_registers<208>();
+    role == 1 ? value_gradients(args, shared) : key_gradients(args, shared);
+  }
+}

@@ -1,0 +1,428 @@
+// What the kernels share: tiles in shared memory and in registers, pipelines, and the work queue.
+//
+// The launcher defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
+// PADDED_D and PADDED_DV, and the fields of the kernel's tiling.
+#pragma once
+
+#include "ptx.cuh"
+
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr u32 kAllLanes = 0xffffffff;
+constexpr int kWarpgroup = 128;  // Threads.
+
+// The same value, but known to the compiler to be one per warp, which frees a register.
+DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int warpgroup() { return uniform(threadIdx.x / kWarpgroup); }
+DEVICE bool is_first_warp() { return uniform(threadIdx.x / 32) == 0; }
+DEVICE int ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
+
+template <class Shared>
+DEVICE Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  extern __shared__ __align__(1024) u8 bytes[];
+  return *reinterpret_cast<Shared*>(bytes);
+}
+
+// ---- Tiles in shared memory
+
+// Panels of 64 columns under the 128-byte swizzle, as TMA writes them and wgmma reads them.
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = kColumns / 64;
+  u16 panels[kPanels][kRows][64];
+
+  DEVICE void load(const TensorMap& map, u64& barrier, int batch, int token, int head) {
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load(panels[i], map, barrier, 64 * i, token, head, batch);
+    }
+  }
+
+  // Each block of a pair loads half the rows for both.
+  DEVICE void load_shared(const TensorMap& map, u64& barrier, int batch, int token, int head) {
+    if (CLUSTER == 1) return load(map, barrier, batch, token, head);
+    const int row = kRows / 2 * ptx::cluster_rank();
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load_both(panels[i][row], map, barrier, 64 * i, token + row, head, batch);
+    }
+  }
+
+  static DEVICE void prefetch(const TensorMap& map, int batch, int token, int head) {
+    UNROLL for (int i = 0; i < kPanels; ++i) ptx::tma_prefetch(map, 64 * i, token, head, batch);
+  }
+
+  // A wgmma operand that starts at `row` of `panel`.
+  struct Operand {
+    u32 start;  // In units of 16 bytes, with the distance between panels in the upper half.
+
+    DEVICE u64 descriptor(u32 bytes) const {
+      constexpr u64 kSwizzle = 1ull << 62, kEightRows = u64(1024 / 16) << 32;
+      return kSwizzle | kEightRows | (start + bytes / 16);
+    }
+    DEVICE u64 columns(int step) const {
+      return descriptor(step / 4 * 128 * kRows + step % 4 * 32);
+    }
+    DEVICE u64 rows(int step) const { return descriptor(step * 16 * 128); }
+  };
+
+  DEVICE Operand at(int row = 0, int panel = 0) const {
+    constexpr u32 kInBlock = 0x3ffff;  // In a cluster, higher bits of an address name the block.
+    return {(ptx::address(panels[panel][row]) & (CLUSTER > 1 ? kInBlock : ~0)) / 16 +
+            (128 * kRows / 16 << 16)};
+  }
+
+  // A warpgroup's packed fragment, to and from the 64 rows that start at `first`.
+  DEVICE void store(int first, const u32 (&x)[kColumns / 4]) {
+    UNROLL for (int i = 0; i < kColumns / 16; ++i)
+        ptx::store_matrices(matrices(first, i), x + 4 * i);
+  }
+  DEVICE void fetch(int first, u32 (&x)[kColumns / 4]) const {
+    UNROLL for (int i = 0; i < kColumns / 16; ++i)
+        ptx::load_matrices(matrices(first, i), x + 4 * i);
+  }
+
+ private:
+  // This lane's address in the warp's 16 rows and the `i`-th 16 columns.
+  DEVICE u32 matrices(int first, int i) const {
+    const int row = first + threadIdx.x % kWarpgroup / 32 * 16 + lane() % 16;
+    const u32 start = ptx::address(panels[0][row]) + 16 * (lane() / 16 ^ lane() % 8);
+    return (start ^ i % 4 * 32) + i / 4 * 128 * kRows;
+  }
+};
+
+// A packed fragment as the first operand of a product.
+template <int kColumns>
+struct Held {
+  u32 pairs[kColumns / 4];
+  DEVICE const u32* columns(int step) const { return pairs + 4 * step; }
+};
+
+// ---- Products. Each starts one asynchronous batch; `finish` waits for it.
+
+// d = a b^T, over the first `kDepth` columns of both.
+template <int kDepth, int kCount, class A, class B>
+DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<false>(d, a.columns(i), b.columns(i), i);
+  ptx::wgmma_commit();
+}
+
+// d = a^T b, over the first `kDepth` rows of both.
+template <int kDepth, int kCount, class A, class B>
+DEVICE void start_at_b(float (&d)[kCount], A a, B b) {
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<true>(d, a.rows(i), b.rows(i), i);
+  ptx::wgmma_commit();
+}
+
+// d += a b, for a packed fragment `a`.
+template <int kCount, int kPairs, class B>
+DEVICE void start_add_a_b(float (&d)[kCount], const u32 (&a)[kPairs], B b) {
+  ptx::pin(d);
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; i < kPairs / 4; ++i) ptx::wgmma<true>(d, a + 4 * i, b.rows(i), true);
+  ptx::wgmma_commit();
+}
+
+// Waits for the product into `d`, which `kLater` batches were started after.
+template <int kLater = 0, int kCount>
+DEVICE void finish(float (&d)[kCount]) {
+  ptx::wgmma_wait<kLater>();
+  ptx::pin(d);
+}
+
+// ---- Fragments: a warpgroup's 64 rows in registers.
+//
+// A thread holds two rows, 8 apart, and two of every eight columns. Element i is in row
+// `fragment_row() + 8 * half(i)` and column `fragment_column() + column(i)`.
+
+DEVICE int fragment_row() { return threadIdx.x % kWarpgroup / 32 * 16 + lane() / 4; }
+DEVICE int fragment_column() { return lane() % 4 * 2; }
+DEVICE constexpr int half(int i) { return i / 2 % 2; }
+DEVICE constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+
+// Rounds to 16 bits. The result is laid out as wgmma takes its first operand.
+template <int kCount>
+DEVICE void pack(u32 (&pairs)[kCount / 2], const float (&x)[kCount]) {
+  UNROLL for (int i = 0; i < kCount / 2; ++i) pairs[i] = ptx::pack(x[2 * i], x[2 * i + 1]);
+}
+
+DEVICE void unpack(float* x, float4 four) {
+  x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
+}
+
+// Four neighbouring lanes swap values, so that lane l's j-th becomes lane j's l-th.
+DEVICE void transpose_quad(u32 (&x)[4]) {
+  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane() & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 arrived = __shfl_xor_sync(kAllLanes, upper ? x[i] : x[i + bit], bit);
+      x[i] = upper ? arrived : x[i];
+      x[i + bit] = upper ? x[i + bit] : arrived;
+    }
+  }
+}
+
+enum Write : int { kRounded, kFloat, kAddFloat };
+
+// Where a thread's two rows lie in a contiguous (batch, length, heads, kSize) tensor.
+template <int kSize>
+struct GlobalRows {
+  i64 offset[2];
+  bool exists[2];
+
+  DEVICE GlobalRows(int batch, int first, int head, int length, int heads) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int token = first + fragment_row() + 8 * r;
+      offset[r] = ((i64(batch) * length + token) * heads + head) * kSize;
+      exists[r] = token < length;
+    }
+  }
+
+  // Calls `visit(i, offset)` for the elements that exist, or for every `kEvery`-th of them.
+  template <int kCount, int kEvery, class Visit>
+  DEVICE void for_each(Visit visit) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      if (!exists[r]) continue;
+      UNROLL for (int i = 0; i < kCount; i += kEvery) {
+        const int at = fragment_column() + column(i);
+        if (half(i) == r && (column(i) + 6 < kSize || at < kSize)) visit(i, offset[r] + at);
+      }
+    }
+  }
+
+  // x += weight * the fp32 rows of `from`.
+  template <int kCount>
+  DEVICE void add_to(float (&x)[kCount], const float* from, const float (&weight)[2]) const {
+    for_each<kCount, kPair>([&](int i, i64 at) {
+      const float2 old = kPair == 2 ? *(const float2*)(from + at) : float2{from[at], 0};
+      x[i] += weight[half(i)] * old.x;
+      if (kPair == 2) x[i + 1] += weight[half(i)] * old.y;
+    });
+  }
+
+  template <int kCount>
+  DEVICE void write(void* to, Write how, const float (&x)[kCount]) const {
+    float* wide = static_cast<float*>(to);
+    if (how == kRounded) {
+      write_rounded(static_cast<u16*>(to), x);
+    } else if (how == kFloat) {
+      for_each<kCount, kPair>([&](int i, i64 at) {
+        kPair == 2 ? void(*(float2*)(wide + at) = {x[i], x[i + 1]}) : void(wide[at] = x[i]);
+      });
+    } else {
+      for_each<kCount, kPair>([&](int i, i64 at) {
+        kPair == 2 ? ptx::add(wide + at, x[i], x[i + 1]) : void(atomicAdd(wide + at, x[i]));
+      });
+    }
+  }
+
+ private:
+  static constexpr int kPair = kSize % 2 ? 1 : 2;  // Elements in one aligned access.
+
+  template <int kCount>
+  DEVICE void write_rounded(u16* to, const float (&x)[kCount]) const {
+    if constexpr (kSize % 8) {
+      for_each<kCount, 1>([&](int i, i64 at) { to[at] = u16(ptx::pack(x[i], 0)); });
+    } else {  // Gather eight columns in each lane, for 16-byte stores.
+      UNROLL for (int first = 0; first < kSize; first += 32) {
+        UNROLL for (int r = 0; r < 2; ++r) {
+          u32 pairs[4];
+          const float* from = x + first / 2 + 2 * r;
+          UNROLL for (int j = 0; j < 4; ++j) pairs[j] = ptx::pack(from[4 * j], from[4 * j + 1]);
+          transpose_quad(pairs);
+          const int at = first + lane() % 4 * 8;
+          if (exists[r] && at < kSize) {
+            *(uint4*)(to + offset[r] + at) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+          }
+        }
+      }
+    }
+  }
+};
+
+// ---- Pipelines
+
+// The barriers of `kStages` buffers that one role fills and others read, all counting their uses.
+template <int kStages, int kBlocks = 1>
+struct Pipe {
+  u64 full[kStages], empty[kStages];
+
+  DEVICE void init(int writers, int reading_warps) {
+    UNROLL for (int i = 0; i < kStages; ++i) {
+      ptx::mbarrier_init(full[i], writers);
+      ptx::mbarrier_init(empty[i], kBlocks * reading_warps);
+    }
+  }
+
+  DEVICE void wait_empty(u32 use) {
+    ptx::mbarrier_wait(empty[use % kStages], ~(use / kStages) & 1);
+  }
+  DEVICE void wait_full(u32 use) { ptx::mbarrier_wait(full[use % kStages], use / kStages & 1); }
+  DEVICE void mark_full(u32 use) { arrive(full[use % kStages]); }
+  DEVICE void mark_empty(u32 use) {
+    if (kBlocks == 1) return arrive(empty[use % kStages]);
+    __syncwarp();
+    if (lane() < kBlocks) ptx::mbarrier_arrive_in(lane(), empty[use % kStages]);
+  }
+
+  // A block must outlive the other's arrivals.
+  DEVICE void drain(u32 use) {
+    if (kBlocks > 1) UNROLL for (int i = 0; i < kStages; ++i) wait_empty(use + i);
+  }
+
+  // For one thread: waits for the buffer, and returns the barrier that its copies will complete.
+  DEVICE u64& expect(u32 use, u32 bytes) {
+    wait_empty(use);
+    ptx::mbarrier_expect(full[use % kStages], bytes);
+    return full[use % kStages];
+  }
+
+ private:
+  static DEVICE void arrive(u64& barrier) {  // Once for the warp.
+    __syncwarp();
+    if (ptx::elect()) ptx::mbarrier_arrive(barrier);
+  }
+};
+
+template <class Buffer, int kStages>
+struct Stages {
+  Buffer buffers[kStages];
+  DEVICE Buffer& operator[](u32 use) { return buffers[use % kStages]; }
+};
+
+// ---- Work
+
+// The arguments of both main kernels. `launch.py` packs them in this order.
+struct Step {
+  TensorMap q, k, v;
+  const u8* key_mask;
+  const int* ranges;    // The band, by query in forward and by key in backward.
+  const int* schedule;  // See `band.schedule`.
+  u32* counter;         // The next index into `schedule`. Zero before and after each launch.
+  i64 band_stride;
+  int works, n, m, heads, group;
+  float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
+  float tanh_scale;
+};
+
+// One tile of a band's rows, and the columns that it touches.
+struct Work {
+  int batch;  // Negative when no work is left.
+  int head, first;
+  int begin, end;
+  int inner_begin, inner_end;  // Every row sees these columns.
+
+  DEVICE bool exists() const { return batch >= 0; }
+  DEVICE bool is_empty() const { return begin >= end; }
+};
+
+// For one thread: the next index into the schedule that no block has drawn.
+DEVICE u32 draw(const Step& step) {
+  // Every cluster draws one index too many, and the last of those wraps the counter to zero.
+  return atomicInc(step.counter, step.works + gridDim.x / CLUSTER - 1);
+}
+
+// Lets the first block of a pair draw for both.
+struct Mailbox {
+  Pipe<1> pipe;
+  u32 index;
+
+  DEVICE u32 draw_shared(const Step& step, u32 use) {
+    if (CLUSTER == 1) return draw(step);
+    if (ptx::cluster_rank() == 0) {
+      const u32 drawn = draw(step);
+      ptx::send(1, index, drawn, pipe.full[0]);
+      pipe.wait_empty(use + 1);
+      return drawn;
+    }
+    ptx::mbarrier_expect(pipe.full[0], sizeof(index));
+    pipe.wait_full(use);
+    const u32 drawn = index;
+    ptx::mbarrier_arrive_in(0, pipe.empty[0]);
+    return drawn;
+  }
+};
+
+// The tile of `kRows` rows at `index` in the schedule.
+template <int kRows>
+DEVICE Work find_work(const Step& step, u32 index, int length, int heads) {
+  if (index >= step.works) return {-1};
+  const u32 id = step.schedule[index], tiles = ceil_div(length, kRows);
+  const int batch = id / tiles / heads, first = id % tiles * kRows;
+  const int last = min(first + kRows, length) - 1;
+  const int *starts = step.ranges + batch * step.band_stride, *ends = starts + length;
+  return {batch,      int(id / tiles % heads), first, starts[first], ends[last], starts[last],
+          ends[first]};
+}
+
+// Hands work from the thread that takes it to the warps that do it. `Item` is a struct of ints.
+template <class Item>
+struct Queue {
+  Pipe<2> pipe;
+  Stages<Item, 2> slots;
+
+  DEVICE void init(int warps) { pipe.init(1, warps); }
+
+  DEVICE const Item& push(u32 use, const Item& item) {
+    pipe.wait_empty(use);
+    slots[use] = item;
+    ptx::mbarrier_arrive(pipe.full[use % 2]);
+    return slots[use];
+  }
+
+  // Reading an item again after a main loop spares the registers that would hold it meanwhile.
+  DEVICE Item front(u32 use) {
+    pipe.wait_full(use);
+    Item item = slots[use];
+    UNROLL for (int& field : (int (&)[sizeof(Item) / 4]) item) field = uniform(field);
+    return item;
+  }
+
+  DEVICE Item pop(u32 use) {
+    const Item item = front(use);
+    pipe.mark_empty(use);
+    return item;
+  }
+};
+
+// ---- Scores
+
+// The columns that a thread's two rows see.
+struct alignas(16) Visible {
+  int start[2], end[2];
+
+  Visible() = default;
+  DEVICE Visible(const Step& step, int batch, int first, int length) {
+    const int* starts = step.ranges + batch * step.band_stride;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = first + fragment_row() + 8 * r;
+      start[r] = row < length ? starts[row] : 0;
+      end[r] = row < length ? (starts + length)[row] : 0;
+    }
+  }
+
+  // For scores whose columns count from `first`.
+  template <int kCount>
+  DEVICE void hide_outside(float (&s)[kCount], int first) const {
+    first += fragment_column();
+    const int low[2] = {start[0] - first, start[1] - first};
+    const int high[2] = {end[0] - first, end[1] - first};
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (column(i) < low[half(i)] || column(i) >= high[half(i)]) s[i] = -INFINITY;
+    }
+  }
+};
+
+template <int kCount>
+DEVICE void apply_softcap(float (&s)[kCount], const Step& step) {
+  if (SOFTCAP) UNROLL for (float& x : s) x = ptx::tanh(x * step.tanh_scale);
+}

@@ -1,0 +1,96 @@
+"""What a kernel is compiled for. Each field reaches the source as a macro of its name."""
+
+import functools
+from typing import NamedTuple
+
+
+class Features(NamedTuple):
+    bfloat16: bool
+    d: int
+    dv: int
+    softcap: bool = False
+    key_mask: bool = False
+
+
+class Padding(NamedTuple):
+    padded_d: int
+    padded_dv: int
+
+
+class ForwardTiling(NamedTuple):
+    warpgroups: int  # Each holds 64 queries.
+    step: int  # The keys that stream past them at a time.
+    stages: int  # Buffers for K, and for V.
+    q_stages: int
+    hold_q: bool = False  # Whether Q stays in registers.
+    cluster: int = 1  # Blocks that share their loads of K and V.
+    lazy: int = 1
+
+
+class BackwardTiling(NamedTuple):
+    rows: int  # The keys that a block holds.
+    step: int  # The queries that stream past them at a time.
+    stages: int  # Buffers for Q and dO.
+    order: int = 1
+
+
+class Tilings(NamedTuple):
+    padding: Padding
+    forward: ForwardTiling
+    backward: BackwardTiling
+
+
+# Measured on an H100. Other head sizes are padded to the first row that holds them.
+TILINGS = [
+    Tilings(Padding(64, 64), ForwardTiling(3, 128, 3, 2), BackwardTiling(128, 128, 3)),
+    Tilings(Padding(128, 128), ForwardTiling(2, 128, 3, 1, True), BackwardTiling(128, 64, 3)),
+    Tilings(Padding(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(64, 64, 3)),
+    Tilings(Padding(256, 256), ForwardTiling(2, 80, 2, 1), BackwardTiling(64, 64, 2)),
+]
+
+
+def choose_tilings(features: Features) -> Tilings:
+    d, dv = features.d, features.dv
+    return next(t for t in TILINGS if d <= t.padding.padded_d and dv <= t.padding.padded_dv)
+
+
+def macros(*parts: NamedTuple) -> tuple[str, ...]:
+    """The compiler options that define the fields of `parts`."""
+    return tuple(f"-D{name.upper()}={int(x)}" for p in parts for name, x in p._asdict().items())
+
+
+class Program(NamedTuple):
+    """A main kernel, as the compiler and the launcher need it."""
+
+    file: str
+    name: str
+    macros: tuple[str, ...]
+    threads: int
+    rows: int
+    step: int
+    cluster: int = 1
+
+
+@functools.cache
+def forward_program(features: Features, group: int) -> Program:
+    padding, tiling, _ = choose_tilings(features)
+    if group % 2:  # A cluster is two query heads that read the same K/V head.
+        tiling = tiling._replace(cluster=1)
+    options, count = macros(features, padding, tiling), tiling.warpgroups
+    return Program(
+        "forward.cu",
+        "fold_keys",
+        options,
+        128 * (count + 1),
+        64 * count,
+        tiling.step,
+        tiling.cluster,
+    )
+
+
+@functools.cache
+def backward_program(features: Features) -> Program:
+    padding, _, tiling = choose_tilings(features)
+    file, threads = ("backward.cu", 384) if tiling.rows == 128 else ("backward_wide.cu", 512)
+    options = macros(features, padding, tiling)
+    return Program(file, "fold_queries", options, threads, tiling.rows, tiling.step)

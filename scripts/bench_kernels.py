@@ -1,0 +1,132 @@
+"""Time our backends beside cuDNN, FlashAttention-2 and FlexAttention on one GPU."""
+
+import functools
+import json
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch import Tensor
+
+from kernel_cases import CASES, OURS, SDPA, Case, contender
+from ring_kernels.choice import refusal
+from timing import measure
+
+# A result that is right to its dtype's rounding lies well below these relative errors.
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
+PASSES = {"forward": 1.0, "backward": 2.5}  # FLOPs, relative to forward.
+CONTENDERS = (*OURS, *SDPA, "flex")
+
+
+@click.command(help=__doc__)
+@click.option("--case", "cases", multiple=True, type=click.Choice(CASES), help="Default: all.")
+@click.option(
+    "--contender", "wanted", multiple=True, type=click.Choice(CONTENDERS), help="Default: all."
+)
+@click.option("--json", "json_path", type=Path, help="Also write the results to this file.")
+def main(cases: tuple[str, ...], wanted: tuple[str, ...], json_path: Path | None) -> None:
+    if not torch.cuda.is_available():
+        raise click.ClickException("This benchmark needs a CUDA device.")
+    entries = {name: _able(CASES[name], wanted or CONTENDERS) for name in cases or CASES}
+    _compile_in_parallel(entries)
+
+    columns = [name for name in CONTENDERS if any(name in names for names in entries.values())]
+    report: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cases": {},
+    }
+    click.echo(f"TFLOP/s forward / backward on {report['gpu']}, torch {report['torch']}\n")
+    click.echo(_table_row("Case", columns))
+    click.echo(_table_row("---", ["---"] * len(columns)))
+    for name, names in entries.items():
+        results = report["cases"][name] = _run_case(CASES[name], names)
+        click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
+        if json_path is not None:
+            json_path.write_text(json.dumps(report, indent=1))
+    if any("failure" in found for row in report["cases"].values() for found in row.values()):
+        raise click.ClickException("A contender failed, or gave a wrong result.")
+
+
+def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
+    return [
+        name
+        for name in case.contenders
+        if name in wanted
+        and not (name in OURS and refusal(name, torch.device("cuda", 0), case.dtype, case.d, False))
+    ]
+
+
+def _compile_in_parallel(entries: dict[str, list[str]]) -> None:
+    """Fill the compilers' caches on disk. A failure here shows again when its case runs."""
+    slow = [
+        (case, name) for name in ("flex", "triton") for case in entries if name in entries[case]
+    ]
+    workers = min(12, os.cpu_count() or 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for case, name in slow:
+            pool.submit(_compile, case, name)
+
+
+def _compile(case: str, name: str) -> None:
+    _prepare(name, CASES[case], CASES[case].inputs("cuda"))
+    torch.cuda.empty_cache()
+
+
+def _prepare(
+    name: str, case: Case, inputs: list[Tensor]
+) -> tuple[dict[str, Callable[[], object]], list[Tensor]]:
+    """Each pass as a call to time, and the output and gradients."""
+    *qkv, dout = inputs
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    forward = functools.partial(contender(name, case, "cuda"), *leaves)
+    out = forward()
+    backward = functools.partial(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+    return {"forward": forward, "backward": backward}, [out.detach(), *backward()]
+
+
+def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
+    inputs = case.inputs("cuda")
+    exact, flops = case.exact(inputs), case.forward_flops("cuda")
+    results: dict[str, dict[str, Any]] = {}
+    calls = {}
+    for name in names:
+        try:
+            passes, found = _prepare(name, case, inputs)
+        except RuntimeError as error:
+            click.echo(f"{name}: {error}", err=True)
+            results[name] = {"failure": "raised"}
+            continue
+        errors = [
+            float((case.last_group(x) - ref).norm() / ref.norm())
+            for x, ref in zip(found, exact, strict=True)
+        ]
+        results[name] = {"errors": dict(zip(("out", "dq", "dk", "dv"), errors, strict=True))}
+        if all(error <= TOLERANCE[case.dtype] for error in errors):
+            calls.update({(name, direction): call for direction, call in passes.items()})
+        else:
+            results[name]["failure"] = f"wrong by {max(errors):.1e}"
+
+    for (name, direction), seconds in measure(calls).items():
+        rate = flops * PASSES[direction] / seconds / 1e12
+        results[name][direction] = {"seconds": seconds, "tflops": rate}
+    return results
+
+
+def _cell(result: dict[str, Any] | None) -> str:
+    if result is None:
+        return ""
+    return result.get("failure") or " / ".join(f"{result[name]['tflops']:.0f}" for name in PASSES)
+
+
+def _table_row(name: str, cells: list[str]) -> str:
+    return f"| {name:<16} | " + " | ".join(f"{cell:>9}" for cell in cells) + " |"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""The cases of the kernel benchmark, how each contender runs one, and its float64 answer."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from ring_attention import attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # Tokens come before heads.
+OURS = ("cuda", "triton")
+SDPA = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+DOCUMENTS = (0, 11489, 12760, 12892, 16468, 16960, 17297, 20230,
+             25172, 25934, 27048, 27931, 30180, 30826, 32768)  # fmt: skip
+CHUNK = 2048  # Queries at a time, wherever a dense mask is formed.
+
+
+@dataclass(frozen=True)
+class Case:
+    length: int
+    contenders: tuple[str, ...]
+    causal: bool = True
+    batch: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    d: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    documents: tuple[int, ...] | None = None
+    window: int | None = None  # The keys that a query sees, its own included.
+    softcap: float | None = None
+    real_keys: int | None = None  # The rest of each row is padding.
+
+    def inputs(self, device: str) -> list[Tensor]:
+        """Random q, k, v and upstream gradient."""
+        generator = torch.Generator(device).manual_seed(0)
+        return [
+            torch.randn(
+                (self.batch, self.length, heads, self.d), generator=generator, device=device
+            ).to(self.dtype)
+            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        ]
+
+    def visibility(self, device: str) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
+        """The mask as FlexAttention takes it: whether query `i` sees key `j`."""
+        causal, window, real_keys, document = self.causal, self.window, self.real_keys, None
+        if self.documents is not None:
+            ends = torch.tensor(self.documents[1:], device=device)
+            tokens = torch.arange(self.length, device=device)
+            document = torch.bucketize(tokens, ends, right=True, out_int32=True)
+
+        def sees(batch: Any, head: Any, i: Tensor, j: Tensor) -> Tensor:
+            seen = j <= i if causal else (j >= 0) & (i >= 0)
+            if window is not None:
+                seen = seen & (j > i - window)
+            if document is not None:
+                seen = seen & (document[i] == document[j])
+            return seen if real_keys is None else seen & (j < real_keys)
+
+        return sees
+
+    def forward_flops(self, device: str) -> int:
+        sees, tokens = self.visibility(device), torch.arange(self.length, device=device)
+        pairs = sum(int(sees(0, 0, i[:, None], tokens).sum()) for i in tokens.split(CHUNK))
+        return 4 * pairs * self.batch * self.heads * self.d
+
+    def last_group(self, x: Tensor) -> Tensor:
+        """The last batch row's last K/V head, or the query heads that read it."""
+        return x[-1, :, -(x.shape[2] // self.kv_heads) :]
+
+    def exact(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The `last_group` of the output, dQ, dK and dV, by dense attention in float64."""
+        q, k, v, dout = (self.last_group(x).detach().double().requires_grad_() for x in inputs)
+        device = str(q.device)
+        sees, tokens = self.visibility(device), torch.arange(self.length, device=device)
+        outs = []
+        for i in tokens.split(CHUNK):
+            scores = torch.einsum("ihd,jd->hij", q[i] * self.d**-0.5, k[:, 0])
+            if self.softcap is not None:
+                scores = self.softcap * torch.tanh(scores / self.softcap)
+            weights = scores.masked_fill(~sees(0, 0, i[:, None], tokens), -math.inf).softmax(-1)
+            out = torch.einsum("hij,jd->ihd", weights, v[:, 0])
+            out.backward(dout[i].detach())
+            outs.append(out.detach())
+        return [torch.cat(outs), *(x.grad for x in (q, k, v) if x.grad is not None)]
+
+
+_ALL = (*OURS, "cudnn", "flash2", "flex")
+_DENSE = (*OURS, "cudnn")
+_SHORT: dict[str, Any] = {"causal": False, "batch": 8, "kv_heads": 32, "d": 64}
+CASES = {
+    "8k-full": Case(8192, _ALL, causal=False),
+    "8k-causal": Case(8192, _ALL),
+    "32k-full": Case(32768, _ALL, causal=False),
+    "32k-causal": Case(32768, _ALL),
+    "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS),
+    "32k-window": Case(32768, (*OURS, "flex"), window=4096),
+    "32k-softcap": Case(32768, (*OURS, "flex"), softcap=50.0),
+    "8k-half-padding": Case(8192, OURS, causal=False, real_keys=4096),
+    "2k-causal-batch8": Case(2048, _DENSE, batch=8),
+    "16k-causal-d64": Case(16384, _DENSE, d=64),
+    "16k-causal-d256": Case(16384, _DENSE, d=256),
+    "1k-fp16": Case(1024, _DENSE, dtype=torch.float16, **_SHORT),
+    "1k-fp32": Case(1024, ("triton", "efficient"), dtype=torch.float32, **_SHORT),
+}
+
+
+def contender(name: str, case: Case, device: str) -> Attend:
+    if name == "flex":
+        return _flex(case, device)
+    if name in SDPA:
+        return functools.partial(_sdpa, SDPA[name], case)
+    key_mask = None
+    if case.real_keys is not None:
+        key_mask = (torch.arange(case.length, device=device) < case.real_keys).repeat(case.batch, 1)
+    return functools.partial(
+        attention,
+        causal=case.causal,
+        window=None if case.window is None else (case.window - 1, 0),
+        key_mask=key_mask,
+        cu_seqlens=case.documents,
+        softcap=case.softcap,
+        backend=name,
+    )
+
+
+def _sdpa(backend: SDPBackend, case: Case, *qkv: Tensor) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(
+            q, k, v, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads
+        ).transpose(1, 2)
+
+
+def _flex(case: Case, device: str) -> Attend:
+    torch.compiler.reset()  # Past its limit of recompilations, it would fall back on eager code.
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    options: dict[str, Any] = {"enable_gqa": True}
+    if case.causal:
+        options["block_mask"] = create_block_mask(
+            case.visibility(device), None, None, case.length, case.length, device
+        )
+    if cap := case.softcap:
+        options["score_mod"] = lambda score, *_: cap * torch.tanh(score / cap)
+    return lambda *qkv: compiled(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)

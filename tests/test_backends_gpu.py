@@ -1,0 +1,228 @@
+"""The GPU backends on one device, against float64. Every test runs on both."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cases import CASES, make_case
+from oracle import assert_matches, check, dense, draw, error, expectations, results
+from ring_attention import attention
+from ring_kernels.choice import choose, refusal
+
+pytestmark = pytest.mark.gpu
+
+BF16 = {"device": "cuda", "dtype": torch.bfloat16}
+FP16 = {"device": "cuda", "dtype": torch.float16}
+FP32 = {"device": "cuda", "dtype": torch.float32}
+
+
+@pytest.fixture(params=["cuda", "triton"])
+def backend(request):
+    if reason := refusal(request.param, torch.device("cuda", 0), torch.bfloat16, 64, False):
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """Deterministic mode would do this too, but it rules out the CUDA backend."""
+    torch.cuda.empty_cache()
+    blocks = [torch.full((size,), math.nan, **BF16) for size in [2**27, *[2**18] * 64]]
+    del blocks
+
+
+@pytest.mark.parametrize(
+    ("like", "d", "n"), [(BF16, 128, 777), (FP16, 64, 1100)], ids=["bf16", "fp16"]
+)
+@pytest.mark.parametrize("name", CASES)
+def test_every_option(backend, name, like, d, n):
+    tensors, options = make_case(name, n, d=d, **like)
+    check(*tensors, backend=backend, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "d"), [("causal", 64), ("everything", 8), ("window", 111), ("padding", 256)]
+)
+def test_fp32_is_computed_to_fp32_accuracy(name, d):
+    tensors, options = make_case(name, 333, d=d, **FP32)
+    check(*tensors, backend="triton", **options)
+
+
+def test_fp32_takes_tf32_only_when_allowed(monkeypatch):
+    tensors, _ = make_case("causal", 333, d=64, **FP32)
+    exact, _ = dense(*(x.double() for x in tensors))
+    assert error(attention(*tensors), exact) < 1e-5
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert 1e-5 < error(attention(*tensors), exact) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("d", "dv"),
+    [(1, 1), (8, 8), (32, 32), (96, 96), (111, 111), (192, 128), (130, 18), (40, 200), (256, 256)],
+)
+def test_head_sizes(backend, d, dv):
+    for n in (1, 17, 129, 600):
+        check(*draw(4, n, 4, d, dv=dv, kv_heads=2, **BF16), backend=backend, causal=True)
+
+
+@pytest.mark.parametrize(("d", "dv"), [(192, 128), (256, 256)])
+def test_every_option_at_once_with_wide_heads(backend, d, dv):
+    tensors, options = make_case("everything", 700, d=d, dv=dv, **FP16)
+    check(*tensors, backend=backend, **options)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
+def test_more_tiles_than_multiprocessors(backend, options, d):
+    check(*draw(8, 1000, 16, d, kv_heads=8, **BF16), backend=backend, **options)
+
+
+@pytest.mark.parametrize(("like", "d"), [(BF16, 128), (FP16, 64)], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("slope", [-40, -4, 4, 40])
+def test_logits_that_climb_or_fall_from_tile_to_tile(backend, slope, like, d):
+    """Kernels skip rescaling while logits stay near the largest so far. Here they do not."""
+    q, k, v = draw(1, 300, 4, d, m=1536, kv_heads=2, **like)
+    q[..., 0] = torch.linspace(-1, 1, 300)[:, None] * d**0.5
+    k[..., 0] = (torch.arange(1536) // 128 - 6)[:, None] * slope * 4
+    exact, lse = dense(q.double(), k.double(), v.double())
+    out, found_lse = attention(q, k, v, backend=backend, return_lse=True)
+    assert error(out, exact) < 2 * error(exact.to(q.dtype), exact)
+    assert error(found_lse, lse) < 1e-5
+
+
+def test_any_strides(backend):
+    q, k, v = draw(2, 300, 4, 128, kv_heads=2, **BF16)
+    expected = expectations(q, k, v, causal=True)
+    views = {
+        "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        "tokens first": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+        "fused": lambda x: torch.cat([x, x, x], dim=2)[:, :, x.shape[2] : 2 * x.shape[2]],
+        "slice of tokens": lambda x: F.pad(x, (0, 0, 0, 0, 3, 5), value=math.nan)[:, 3:-5],
+        "misaligned": lambda x: F.pad(x, (1, 2), value=math.nan)[..., 1:-2],
+        "every other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    }
+    for view in views.values():
+        found = results(
+            attention, *map(view, (q, k, v)), causal=True, backend=backend, return_lse=True
+        )
+        assert_matches(found, expected)
+    check(q, k[:1].expand_as(k), v[:, :, :1].expand_as(v), backend=backend, causal=True)
+
+
+def test_padding_is_inert(backend):
+    (q, k, v), options = make_case("holes", 777, d=128, **BF16)
+    keep = options["key_mask"][..., None, None]
+    spoilt = k.where(keep, math.nan), v.where(keep, math.inf)
+    found = results(attention, q, *spoilt, backend=backend, return_lse=True, **options)
+    assert_matches(found, expectations(q, k, v, **options))
+
+
+def test_future_tokens_change_no_bit(backend):
+    tensors = draw(1, 1000, 4, 128, kv_heads=2, **BF16)
+    before = attention(*tensors, causal=True, backend=backend)
+    for x in tensors:
+        x[:, 700:] *= 30
+    after = attention(*tensors, causal=True, backend=backend)
+    assert torch.equal(before[:, :700], after[:, :700])
+    assert not torch.equal(before[:, 700:], after[:, 700:])
+
+
+def test_200_forwards_are_bit_identical(backend):
+    tensors = draw(2, 3000, 16, 128, kv_heads=8, **BF16)
+    first, *rest = (attention(*tensors, causal=True, backend=backend) for _ in range(200))
+    assert first.any()
+    assert all(torch.equal(first, out) for out in rest)
+
+
+def test_deterministic_gradients_are_bit_identical():
+    tensors = draw(2, 3000, 16, 128, kv_heads=8, **BF16)
+    options = {"causal": True, "deterministic": True, "return_lse": True}
+    first, *rest = (results(attention, *tensors, **options) for _ in range(10))
+    assert all(torch.equal(first[name], run[name]) for run in rest for name in first)
+
+
+def test_auto_takes_the_fastest_backend_that_can():
+    device = torch.device("cuda", 0)
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+
+    def chosen(dtype, head_size=128, deterministic=False):
+        return choose("auto", device, dtype, head_size, deterministic).__name__.split(".")[-1]
+
+    assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if hopper else "triton")
+    assert chosen(torch.float32) == chosen(torch.bfloat16, deterministic=True) == "triton"
+    assert chosen(torch.float64) == chosen(torch.bfloat16, 257) == "reference"
+    with pytest.raises(RuntimeError, match=r"not deterministic|needs Hopper"):
+        attention(*draw(**BF16), backend="cuda", deterministic=True)
+
+
+def test_a_cuda_graph_replays_on_new_values(backend):
+    tensors, options = make_case("holes", 777, d=128, **BF16)
+    leaves = [x.requires_grad_() for x in tensors]
+    dout = torch.randn_like(leaves[0])
+
+    def step(**options):
+        out = attention(*leaves, backend=backend, **options)
+        return out.detach(), *torch.autograd.grad(out, leaves, dout)
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(**options), step(causal=True)
+    with torch.cuda.graph(graph):
+        captured = *step(**options), *step(causal=True)
+
+    for seed in (1, 2):
+        with torch.no_grad():
+            for x, new in zip(
+                leaves, draw(2, 777, 4, 128, kv_heads=2, seed=seed, **BF16), strict=True
+            ):
+                x.copy_(new)
+            options["key_mask"][:, -100 * seed :] = False
+        for n in range(100, 200):  # Push the graph's plan out of every cache.
+            attention(*(x[:, :n].detach() for x in leaves), backend=backend)
+        graph.replay()
+        for found, eager in zip(captured, (*step(**options), *step(causal=True)), strict=True):
+            assert error(found, eager) < 1e-3
+
+
+def test_streams_run_side_by_side_without_synchronising(backend):
+    tensors = draw(1, 2001, 4, 128, kv_heads=2, **BF16)
+    attention(*(x[:, :9] for x in tensors), backend=backend)  # Compiling may synchronise.
+    streams, outs = [torch.cuda.Stream() for _ in range(3)], []
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for stream in streams * 5:
+            with torch.cuda.stream(stream):
+                outs.append(attention(*tensors, causal=True, backend=backend))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    expected = check(*tensors, causal=True, backend=backend)["out"]
+    assert all(torch.equal(out, expected) for out in outs)
+
+
+def test_tensors_past_two_to_the_31_elements():
+    """One test for both backends and both sides, since each run takes about 35 GB."""
+    if torch.cuda.get_device_properties(0).total_memory < 45 * 2**30:
+        pytest.skip("needs 45 GB")
+    for name in ("cuda", "triton"):
+        if not refusal(name, torch.device("cuda", 0), torch.bfloat16, 128, False):
+            _check_far_end(name, 524_416, 128)
+            _check_far_end(name, 128, 524_416)
+
+
+def _check_far_end(backend, n, m):
+    """The last head, whose last tokens lie furthest in, against float64."""
+    torch.manual_seed(0)
+    leaves = [torch.randn(1, length, 32, 128, **BF16, requires_grad=True) for length in (n, m, m)]
+    out = attention(*leaves, backend=backend)
+    dout = torch.randn_like(out)
+    found = out, *torch.autograd.grad(out, leaves, dout)
+    small = [x.detach()[:, :, -1:].double().requires_grad_() for x in leaves]
+    exact, _ = dense(*small)
+    expected = exact, *torch.autograd.grad(exact, small, dout[:, :, -1:].double())
+    for x, ref in zip(found, expected, strict=True):
+        assert error(x[:, -128:, -1:], ref[:, -128:]) < 4e-3
