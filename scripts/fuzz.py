@@ -1,0 +1,145 @@
+"""Compare random calls of `attention()` with float64: shapes, strides, options and rings."""
+
+import faulthandler
+import json
+import math
+import multiprocessing
+import random
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import click
+import torch
+
+from fuzz_cases import Case, Variant, draw_case, draw_variant, run_case
+from ring_kernels.choice import BACKENDS, refusal
+
+COUNT = click.IntRange(min=1)
+
+
+class Verdict(NamedTuple):
+    """The largest error as a share of its limit, and why the case failed if it did."""
+
+    share: float
+    fault: str | None
+
+
+def judge(case: Case, device: torch.device) -> Verdict:
+    """Run `case`. Only a fault that has spoilt the device for later cases is raised."""
+    try:
+        shares = run_case(case, device)
+    except Exception:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return Verdict(math.inf, traceback.format_exc(limit=-3))
+    wrong = ", ".join(f"{name} {share:.3g}" for name, share in shares.items() if share > 1)
+    return Verdict(max(shares.values()), f"error / limit: {wrong}" if wrong else None)
+
+
+def _judge_or_exit(case: Case, device: torch.device, patience: float) -> Verdict:
+    torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(patience, exit=True)
+    if device.type == "cuda" and torch.cuda.memory_reserved() > 2**31:  # Workers share the GPU.
+        torch.cuda.empty_cache()
+    verdict = judge(case, device)
+    faulthandler.cancel_dump_traceback_later()
+    return verdict
+
+
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--cases", type=COUNT, default=200, help="Calls in all.")
+@click.option("--variants", type=COUNT, default=8, help="Sets of kernels that the cases share.")
+@click.option("--seed", default=0)
+@click.option("--longest", type=COUNT, default=1500, help="Tokens in a sequence.")
+@click.option(
+    "--backend",
+    "backends",
+    type=click.Choice(BACKENDS),
+    multiple=True,
+    show_default="on a GPU all others that run, else the reference",
+)
+@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
+@click.option("--jobs", type=COUNT, default=1, help="Worker processes.")
+@click.option("--seconds", default=math.inf, help="Start no case after this long.")
+@click.option("--patience", default=120.0, help="Seconds after which a case counts as hung.")
+@click.option("--replay", metavar="JSON", help="Run one case, as a failure prints it.")
+def main(
+    cases: int,
+    variants: int,
+    seed: int,
+    longest: int,
+    backends: tuple[str, ...],
+    where: str,
+    jobs: int,
+    seconds: float,
+    patience: float,
+    replay: str | None,
+) -> None:
+    """Compare random calls of attention() with float64, and print each that fails."""
+    device = torch.device("cuda:0" if where == "cuda" else where)
+    if replay:
+        shares = run_case(Case(**json.loads(replay)), device)
+        click.echo(f"error / limit: {shares}")
+        sys.exit(max(shares.values()) > 1)
+
+    deadline, names = time.monotonic() + seconds, _backends(backends, device)
+    idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
+    for _ in range(jobs):
+        idle.put(_worker())
+
+    def run_variant(index: int) -> tuple[Variant, list[Verdict]]:
+        rng, worker, verdicts = random.Random(f"{seed} {index}"), idle.get(), []
+        variant = draw_variant(rng, names[index * len(names) // variants], device)
+        began = time.monotonic()
+        for _ in range(index, cases, variants):
+            if time.monotonic() > deadline:
+                break
+            case = draw_case(rng, variant, longest, device)
+            try:
+                verdict = worker.submit(_judge_or_exit, case, device, patience).result()
+            except Exception as error:
+                verdict = Verdict(math.inf, f"the worker was lost: {error!r}")
+                worker.shutdown(wait=False)
+                worker = _worker()
+            if verdict.fault:
+                click.echo(f"FAILED {verdict.fault}\n  --replay '{json.dumps(case._asdict())}'")
+            verdicts.append(verdict)
+        idle.put(worker)
+        click.echo(f"{variant}: {_summary(verdicts)}, {time.monotonic() - began:.0f} s")
+        return variant, verdicts
+
+    with ThreadPoolExecutor(jobs) as threads:
+        found = list(threads.map(run_variant, range(variants)))
+    for name in names:
+        own = [x for variant, verdicts in found if variant.backend == name for x in verdicts]
+        click.echo(f"{name}: {_summary(own)}")
+    sys.exit(any(verdict.fault for _, verdicts in found for verdict in verdicts))
+
+
+def _backends(asked: tuple[str, ...], device: torch.device) -> list[str]:
+    reasons = {name: refusal(name, device, torch.float16, 64, False) for name in asked or BACKENDS}
+    for name in asked:
+        if reasons[name]:
+            raise click.UsageError(f"The backend {name} cannot run: {reasons[name]}.")
+    usable = [name for name, reason in reasons.items() if not reason and name != "reference"]
+    return list(asked) or usable or ["reference"]
+
+
+def _summary(verdicts: list[Verdict]) -> str:
+    passed = [verdict.share for verdict in verdicts if not verdict.fault]
+    return (
+        f"{len(verdicts)} cases, {len(verdicts) - len(passed)} failed, "
+        f"the others within {max(passed, default=0):.2f} of the limit"
+    )
+
+
+if __name__ == "__main__":
+    main()
