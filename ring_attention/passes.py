@@ -18,6 +18,7 @@ from ring_attention.transport import Transport, Wait
 from ring_kernels.contract import Backend, Block, Carry, Partial, Saved, Settings, accumulator_dtype
 
 Keys = tuple[Tensor, Tensor, Tensor | None]  # K, V and the key mask.
+Parts = list[tuple[Sequence[Tensor], int]]  # dK and dV of runs of keys, and where each starts.
 _NO_CARRY = Carry()
 _NO_RANGE = nullcontext()
 
@@ -107,16 +108,16 @@ def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor
     traffic.wait()
 
     grads: Sequence[Tensor] = ()  # dK and dV of the block in hand.
-    early: Sequence[Tensor] = ()  # Those of own keys that came home before the last step.
+    home: Parts = []  # Those of own keys that other ranks found.
     for index in (*range(1, len(steps)), 0):  # Own keys come last, and hide the final transfer.
         step, previous = steps[index], steps[index - 1]
         with _range("backward", index):
             coming = traffic.fetch(index + 1) if index else own
             relayed = traffic.relay(grads, step)
-            returned = traffic.return_home(grads, previous)
+            home += traffic.return_home(grads, previous)
             traffic.post()
             if work is not None and step.band is not None:
-                dtype = wide if index or early or returned else own[0].dtype
+                dtype = wide if index or home else own[0].dtype
                 grads = work.step(_block(keys, step), dtype, index == last)
             else:
                 grads = () if relayed else traffic.gradients(step.keys, zeroed=True)
@@ -124,13 +125,11 @@ def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor
 
             if relayed:
                 grads = _add(relayed, grads, step.offset)
-            if returned and index and not early:
-                early = traffic.gradients(steps[0].keys, zeroed=True)
-            while returned:
-                _add(early if index else grads, *returned.pop())
+            if index and sum(part[0].shape[1] for part, _ in home) > steps[0].keys:
+                home = [(traffic.merge(home), 0)]
             keys = coming
 
-    dk, dv = (grad.to(own[0].dtype) for grad in _add(grads, early, 0))
+    dk, dv = (grad.to(own[0].dtype) for grad in _add_all(grads, home))
     if work is not None:
         return work.finish(), dk, dv, work.delta
     delta = torch.zeros_like(saved.lse) if saved.dlse is None else -saved.dlse
@@ -180,10 +179,8 @@ class _Traffic:
         self._receives += _messages(arriving, step.receives, dim=1)
         return arriving
 
-    def return_home(
-        self, grads: Sequence[Tensor], step: Step
-    ) -> list[tuple[Sequence[Tensor], int]]:
-        """Queue what is finished of `step`'s `grads`. Returns own keys' ones, and their offsets."""
+    def return_home(self, grads: Sequence[Tensor], step: Step) -> Parts:
+        """Queue what is finished of `step`'s `grads`. Returns those of own keys."""
         self._sends += _messages(grads, step.returns, dim=1)
         arriving = []
         for peer, start, stop in step.returned:
@@ -197,6 +194,12 @@ class _Traffic:
         k, v, _ = self._own
         make, wide = k.new_zeros if zeroed else k.new_empty, accumulator_dtype(k.dtype)
         return [make((x.shape[0], keys, *x.shape[2:]), dtype=wide) for x in (k, v)]
+
+    def merge(self, parts: Parts) -> Sequence[Tensor]:
+        """`parts` as one dK and dV of all own keys, which bounds their memory."""
+        keys = self._job.plan.steps[0].keys
+        whole = parts[0][0][0].shape[1] == keys
+        return _add_all(parts.pop(0)[0] if whole else self.gradients(keys, zeroed=True), parts)
 
     def post(self) -> bool:
         """Start what is queued. Returns whether that was anything."""
@@ -224,6 +227,13 @@ def _span(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 def _add(totals: Sequence[Tensor], parts: Sequence[Tensor], offset: int) -> Sequence[Tensor]:
     for total, part in zip(totals, parts, strict=False):  # There may be no parts.
         _span(total, 1, offset, part.shape[1]).add_(part)
+    return totals
+
+
+def _add_all(totals: Sequence[Tensor], parts: Parts) -> Sequence[Tensor]:
+    """Add up `parts`, letting go of each."""
+    while parts:
+        _add(totals, *parts.pop())
     return totals
 
 

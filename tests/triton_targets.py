@@ -1,5 +1,10 @@
-"""Compile the Triton kernels for a GPU that is not here, through the backend's own launch code."""
+"""Compile the Triton kernels for a GPU that is not here, through the backend's own launch code.
 
+The tests build a few rows of the tile tables. Run this file to build all rows for all GPUs.
+"""
+
+import itertools
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -53,3 +58,20 @@ def run_step(dtype, d, n=256, *, masked=False, softcap=None, group=4):
     settings = Settings(0.1, softcap)
     backend.forward(q, block, settings, Carry(), Partial(torch.empty_like(q), lse))
     backend.Backward(Saved(q, q, lse, q, None), settings).step(block, dtype, last=True)
+
+
+def shared_memory_over(name, dtype, d):
+    """The kernels that need more shared memory than the target has, with every option on."""
+    with compiling_for(name) as binaries:
+        run_step(dtype, d, masked=True, softcap=5.0)
+    assert len(binaries) == 4
+    return {b.name: b.metadata.shared for b in binaries if b.metadata.shared > TARGETS[name][1]}
+
+
+if __name__ == "__main__":
+    failed = False
+    for row in itertools.product(TARGETS, (torch.bfloat16, torch.float32), (64, 128, 256)):
+        over = shared_memory_over(*row)
+        print(*row, over or "fits", flush=True)
+        failed = failed or bool(over)
+    sys.exit(failed)

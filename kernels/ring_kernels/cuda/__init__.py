@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
 from ring_kernels.cuda import compiler
-from ring_kernels.cuda.driver import Gpu, Kernel, gpu, tensor_map
+from ring_kernels.cuda.driver import Gpu, Kernel, Stream, gpu, tensor_map
 from ring_kernels.cuda.launch import address, prepare
 from ring_kernels.cuda.variants import Features, choose_tilings, macros
 from ring_kernels.strides import aligned
@@ -105,7 +105,7 @@ class Backward:
         arguments = layout.pack(self._sums.data_ptr(), n, self._padded_n, heads, *fields)
         with gpu(self._q.get_device()) as device:
             kernel = _row_kernel(device, self._features, name)
-            kernel.launch(batch * heads * self._padded_n // 64, device.stream(), arguments)
+            kernel.launch(batch * heads * self._padded_n // 64, Stream(device.stream()), arguments)
 
 
 @functools.cache

@@ -73,17 +73,17 @@ struct Consumer {
   // dK and dV of this step, and dQ of the one before. With none before, that product is discarded.
   DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, i64 late_row) {
     Piece dq;
-    if (ORDER == 2) start_add_a_b(sums.dv, p, shared.queries[use].dout.at());
-    if (ORDER) shared.ds[use].store(64 * me, ds);
+    constexpr bool kStoreFirst = STEP > 64;  // Slower, but otherwise so many scores would spill.
+    if (kStoreFirst) shared.ds[use].store(64 * me, ds);
     if (late_row >= 0) shared.ds_pipe.wait_full(use - 1);
     start_dq(dq, shared, use - 1, me);
-    if (ORDER < 2) start_add_a_b(sums.dv, p, shared.queries[use].dout.at());
-    if (!ORDER) shared.ds[use].store(64 * me, ds);
+    start_add_a_b(sums.dv, p, shared.queries[use].dout.at());
+    if (!kStoreFirst) shared.ds[use].store(64 * me, ds);
     start_add_a_b(sums.dk, ds, shared.queries[use].q.at());
     ptx::fence_async();
     shared.ds_pipe.mark_full(use);
 
-    finish<ORDER == 2 ? 1 : 2>(dq);
+    finish<2>(dq);
     if (late_row >= 0) {
       shared.ds_pipe.mark_empty(use - 1);
       add_dq(dq, args, late_row, me);

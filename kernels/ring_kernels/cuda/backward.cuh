@@ -63,7 +63,7 @@ struct Buffers {
   Stages<Queries, STAGES> queries;
   Stages<Tile<ROWS, STEP>, 2> ds;
   Stages<Statistics, STAGES> statistics;
-  Visible visible[ROWS / 2];
+  VisibleRows<ROWS> visible;
   Pipe<1> key_pipe;
   Pipe<STAGES> query_pipe;
   Pipe<2> ds_pipe;
@@ -115,12 +115,11 @@ DEVICE void produce(const Arguments& args, Buffers& shared) {
 
 // ---- The consumers' steps
 
-// Which queries see the 64 keys from `row` of the tile. A masked key has none. Few steps need more
-// than the warp's common range, so each key's own waits in shared memory and not in registers.
+// Which queries see the 64 keys from `row` of the tile. A masked key has none.
 class Edges {
  public:
   DEVICE Edges(const Step& step, Buffers& shared, const Sweep& sweep, int row)
-      : stored(shared.visible[(2 * row + threadIdx.x % kWarpgroup) / 4]) {
+      : rows(shared.visible), row(row) {
     Visible visible(step, sweep.batch, sweep.first_key + row, step.m);
     UNROLL for (int r = 0; r < 2; ++r) {
       const int key = sweep.first_key + row + fragment_row() + 8 * r;
@@ -129,17 +128,17 @@ class Edges {
     }
     inner_begin = __reduce_max_sync(kAllLanes, max(visible.start[0], visible.start[1]));
     inner_end = __reduce_min_sync(kAllLanes, min(visible.end[0], visible.end[1]));
-    if (lane() % 4 == 0) stored = visible;
-    __syncwarp();
+    rows.keep(row, visible);
   }
 
   DEVICE void hide(Scores& s, int query) const {
-    if (query < inner_begin || query + STEP > inner_end) Visible(stored).hide_outside(s, query);
+    if (query < inner_begin || query + STEP > inner_end) rows.of(row).hide_outside(s, query);
   }
 
  private:
-  Visible& stored;
-  int inner_begin, inner_end;
+  VisibleRows<ROWS>& rows;
+  int row;
+  int inner_begin, inner_end;  // All of the warp's keys see these queries.
 };
 
 // One statistic of each of a thread's columns.

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from cuda.bindings import driver
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ring_kernels.cuda.compiler import cached_binary
 
+Stream: TypeAlias = driver.CUstream
 SHARED_MEMORY = 227 * 1024  # The most that a block may have.
 
 
@@ -61,7 +62,7 @@ class Kernel:
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared))
         self._block = (threads, 1, 1, shared)
 
-    def launch(self, blocks: int, stream: int, arguments: bytes) -> None:
+    def launch(self, blocks: int, stream: Stream, arguments: bytes) -> None:
         parameters = ctypes.c_char_p(arguments)  # An array of one pointer.
         _checked(
             driver.cuLaunchKernel(

@@ -1,5 +1,7 @@
 // The forward step. A persistent block takes tiles of queries from a queue. One thread loads; each
 // of WARPGROUPS consumers holds 64 queries, and the keys stream past STEP at a time, last to first.
+// With CLUSTER = 2, a pair of blocks takes the same tile of two heads, and shares its loads of K
+// and V.
 #include "tiles.cuh"
 
 constexpr int kRows = 64 * WARPGROUPS;
@@ -21,6 +23,7 @@ struct Shared {
   Stages<QueryTile, Q_STAGES> q;
   Stages<KeyTile, STAGES> k;
   Stages<ValueTile, STAGES> v;
+  VisibleRows<kRows> visible;
   Pipe<Q_STAGES> q_pipe;
   Pipe<STAGES, CLUSTER> k_pipe, v_pipe;
   Mailbox mailbox;
@@ -40,7 +43,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     if (CLUSTER > 1) work.head = CLUSTER * work.head + ptx::cluster_rank();
     if (work.exists() && work.is_empty() && args.carry == args.out) continue;
     shared.queue.push(taken++, work);
-    if (!work.exists()) return shared.v_pipe.drain(use), shared.k_pipe.drain(use);
+    if (!work.exists()) return shared.v_pipe.drain(use);  // V is released after K.
     if (work.is_empty()) continue;
 
     const auto load = [&](auto& pipe, auto& tiles, u32 use, auto& map, int token, int head) {
@@ -63,64 +66,71 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
 
 // ---- The consumers
 
+using Scores = float[STEP / 2];
+using Weights = u32[STEP / 4];
+using Output = float[PADDED_DV / 2];
+
 // 0 in place of an empty row's -inf, so that subtracting it gives no NaN.
 DEVICE float finite(float logit) { return logit == -INFINITY ? 0 : logit; }
 
-template <class Combine>
-DEVICE float across_row(float x, Combine combine) {
-  x = combine(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return combine(x, __shfl_xor_sync(kAllLanes, x, 2));
+// Over the four lanes that share a row.
+DEVICE float row_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+DEVICE float row_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
 // The running softmax of a thread's two rows.
 struct Softmax {
-  // `top` follows the largest logit only when that passes it by this much. Weights then stay under
-  // 2^12, which fp16 holds, and most tiles need not rescale the output.
-  static constexpr float kSlack = 12, kLimit = 4000;
+  // `top` follows the largest logit only when that passes it by `kSlack`. Weights then stay within
+  // fp16's range, and most tiles need neither rescale the output nor find their largest logit.
+  static constexpr float kSlack = 12, kLargestWeight = 4000;  // Just under 2^kSlack.
 
   float top[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  // Of exp2(logit - top), over this thread's columns.
-  float decay[2];       // What the last tile multiplies earlier sums by.
+  float decay[2];       // What the last move of `top` multiplies earlier sums by.
 
   // Turns scores into weights.
-  DEVICE void absorb(float (&s)[STEP / 2], float logit_scale) {
-    float largest[2] = {-INFINITY, -INFINITY}, shift[2];
+  DEVICE void absorb(Scores& s, float logit_scale) {
+    float largest[2] = {-INFINITY, -INFINITY};
     UNROLL for (int i = 0; i < STEP / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float logit =
-          logit_scale * across_row(largest[r], [](float a, float b) { return fmaxf(a, b); });
+      const float logit = logit_scale * row_max(largest[r]);
       const bool moves = logit > top[r] + kSlack;
       decay[r] = moves ? ptx::exp2(top[r] - logit) : 1;
       top[r] = moves ? logit : top[r];
-      shift[r] = finite(top[r]);
-      total[r] *= decay[r];
     }
     float sum[2];
-    UNROLL for (int i = 0; i < STEP / 2; ++i) {
-      s[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
-      sum[half(i)] = column(i) ? sum[half(i)] + s[i] : s[i];
-    }
-    UNROLL for (int r = 0; r < 2; ++r) total[r] = __fadd_rn(total[r], sum[r]);
+    weigh(s, sum, s, logit_scale, {finite(top[0]), finite(top[1])});
+    UNROLL for (int r = 0; r < 2; ++r) total[r] = fmaf(total[r], decay[r], sum[r]);
   }
 
-  // The same without finding the largest logit, as long as the weights stay small under the old
-  // `top`. Returns false, and changes only `p`, if they do not.
-  DEVICE bool try_absorb(u32 (&p)[STEP / 4], const float (&s)[STEP / 2], float logit_scale) {
-    float weights[STEP / 2], sum[2];
-    UNROLL for (int i = 0; i < STEP / 2; ++i) {
-      weights[i] = ptx::exp2(s[i] * logit_scale - top[half(i)]);
-      sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
-    }
+  // The same bits as from `absorb`, if that would leave `top` alone. Returns false if it might not.
+  DEVICE bool try_absorb(Weights& p, const Scores& s, float logit_scale) {
+    Scores weights;
+    float sum[2];
+    weigh(weights, sum, s, logit_scale, top);
     pack(p, weights);
-    // A sum within the limit means that `absorb` would not have moved `top` either.
-    if (!__all_sync(kAllLanes, sum[0] < kLimit && sum[1] < kLimit)) return false;
+    if (!__all_sync(kAllLanes, sum[0] < kLargestWeight && sum[1] < kLargestWeight)) return false;
     UNROLL for (int r = 0; r < 2; ++r) total[r] += sum[r];
     return true;
   }
 
-  DEVICE void rescale(float (&o)[PADDED_DV / 2]) const {
+  DEVICE void rescale(Output& o) const {
     if (!__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) return;
     UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= decay[half(i)];
+  }
+
+  static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s, float logit_scale,
+                           const float (&shift)[2]) {
+    UNROLL for (int i = 0; i < STEP / 2; ++i) {
+      weights[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
+      sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
+    }
   }
 };
 
@@ -136,8 +146,9 @@ struct Padding {
     }
   }
 
-  DEVICE void hide(float (&s)[STEP / 2]) const {
-    if (!__any_sync(kAllLanes, bits)) return;
+  DEVICE bool any() const { return KEY_MASK && __any_sync(kAllLanes, bits); }
+
+  DEVICE void hide(Scores& s) const {
     u32 word;
     UNROLL for (int i = 0; i < STEP / 2; ++i) {
       if (i % 16 == 0) word = __ballot_sync(kAllLanes, bits >> i / 16 & 1) >> fragment_column();
@@ -167,7 +178,7 @@ struct Consumer {
     for (u32 taken = 0;; ++taken) {
       const Work work = shared.queue.front(taken);
       if (!work.exists()) return;
-      float o[PADDED_DV / 2] = {};
+      Output o = {};
       Softmax softmax;
       if (args.carry) prefetch_carry(work);
       if (!work.is_empty()) attend(work, softmax, o);
@@ -189,70 +200,80 @@ struct Consumer {
   }
 
   // Each tile's scores are formed beside the previous tile's product with V.
-  DEVICE void attend(const Work& work, Softmax& softmax, float (&o)[PADDED_DV / 2]) {
+  DEVICE void attend(const Work& work, Softmax& softmax, Output& o) {
     const Step& step = args.step;
-    const Visible visible(step, work.batch, first_query(work), step.n);
     const auto q = take_queries();
     const int count = count_tiles(work);
-    u32 p[STEP / 4];
+    Weights p;
 
-    const auto fold = [&](int tile, bool is_edge, bool is_first) {
-      const Padding padding(step, work.batch, first_key(work, tile));
-      float s[STEP / 2];
-      shared.k_pipe.wait_full(use);
-      if (!is_first) turns.wait();
-      start_a_bt<D>(s, q, shared.k[use].at());
-      if (!is_first) start_values(o, p);
-      if (!is_first) turns.pass();
-
-      is_first ? finish<0>(s) : finish<1>(s);
+    const auto finish_scores = [&](Scores& s, int tile, bool is_edge, const Padding& padding) {
       shared.k_pipe.mark_empty(use);
       if (!HOLD_Q && tile == count - 1) shared.q_pipe.mark_empty(q_use);
+      const bool is_padded = padding.any();
       apply_softcap(s, step);
-      if (is_edge) visible.hide_outside(s, first_key(work, tile));
-      if (KEY_MASK) padding.hide(s);
-      if (LAZY && !is_edge) {
-        finish_values(o);
-        if (!softmax.try_absorb(p, s, step.logit_scale)) {
-          softmax.absorb(s, step.logit_scale);
-          pack(p, s);
-          softmax.rescale(o);
-        }
-      } else {
-        softmax.absorb(s, step.logit_scale);
+      if (is_edge) shared.visible.of(64 * turns.me).hide_outside(s, first_key(work, tile));
+      if (is_padded) padding.hide(s);
+    };
 
-        if (!is_first) finish_values(o);
+    const auto fold = [&](int tile, bool is_edge) {
+      const Padding padding(step, work.batch, first_key(work, tile));
+      Scores s;
+      shared.k_pipe.wait_full(use);
+      turns.wait();
+      start_a_bt<D>(s, q, shared.k[use].at());
+      start_values(o, p);
+      turns.pass();
+      // Beside a held Q there are no registers for weights until the last ones have been used.
+      HOLD_Q && !is_edge ? finish<0>(s) : finish<1>(s);
+      finish_scores(s, tile, is_edge, padding);
+
+      const bool hopeful = !is_edge && PADDED_DV < 256;  // At 256, trying twice would spill.
+      if (hopeful) finish_values(o);
+      if (!hopeful || !softmax.try_absorb(p, s, step.logit_scale)) {
+        softmax.absorb(s, step.logit_scale);
+        if (!hopeful) finish_values(o);
         pack(p, s);
-        if (!is_first) softmax.rescale(o);
+        softmax.rescale(o);
       }
       ++use;
     };
 
-    fold(0, true, true);
+    const Visible visible(step, work.batch, first_query(work), step.n);
+    const Padding padding(step, work.batch, first_key(work, 0));
+    Scores s;
+    shared.k_pipe.wait_full(use);
+    start_a_bt<D>(s, q, shared.k[use].at());
+    shared.visible.keep(64 * turns.me, visible);
+    finish(s);
+    finish_scores(s, 0, true, padding);
+    softmax.absorb(s, step.logit_scale);
+    pack(p, s);
+    ++use;
+
     // The band's right edge, its inside, then its left edge, in two copies of the loop.
     const int inside = (work.end - work.inner_begin) / STEP;
     int edge = min(ceil_div(work.end - work.inner_end, STEP), count);
     NO_UNROLL for (int tile = 1; tile < count; edge = count) {
-      NO_UNROLL for (; tile < edge; ++tile) fold(tile, true, false);
-      NO_UNROLL for (; tile < inside; ++tile) fold(tile, false, false);
+      NO_UNROLL for (; tile < edge; ++tile) fold(tile, true);
+      NO_UNROLL for (; tile < inside; ++tile) fold(tile, false);
     }
     start_values(o, p);
     finish_values(o);
     ++q_use;
   }
 
-  DEVICE void start_values(float (&o)[PADDED_DV / 2], const u32 (&p)[STEP / 4]) {
+  DEVICE void start_values(Output& o, const Weights& p) {
     shared.v_pipe.wait_full(use - 1);
     start_add_a_b(o, p, shared.v[use - 1].at());
   }
 
-  DEVICE void finish_values(float (&o)[PADDED_DV / 2]) {
+  DEVICE void finish_values(Output& o) {
     finish(o);
     shared.v_pipe.mark_empty(use - 1);
   }
 
   // Normalises. The carry counts as one more logit.
-  DEVICE void merge_and_store(const Work& work, const Softmax& softmax, float (&o)[PADDED_DV / 2]) {
+  DEVICE void merge_and_store(const Work& work, const Softmax& softmax, Output& o) {
     const Step& step = args.step;
     const GlobalRows<DV> rows = output_rows(work);
     float* lse = args.lse + (i64(work.batch) * step.heads + work.head) * step.n +
@@ -264,8 +285,7 @@ struct Consumer {
       share[r] = ptx::exp2(softmax.top[r] - finite(top));
       old_share[r] = ptx::exp2(old - finite(top));
       // The shuffles also keep the write below behind every lane's read of `old`.
-      const float total = old_share[r] + across_row(softmax.total[r] * share[r],
-                                                    [](float a, float b) { return a + b; });
+      const float total = old_share[r] + row_sum(softmax.total[r] * share[r]);
       const float inverse = total == 0 ? 0 : __fdividef(1, total);
       share[r] *= inverse;
       old_share[r] *= inverse;

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ring_kernels.band import Band, key_ranges, query_ranges, schedule, section_size, tile_spans
 from ring_kernels.contract import Block, Settings
-from ring_kernels.cuda.driver import SHARED_MEMORY, Gpu, Kernel, tensor_map
+from ring_kernels.cuda.driver import SHARED_MEMORY, Gpu, Kernel, Stream, tensor_map
 from ring_kernels.cuda.variants import Features, Program, backward_program, forward_program
 from ring_kernels.strides import aligned
 
@@ -23,7 +23,7 @@ class Launch(NamedTuple):
 
     kernel: Kernel
     blocks: int
-    stream: int
+    stream: Stream
     q_tile: int
     k_tile: int
     fields: bytes
@@ -97,7 +97,7 @@ def _prepare(
     blocks = min(works, workers) * program.cluster
     section = works // units * section_size(works // units, units, workers)
     kernel = _load(device, program)
-    return Launch(kernel, blocks, stream, q_tile, k_tile, fields, tables, share, section)
+    return Launch(kernel, blocks, Stream(stream), q_tile, k_tile, fields, tables, share, section)
 
 
 def _heads_per_work(band: Band, rows: int, units: int, group: int, workers: int) -> int:

@@ -74,7 +74,7 @@ struct alignas(1024) Tile {
 
   DEVICE Operand at(int row = 0, int panel = 0) const {
     constexpr u32 kInBlock = 0x3ffff;  // In a cluster, higher bits of an address name the block.
-    return {(ptx::address(panels[panel][row]) & (CLUSTER > 1 ? kInBlock : ~0)) / 16 +
+    return {(ptx::address(panels[panel][row]) & (CLUSTER > 1 ? kInBlock : ~0u)) / 16 +
             (128 * kRows / 16 << 16)};
   }
 
@@ -420,6 +420,22 @@ struct alignas(16) Visible {
       if (column(i) < low[half(i)] || column(i) >= high[half(i)]) s[i] = -INFINITY;
     }
   }
+};
+
+// Few steps need a mask, so between them `Visible` waits in shared memory and not in registers.
+template <int kRows>
+class VisibleRows {
+ public:
+  // For the warpgroup whose rows start at `row` of the tile.
+  DEVICE Visible of(int row) const { return pairs[index(row)]; }
+  DEVICE void keep(int row, const Visible& visible) {
+    if (lane() % 4 == 0) pairs[index(row)] = visible;
+    __syncwarp();
+  }
+
+ private:
+  static DEVICE int index(int row) { return row / 2 + threadIdx.x % kWarpgroup / 4; }
+  Visible pairs[kRows / 2];
 };
 
 template <int kCount>

@@ -23,15 +23,12 @@ class ForwardTiling(NamedTuple):
     stages: int  # Buffers for K, and for V.
     q_stages: int
     hold_q: bool = False  # Whether Q stays in registers.
-    cluster: int = 1  # Blocks that share their loads of K and V.
-    lazy: int = 1
 
 
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     step: int  # The queries that stream past them at a time.
     stages: int  # Buffers for Q and dO.
-    order: int = 1
 
 
 class Tilings(NamedTuple):
@@ -74,17 +71,12 @@ class Program(NamedTuple):
 @functools.cache
 def forward_program(features: Features, group: int) -> Program:
     padding, tiling, _ = choose_tilings(features)
-    if group % 2:  # A cluster is two query heads that read the same K/V head.
-        tiling = tiling._replace(cluster=1)
-    options, count = macros(features, padding, tiling), tiling.warpgroups
+    if features.softcap:  # With a third warpgroup, each would have too few registers.
+        tiling = tiling._replace(warpgroups=2)
+    cluster = 1 if group % 2 else 2  # Two query heads that share their loads of K and V.
+    options, count = (*macros(features, padding, tiling), f"-DCLUSTER={cluster}"), tiling.warpgroups
     return Program(
-        "forward.cu",
-        "fold_keys",
-        options,
-        128 * (count + 1),
-        64 * count,
-        tiling.step,
-        tiling.cluster,
+        "forward.cu", "fold_keys", options, 128 * (count + 1), 64 * count, tiling.step, cluster
     )
 
 

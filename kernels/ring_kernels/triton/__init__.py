@@ -55,9 +55,10 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
     q, block = aligned(q), _aligned_block(block)
+    tile = _tiles(q, block.v).forward
     _step(
         fold_keys,
-        _tiles(q, block.v).forward,
+        tile,
         key_ranges,
         q,
         block,
@@ -68,6 +69,7 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         carries_out=int(carry.out is not None),
         carries_lse=int(carry.lse is not None),
         in_place=int(carry.out is result.out),
+        HOLD=tile.hold,
     )
 
 
@@ -127,6 +129,7 @@ class Backward:
             dq=self._dq,
             carries=int(carry is not None),
             in_place=int(carry is self._dq),
+            HOLD=tiles.dq.hold,
             **self._per_query(tiles.dq.rows),
         )
         return dk, dv
@@ -186,7 +189,6 @@ def _step(
         D=q.shape[-1],
         DV=block.v.shape[-1],
         MATH=_math(q),
-        HOLD=tile.hold,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **arguments,

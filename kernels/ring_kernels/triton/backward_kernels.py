@@ -166,7 +166,6 @@ def key_gradients(
     D: tl.constexpr,
     DV: tl.constexpr,
     MATH: tl.constexpr,
-    HOLD: tl.constexpr,
 ) -> None:
     """One program holds a tile of one head's keys, and its group's queries stream past.
 
@@ -184,8 +183,6 @@ def key_gradients(
     tiles = find_tiles(ranges, first, m, ROWS, STEP)
 
     k, v = load_tile(Ks, batch, first, kv_head), load_tile(Vs, batch, first, kv_head)
-    if HOLD:
-        k, v = in_registers(k, rows, m), in_registers(v, rows, m)
     dk_acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     dv_acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
     for EDGE in tl.static_range(2):

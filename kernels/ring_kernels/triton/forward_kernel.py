@@ -1,4 +1,10 @@
-"""The forward step: one program folds a block of keys into one tile of one head's queries."""
+"""The forward step: one program folds a block of keys into one tile of one head's queries.
+
+For each row it keeps `top`, a logit; `total`, the sum of `exp2(logit - top)`; and `acc`, the values
+summed with those weights.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,6 +24,104 @@ from ring_kernels.triton.steps import (
     scores,
     tile_offsets,
 )
+
+
+class Work(NamedTuple):
+    """What a program's loops read."""
+
+    q: tl.tensor
+    K: tl.tuple
+    V: tl.tuple
+    key_mask: tl.tensor
+    ranges: tl.tensor
+    batch: tl.tensor
+    kv_head: tl.tensor
+    rows: tl.tensor
+    n: tl.tensor
+    m: tl.tensor
+    logit_scale: tl.tensor
+    tanh_scale: tl.tensor
+
+
+@triton.jit
+def masked_scores(w: Work, tile: tl.tensor, EDGE: tl.constexpr, MATH: tl.constexpr) -> tl.tensor:
+    STEP: tl.constexpr = w.K[0].block_shape[2]
+    keys = tile * STEP + tl.arange(0, STEP)
+    s = scores(w.q, load_tile(w.K, w.batch, tile * STEP, w.kv_head), w.tanh_scale, MATH)
+    if EDGE:
+        s = tl.where(in_band(w.ranges, w.rows, w.n, keys), s, -INF)
+    if w.key_mask is not None:
+        s = tl.where(key_counts(w.key_mask, w.batch, keys, w.m)[None, :], s, -INF)
+    return s
+
+
+@triton.jit
+def add_values(
+    acc: tl.tensor, p: tl.tensor, w: Work, tile: tl.tensor, MATH: tl.constexpr
+) -> tl.tensor:
+    v = load_tile(w.V, w.batch, tile * p.shape[1], w.kv_head)
+    return tl.dot(p.to(v.dtype), v, acc, input_precision=MATH.precision)
+
+
+@triton.jit
+def fold_online(
+    acc: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    w: Work,
+    tiles: tl.tuple,
+    EDGE: tl.constexpr,
+    MATH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Fold the edges or the inner tiles, raising `top` to each tile's largest logit."""
+    for index in tl.range(count_tiles(tiles, EDGE)):
+        tile = nth_tile(tiles, index, EDGE)
+        s = masked_scores(w, tile, EDGE, MATH)
+        new_top = tl.maximum(top, tl.max(s, 1) * w.logit_scale)
+        shift = finite(new_top)
+        p, decay = tl.exp2(s * w.logit_scale - shift[:, None]), tl.exp2(top - shift)
+        top, total = new_top, total * decay + tl.sum(p, 1)
+        acc = add_values(acc * decay[:, None], p, w, tile, MATH)
+    return acc, top, total
+
+
+@triton.jit
+def fold_optimistically(w: Work, tiles: tl.tuple, MATH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Fold the inner tiles under one `top`, guessed from the first, with no rescaling.
+
+    Weights far above 1 lose nothing in a type with fp32's range. If a row's sum nears the end of
+    it, the tiles are folded again under its true largest logit; the other rows keep their bits.
+    """
+    _, begin, end, _ = tiles
+    top = largest_logits(w, begin, tl.minimum(begin + 1, end), MATH)
+    acc, total = fold_under(top, w, begin, end, MATH)
+    safe = (total < 2.0**60) & (top > -INF)
+    if tl.min(safe.to(tl.int32)) == 0:
+        top = tl.where(safe, top, largest_logits(w, begin, end, MATH))
+        acc, total = fold_under(top, w, begin, end, MATH)
+    return acc, top, total
+
+
+@triton.jit
+def largest_logits(w: Work, begin: tl.tensor, end: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    largest = tl.full([w.q.shape[0]], -INF, tl.float32)
+    for tile in tl.range(begin, end, num_stages=1):
+        largest = tl.maximum(largest, tl.max(masked_scores(w, tile, False, MATH), 1))
+    return largest * w.logit_scale
+
+
+@triton.jit
+def fold_under(
+    top: tl.tensor, w: Work, begin: tl.tensor, end: tl.tensor, MATH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    PADDED_DV: tl.constexpr = w.V[0].block_shape[3]
+    acc = tl.zeros([w.q.shape[0], PADDED_DV], tl.float32)
+    total, shift = tl.zeros_like(top), finite(top)[:, None]
+    for tile in tl.range(begin, end):
+        p = tl.exp2(masked_scores(w, tile, False, MATH) * w.logit_scale - shift)
+        total += tl.sum(p, 1)
+        acc = add_values(acc, p, w, tile, MATH)
+    return acc, total
 
 
 @triton.jit(
@@ -64,25 +168,16 @@ def fold_keys(
     q = load_tile(Qs, batch, first, head)
     if HOLD:
         q = in_registers(q, rows, n)
-    acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
-    top = tl.full([ROWS], -INF, tl.float32)  # The largest logit so far.
-    total = tl.zeros([ROWS], tl.float32)  # Of exp2(logit - top).
-    for EDGE in tl.static_range(2):
-        for index in tl.range(count_tiles(tiles, EDGE)):
-            key = nth_tile(tiles, index, EDGE) * STEP
-            keys = key + tl.arange(0, STEP)
-            s = scores(q, load_tile(Ks, batch, key, head // GROUP), tanh_scale, MATH)
-            if EDGE:
-                s = tl.where(in_band(ranges, rows, n, keys), s, -INF)
-            if key_mask is not None:
-                s = tl.where(key_counts(key_mask, batch, keys, m)[None, :], s, -INF)
-
-            new_top = tl.maximum(top, tl.max(s, 1) * logit_scale)
-            shift = finite(new_top)
-            p, decay = tl.exp2(s * logit_scale - shift[:, None]), tl.exp2(top - shift)
-            top, total = new_top, total * decay + tl.sum(p, 1)
-            v = load_tile(Vs, batch, key, head // GROUP)
-            acc = tl.dot(p.to(v.dtype), v, acc * decay[:, None], input_precision=MATH.precision)
+    work = Work(
+        q, Ks, Vs, key_mask, ranges, batch, head // GROUP, rows, n, m, logit_scale, tanh_scale
+    )
+    if q.dtype == tl.float16:
+        top = tl.full([ROWS], -INF, tl.float32)
+        acc, total = tl.zeros([ROWS, PADDED_DV], tl.float32), tl.zeros([ROWS], tl.float32)
+        acc, top, total = fold_online(acc, top, total, work, tiles, False, MATH)
+    else:
+        acc, top, total = fold_optimistically(work, tiles, MATH)
+    acc, top, total = fold_online(acc, top, total, work, tiles, True, MATH)
 
     # Merge with the carry, which counts as one more logit.
     lse += (batch * heads + head).to(tl.int64) * n + rows

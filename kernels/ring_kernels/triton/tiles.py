@@ -8,7 +8,7 @@ class Tile(NamedTuple):
     step: int  # The tokens that stream past them at a time.
     warps: int
     stages: int
-    hold: bool = False  # Whether the held tokens stay in registers.
+    hold: bool = False  # Whether Q, and for dQ also dO, stay in registers.
 
 
 class Tiles(NamedTuple):
@@ -24,7 +24,7 @@ def _tiles(*shapes: tuple[Any, ...]) -> Tiles:
 # By bytes an element and the largest head size served. Measured on an H100.
 HOPPER = {
     (2, 64): _tiles((64, 128, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
-    (2, 128): _tiles((128, 128, 8, 3, True), (64, 64, 4, 3, True), (64, 64, 4, 2)),
+    (2, 128): _tiles((64, 64, 4, 3, True), (64, 64, 4, 3, True), (64, 64, 4, 2)),
     (2, 256): _tiles((128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)),
     (4, 64): _tiles((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)),
     (4, 128): _tiles((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
