@@ -14,7 +14,6 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_attention import validation
-from ring_attention.functional import _autocast
 from ring_attention.masks import make_mask
 from ring_attention.transport import Group, Transport, all_to_all, connect
 from ring_kernels.band import Band
@@ -70,7 +69,7 @@ def decode(
         `(batch, n, heads, dv)`, the same on every rank.
     """
     validation.check_tensors(q, k, v)
-    q, k, v = _autocast(q, k, v)
+    q, k, v = validation.autocast_inputs(q, k, v)
     validation.check_dtypes(q, k, v)
     if sinks is not None:
         validation.check_sinks(sinks, q)

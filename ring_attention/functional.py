@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from ring_attention import operators, validation
+from ring_attention import agreement, operators, validation
 from ring_attention.masks import Boundaries, boundary_tensor
 from ring_attention.ring import Ring
 from ring_kernels.contract import accumulator_dtype
@@ -79,45 +79,48 @@ def attention(  # type: ignore[misc]
         The output `(batch, n, heads, dv)` and, on request, the differentiable natural-log
         log-sum-exp `(batch, heads, n)`, sinks included, in fp32 (fp64 for fp64 input).
     """
-    validation.check_tensors(q, k, v)
-    q, k, v = _autocast(q, k, v)
-    validation.check_dtypes(q, k, v)
-    validation.check_rings(ring, kv_ring)
-    if sinks is not None:
-        validation.check_sinks(sinks, q)
-        sinks = sinks.to(accumulator_dtype(q.dtype))
-    left, right = (None, None) if window is None else validation.checked_window(window)
+    try:
+        validation.check_tensors(q, k, v)
+        q, k, v = validation.autocast_inputs(q, k, v)
+        validation.check_dtypes(q, k, v)
+        validation.check_rings(ring, kv_ring)
+        if sinks is not None:
+            validation.check_sinks(sinks, q)
+            sinks = sinks.to(accumulator_dtype(q.dtype))
+        left, right = (None, None) if window is None else validation.checked_window(window)
+        call = (
+            q,
+            k,
+            v,
+            sinks,
+            None if key_mask is None else validation.checked_key_mask(key_mask, k),
+            None if cu_seqlens is None else boundary_tensor("cu_seqlens", cu_seqlens),
+            None if kv_cu_seqlens is None else boundary_tensor("kv_cu_seqlens", kv_cu_seqlens),
+            None if ring is None else ring._handle,
+            None if kv_ring is None else kv_ring._handle,
+            bool(causal),
+            left,
+            right,
+            None if scale is None else validation.checked_number("scale", scale, positive=False),
+            None
+            if softcap is None
+            else validation.checked_number("softcap", softcap, positive=True),
+            backend,
+            None if bucket_size is None else validation.checked_bucket_size(bucket_size),
+            bool(deterministic),
+            ring is not None and _needs_grad(q, k, v, sinks),
+        )
+    except (TypeError, ValueError) as error:
+        # A compiler that meets an error runs the call again eagerly.
+        if not torch.compiler.is_compiling() and isinstance(ring, Ring) and ring._sharding.check:
+            agreement.refuse(ring._sharding.transport, error)
+        raise
 
-    out, lse = operators.run(
-        q,
-        k,
-        v,
-        sinks,
-        None if key_mask is None else validation.checked_key_mask(key_mask, k),
-        None if cu_seqlens is None else boundary_tensor("cu_seqlens", cu_seqlens),
-        None if kv_cu_seqlens is None else boundary_tensor("kv_cu_seqlens", kv_cu_seqlens),
-        None if ring is None else ring._handle,
-        None if kv_ring is None else kv_ring._handle,
-        bool(causal),
-        left,
-        right,
-        None if scale is None else validation.checked_number("scale", scale, positive=False),
-        None if softcap is None else validation.checked_number("softcap", softcap, positive=True),
-        backend,
-        None if bucket_size is None else validation.checked_bucket_size(bucket_size),
-        bool(deterministic),
-    )
+    out, lse = operators.run(*call)
     if out.dtype != q.dtype:
         out = out.to(q.dtype)
     return (out, lse) if return_lse else out
 
 
-def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """As for PyTorch's attention: under autocast, every float type but fp64 takes its dtype."""
-    device = tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return tuple(
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
-    )
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

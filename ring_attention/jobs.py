@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ring_attention.agreement import agree, refuse
 from ring_attention.cost import Load, choose_schedule, make_load
 from ring_attention.demand import find_demand
 from ring_attention.handles import resolve
@@ -44,16 +45,19 @@ class Call(NamedTuple):
     backend: str
     bucket_size: int | None
     deterministic: bool
+    needs_grad: bool = False  # Only for a ring's check: in an operator, no tensor shows it.
 
 
 _OPTIONS = slice(Call._fields.index("causal"), None)
 
 
-def job_for(call: Call) -> Job:
-    """The job of `call`, or an error if the call contradicts its ring."""
-    q, bounds, kv_bounds = call.q, call.cu_seqlens, call.kv_cu_seqlens
-    documents = None if bounds is None else read_documents("cu_seqlens", bounds)
-    kv_documents = None if kv_bounds is None else read_documents("kv_cu_seqlens", kv_bounds)
+def job_for(call: Call, direction: str = "forward") -> Job:
+    """The job of `call`, or an error if the call contradicts its ring or another rank's call."""
+    q, ring = call.q, None if call.ring is None else resolve(call.ring)
+    if ring is not None and ring.check:
+        documents, kv_documents = _agreed_documents(call, ring, direction)
+    else:
+        documents, kv_documents = _documents(call)
     signature = (
         q.shape,
         call.v.shape,
@@ -65,10 +69,10 @@ def job_for(call: Call) -> Job:
         call[_OPTIONS],
         torch.are_deterministic_algorithms_enabled(),
     )
-    cache = _cache_alone if call.ring is None else resolve(call.ring).cache
+    cache = _cache_alone if ring is None else ring.cache
     job = cache.get(signature)
     if job is None:
-        make = _job_alone if call.ring is None else _job_in_ring
+        make = _job_alone if ring is None else _job_in_ring
         job = _remember(cache, signature, make(call, documents, kv_documents))
     return job
 
@@ -78,6 +82,56 @@ def backend_for(call: Call) -> Backend:
     head_size = max(int(call.q.shape[-1]), int(call.v.shape[-1]))
     deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
     return choose(call.backend, call.q.device, call.q.dtype, head_size, deterministic)
+
+
+def _documents(call: Call) -> tuple[Documents | None, Documents | None]:
+    bounds, kv_bounds = call.cu_seqlens, call.kv_cu_seqlens
+    return (
+        None if bounds is None else read_documents("cu_seqlens", bounds),
+        None if kv_bounds is None else read_documents("kv_cu_seqlens", kv_bounds),
+    )
+
+
+def _agreed_documents(
+    call: Call, ring: Sharding, direction: str
+) -> tuple[Documents | None, Documents | None]:
+    """`_documents`, once every rank has found its call valid, and the same as the others'."""
+    try:
+        documents, kv_documents = _documents(call)
+        _, kv_ring, _ = _ring_setting(call, documents, kv_documents)
+        backend = backend_for(call)
+    except Exception as error:
+        refuse(ring.transport, error)
+        raise
+    (batch, _, heads, d), (_, _, kv_heads, dv) = call.q.shape, call.v.shape
+    fields = {
+        "seq_len": ring.length,
+        "layout": ring.layout,
+        "the ring's cu_seqlens": ring.documents,
+        "strategy": ring.strategy,
+        "head_split": ring.head_split,
+        "kv_ring": None if kv_ring is ring else (kv_ring.length, kv_ring.layout, kv_ring.documents),
+        "batch": batch,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head size": d,
+        "value head size": dv,
+        "dtype": call.q.dtype,
+        "device": call.q.device.type,
+        "causal": call.causal,
+        "window": (call.left, call.right),
+        "cu_seqlens": documents,
+        "kv_cu_seqlens": kv_documents,
+        "whether there is a key_mask": call.key_mask is not None,
+        "whether there are sinks": call.sinks is not None,
+        "scale": call.scale,
+        "softcap": call.softcap,
+        "whether gradients are needed": call.needs_grad,
+    }
+    if ring.head_split > 1:  # Only then do outputs travel. Otherwise backends may differ.
+        fields["the backend's output dtype"] = backend.output_dtype(call.q.dtype)
+    agree(ring.transport, direction, fields)
+    return documents, kv_documents
 
 
 def _job_alone(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
@@ -91,7 +145,10 @@ def _job_alone(call: Call, documents: Documents | None, kv_documents: Documents 
     return _job(call, plan, Alone(), None)
 
 
-def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
+def _ring_setting(
+    call: Call, documents: Documents | None, kv_documents: Documents | None
+) -> tuple[Sharding, Sharding, Mask]:
+    """The queries' ring, the keys' ring and the mask, checked against each other."""
     assert call.ring is not None
     ring: Sharding = resolve(call.ring)
     kv_ring: Sharding = ring if call.kv_ring is None else resolve(call.kv_ring)
@@ -99,6 +156,11 @@ def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Document
     if kv_documents is None and kv_ring is not ring:
         kv_documents = kv_ring.documents
     mask = _mask(call, ring.length, kv_ring.length, documents or ring.documents, kv_documents)
+    return ring, kv_ring, mask
+
+
+def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
+    ring, kv_ring, mask = _ring_setting(call, documents, kv_documents)
     (batch, _, heads, d), (_, _, kv_heads, dv) = call.q.shape, call.v.shape
     width = ring.head_split
     load = make_load(batch, heads // width, kv_heads // width, d, dv, call.q.itemsize)

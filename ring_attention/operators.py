@@ -18,7 +18,7 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? key_mask, Tensor? cu_seqlens, "
     "Tensor? kv_cu_seqlens, Tensor? ring, Tensor? kv_ring, bool causal, SymInt? left, "
     "SymInt? right, float? scale, float? softcap, str backend, SymInt? bucket_size, "
-    "bool deterministic"
+    "bool deterministic, bool needs_grad"
 )
 _SAVED = Call._fields.index("ring")  # The tensors before it go through `save_for_backward`.
 
@@ -58,7 +58,8 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = Call(*arguments)
     saved = Saved(_signed(call.q, call.scale), out, lse, dout, dlse)
-    dq, dk, dv, delta = passes.backward(job_for(call), saved, call.k, call.v, call.key_mask)
+    job = job_for(call, "backward")
+    dq, dk, dv, delta = passes.backward(job, saved, call.k, call.v, call.key_mask)
     dsinks = lse.new_empty(0)
     if call.sinks is not None:
         weights = torch.where(lse == -math.inf, 0, (call.sinks[:, None] - lse).exp())

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ring_attention.heads import HeadSplit
 from ring_attention.plan import Piece, Plan, Step
-from ring_attention.transport import Transport, Wait
+from ring_attention.transport import LostPeerError, Transport, Wait
 from ring_kernels.contract import Backend, Block, Carry, Partial, Saved, Settings, accumulator_dtype
 
 Keys = tuple[Tensor, Tensor, Tensor | None]  # K, V and the key mask.
@@ -74,13 +74,13 @@ def _forward(job: Job, q: Tensor, own: Keys, sinks: Tensor | None) -> tuple[Tens
     running = out if len(busy) < 2 or out.dtype == wide else torch.empty_like(out, dtype=wide)
     carry = _NO_CARRY if sinks is None else Carry(lse=lse.copy_(sinks[:, None]))
 
-    traffic = _Traffic(job, own) if len(steps) > 1 else None
+    traffic = _Traffic(job, own, "forward") if len(steps) > 1 else None
     keys, settings = own, job.settings
     for index, step in enumerate(steps):
         with _range("forward", index):
             if traffic:
                 coming = traffic.fetch(index + 1)
-                settings = job.sharing if traffic.post() else job.settings
+                settings = job.sharing if traffic.post(index) else job.settings
             if step.band is not None and busy:
                 last = index == busy[-1]
                 result = Partial(out if last else running, lse)
@@ -100,9 +100,9 @@ def _forward(job: Job, q: Tensor, own: Keys, sinks: Tensor | None) -> tuple[Tens
 def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     steps, busy, wide = job.plan.steps, job.busy, saved.lse.dtype
     last = 0 if 0 in busy else max(busy, default=0)
-    traffic = _Traffic(job, own)
+    traffic = _Traffic(job, own, "backward")
     keys = traffic.fetch(1)
-    traffic.post()
+    traffic.post(1)
     talks = any(step.sends or step.receives for step in steps)
     work = job.backend.Backward(saved, job.sharing if talks else job.settings) if busy else None
     traffic.wait()
@@ -115,7 +115,7 @@ def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor
             coming = traffic.fetch(index + 1) if index else own
             relayed = traffic.relay(grads, step)
             home += traffic.return_home(grads, previous)
-            traffic.post()
+            traffic.post(index)
             if work is not None and step.band is not None:
                 dtype = wide if index or home else own[0].dtype
                 grads = work.step(_block(keys, step), dtype, index == last)
@@ -143,8 +143,9 @@ class _Traffic:
     that any run of keys is one contiguous message.
     """
 
-    def __init__(self, job: Job, own: Keys) -> None:
-        self._job, self._own = job, own
+    def __init__(self, job: Job, own: Keys, direction: str) -> None:
+        self._job, self._own, self._direction = job, own, direction
+        self._index = 0  # The step of the exchange in flight.
         self._source: Sequence[Tensor] = ()  # The block that the next fetch sends from.
         self._sends: list[tuple[int, Tensor]] = []
         self._receives: list[tuple[int, Tensor]] = []
@@ -201,17 +202,27 @@ class _Traffic:
         whole = parts[0][0][0].shape[1] == keys
         return _add_all(parts.pop(0)[0] if whole else self.gradients(keys, zeroed=True), parts)
 
-    def post(self) -> bool:
-        """Start what is queued. Returns whether that was anything."""
+    def post(self, index: int) -> bool:
+        """Start what is queued for step `index`. Returns whether that was anything."""
         sends, receives, self._sends, self._receives = self._sends, self._receives, [], []
-        self._wait = self._job.transport.exchange(sends, receives)
+        self._index = index
+        try:
+            self._wait = self._job.transport.exchange(sends, receives)
+        except LostPeerError as error:
+            raise self._located(error) from error.__cause__
         return bool(sends or receives)
 
     def wait(self) -> None:
         """Make later work wait for what was posted."""
         assert self._wait is not None
-        self._wait()
+        try:
+            self._wait()
+        except LostPeerError as error:
+            raise self._located(error) from error.__cause__
         self._wait = None  # It holds on to the buffers.
+
+    def _located(self, error: LostPeerError) -> LostPeerError:
+        return LostPeerError(f"At step {self._index} of the {self._direction} pass: {error}")
 
 
 def _messages(

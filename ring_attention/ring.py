@@ -1,6 +1,7 @@
 """`Ring`: which rank holds which token of one sequence."""
 
 import operator
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class Sharding:
     documents: Documents | None
     strategy: str
     head_split: int
+    layout: str  # Its name, or a tensor's checksum.
+    check: bool
     cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
 
 
@@ -52,6 +55,8 @@ class Ring:
             for each mask and shape from the bytes and the work of both.
         head_split: Groups of this many neighbouring ranks trade tokens for heads, and the ring runs
             across the groups. It must divide the number of ranks and of K/V heads.
+        check: Before each pass, make sure over the host that all ranks make the same call, and
+            raise on all of them if they do not.
     """
 
     def __init__(
@@ -63,6 +68,7 @@ class Ring:
         cu_seqlens: Boundaries | None = None,
         strategy: str = "auto",
         head_split: int = 1,
+        check: bool = True,
     ) -> None:
         length = _checked_length(seq_len)
         if strategy not in STRATEGIES:
@@ -74,7 +80,10 @@ class Ring:
         transport = connect(group)
         head_split = _checked_head_split(head_split, transport.size)
         positions = deal(layout, length, transport.size, documents)
-        self._sharding = Sharding(transport, length, positions, documents, strategy, head_split)
+        name, check = _layout_name(layout), bool(check) and transport.size > 1
+        self._sharding = Sharding(
+            transport, length, positions, documents, strategy, head_split, name, check
+        )
         self._handle = make_handle(self._sharding)
         self._positions = positions[transport.rank].clone()
 
@@ -146,6 +155,15 @@ def _upload(index: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda" or torch.compiler.is_compiling():
         return index.to(device)
     return index.pin_memory().to(device, non_blocking=True)
+
+
+def _layout_name(layout: str | Tensor) -> str:
+    if not isinstance(layout, Tensor):
+        return layout
+    data = bytearray(4 * len(layout))  # PyTorch gives a tensor's bytes only through NumPy.
+    if data:
+        torch.frombuffer(data, dtype=torch.int32).copy_(layout)
+    return f"a tensor with checksum {zlib.crc32(data):08x}"
 
 
 def _checked_length(seq_len: int) -> int:

@@ -1,7 +1,8 @@
 """Moving tensors between the ranks of a group: the only code that calls `torch.distributed`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -12,13 +13,19 @@ from torch.distributed.device_mesh import DeviceMesh
 Group = dist.ProcessGroup | DeviceMesh | None
 Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
 Wait = Callable[[], None]
+Collect = Callable[[], list[bytes]]
 
 _opened: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+_boards: "weakref.WeakKeyDictionary[dist.ProcessGroup, Board]" = weakref.WeakKeyDictionary()
+
+
+class LostPeerError(RuntimeError):
+    """Another rank died, or did not arrive within the group's timeout."""
 
 
 @runtime_checkable
 class Transport(Protocol):
-    """All that the ring needs of a network."""
+    """All that the ring needs of a network. Losing a peer raises a `LostPeerError`."""
 
     rank: int
     size: int
@@ -35,6 +42,12 @@ class Transport(Protocol):
         Messages between two ranks match in order. Receiving buffers are contiguous.
         """
 
+    def announce(self, message: bytes) -> Collect:
+        """Tell all ranks `message` over the host, and return the call that waits for all theirs.
+
+        Every rank must announce, but need not wait.
+        """
+
 
 class Alone:
     """A ring of one."""
@@ -48,6 +61,47 @@ class Alone:
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         assert not sends and not receives  # noqa: PT018
         return lambda: None
+
+    def announce(self, message: bytes) -> Collect:
+        return lambda: [message]
+
+
+class Board:
+    """`announce` on a key-value store, in which each rank leaves one key behind."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        # An earlier group of the same name may have left its last keys in this store.
+        self._prefix = f"ring_attention/{(store.add('ring_attention/joined', 1) - 1) // size}"
+        self._posted = self._deleted = 0
+
+    def announce(self, message: bytes) -> Collect:
+        turn, store = self._posted, self._store
+        self._posted += 1
+        keys = [self._key(turn, rank) for rank in range(self._size)]
+        store.set(keys[self._rank], message)  # type: ignore[arg-type]
+
+        def collect() -> list[bytes]:
+            try:
+                store.wait(keys, self._timeout)
+            except RuntimeError as error:
+                raise _lost(self._rank, self._absent(keys), error) from error
+            messages = store.multi_get(keys)
+            for earlier in range(self._deleted, turn):  # Every rank is now past those.
+                store.delete_key(self._key(earlier, self._rank))
+            self._deleted = turn
+            return messages
+
+        return collect
+
+    def _key(self, turn: int, rank: int) -> str:
+        return f"{self._prefix}/{turn}/{rank}"
+
+    def _absent(self, keys: Sequence[str]) -> list[int]:
+        try:
+            return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        except RuntimeError:  # The store has died with the rank that held it.
+            return []
 
 
 class Distributed:
@@ -74,11 +128,19 @@ class Distributed:
             *(dist.P2POp(dist.irecv, x, group=self.group, group_peer=p) for p, _, x in incoming),
             *(dist.P2POp(dist.isend, x, group=self.group, group_peer=p) for p, x in outgoing),
         ]
-        works = dist.batch_isend_irecv(operations) if operations else []
+        peers = [peer for peer, _, _ in incoming] + [peer for peer, _ in outgoing]
+        try:
+            works = dist.batch_isend_irecv(operations) if operations else []
+        except RuntimeError as error:
+            raise _lost(self.rank, peers, error) from error
 
         def wait() -> None:
-            for work in works:
-                work.wait()
+            for index, work in enumerate(works):
+                try:
+                    work.wait()
+                except RuntimeError as error:  # NCCL joins all operations into one work.
+                    suspects = [peers[index]] if len(works) == len(peers) else peers
+                    raise _lost(self.rank, suspects, error) from error
             outgoing.clear()  # Held until now, so that their memory is not reused in flight.
             for _, buffer, landing in incoming:
                 if landing is not buffer:
@@ -86,11 +148,37 @@ class Distributed:
 
         return wait
 
+    def announce(self, message: bytes) -> Collect:
+        group = self.group
+        if group not in _boards:
+            _boards[group] = Board(group.get_group_store(), self.rank, self.size, _timeout(group))
+        return _boards[group].announce(message)
+
     def _stage(self, x: Tensor) -> Tensor:
         return (x if x.device.type in self._direct else x.cpu()).contiguous()
 
     def _landing(self, x: Tensor) -> Tensor:
         return x if x.device.type in self._direct else torch.empty_like(x, device="cpu")
+
+
+def _timeout(group: dist.ProcessGroup) -> timedelta:
+    try:  # There is no public way to read it.
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, RuntimeError):
+        return group.get_group_store().timeout  # type: ignore[attr-defined]
+
+
+def _lost(rank: int, peers: Iterable[int], error: Exception) -> LostPeerError:
+    awaited = name_ranks(sorted(set(peers))) or "the other ranks"
+    return LostPeerError(
+        f"Rank {rank} of its ring waited in vain for {awaited}. Look there for a crash, or for a "
+        f"call that was skipped; if it is only slow, raise the group's timeout. ({error})"
+    )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`"rank 1"` or `"ranks 0, 2"`, and nothing for none."""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
 
 
 def connect(group: Group | Transport) -> Transport:

@@ -5,15 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ring_attention.transport import Messages, Wait
+from ring_attention.transport import Collect, Messages, Wait
 
 Result = TypeVar("Result")
-Mail = tuple[int, Tensor] | None  # The number of an exchange and a message, or a rank's failure.
+Boxes = list[list[queue.SimpleQueue[Any]]]  # By sender and receiver. `None` is a rank's failure.
 
 
 class PeerFailedError(RuntimeError):
@@ -26,10 +26,10 @@ class Threaded:
     Data really moves, so results are right; times mean nothing.
     """
 
-    def __init__(
-        self, rank: int, mail: list[list[queue.SimpleQueue[Mail]]], turn: threading.Semaphore
-    ) -> None:
-        self.rank, self.size, self._mail, self._turn = rank, len(mail), mail, turn
+    def __init__(self, rank: int, mail: Boxes, notes: Boxes, turn: threading.Semaphore) -> None:
+        self.rank, self.size, self._turn = rank, len(mail), turn
+        self._mail, self._notes = mail, notes  # Tensors, and announcements.
+        self._unread = 0
         self._exchanges = 0
         self.bytes_sent = 0
 
@@ -43,11 +43,7 @@ class Threaded:
             self.bytes_sent += x.nbytes
 
         def wait() -> None:
-            self._turn.release()
-            try:
-                arrived = [self._collect(peer) for peer, _ in receives]
-            finally:
-                self._turn.acquire()
+            arrived = self._collect(self._mail, [peer for peer, _ in receives])
             for (peer, buffer), mail in zip(receives, arrived, strict=True):
                 # NCCL would hang or corrupt memory on a message that is not paired exactly.
                 if (mail[0], mail[1].shape, mail[1].dtype) != (number, buffer.shape, buffer.dtype):
@@ -56,26 +52,43 @@ class Threaded:
 
         return wait
 
-    def _collect(self, peer: int) -> tuple[int, Tensor]:
-        mail = self._mail[peer][self.rank].get(timeout=300)
-        if mail is None:
-            raise PeerFailedError
-        return mail
+    def announce(self, message: bytes) -> Collect:
+        for box in self._notes[self.rank]:
+            box.put(message)
+        self._unread += 1
+
+        def collect() -> list[bytes]:
+            senders, self._unread = [*range(self.size)] * self._unread, 0
+            return self._collect(self._notes, senders)[-self.size :]
+
+        return collect
+
+    def _collect(self, boxes: Boxes, senders: list[int]) -> list[Any]:
+        arrived = []
+        self._turn.release()
+        try:
+            for peer in senders:
+                arrived.append(boxes[peer][self.rank].get(timeout=300))
+                if arrived[-1] is None:
+                    raise PeerFailedError
+        finally:
+            self._turn.acquire()
+        return arrived
 
 
 def run_threads(size: int, function: Callable[[Threaded], Result]) -> list[Result]:
     """Each rank's result of `function`, in a ring of `size` threads."""
-    mail: list[list[queue.SimpleQueue[Mail]]]
-    mail = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+    mail: Boxes = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+    notes: Boxes = [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
     turn = threading.Semaphore()
 
     def run(rank: int) -> Result:
         try:
             # Autograd has one thread for each GPU, in which ranks could not wait for each other.
             with turn, torch.autograd.set_multithreading_enabled(False):
-                return function(Threaded(rank, mail, turn))
+                return function(Threaded(rank, mail, notes, turn))
         except BaseException:
-            for box in mail[rank]:
+            for box in (*mail[rank], *notes[rank]):
                 box.put(None)
             raise
 
@@ -132,6 +145,9 @@ class Emulated:
 
     def open(self, device: torch.device) -> bool:
         return device.type == "cuda"
+
+    def announce(self, message: bytes) -> Collect:
+        return lambda: [message] * self.size
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         main, side = self._streams or (None, None)

@@ -20,10 +20,11 @@ class Ranks:
         self._workers = []
         self._size = 0
 
-    def run(self, size, function, *args, deadline=120, **kwargs):
+    def run(self, size, function, *args, deadline=120, last_dies=False, **kwargs):
         """Call the module-level `function` on `size` ranks, and return each rank's result.
 
-        Any rank's exception, or the deadline, fails the test and replaces the processes.
+        Any rank's exception, or the deadline, fails the test and replaces the processes. With
+        `last_dies`, the last rank is not waited for, and all are replaced afterwards.
         """
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
@@ -38,7 +39,10 @@ class Ranks:
             self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             self._call(size, _join, (self.backend, self._store.port, size), {}, end)
             self._size = size
-        return self._call(size, function, args, kwargs, end)
+        answers = self._call(size, function, args, kwargs, end, last_dies)
+        if last_dies:
+            self.close()
+        return answers
 
     def close(self):
         for process, _ in self._workers:
@@ -46,12 +50,14 @@ class Ranks:
             process.join()
         self._workers, self._size = [], 0
 
-    def _call(self, size, function, args, kwargs, end):
+    def _call(self, size, function, args, kwargs, end, last_dies=False):
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
         answers = [None] * size
         try:
             for pipe in pending:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            if last_dies:
+                pending.popitem()
             while pending:
                 ready = wait(list(pending), max(0, end - time.monotonic()))
                 assert ready, f"ranks {sorted(pending.values())} missed the deadline"

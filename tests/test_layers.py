@@ -11,12 +11,12 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "ring_attention": [
         "__main__ cli",
-        "training checkpoint checkpointing text launch forecast workloads",
+        "training checkpoint checkpointing text launch forecast workloads diagnosis",
         "__init__ hf compat nn",
         "interfaces decoding",
         "functional validation",
         "operators jobs",
-        "passes heads",
+        "passes heads agreement",
         "ring transport handles",
         "plan cost schedule demand",
         "layouts masks",
