@@ -2,6 +2,7 @@
 
 import click
 
+from ring_attention.cli.check import check
 from ring_attention.cli.plan import plan
 from ring_attention.cli.train import train
 
@@ -15,5 +16,6 @@ def main() -> None:
     """
 
 
+main.add_command(check)
 main.add_command(plan)
 main.add_command(train)

@@ -1,0 +1,39 @@
+"""`ring-attention check`."""
+
+import sys
+from datetime import timedelta
+
+import click
+
+from ring_attention.diagnosis import Finding, examine
+from ring_attention.launch import DEVICES, World, launch
+from ring_attention.transport import name_ranks
+
+
+@click.command()
+@click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
+@click.option("--timeout", type=click.IntRange(1), default=60, help="Seconds to wait for a rank.")
+def check(device: str, timeout: int) -> None:
+    """Find out whether this set-up works, and exit with 1 if it does not.
+
+    Shows versions, and each backend's error against float64 or why it is unavailable. Under
+    torchrun, also a real ring's error and the speed of its links.
+    """
+    try:
+        with launch(device, timedelta(seconds=timeout)) as world:
+            faults = sum(_report(world, finding) for finding in examine(world))
+            world.say(f"Faults found: {faults}." if faults else "No fault found.")
+    except (ValueError, RuntimeError) as error:
+        raise click.ClickException(str(error)) from error
+    sys.exit(1 if faults else 0)
+
+
+def _report(world: World, own: Finding) -> bool:
+    """Print each version of a finding that some rank has. Returns whether any is a fault."""
+    holders: dict[Finding, list[int]] = {}
+    for rank, finding in enumerate(world.gather(own)):
+        holders.setdefault(Finding(*finding), []).append(rank)
+    for (subject, text, fault), ranks in holders.items():
+        where = f" [{name_ranks(ranks)}]" if len(holders) > 1 else ""
+        world.say(f"{subject:<11}{'FAULT: ' * fault}{text}{where}")
+    return any(finding.fault for finding in holders)

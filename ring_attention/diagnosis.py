@@ -1,0 +1,117 @@
+"""What `ring-attention check` finds out about a set-up."""
+
+import platform
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ring_attention.functional import attention
+from ring_attention.launch import World
+from ring_attention.ring import Ring
+from ring_attention.transport import connect
+from ring_kernels.choice import BACKENDS, refusal
+
+_HEAD_SIZE = 128
+_LIMITS = {torch.bfloat16: 5e-3, torch.float32: 1e-5}  # bf16's rounding alone gives 2.4e-3.
+
+
+class Finding(NamedTuple):
+    """One line of the report."""
+
+    subject: str
+    text: str
+    fault: bool = False
+
+
+def examine(world: World) -> Iterator[Finding]:
+    """This rank's findings. All ranks of `world` must go through them together."""
+    device = world.device
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    yield Finding("versions", _versions())
+    yield Finding("device", _device(device))
+    for name in BACKENDS:
+        try:
+            if reason := refusal(name, device, dtype, _HEAD_SIZE, False):
+                finding = Finding(name, f"unavailable: {reason}")
+            else:
+                finding = _accuracy(name, name, None, device, dtype)
+        except Exception as error:
+            finding = Finding(name, f"{type(error).__name__}: {error}", fault=True)
+        yield finding
+    if world.size > 1:
+        ring = Ring(64 * world.size + 3, strategy="ring")
+        yield _accuracy(f"ring of {world.size}", "auto", ring, device, dtype)
+        yield Finding("link", f"{min(world.gather(_link_speed(device))) / 1e9:.3g} GB/s at worst")
+
+
+def _versions() -> str:
+    def version(package: str) -> str:
+        try:
+            return f"{package} {metadata.version(package)}"
+        except metadata.PackageNotFoundError:
+            return f"{package} not installed"
+
+    packages = version("ring-attention"), f"torch {torch.__version__}", version("triton")
+    return ", ".join([*packages, f"Python {platform.python_version()}"])
+
+
+def _device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{torch.cuda.get_device_name(device)}, {toolkit}"
+
+
+def _accuracy(
+    subject: str, backend: str, ring: Ring | None, device: torch.device, dtype: torch.dtype
+) -> Finding:
+    """A causal forward and backward pass, against PyTorch's attention in float64."""
+    generator, length = torch.Generator().manual_seed(0), 387 if ring is None else ring.seq_len
+    q, k, v, dout = whole = [
+        torch.randn(1, length, heads, _HEAD_SIZE, generator=generator).to(dtype)
+        for heads in (2, 1, 1, 2)
+    ]
+    wide = [x.double().requires_grad_() for x in (q, k, v)]
+    q, k, v = (x.transpose(1, 2) for x in wide)
+    out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    exact = out, *torch.autograd.grad(out, wide, dout.double())
+
+    *own, dout = (x.to(device) if ring is None else ring.shard(x).to(device) for x in whole)
+    q, k, v = (x.requires_grad_() for x in own)
+    out = attention(q, k, v, causal=True, ring=ring, backend=backend)
+    found = [x.detach() for x in (out, *torch.autograd.grad(out, (q, k, v), dout))]
+    if ring is not None:
+        found = [ring.unshard(x) for x in found]
+
+    errors = dict(zip(("out", "dq", "dk", "dv"), map(_error, found, exact), strict=True))
+    listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    kind, limit = str(dtype).removeprefix("torch."), _LIMITS[dtype]
+    fault = not all(error <= limit for error in errors.values())
+    return Finding(subject, f"{kind} error {listed} (limit {limit:.0e})", fault)
+
+
+def _error(x: Tensor, exact: Tensor) -> float:
+    return float((x.cpu().double() - exact.detach()).norm() / exact.detach().norm())
+
+
+def _link_speed(device: torch.device) -> float:
+    """Bytes a second to the next rank, while all ranks send."""
+    transport, rounds = connect(None), 4
+    size = 2**26 if device.type == "cuda" else 2**22
+    outgoing, incoming = torch.zeros((2, size), dtype=torch.uint8, device=device)
+    ahead, behind = ((transport.rank + step) % transport.size for step in (1, -1))
+
+    def seconds(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            transport.exchange([(ahead, outgoing)], [(behind, incoming)])()
+        incoming[0].item()  # Waits for the device.
+        return time.perf_counter() - began
+
+    seconds(1)
+    return rounds * size / seconds(rounds)
