@@ -101,6 +101,12 @@ def draw(batch=2, n=64, heads=4, d=16, *, m=None, kv_heads=None, dv=None, seed=0
     return [torch.randn(shape, generator=generator).to(**like) for shape in shapes]
 
 
+def upstream_gradients(*outputs):
+    """Seeded multiples of 1/16, which are the same numbers in every dtype."""
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(x.shape, generator=generator) * 16).round().div(16).to(x) for x in outputs]
+
+
 def results(function, q, k, v, **options):
     """Output, log-sum-exp and gradients of `function`, under seeded random upstream gradients."""
     leaves = {"dq": q, "dk": k, "dv": v, "dsinks": options.get("sinks")}
@@ -108,12 +114,7 @@ def results(function, q, k, v, **options):
     if "dsinks" in leaves:
         options["sinks"] = leaves["dsinks"]
     out, lse = function(leaves["dq"], leaves["dk"], leaves["dv"], **options)
-    generator = torch.Generator().manual_seed(1)
-    # Multiples of 1/16 are the same numbers in every dtype.
-    upstream = [
-        (torch.randn(x.shape, generator=generator) * 16).round().div(16).to(x) for x in (out, lse)
-    ]
-    grads = torch.autograd.grad((out, lse), list(leaves.values()), upstream)
+    grads = torch.autograd.grad((out, lse), list(leaves.values()), upstream_gradients(out, lse))
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, grads, strict=True))}
 
 

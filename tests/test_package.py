@@ -106,6 +106,7 @@ def test_the_wheel_runs_forward_and_backward_under_torchrun(wheel, tmp_path):
 
 
 def test_it_runs_without_triton_or_numpy_beside_a_broken_transformers(tmp_path):
-    (tmp_path / "transformers.py").write_text("raise RuntimeError('a broken install')")
+    for name in ("transformers", "flash_attn"):
+        (tmp_path / f"{name}.py").write_text("raise RuntimeError('a broken install')")
     output = python(tmp_path, [tmp_path, ROOT, ROOT / "kernels"], "-c", BARE, "train", *TINY)
     assert losses(0, output) == pytest.approx(losses(*train()), abs=1.5e-4)
