@@ -20,7 +20,6 @@ from ring_attention.transport import Alone, Transport
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Settings
 
-SPARE_SMS = 4  # What a kernel leaves to NCCL while a transfer is in flight.
 _CACHE_ENTRIES = 64
 _cache_alone: dict[Hashable, Any] = {}
 
@@ -198,9 +197,11 @@ def _job(call: Call, plan: Plan, transport: Transport, split: HeadSplit | None) 
     backend = backend_for(call)
     scale = call.q.shape[-1] ** -0.5 if call.scale is None else abs(call.scale) or 1.0
     settings = Settings(scale, call.softcap, call.bucket_size)
-    sharing = settings._replace(spare_sms=SPARE_SMS if transport.open(call.q.device) else 0)
+    batch, _, heads, d = call.q.shape
+    flops = 2 * batch * heads // (split.size if split else 1) * (d + call.v.shape[3])
+    flops_per_pair = flops if transport.open(call.q.device) else 0
     busy = [i for i, step in enumerate(plan.steps) if step.band is not None and len(call.q)]
-    return Job(plan, busy, transport, backend, settings, sharing, split)
+    return Job(plan, busy, transport, backend, settings, flops_per_pair, split)
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:

@@ -24,18 +24,9 @@ _SAVED = Call._fields.index("ring")  # The tensors before it go through `save_fo
 
 
 def run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The differentiable output and log-sum-exp for the fields of a `Call`.
-
-    The dispatcher's Python layers cost more host time than all the rest of a call, so it is left
-    out unless a compiler, a dispatch mode or a tensor subclass needs to see the operator.
-    """
+    """The differentiable output and log-sum-exp for the fields of a `Call`."""
     q, k, v, sinks = arguments[:4]
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()  # There is no public way to ask this.
-        or not type(q) is type(k) is type(v) is Tensor
-        or q.is_meta
-    ):
+    if _needs_operator(q, k, v):
         return forward(*arguments)
     if torch.is_grad_enabled() and (
         q.requires_grad
@@ -45,6 +36,19 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
     ):
         return _Direct.apply(q, k, v, sinks, arguments)
     return _forward(*arguments)
+
+
+def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass must see the call as an operator.
+
+    Otherwise the dispatcher is left out: its Python layers cost more than all the rest of a call.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0  # There is no public way to ask this.
+        or not type(q) is type(k) is type(v) is Tensor
+        or q.is_meta
+    )
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -99,7 +103,9 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     out, lse, *tensors = ctx.saved_tensors
     call = Call(*tensors, *ctx.rest)
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, dsinks = backward(out, lse, dout, dlse, *call)
+    # Gradients are enabled only for a second derivative, which the operator refuses.
+    seen = torch.is_grad_enabled() or _needs_operator(dout, call.k, call.v)
+    dq, dk, dv, dsinks = (backward if seen else _backward)(out, lse, dout, dlse, *call)
     return dq, dk, dv, None if call.sinks is None else dsinks, *[None] * (len(call) - 4)
 
 

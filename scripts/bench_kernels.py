@@ -112,7 +112,10 @@ def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
         else:
             results[name]["failure"] = f"wrong by {max(errors):.1e}"
 
-    for (name, direction), seconds in measure(calls).items():
+    # A model hands its backward pass to autograd's thread once, and not once for each layer.
+    with torch.autograd.set_multithreading_enabled(False):
+        times = measure(calls)
+    for (name, direction), seconds in times.items():
         rate = flops * PASSES[direction] / seconds / 1e12
         results[name][direction] = {"seconds": seconds, "tflops": rate}
     return results

@@ -17,6 +17,7 @@ LAYERS = {
         "functional validation",
         "operators jobs",
         "passes heads agreement",
+        "traffic",
         "ring transport handles",
         "plan cost schedule demand",
         "layouts masks",

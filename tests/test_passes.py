@@ -74,16 +74,16 @@ def test_transfers_surround_the_kernels_that_hide_them(monkeypatch):
             events.append("(")
             return lambda: (events.append(")"), wait())
 
-    def logged(function, settings):
+    def logged(function):
         def run(*args):
-            events.append("s" if settings(*args).spare_sms else "k")
+            events.append("s" if args[1].spare_sms else "k")  # Of the block.
             return function(*args)
 
         return run
 
-    step = logged(reference.Backward.step, lambda work, *_: work._settings)
+    step = logged(reference.Backward.step)
     monkeypatch.setattr(reference.Backward, "step", step)
-    monkeypatch.setattr(reference, "forward", logged(reference.forward, lambda *args: args[2]))
+    monkeypatch.setattr(reference, "forward", logged(reference.forward))
     ring = Ring(64, OnDevice(1, 4, CPU.noise(16)), strategy="ring")
     with torch.autograd.profiler.profile() as profile:
         CPU.step(CPU.tensors(16), ring=ring)

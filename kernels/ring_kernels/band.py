@@ -45,7 +45,7 @@ class Band:
             # One copy a stream, so that no kernel can overtake the upload.
             stream = torch.accelerator.current_stream(device.index)
         if stream not in copies:
-            table = make(self, *args).to(torch.int32).contiguous()
+            table = self.memo(make, *args).to(torch.int32).contiguous()
             if stream is not None and table.is_cpu:
                 table = table.pin_memory()
             copies[stream] = table.to(device, non_blocking=stream is not None)
@@ -84,25 +84,40 @@ def tile_spans(ranges: Tensor, tile: int) -> Tensor:
     return torch.stack([ranges[:, 0, first], ranges[:, 1, last]], dim=1)
 
 
+def visible_pairs(band: Band) -> float:
+    """How many scores a batch row has, on average."""
+    start, end = band.ranges.unbind(1)
+    return int((end - start).sum()) / len(start)
+
+
 def schedule(
-    band: Band, side: Callable[[Band], Tensor], tile: int, batch: int, heads: int, workers: int
+    band: Band,
+    side: Callable[[Band], Tensor],
+    tile: int,
+    batch: int,
+    heads: int,
+    workers: int,
+    section: int = 1,
 ) -> Tensor:
     """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
 
-    Within each section of heads costly tiles go first, so that a launch ends on cheap ones.
+    Heads are taken `section` at a time, so that few share the L2 cache, and within a section costly
+    tiles go first. The last section is large enough for `workers` to end together on cheap ones.
     """
-    start, end = tile_spans(side(band), tile).unbind(1)
-    order = torch.argsort(end - start, dim=-1, descending=True, stable=True)
-    tiles, units = order.shape[-1], batch * heads
-    section = section_size(tiles, units, workers)
-    first = torch.arange(0, units * tiles, tiles, device=order.device).view(batch, heads, 1)
-    return (first + order[:, None]).view(-1, section, tiles).transpose(1, 2).flatten()
+    units, tiles = batch * heads, -(-band.memo(side).shape[-1] // tile)
+    if not band.ranges.is_cpu:  # Such a band serves one launch, which sorting would not repay.
+        return torch.arange(units * tiles, dtype=torch.int32, device=band.ranges.device)
+    start, end = tile_spans(band.memo(side), tile).unbind(1)
+    savings = (start - end)[:, None].expand(batch, heads, tiles).flatten()
+    last = max(section, min(units, -(-2 * workers // tiles)))
+    sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
+    return torch.argsort(savings + (sections << 32).repeat_interleave(tiles), stable=True)
 
 
 def section_size(tiles: int, units: int, workers: int) -> int:
-    """How many of `units` heads to sort together: enough to even out `workers`.
+    """A `section` that gives each of `workers` about three tiles, and that divides `units`.
 
-    More would only crowd the L2 cache.
+    It suits programs that each pass more queries than the L2 cache holds, and so must move in step.
     """
     enough = min(units, -(-3 * workers // tiles))
     return next(size for size in range(enough, units + 1) if units % size == 0)

@@ -21,7 +21,6 @@ class Settings(NamedTuple):
     scale: float  # Positive, so that it keeps the order of scores.
     softcap: float | None = None
     bucket_size: int | None = None  # The reference backend's block length.
-    spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers.
 
     def base_two_scales(self) -> tuple[float, float]:
         """`(a, b)`: a base-2 logit is `a * q.k`, or with a softcap `a * tanh(b * q.k)`."""
@@ -37,6 +36,7 @@ class Block(NamedTuple):
     v: Tensor
     key_mask: Tensor | None  # Bool `(batch, keys)`. K and V are zero where it is false.
     band: Band
+    spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers meanwhile.
 
     def unpadded_band(self) -> Band:
         """The band less the key mask's padding, which tiles then skip as they skip the rest."""

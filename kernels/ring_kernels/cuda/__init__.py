@@ -87,7 +87,7 @@ class Backward:
             arguments = _BACKWARD.pack(
                 tensor_map(self._dout, launch.q_tile),
                 *(x.data_ptr() for x in (self._shifts, self._deltas, self._sums, dk, dv)),
-                *(self._padded_n, launch.heads_per_work, launch.section),
+                *(self._padded_n, launch.heads_per_work, launch.period),
                 self._settings.scale,
                 write,
             )

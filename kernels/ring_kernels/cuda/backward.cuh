@@ -14,7 +14,7 @@ struct Arguments {
   void *dk, *dv;
   int padded_n;
   int heads_per_work;  // A divisor of the group. If less than it, dK and dV are added, not stored.
-  int section;         // The works that the schedule sorts together.
+  int period;          // The works after which the waves of `take_sweep` start anew.
   float scale;
   Write write;
 };
@@ -82,7 +82,7 @@ DEVICE Sweep take_sweep(const Arguments& args) {
   const int head = work.head * args.heads_per_work, kv_head = u32(head) / step.group;
   const int first = work.begin & -STEP, last = (work.end - 1) & -STEP;
   const int tiles = work.is_empty() ? 0 : u32(last - first) / STEP + 1;
-  const bool rises = index % args.section / gridDim.x % 2;
+  const bool rises = index % args.period / gridDim.x % 2;
   return {work.batch, work.first, kv_head, head, rises ? first : last, rises ? STEP : -STEP, tiles};
 }
 
@@ -103,6 +103,7 @@ DEVICE void produce(const Arguments& args, Buffers& shared) {
       const i64 row = sweep.row(args, query, head);
       ptx::bulk_load(shared.statistics[use].shift, args.shifts + row, 4 * STEP, full);
       ptx::bulk_load(shared.statistics[use].delta, args.deltas + row, 4 * STEP, full);
+      if (PREFETCH) ptx::bulk_prefetch(args.dq + row * (PADDED_D / 4), 4 * STEP * PADDED_D);
       if (use++ != first_use) return;
 
       // The previous keys are in use until their last step ends, so the first queries went ahead.

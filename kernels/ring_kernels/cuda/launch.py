@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     fields: bytes
     tables: tuple[Tensor, ...]  # What `fields` point to.
     heads_per_work: int
-    section: int
+    period: int  # The works after which the backward kernel's waves start anew.
 
     def start(self, q: Tensor, block: Block, rest: bytes) -> None:
         """Run on aligned `q`. `rest` holds the fields of `struct Arguments` that follow `step`."""
@@ -48,7 +48,16 @@ class Launch(NamedTuple):
 
 def prepare(device: Gpu, backward: bool, q: Tensor, block: Block, settings: Settings) -> Launch:
     """The launch of a step on the current stream. Most are made once, and kept with their band."""
-    signature = (device, device.stream(), backward, q.dtype, q.shape, block.v.shape, settings)
+    signature = (
+        device,
+        device.stream(),
+        backward,
+        q.dtype,
+        q.shape,
+        block.v.shape,
+        settings,
+        block.spare_sms,
+    )
     if block.key_mask is not None or torch.cuda.is_current_stream_capturing():
         return _prepare(block.band, *signature, block)
     return block.band.memo(_prepare, *signature)
@@ -67,10 +76,11 @@ def _prepare(
     q_shape: torch.Size,
     v_shape: torch.Size,
     settings: Settings,
+    spare_sms: int,
     block: Block | None = None,
 ) -> Launch:
     (batch, n, heads, d), (_, m, kv_heads, dv) = q_shape, v_shape
-    group, workers = heads // kv_heads, max(2, device.multiprocessors - settings.spare_sms)
+    group, workers = heads // kv_heads, max(2, device.multiprocessors - spare_sms)
     masked = block is not None and block.key_mask is not None
     features = Features(dtype == torch.bfloat16, d, dv, settings.softcap is not None, masked)
     side: Callable[[Band], Tensor]
@@ -85,9 +95,11 @@ def _prepare(
 
     where = torch.device("cuda", device.index)
     ranges = (band if block is None else block.unpadded_band()).table(where, side)
-    order = band.table(where, schedule, side, program.rows, batch, heads // share, workers)
+    tiles, units = -(-(m if backward else n) // program.rows), batch * heads // share
+    section = section_size(tiles, units, workers) if backward and share > 1 else 1
+    order = band.table(where, schedule, side, program.rows, batch, heads // share, workers, section)
     tables = (ranges, order, device.counter(stream))
-    works, units = len(order), batch * heads // share
+    works = len(order)
     fields = _STEP.pack(
         *(table.data_ptr() for table in tables),
         ranges.stride(0) if len(ranges) > 1 else 0,
@@ -95,21 +107,22 @@ def _prepare(
         *settings.base_two_scales(),
     )
     blocks = min(works, workers) * program.cluster
-    section = works // units * section_size(works // units, units, workers)
+    period = tiles * section if section > 1 else works
     kernel = _load(device, program)
-    return Launch(kernel, blocks, Stream(stream), q_tile, k_tile, fields, tables, share, section)
+    return Launch(kernel, blocks, Stream(stream), q_tile, k_tile, fields, tables, share, period)
 
 
 def _heads_per_work(band: Band, rows: int, units: int, group: int, workers: int) -> int:
     """How many of a group's query heads one block of the backward kernel sums.
 
-    All of them is cheapest, but for two cases. Unless all tiles end at the same query, blocks pass
-    the queries at different times, and then only one head's stay in the L2 cache. And the
-    costliest tile must not keep its block much longer than the others take.
+    All of them is cheapest, but for two cases. Blocks pass the queries at different times unless
+    all tiles end at the same query and are either alike or many, and then only one head's queries
+    stay in the L2 cache. And the costliest tile must not keep its block much longer than others.
     """
-    start, end = tile_spans(query_ranges(band), rows).unbind(1)
+    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
     costs = (end - start).float()
-    if ((costs > 0) & (end < end.amax(1, keepdim=True))).any():
+    ragged = ((costs > 0) & (end < end.amax(1, keepdim=True))).any()
+    if ragged or (costs.shape[1] < 32 and costs.min() < costs.max()):
         return 1
     limit = 0.55 * float(costs.sum(1).mean()) * units / workers
     divisors = (size for size in range(group, 0, -1) if group % size == 0)

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ring_kernels.band import Band, key_ranges, query_ranges, schedule
+from ring_kernels.band import Band, key_ranges, query_ranges, schedule, section_size
 from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
 from ring_kernels.strides import aligned
 from ring_kernels.triton.backward_kernels import key_gradients, query_gradients, row_statistics
@@ -166,10 +166,14 @@ def _step(
     if dout is not None:
         tensors["DOut"] = (dout, q_rows)
     logit_scale, tanh_scale = settings.base_two_scales()
-    workers = _gpu(q.device).multiprocessors
-    order = block.band.table(
-        q.device, schedule, side, tile.rows, batch, heads if by_query else kv_heads, workers
-    )
+    workers = 2 * _gpu(q.device).multiprocessors  # Most tiles leave room for two programs on each.
+    if by_query:
+        order = block.band.table(q.device, schedule, side, tile.rows, batch, heads, workers)
+    else:
+        section = section_size(triton.cdiv(m, tile.rows), batch * kv_heads, workers)
+        order = block.band.table(
+            q.device, schedule, side, tile.rows, batch, kv_heads, workers, section
+        )
     ranges = block.unpadded_band().table(q.device, side)
     _launch(
         kernel,
