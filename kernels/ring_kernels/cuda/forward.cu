@@ -41,7 +41,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     const u32 index = shared.mailbox.draw_shared(step, drawn++);
     Work work = find_work<kRows>(step, index, step.n, u32(step.heads) / CLUSTER);
     if (CLUSTER > 1) work.head = CLUSTER * work.head + ptx::cluster_rank();
-    if (work.exists() && work.is_empty() && args.carry == args.out) continue;
+    if (work.exists() && work.is_empty() && args.carry == args.out) continue;  // Nothing to change.
     shared.queue.push(taken++, work);
     if (!work.exists()) return shared.v_pipe.drain(use);  // V is released after K.
     if (work.is_empty()) continue;
@@ -55,8 +55,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     shared.q[q_use].load(step.q, shared.q_pipe.expect(q_use, sizeof(QueryTile)), work.batch,
                          work.first, work.head);
     ++q_use;
-    NO_UNROLL for (int tile = 0; tile < count;
-                   ++tile, ++use) {  // K runs a tile ahead, as it is used.
+    // K runs a tile ahead of V, as the consumers take them.
+    NO_UNROLL for (int tile = 0; tile < count; ++tile, ++use) {
       const int key = first_key(work, tile);
       if (tile + 1 < count) load(shared.k_pipe, shared.k, use + 1, step.k, key - STEP, kv_head);
       load(shared.v_pipe, shared.v, use, step.v, key, kv_head);

@@ -21,7 +21,7 @@ def _tiles(*shapes: tuple[Any, ...]) -> Tiles:
     return Tiles(*(Tile(*shape) for shape in shapes))
 
 
-# By bytes an element and the largest head size served. Measured on an H100.
+# By bytes an element and the largest head size served. Measured on an H100, but for the last two.
 HOPPER = {
     (2, 64): _tiles((64, 128, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
     (2, 128): _tiles((64, 64, 4, 3, True), (64, 64, 4, 3, True), (64, 64, 4, 2)),
