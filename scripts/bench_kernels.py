@@ -29,7 +29,12 @@ CONTENDERS = (*OURS, *SDPA, "flex")
     "--contender", "wanted", multiple=True, type=click.Choice(CONTENDERS), help="Default: all."
 )
 @click.option("--json", "json_path", type=Path, help="Also write the results to this file.")
-def main(cases: tuple[str, ...], wanted: tuple[str, ...], json_path: Path | None) -> None:
+@click.option("--plot", type=Path, help="Also draw them, in this SVG file. Needs matplotlib.")
+def main(
+    cases: tuple[str, ...], wanted: tuple[str, ...], json_path: Path | None, plot: Path | None
+) -> None:
+    if plot is not None:
+        import speed_chart  # Here, so that a missing matplotlib shows before the long run.
     if not torch.cuda.is_available():
         raise click.ClickException("This benchmark needs a CUDA device.")
     entries = {name: _able(CASES[name], wanted or CONTENDERS) for name in cases or CASES}
@@ -49,6 +54,8 @@ def main(cases: tuple[str, ...], wanted: tuple[str, ...], json_path: Path | None
         click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
         if json_path is not None:
             json_path.write_text(json.dumps(report, indent=1))
+    if plot is not None:
+        speed_chart.draw(report, plot)
     if any("failure" in found for row in report["cases"].values() for found in row.values()):
         raise click.ClickException("A contender failed, or gave a wrong result.")
 
