@@ -1,8 +1,6 @@
 """`hf.RingTrainer` against transformers' own `Trainer` in one process."""
 
 import functools
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +9,11 @@ import torch.distributed as dist
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-import accelerate
 import transformers
 
 from gradients import assert_same
 from ring_attention import hf
-from tiny_models import make_model, tokens
+from tiny_models import as_under_torchrun, make_model, tokens
 
 # With batches of four, the last has one sample, which leaves a second ring none.
 SAMPLES = [{"input_ids": tokens(1, 5 + 7 * i % 11, seed=i)[0], "unused": i} for i in range(13)]
@@ -78,16 +75,6 @@ def _outcome(trainer, resume=None):
     return {name: torch.tensor(x) for name, x in figures.items()} | updates
 
 
-def _as_under_torchrun(function, *args):
-    rank, world = str(dist.get_rank()), str(dist.get_world_size())
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
-    with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1"):
-        try:
-            return function(*args)
-        finally:
-            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def _train_and_resume(folder, dataset, expected, resumed):
     def trainer():
         batch_size = 4 // (dist.get_world_size() // 2)
@@ -103,7 +90,7 @@ def test_matches_one_process(ranks, tmp_path, world, dataset):
         _outcome(_make(transformers.Trainer, tmp_path / "one", 4, train_dataset=dataset), resume)
         for resume in (None, f"{tmp_path}/one/checkpoint-3")
     ]
-    ranks.run(world, _as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
+    ranks.run(world, as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
 
 
 def _unlabelled(samples):
@@ -118,7 +105,7 @@ def _predict(kind, folder, batch_size, **options):
 
 def test_predicts_each_sample_once_without_labels(ranks, tmp_path):
     predict = functools.partial(_predict, hf.RingTrainer, tmp_path, 2, ring_size=2)
-    for found in ranks.run(4, _as_under_torchrun, predict):
+    for found in ranks.run(4, as_under_torchrun, predict):
         assert_same(found, _predict(transformers.Trainer, tmp_path, 4))
 
 
@@ -130,7 +117,7 @@ def _random_batches(folder):
 
 
 def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, tmp_path):
-    found = ranks.run(4, _as_under_torchrun, _random_batches, tmp_path)
+    found = ranks.run(4, as_under_torchrun, _random_batches, tmp_path)
     assert found[0] == found[1] != found[2] == found[3]
 
 

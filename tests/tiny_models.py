@@ -1,6 +1,10 @@
 """Tiny random transformers models, and batches for them."""
 
+import os
+from unittest import mock
+
 import torch
+import torch.distributed as dist
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
@@ -82,3 +86,16 @@ def step(model, batch):
     ).loss  # With a cache, transformers ignores packing.
     loss.backward()
     return {"loss": loss.detach(), **gradients(model)}
+
+
+def as_under_torchrun(function, *args):
+    """Call `function` on a rank of the pool, in the environment that `Trainer` looks for."""
+    import accelerate
+
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1"):
+        try:
+            return function(*args)
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
