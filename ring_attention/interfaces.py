@@ -51,7 +51,11 @@ class FlashAttention(nn.Module):
         *,
         key_mask: Tensor | None = None,
     ) -> Any:
-        """The output, laid out like `q`; with `return_lse`, the log-sum-exp too."""
+        """The output, laid out like `q`, and with `return_lse` a `(batch, heads, n)` log-sum-exp.
+
+        `q` is `(batch, heads, n, d)`, and `k` and `v` are `(batch, kv_heads, m, size)`; without
+        `heads_first`, tokens come before heads. `key_mask` is `(batch, m)`.
+        """
         if self.head_dim not in (None, q.shape[-1]):
             raise ValueError(
                 f"q has head size {q.shape[-1]}, but the module was made with "

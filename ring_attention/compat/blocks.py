@@ -16,6 +16,7 @@ class RMSNorm(nn.Module):
         self.gamma = nn.Parameter(torch.ones(dim))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `(..., dim)` to the same shape."""
         # In fp16 the floor of 1e-12 under the norm is 0, which would turn zero padding into NaN.
         unit = nn.functional.normalize(x.to(accumulator_dtype(x.dtype)), dim=-1).to(x.dtype)
         return unit * self.scale * self.gamma
@@ -54,10 +55,12 @@ class RingRotaryEmbedding(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the frequencies are."""
         return self.inv_freq.device
 
     @property
     def is_cuda(self) -> bool:
+        """Whether they are on a GPU, where a striped shard is one bucket."""
         return self.inv_freq.is_cuda
 
     def forward(self, seq: int | Tensor, ring_size: int | None = None) -> Tensor:

@@ -16,7 +16,7 @@ class UsageError(ValueError, AssertionError):
 
 
 def group_heads(q: Tensor, kv_heads: int) -> Tensor:
-    """Reorder the heads of `q`, so that head `h` meets K/V head `h % kv_heads` in `attention()`."""
+    """Reorder the heads of `(batch, n, heads, d)`, so that `h` meets K/V head `h % kv_heads`."""
     if kv_heads < 1 or q.shape[-2] % kv_heads:
         raise UsageError(f"q has {q.shape[-2]} heads and k has {kv_heads}. Use a multiple for q.")
     return rearrange(q, "b n (g h) d -> b n (h g) d", h=kv_heads)
@@ -88,4 +88,5 @@ def _ring(world: Any, size: int, tokens: int, stripe_size: int | None) -> Ring:
 
 @functools.cache
 def _own_group(world: Any, size: int) -> Any:
+    """This rank's group of `size`. `world` is a cache key, so that a new world gets new groups."""
     return dist.new_subgroups(size)[0]

@@ -19,9 +19,10 @@ def default_attention(
     softclamp_qk_sim: bool = False,
     softclamp_value: float = 50.0,
 ) -> Tensor:
-    """Dense attention in one process, with the shapes and options of `ring_flash_attn`.
+    """Dense attention in one process, with the options of `ring_flash_attn`.
 
-    Unlike in `attention()`, query head `h` reads K/V head `h % kv_heads`.
+    `q` and the result are `(batch, n, heads, d)`, `k` and `v` `(batch, m, kv_heads, d)`, and `mask`
+    `(batch, m)`. Unlike in `attention()`, query head `h` reads K/V head `h % kv_heads`.
     """
     _, n, heads, d = q.shape
     _, m, kv_heads, _ = k.shape

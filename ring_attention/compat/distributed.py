@@ -79,6 +79,7 @@ class AllGather(nn.Module):
         self.dim = dim
 
     def forward(self, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Every rank's `x` joined along `dim`, and their `(world size,)` sizes there."""
         return all_gather(x, self.dim, sizes)
 
 
@@ -101,6 +102,5 @@ class _Gather(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         pieces = grad.contiguous().split(ctx.sizes)
-        return torch.stack(all_to_all(ctx.transport, pieces, [ctx.shape] * len(pieces))).sum(
-            0
-        ), None
+        shares = all_to_all(ctx.transport, pieces, [ctx.shape] * len(pieces))
+        return torch.stack(shares).sum(0), None

@@ -25,8 +25,9 @@ def ring_flash_attn_cuda(
 ) -> Tensor:
     """`ring_flash_attn`, except that striped slot `i` of rank `r` holds token `i * ring_size + r`.
 
-    It runs on any device, in the input's dtype. Unlike in `attention()`, query head `h` reads K/V
-    head `h % kv_heads`.
+    `q` and the result are `(batch, n, heads, d)`, `k` and `v` `(batch, m, kv_heads, d)`, and `mask`
+    `(batch, m)`. It runs on any device, in the input's dtype. Unlike in `attention()`, query head
+    `h` reads K/V head `h % kv_heads`.
     """
     return ring_flash_attn(
         q,

@@ -31,7 +31,7 @@ def pad_to_multiple(x: Tensor, length: int, pad_value: float = 0) -> tuple[Tenso
 def maybe_pad_seq_and_mask(
     x: Tensor, mask: Tensor | None, seq_size: int
 ) -> tuple[Tensor, Tensor | None]:
-    """`x` padded to a multiple of `seq_size` tokens, and a mask that hides any padding."""
+    """`(batch, n, ...)` padded to a multiple of `seq_size` tokens, and a mask that hides that."""
     padded, amount = pad_to_multiple(x, seq_size)
     if amount:
         mask = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask

@@ -26,7 +26,7 @@ class ShardOutput(NamedTuple):
 
 
 def zig_zag_pad_seq(t: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`t` with axis -2 padded to a multiple of twice the world size, and what cuts that off."""
+    """`(..., n, d)` with `n` padded to a multiple of twice the world size, and what undoes that."""
     length = t.shape[-2]
     padded = pad_dim_to(t, length + -length % (2 * get_world_size()), dim=-2)
     return padded, lambda out: out[..., :length, :]
@@ -35,7 +35,7 @@ def zig_zag_pad_seq(t: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 def zig_zag_shard(
     t: Tensor, all_gather_batch: bool = False
 ) -> tuple[ShardOutput, Callable[[Tensor], Tensor]]:
-    """This rank's two chunks of axis -2 of `t`, and what joins such shards into whole sequences.
+    """This rank's two chunks of `(..., n, d)`, and what joins such shards into whole sequences.
 
     With `all_gather_batch`, the ranks' batches are joined first, and parted again at the end.
     """

@@ -51,22 +51,27 @@ class RingTrainer(Trainer):
         _enabled(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        """A new model, with `enable` called on it."""
         return _enabled(super().call_model_init(*args, **kwargs))
 
     def get_total_train_batch_size(self, args: Any) -> int:
+        """The samples in a step, counting each ring once."""
         return super().get_total_train_batch_size(args) // self.ring_size
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | None]:
+        """This rank's shards of a step's micro-batches, and their number of labels."""
         shards = self._shard(list(itertools.islice(epoch_iterator, num_batches)))
         return shards, self._labelled(shards[0]) if shards else None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        """One micro-batch's passes. The loss is a scalar, the same on all ranks."""
         # `Trainer` takes what it has not yet logged from this rank alone.
         return self.accelerator.reduce(super().training_step(*args, **kwargs), "mean")
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s loop, gathering each sample once and not once for each rank."""
         self.gather_function = functools.partial(recursively_apply, self._gather_samples)
         return super().evaluation_loop(*args, **kwargs)
 
@@ -78,6 +83,7 @@ class RingTrainer(Trainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The loss, and the whole sequences' `(batch, length, vocabulary)` logits and labels."""
         self._share = inputs["share"]
         (shard,) = self._prepare_input(self._shard([inputs]))
         with self.compute_loss_context_manager():
