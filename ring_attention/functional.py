@@ -87,6 +87,7 @@ def attention(  # type: ignore[misc]
         if sinks is not None:
             validation.check_sinks(sinks, q)
             sinks = sinks.to(accumulator_dtype(q.dtype))
+        validation.check_no_tangents(q, k, v, sinks)
         left, right = (None, None) if window is None else validation.checked_window(window)
         call = (
             q,

@@ -5,6 +5,7 @@ no new graph.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,13 +21,14 @@ _CALL = (
     "SymInt? right, float? scale, float? softcap, str backend, SymInt? bucket_size, "
     "bool deterministic, bool needs_grad"
 )
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _SAVED = Call._fields.index("ring")  # The tensors before it go through `save_for_backward`.
 
 
 def run(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The differentiable output and log-sum-exp for the fields of a `Call`."""
-    q, k, v, sinks = arguments[:4]
-    if _needs_operator(q, k, v):
+    q, k, v, sinks, _ = tensors = arguments[:5]
+    if _needs_operator(tensors):
         return forward(*arguments)
     if torch.is_grad_enabled() and (
         q.requires_grad
@@ -38,16 +40,17 @@ def run(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _forward(*arguments)
 
 
-def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a compiler, a dispatch mode or a tensor subclass must see the call as an operator.
+def _needs_operator(tensors: Sequence[Any]) -> bool:
+    """Whether a compiler, a dispatch mode, a transform or a tensor subclass must see the call.
 
     Otherwise the dispatcher is left out: its Python layers cost more than all the rest of a call.
     """
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0  # There is no public way to ask this.
-        or not type(q) is type(k) is type(v) is Tensor
-        or q.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0  # There is no public way to ask these two.
+        or torch._C._are_functorch_transforms_active()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or tensors[0].is_meta
     )
 
 
@@ -104,7 +107,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     call = Call(*tensors, *ctx.rest)
     dout = torch.zeros_like(out) if dout is None else dout
     # Gradients are enabled only for a second derivative, which the operator refuses.
-    seen = torch.is_grad_enabled() or _needs_operator(dout, call.k, call.v)
+    seen = torch.is_grad_enabled() or _needs_operator((dout, dlse, *call[:5]))
     dq, dk, dv, dsinks = (backward if seen else _backward)(out, lse, dout, dlse, *call)
     return dq, dk, dv, None if call.sinks is None else dsinks, *[None] * (len(call) - 4)
 
@@ -130,10 +133,13 @@ def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
 
 
 _library = torch.library.Library("ring_attention", "DEF")
-_library.define(f"forward({_CALL}) -> (Tensor, Tensor)")
+# A graph that the compiler replays would keep the mask and the Ring of the call that it recorded.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"forward({_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(
     f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_CALL}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    tags=_TAGS,
 )
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")

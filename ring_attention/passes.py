@@ -103,7 +103,7 @@ def _forward(job: Job, q: Tensor, own: Keys, sinks: Tensor | None) -> tuple[Tens
 
 def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     steps, busy, wide = job.plan.steps, job.busy, saved.lse.dtype
-    last = 0 if 0 in busy else max(busy, default=0)
+    last = 0 if 0 in busy else max(busy, default=0)  # The last kernel to run.
     traffic = Traffic(job.transport, steps, own, "backward")
     keys = traffic.fetch(1)
     traffic.post(1)
@@ -120,9 +120,9 @@ def _backward(job: Job, saved: Saved, own: Keys) -> tuple[Tensor, Tensor, Tensor
             home += traffic.return_home(grads, previous)
             in_flight = traffic.post(index)
             if work is not None and step.band is not None:
-                dtype = wide if index or home else own[0].dtype
+                final = index == 0 and not home  # Nothing will be added to these dK and dV.
                 block = _block(keys, step, _spare_sms(job, step, in_flight, 2.5))
-                grads = work.step(block, dtype, index == last)
+                grads = work.step(block, own[0].dtype if final else wide, index == last)
             else:
                 grads = () if relayed else traffic.gradients(step.keys, zeroed=True)
             traffic.wait()

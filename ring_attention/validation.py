@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ring_attention.ring import Ring
 
@@ -60,6 +61,17 @@ def check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
+def check_no_tangents(*tensors: Tensor | None) -> None:
+    """Kernels and transfers would silently drop a forward-mode tangent."""
+    if forward_ad._current_level >= 0 and any(  # The level, unlike unpacking, costs nothing.
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise TypeError(
+            "q, k, v or sinks carries a forward-mode tangent, which attention() cannot follow. "
+            "Differentiate in reverse mode, or use dense attention here."
+        )
+
+
 def checked_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
     _check_beside("key_mask", key_mask, k.shape[:2], "(batch, keys)", k.device)
     if key_mask.is_floating_point() or key_mask.is_complex():
@@ -104,6 +116,8 @@ def checked_number(name: str, value: Any, *, positive: bool) -> float:
     if not (0 if positive else -math.inf) < float(value) < math.inf:
         kind = "positive, finite" if positive else "finite"
         raise ValueError(f"{name} is {value!r}. Pass a {kind} number, or None.")
+    if value and not 1e-15 <= abs(float(value)) <= 1e15:  # Their ratio must fit in fp32 too.
+        raise ValueError(f"{name} is {value!r}. Pass a size from 1e-15 to 1e15, or None.")
     return float(value)
 
 

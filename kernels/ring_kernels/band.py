@@ -108,10 +108,11 @@ def schedule(
     if not band.ranges.is_cpu:  # Such a band serves one launch, which sorting would not repay.
         return torch.arange(units * tiles, dtype=torch.int32, device=band.ranges.device)
     start, end = tile_spans(band.memo(side), tile).unbind(1)
-    savings = (start - end)[:, None].expand(batch, heads, tiles).flatten()
+    costs = (end - start)[:, None].expand(batch, heads, tiles).flatten()
     last = max(section, min(units, -(-2 * workers // tiles)))
     sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
-    return torch.argsort(savings + (sections << 32).repeat_interleave(tiles), stable=True)
+    by_section_then_cost = sections.repeat_interleave(tiles) * 2**32 - costs
+    return torch.argsort(by_section_then_cost, stable=True)
 
 
 def section_size(tiles: int, units: int, workers: int) -> int:

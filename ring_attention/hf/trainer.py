@@ -43,7 +43,8 @@ class RingTrainer(Trainer):
         self._check_options()
         self._rings = world // self.ring_size
         self._ring_index = self.args.process_index // self.ring_size
-        self._ring_group = self._data_group = None
+        self._ring_group: Any = None
+        self._data_group: Any = None
         if world > 1:
             ranks = torch.arange(world, device="cpu").view(self._rings, self.ring_size)
             self._ring_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())

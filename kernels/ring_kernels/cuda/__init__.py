@@ -62,7 +62,7 @@ class Backward:
         tilings = choose_tilings(self._features)
         self._padded_n = -(-n // tilings.backward.step) * tilings.backward.step
         self._shifts, self._deltas = saved.lse.new_empty((2, batch, heads, self._padded_n))
-        self._sums = saved.lse.new_empty((batch, heads, self._padded_n, tilings.padding.padded_d))
+        self._sums = saved.lse.new_empty((batch, heads, self._padded_n, -(-d // 8) * 8))
         self.delta = self._deltas[..., :n]
 
         out = aligned(saved.out)

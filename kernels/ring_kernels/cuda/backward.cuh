@@ -19,6 +19,8 @@ struct Arguments {
   Write write;
 };
 
+static_assert(sizeof(Arguments) == 704, "Keep `_BACKWARD` in `__init__.py` in step.");
+
 using KeyTile = Tile<ROWS, PADDED_D>;
 using ValueTile = Tile<ROWS, PADDED_DV>;
 using Scores = float[STEP / 2];
@@ -82,7 +84,8 @@ DEVICE Sweep take_sweep(const Arguments& args) {
   const int head = work.head * args.heads_per_work, kv_head = u32(head) / step.group;
   const int first = work.begin & -STEP, last = (work.end - 1) & -STEP;
   const int tiles = work.is_empty() ? 0 : u32(last - first) / STEP + 1;
-  const bool rises = index % args.period / gridDim.x % 2;
+  const int wave = index % args.period / gridDim.x;
+  const bool rises = wave % 2;
   return {work.batch, work.first, kv_head, head, rises ? first : last, rises ? STEP : -STEP, tiles};
 }
 
@@ -103,7 +106,7 @@ DEVICE void produce(const Arguments& args, Buffers& shared) {
       const i64 row = sweep.row(args, query, head);
       ptx::bulk_load(shared.statistics[use].shift, args.shifts + row, 4 * STEP, full);
       ptx::bulk_load(shared.statistics[use].delta, args.deltas + row, 4 * STEP, full);
-      if (PREFETCH) ptx::bulk_prefetch(args.dq + row * (PADDED_D / 4), 4 * STEP * PADDED_D);
+      if (PREFETCH) ptx::bulk_prefetch(args.dq + row * 2 * kDqRuns, 32 * STEP * kDqRuns);
       if (use++ != first_use) return;
 
       // The previous keys are in use until their last step ends, so the first queries went ahead.
@@ -177,9 +180,13 @@ DEVICE void start_dq(Piece& dq, Buffers& shared, u32 use, u32 piece) {
   start_at_b<ROWS>(dq, shared.ds[use].at(0, piece / kAcross), shared.k.at(0, piece % kAcross));
 }
 
-DEVICE void add_dq(const Piece& dq, const Arguments& args, i64 row, int piece) {
-  float4* sums = args.dq + row * (PADDED_D / 4) + piece * 8 * kWarpgroup + threadIdx.x % kWarpgroup;
-  UNROLL for (int i = 0; i < 8; ++i) ptx::add(sums + i * kWarpgroup, dq + 4 * i);
+DEVICE void add_dq(const Piece& dq, const Arguments& args, i64 row, u32 piece) {
+  const int down = piece / KeyTile::kPanels, first = piece % KeyTile::kPanels * 8;
+  float4* sums = args.dq + row * 2 * kDqRuns + (down * kDqRuns + first) * kWarpgroup +
+                 threadIdx.x % kWarpgroup;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    if (D == PADDED_D || first + i < kDqRuns) ptx::add(sums + i * kWarpgroup, dq + 4 * i);
+  }
 }
 
 // Writes `scale` times the gradients of the 64 keys from `row` of the tile.

@@ -28,7 +28,7 @@ struct Place {
     const u32 tiles = rows.padded_n / 64, index = blockIdx.x / rows.heads;
     batch = index / tiles, first = index % tiles * 64, head = blockIdx.x % rows.heads;
     unit = i64(batch) * rows.heads + head;
-    sums = rows.sums + (unit * rows.padded_n + first) * (PADDED_D / 4);
+    sums = rows.sums + (unit * rows.padded_n + first) * 2 * kDqRuns;
   }
 };
 
@@ -54,7 +54,9 @@ extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before ar
       delta += ptx::widen(((const u16*)&out)[i]) * ptx::widen(((const u16*)&dout)[i]);
     }
   }
-  UNROLL for (int i = 0; i < PADDED_D / 32; ++i) place.sums[512 * i + threadIdx.x] = {};
+  UNROLL for (int i = 0; i < kDqRuns * kWarpgroup; i += 512) {
+    if (i + threadIdx.x < kDqRuns * kWarpgroup) place.sums[i + threadIdx.x] = {};
+  }
   UNROLL for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
 
   if (lane() % 8) return;
@@ -73,8 +75,8 @@ struct After {
 // Scales and rounds dQ, and puts it in order.
 extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const After args) {
   const Place place(args.rows);
-  float dq[PADDED_D / 2];
-  UNROLL for (int i = 0; i < PADDED_D / 8; ++i) {
+  float dq[PADDED_D / 2] = {};
+  UNROLL for (int i = 0; i < kDqRuns; ++i) {
     unpack(dq + 4 * i, place.sums[i * kWarpgroup + threadIdx.x]);
   }
   UNROLL for (float& x : dq) x *= args.scale;

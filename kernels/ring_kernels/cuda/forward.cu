@@ -15,6 +15,8 @@ struct Arguments {
   Write write;
 };
 
+static_assert(sizeof(Arguments) == 576, "Keep `_FORWARD` in `__init__.py` in step.");
+
 using QueryTile = Tile<kRows, PADDED_D>;
 using KeyTile = Tile<STEP, PADDED_D>;
 using ValueTile = Tile<STEP, PADDED_DV>;
@@ -192,6 +194,7 @@ struct Consumer {
     if constexpr (HOLD_Q) {
       Held<PADDED_D> q;
       shared.q[q_use].fetch(64 * turns.me, q.pairs);
+      ptx::fence_async();  // Before TMA may overwrite what was just read.
       shared.q_pipe.mark_empty(q_use);
       return q;
     } else {
@@ -251,11 +254,11 @@ struct Consumer {
     ++use;
 
     // The band's right edge, its inside, then its left edge, in two copies of the loop.
-    const int inside = (work.end - work.inner_begin) / STEP;
-    int edge = min(ceil_div(work.end - work.inner_end, STEP), count);
-    NO_UNROLL for (int tile = 1; tile < count; edge = count) {
-      NO_UNROLL for (; tile < edge; ++tile) fold(tile, true);
-      NO_UNROLL for (; tile < inside; ++tile) fold(tile, false);
+    const int inner_begin = min(ceil_div(work.end - work.inner_end, STEP), count);
+    const int inner_end = (work.end - work.inner_begin) / STEP;
+    NO_UNROLL for (int tile = 1, edge_end = inner_begin; tile < count; edge_end = count) {
+      NO_UNROLL for (; tile < edge_end; ++tile) fold(tile, true);
+      NO_UNROLL for (; tile < inner_end; ++tile) fold(tile, false);
     }
     start_values(o, p);
     finish_values(o);

@@ -79,11 +79,13 @@ def _prepare(
     spare_sms: int,
     block: Block | None = None,
 ) -> Launch:
+    """All arguments but `block`, which only a launch that is not kept gets, are its signature."""
     (batch, n, heads, d), (_, m, kv_heads, dv) = q_shape, v_shape
     group, workers = heads // kv_heads, max(2, device.multiprocessors - spare_sms)
     masked = block is not None and block.key_mask is not None
     features = Features(dtype == torch.bfloat16, d, dv, settings.softcap is not None, masked)
     side: Callable[[Band], Tensor]
+    share: int  # The query heads of one work.
     if backward:
         program, side = backward_program(features), query_ranges
         share = band.memo(_heads_per_work, program.rows, batch * heads, group, workers)
@@ -124,6 +126,7 @@ def _heads_per_work(band: Band, rows: int, units: int, group: int, workers: int)
     ragged = ((costs > 0) & (end < end.amax(1, keepdim=True))).any()
     if ragged or (costs.shape[1] < 32 and costs.min() < costs.max()):
         return 1
+    # A little over half of a block's fair share, so that two waves of equal tiles stay whole.
     limit = 0.55 * float(costs.sum(1).mean()) * units / workers
     divisors = (size for size in range(group, 0, -1) if group % size == 0)
     return next((size for size in divisors if size * float(costs.max()) <= limit), 1)

@@ -153,7 +153,7 @@ DEVICE void tma_load_both(void* shared, const TensorMap& map, u64& barrier, int 
 
 // ---- Memory
 
-// Orders this thread's writes to shared memory before later reads by wgmma or TMA.
+// Orders this thread's accesses to shared memory before later ones by wgmma or TMA.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_load(void* shared, const TensorMap& map, u64& barrier, int x, int y, int z, int w) {

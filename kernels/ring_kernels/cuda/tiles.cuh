@@ -171,6 +171,9 @@ DEVICE void transpose_quad(u32 (&x)[4]) {
   }
 }
 
+// The fp32 sums of dQ: for 64 queries of a head, this many runs of one float4 from each thread.
+constexpr int kDqRuns = (D + 7) / 8;
+
 enum Write : int { kRounded, kFloat, kAddFloat };
 
 // Where a thread's two rows lie in a contiguous (batch, length, heads, kSize) tensor.
@@ -313,6 +316,8 @@ struct Step {
   float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
   float tanh_scale;
 };
+
+static_assert(sizeof(Step) == 512, "Keep `_STEP` in `launch.py` in step.");
 
 // One tile of a band's rows, and the columns that it touches.
 struct Work {
