@@ -172,14 +172,16 @@ def _whole_band(keys: int, tiling: Tiling) -> Band:
 
 def _split(ranges: Tensor, group: int, keys: int, tiling: Tiling) -> Band:
     """The band of all copies: each query's range, cut to the copy's chunk of the keys in sight."""
-    count = functools.partial(torch.arange, dtype=torch.int32, device=ranges.device)
-    first, last = ranges[:, :1, :1] // _TILE * _TILE, ranges[:, 1:, -1:]
-    chunk = (first - last) // (_TILE * tiling.splits) * -_TILE  # Rounded up to whole tiles.
-    edges = torch.addcmul(first, chunk, count(tiling.splits + 1))[..., None]
+    first, last = ranges[:, :1, :1] & -_TILE, ranges[:, 1:, -1:]
+    minus_tiles = (first - last) // (_TILE * tiling.splits)  # So that a chunk is rounded up.
+    copies = torch.arange(tiling.splits + 1, dtype=torch.int32, device=ranges.device)
+    edges = torch.addcmul(first, minus_tiles, copies, value=-_TILE).unsqueeze(3)
     # Padding rows see what the last query sees, so that tiles inside its range need no mask.
-    queries = (count(tiling.rows) // group).clamp_(max=ranges.shape[-1] - 1)
-    rows = ranges.index_select(-1, queries)[:, :, None]
-    cut = rows.clamp(edges[:, :, :-1], edges[:, :, 1:]).clamp_(max=keys)
+    rows = ranges[..., -1:].expand(-1, -1, tiling.rows)
+    if (earlier := ranges.shape[-1] - 1) > 0:
+        repeated = ranges[..., :-1].repeat_interleave(group, dim=2)
+        rows = torch.cat([repeated, rows[..., earlier * group :]], dim=2)
+    cut = rows.unsqueeze(2).clamp(edges[:, :, :-1], edges[:, :, 1:]).clamp_(max=keys)
     return Band(cut.flatten(2).contiguous(), keys)
 
 
@@ -197,11 +199,11 @@ def _key_ranges(
     offsets = _offsets((None, None) if window is None else validation.checked_window(window))
     keys = _checked_positions("key_positions", key_positions, k)
     queries = _checked_positions("query_positions", query_positions, q).to(keys.device)
-    bounds = torch.cat([queries + offset for offset in offsets], dim=1)
-    keys = keys[0] if len(keys) == 1 else keys
-    bounds = bounds if keys.dim() == 1 else bounds.expand(len(keys), -1)
+    bounds = torch.cat([queries + offset for offset in offsets], dim=-1)
+    if keys.dim() == 2:
+        bounds = bounds.expand(len(keys), -1)
     ranges = torch.searchsorted(keys.contiguous(), bounds.contiguous(), out_int32=True)
-    return ranges.unflatten(1, (2, q.shape[1]))
+    return ranges.view(len(ranges) if ranges.dim() == 2 else 1, 2, q.shape[1])
 
 
 @functools.lru_cache(maxsize=64)
@@ -212,7 +214,7 @@ def _offsets(window: tuple[int | None, int | None]) -> list[int]:
 
 
 def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
-    """The positions of `x`'s tokens as int64 `(batch or 1, tokens)`."""
+    """The positions of `x`'s tokens as int64 `(tokens,)` or `(batch, tokens)`."""
     batch, tokens = x.shape[:2]
     if not isinstance(positions, Tensor):
         raise TypeError(f"{name} is a {type(positions).__name__}. Pass a tensor of integers.")
@@ -222,9 +224,9 @@ def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
         raise ValueError(
             f"{name} has shape {tuple(positions.shape)}. Pass ({tokens},) or ({batch}, {tokens})."
         )
-    positions = torch.atleast_2d(positions).long()
+    positions = (positions[0] if positions.shape == (1, tokens) else positions).long()
     if tokens > 1:
-        ascending = (positions[:, 1:] >= positions[:, :-1]).all()
+        ascending = (positions[..., 1:] >= positions[..., :-1]).all()
         _require(ascending, f"{name} is not ascending. Sort the tokens by position.")
     return positions
 
