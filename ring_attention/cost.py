@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from ring_attention.demand import Demand
 from ring_attention.schedule import Schedule, make_schedule
 
@@ -36,31 +33,28 @@ def make_load(batch: int, heads: int, kv_heads: int, d: int, dv: int, itemsize: 
 
 def modelled_seconds(schedule: Schedule, load: Load, speeds: Speeds) -> float:
     """A forward and a backward pass, if a transfer starts once the slowest rank has posted it."""
-    compute = schedule.work.double() * (load.pair_flops / speeds.kernel)
-    launches = (schedule.work > 0).double() * _STEP_SECONDS
-    keys = torch.maximum(schedule.received, schedule.sent).double() / speeds.link
-    fetch, gradients = keys * load.key_bytes, keys * load.gradient_bytes
+    clocks, idle = [0.0] * len(schedule.work[0]), [0] * len(schedule.work[0])
+    moved = zip(schedule.received, schedule.sent, strict=True)
+    keys = [[a if a > b else b for a, b in zip(*step, strict=True)] for step in moved]
+    keys += [idle, idle]
+    pair = load.pair_flops / speeds.kernel
+    key, gradient = load.key_bytes / speeds.link, load.gradient_bytes / speeds.link
 
-    # Backward, own keys come last, and a step hides the next fetch and the previous gradients.
-    backward = (compute * BACKWARD_WORK + 2 * launches).roll(-1, 0)
-    backward_transfers = fetch.roll(-2, 0) + gradients
-    backward_transfers[-1] = gradients[-1]
-    first_fetch = fetch[1:2]
-    return _finish(
-        torch.cat([compute + launches, torch.zeros_like(first_fetch), backward]),
-        torch.cat([fetch.roll(-1, 0), first_fetch, backward_transfers]),
-    )
-
-
-def _finish(compute: Tensor, transfers: Tensor) -> float:
-    """When the last rank is done, given the seconds of each, `(steps, ranks)`."""
-    clocks = [0.0] * compute.shape[1]
-    for step in zip(compute.tolist(), transfers.tolist(), strict=True):
+    # Forward, a step hides the next fetch. Backward, the first fetch is bare, own keys come last,
+    # and a step hides the next fetch and the previous gradients.
+    forward, backward = (pair, _STEP_SECONDS), (pair * BACKWARD_WORK, 2 * _STEP_SECONDS)
+    backward_work = [*schedule.work[1:], schedule.work[0]]
+    steps = [(forward, work, keys[i + 1], idle) for i, work in enumerate(schedule.work)]
+    steps += [(backward, idle, keys[1], idle)]
+    steps += [(backward, work, keys[i + 2], keys[i]) for i, work in enumerate(backward_work)]
+    for (per_pair, launches), *figures in steps:
         posted = max(clocks)
-        clocks = [
-            max(clock + busy, transfer and posted + transfer)
-            for clock, busy, transfer in zip(clocks, *step, strict=True)
-        ]
+        for rank, (pairs, fetched, returned) in enumerate(zip(*figures, strict=True)):
+            if pairs:
+                clocks[rank] += pairs * per_pair + launches
+            done = posted + fetched * key + returned * gradient
+            if (fetched or returned) and done > clocks[rank]:
+                clocks[rank] = done
     return max(clocks)
 
 

@@ -63,7 +63,8 @@ def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
 
     for strategy in ("ring", "gather"):
         schedule = make_schedule(demand, strategy)
-        sent = 2 * schedule.sent * load.key_bytes + schedule.received * load.gradient_bytes
+        keys_in, keys_out = torch.tensor([schedule.received, schedule.sent], device="cpu")
+        sent = 2 * keys_out * load.key_bytes + keys_in * load.gradient_bytes
         seconds = modelled_seconds(schedule, load, setup.speeds) + traded / setup.speeds.link
         yield Forecast(
             layout,
@@ -80,9 +81,10 @@ def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
 
 def _buffers(schedule: Schedule, shard: int, key_bytes: int, gradient_bytes: int) -> int:
     """The most that a backward step holds: two blocks, and gradients made, leaving and arriving."""
-    held, coming = schedule.received, schedule.received.roll(-1, 0)
+    held, sent = torch.tensor([schedule.received, schedule.sent], device="cpu")
+    coming = held.roll(-1, 0)
     made = torch.cat([torch.full_like(held[:1], shard), held[1:]])
-    gradients = made + held.roll(1, 0) + schedule.sent.roll(1, 0)
+    gradients = made + held.roll(1, 0) + sent.roll(1, 0)
     if schedule.strategy == "gather":  # Own keys stay packed, and their gradients may come early.
         held, gradients = held + shard, gradients + shard * (len(held) > 2)
     return int(((held + coming) * key_bytes + gradients * gradient_bytes).max())

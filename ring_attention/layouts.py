@@ -1,15 +1,17 @@
 """Which rank holds which token."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import accumulate
+from operator import sub
 
 import torch
 from torch import Tensor
 
-from ring_attention.masks import Documents
+from ring_attention.masks import Documents, gaps
 
 LAYOUTS = ("auto", "contiguous", "striped", "zigzag", "balanced")
 _CHUNKS_A_RANK = 64  # The balanced layout's grain: a kernel's tile when a shard has 8,192 tokens.
+_SLIDES = 4  # The most places at which it looks for each rank's arc.
 
 
 def deal(
@@ -21,9 +23,11 @@ def deal(
         counts = torch.bincount(owners, minlength=size)
         return torch.argsort(owners, stable=True).split(counts.tolist())
 
-    tokens = torch.arange(length, device="cpu")
     if layout == "auto":
         layout = "zigzag" if documents is None or len(documents[0]) <= 2 else "balanced"
+    if layout == "balanced" and size > 1:
+        return _balanced(length, size, documents or ((0, length),))
+    tokens = torch.arange(length, device="cpu")
     if layout == "contiguous" or (size == 1 and layout in LAYOUTS):
         return tokens.tensor_split(size)
     if layout == "striped":
@@ -31,14 +35,12 @@ def deal(
     if layout == "zigzag":
         chunks = tokens.tensor_split(2 * size)
         return tuple(torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(size))
-    if layout == "balanced":
-        return _balanced(tokens, size, documents or ((0, length),))
     raise ValueError(
         f"layout={layout!r} is unknown. Use one of {LAYOUTS}, or a tensor of each token's rank."
     )
 
 
-def _balanced(tokens: Tensor, size: int, documents: Documents) -> tuple[Tensor, ...]:
+def _balanced(length: int, size: int, documents: Documents) -> tuple[Tensor, ...]:
     """Equal tokens and equal causal work, in about two runs a rank.
 
     Close the sequence into a circle. The arcs of one shard's length hold the mean work on average,
@@ -46,26 +48,42 @@ def _balanced(tokens: Tensor, size: int, documents: Documents) -> tuple[Tensor, 
     that arc, the circle closes over the gap, and the next rank does likewise.
     """
     width = _CHUNKS_A_RANK
-    edges = torch.arange(size * width + 1, device="cpu") * len(tokens) // (size * width)
+    edges = torch.arange(size * width + 1, device="cpu") * length // (size * width)
     rows = [_causal_work(edges, edges.new_tensor(row)) for row in documents]
-    work = torch.stack(rows).sum(0).diff()
-    circle, arcs = torch.arange(size * width, device="cpu"), []
-    for remaining in range(size, 0, -1):
-        total = work.take(torch.cat([circle, circle[:width]])).cumsum(0)
-        share = int(total[-width - 1]) // remaining
-        first = int((total[width:] - total[:-width]).sub_(share).abs_().argmin()) + 1
-        arc, circle = circle.roll(-first).tensor_split([width])
-        arcs.append(arc)
+    work = torch.stack(rows).sum(0).diff().tolist()
+    circle, arcs = list(range(size * width)), []
+    while circle:
+        first = _mean_arc(work, width)
+        circle, work = circle[first:] + circle[:first], work[first:] + work[:first]
+        arcs.append(sorted(circle[:width]))
+        del circle[:width], work[:width]
 
     # Ranks in the order of their tokens, so that neighbours tend to share documents.
-    chunks = torch.stack(arcs).sort().values
-    chunks = chunks[chunks[:, 0].argsort()]
-    jumps = chunks.diff() != 1
-    always = jumps.new_ones(size, 1)
-    opens, closes = torch.cat([always, jumps], 1), torch.cat([jumps, always], 1)
-    bounds = zip(edges[chunks[opens]].tolist(), edges[chunks[closes] + 1].tolist(), strict=True)
-    runs = (tokens[start:stop] for start, stop in bounds)
-    return tuple(torch.cat(list(islice(runs, count))) for count in opens.sum(1).tolist())
+    bounds = edges.tolist()
+    return tuple(_tokens(chunks, bounds) for chunks in sorted(arcs))
+
+
+def _mean_arc(work: list[int], width: int) -> int:
+    """Where an arc of `width` chunks begins that holds about the mean of the circle's `work`."""
+    arcs = [work[first : first + width] for first in range(0, len(work), width)]
+    sums = list(map(sum, arcs))
+    mean = sum(sums) // len(sums)
+    excess = [total - mean for total in sums]
+    # Slide an arc onto the next only where the mean lies between them.
+    crossings = [i for i in range(-1, len(arcs) - 1) if excess[i] * excess[i + 1] <= 0]
+    found = []
+    for i in crossings[:_SLIDES]:
+        errors = list(map(abs, accumulate(map(sub, arcs[i + 1], arcs[i]), initial=excess[i])))
+        least = min(errors)
+        found.append((least, i * width + errors.index(least)))
+    return min(found)[1]
+
+
+def _tokens(chunks: list[int], edges: list[int]) -> Tensor:
+    """The positions in ascending `chunks`."""
+    bounds = [edges[chunk] for chunk in (chunks[0], *gaps(chunks), chunks[-1] + 1)]
+    runs = zip(bounds[::2], bounds[1::2], strict=True)
+    return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in runs])
 
 
 def _causal_work(edges: Tensor, boundaries: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The one home of mask logic: from causal, window and documents to each query's run of keys."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ from ring_kernels.band import Band
 # What users pass as `cu_seqlens`, and its checked form: one tuple for all batch rows, or one each.
 Boundaries = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
 Documents = tuple[tuple[int, ...], ...]
+
+_FEW_RUNS = 6  # Up to so many runs of keys, a clamp for each is faster than one search.
+_STRIDE = 64  # Between the positions that are looked at first for a jump.
 
 
 class Mask(NamedTuple):
@@ -28,14 +31,15 @@ class Mask(NamedTuple):
         Both only grow with the position, which is what makes every mask a band.
         """
         rows = max(len(self.documents), len(self.kv_documents))
-        bounds = positions.new_tensor(self.documents).expand(rows, -1).contiguous()
-        kv_bounds = positions.new_tensor(self.kv_documents).expand(rows, -1)
+        bounds = kv_bounds = positions.new_tensor(self.documents * (rows // len(self.documents)))
+        if self.documents != self.kv_documents:
+            kv_bounds = positions.new_tensor(self.kv_documents).expand(rows, -1)
         positions = positions.expand(rows, -1).contiguous()
 
         following = torch.searchsorted(bounds, positions, right=True)
         first, stop = kv_bounds.gather(1, following - 1), kv_bounds.gather(1, following)
         diagonal = positions
-        if self.documents != self.kv_documents:  # They align at their ends.
+        if kv_bounds is not bounds:  # Documents align at their ends.
             diagonal = positions + stop - bounds.gather(1, following)
         start = first if self.left is None else (diagonal - self.left).clamp(first, stop)
         end = stop if self.right is None else (diagonal + (self.right + 1)).clamp(start, stop)
@@ -79,8 +83,33 @@ def make_mask(
 
 
 def band(intervals: Tensor, key_positions: Tensor) -> Band:
-    """Whole-sequence `intervals` as indices into the keys at ascending `key_positions`."""
-    return Band(torch.searchsorted(key_positions, intervals, out_int32=True), len(key_positions))
+    """Whole-sequence `intervals` as indices into the keys at rising `key_positions`."""
+    runs = consecutive_runs(key_positions, _FEW_RUNS)
+    if not runs:
+        ranges = torch.searchsorted(key_positions, intervals, out_int32=True)
+        return Band(ranges, len(key_positions))
+    ranges, *others = (intervals.clamp(run.start, run.stop) for run in runs)
+    for other in others:
+        ranges += other
+    return Band(ranges.sub_(sum(run.start for run in runs)).int(), len(key_positions))
+
+
+def consecutive_runs(positions: Tensor, most: int) -> list[range] | None:
+    """Rising `positions`, cut where they jump, or `None` if that makes over `most` runs."""
+    marks = positions[::_STRIDE].tolist()
+    bounds, near = marks[:1], []
+    for i, (mark, following) in enumerate(zip_longest(marks, marks[1:])):
+        if following != mark + _STRIDE:  # A jump, or the end.
+            near = positions[i * _STRIDE : (i + 1) * _STRIDE + 1].tolist()
+            bounds += gaps(near)
+            if len(bounds) > 2 * most:
+                return None
+    return list(map(range, bounds[::2], [*bounds[1::2], near[-1] + 1])) if near else []
+
+
+def gaps(numbers: list[int]) -> list[int]:
+    """The start and the stop of each gap in rising `numbers`, one after another."""
+    return [bound for a, b in pairwise(numbers) if a + 1 < b for bound in (a + 1, b)]
 
 
 def boundary_tensor(name: str, boundaries: Boundaries) -> Tensor:

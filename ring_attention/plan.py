@@ -74,8 +74,7 @@ def _ring_steps(
     peers: Sequence[int],
 ) -> Iterator[Step]:
     size = len(peers)
-    starts, stops = (bound.tolist() for bound in travelling_spans(demand))
-    reads = torch.stack(demand.spans(), dim=2)[rank].tolist()
+    starts, stops = travelling_spans(demand)
 
     def held(hop: int, owner: int) -> tuple[int, int]:
         return (starts[hop][owner], stops[hop][owner]) if hop < size else (0, 0)
@@ -93,7 +92,8 @@ def _ring_steps(
         owner = (rank - hop) % size
         start, stop = held(hop, owner)
         # The first rank to hold a block starts its gradients, so there the kernel covers all of it.
-        first, last = (start, stop) if hop == 1 else reads[owner]
+        read = demand.start[owner][rank], demand.stop[owner][rank]
+        first, last = (start, stop) if hop == 1 else read
         seen = band(intervals, kv_positions[owner][first:last]) if first < last else None
         yield Step(
             band=seen and _unless_empty(seen),
@@ -117,18 +117,16 @@ def _gather_steps(
     peers: Sequence[int],
 ) -> Iterator[Step]:
     size, runs = len(peers), demand.runs
-    spans = torch.stack([demand.start, demand.stop], dim=2)
-    by_position = runs.first.argsort()
-    wanted = list(
-        zip(runs.owner[by_position].tolist(), spans[rank, by_position].tolist(), strict=True)
-    )
-    served = spans[:, runs.owner == rank].tolist()
+    owners = runs.owner.tolist()
+    wanted = sorted(zip(runs.first.tolist(), owners, demand.spans[:, rank].tolist(), strict=True))
+    served = [demand.spans[run].tolist() for run, owner in enumerate(owners) if owner == rank]
 
     for step_hops in hops:
         readers = [(rank + hop) % size for hop in step_hops]
-        sends = [Piece(peers[r], a, b) for r in readers for a, b in served[r] if a < b]
+        pieces = (Piece(peers[r], *spans[r]) for r in readers for spans in served)
+        sends = [piece for piece in pieces if piece.start < piece.stop]
         receives, positions, keys = [], [], 0
-        for owner, (start, stop) in wanted:
+        for _, owner, (start, stop) in wanted:
             if start < stop and (rank - owner) % size in step_hops:
                 receives.append(Piece(peers[owner], keys, keys + stop - start))
                 positions.append(kv_positions[owner][start:stop])

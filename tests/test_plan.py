@@ -11,7 +11,7 @@ from oracle import visible
 from ring_attention.cost import choose_schedule, make_load
 from ring_attention.demand import find_demand
 from ring_attention.layouts import LAYOUTS, deal
-from ring_attention.masks import band, make_mask
+from ring_attention.masks import band, consecutive_runs, make_mask
 from ring_attention.plan import make_plan
 from ring_attention.schedule import GATHER_SHARDS, make_schedule
 from ring_attention.workloads import DOCUMENTS, draw_documents
@@ -85,6 +85,14 @@ def _deliver(plans, kv_positions):
     return blocks
 
 
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 200)), max_size=8), st.integers(0, 8))
+def test_runs_are_found_wherever_positions_jump(gaps_and_lengths, most):
+    bounds = list(itertools.accumulate(itertools.chain(*gaps_and_lengths)))
+    runs = list(map(range, bounds[::2], bounds[1::2]))
+    positions = torch.tensor(list(itertools.chain(*runs)), dtype=torch.int64)
+    assert consecutive_runs(positions, most) == (runs if len(runs) <= most else None)
+
+
 @given(problems())
 def test_a_band_is_the_dense_mask_between_two_shards(problem):
     mask, dense, positions, kv_positions = problem
@@ -107,8 +115,8 @@ def test_a_plan_covers_each_visible_pair_once(problem, strategy):
     for rank, steps in enumerate(plans):
         for index, step in enumerate(steps):
             assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
-            assert schedule.sent[index, rank] == sum(b - a for _, a, b in step.sends)
-            assert schedule.received[index, rank] == sum(b - a for _, a, b in step.receives)
+            assert schedule.sent[index][rank] == sum(b - a for _, a, b in step.sends)
+            assert schedule.received[index][rank] == sum(b - a for _, a, b in step.receives)
             if step.band is not None:
                 keys = blocks[index][rank][step.offset :][: step.band.keys]
                 pairs = _dense(step.band.ranges, len(keys))
@@ -143,7 +151,7 @@ def test_a_small_window_moves_only_the_window(strategy):
     positions = deal("contiguous", 8000, 8)
     mask = make_mask(8000, 8000, True, (300, None), None, None)
     schedule, _ = _plans(mask, positions, positions, strategy)
-    assert schedule.received.tolist() == [[0] * 8, [0] + [300] * 7]
+    assert schedule.received == [[0] * 8, [0] + [300] * 7]
 
 
 @given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(0, 2000), st.data())

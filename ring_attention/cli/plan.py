@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import click
+import torch
 
 from ring_attention.cost import Speeds
 from ring_attention.forecast import Forecast, Setup, forecast
@@ -120,7 +121,7 @@ def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
     figure = Figure(figsize=(11, 1.7 * len(forecasts)), layout="constrained")
     panels = figure.subplots(len(forecasts) // 2, 2, squeeze=False)
     for panel, row in zip(panels.flat, forecasts, strict=True):
-        work = row.schedule.work.T.double()
+        work = torch.tensor(row.schedule.work, dtype=torch.float64).T
         share = work / work.sum(1).mean().clamp(min=1)
         image = panel.imshow(share.tolist(), cmap="Blues", aspect="auto", vmin=0)
         figure.colorbar(image, label="work / a rank's mean total")
@@ -129,11 +130,10 @@ def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
         panel.locator_params(integer=True, min_n_ticks=1)
         if len(work) > _LABELLED_RANKS:
             continue
-        reads = row.demand.spans()[1] > 0
         for rank in range(len(work)):
             for step, hops in enumerate(row.schedule.hops):
                 owners = sorted((rank - hop) % len(work) for hop in hops)
-                label = " ".join(str(owner) for owner in owners if reads[rank, owner])
+                label = " ".join(str(owner) for owner in owners if row.demand.keys[owner][rank])
                 colour = "white" if share[rank, step] > share.max() / 2 else "black"
                 panel.text(step, rank, label, ha="center", va="center", color=colour, size=8)
     try:
