@@ -4,8 +4,7 @@
     python scripts/bench_ring.py --emulate 8             # one GPU plays each rank in turn
 
 Efficiency is (the one-device time for the whole sequence / ranks) / the ring's time, for a causal
-forward and backward pass. Where the host takes over half that time, an emulation is repeated with
-other work queued first, as a model's other layers would be.
+forward and backward pass.
 """
 
 import statistics
@@ -26,7 +25,6 @@ from ring_measures import Bench, Case
 PARTS = ("causal", "small", "long", "short", "window", "memory", "error", "planning")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COUNT = click.IntRange(min=1)
-Report = tuple[float, float, str, str]  # Seconds, the same with the host ahead, and two texts.
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -116,7 +114,7 @@ def _speed(
     title: str,
     cases: Sequence[Case],
     size: int,
-    report: Callable[[Bench, Case, int, str], Report],
+    report: Callable[[Bench, Case, int, str], tuple[float, str, str]],
 ) -> None:
     """Time what `"auto"` picks for each case, and for the first case the other strategy too."""
     world.say(title)
@@ -126,39 +124,30 @@ def _speed(
         picked = measure.planning(bench, case, 0, size)[1]
         other = "gather" if picked == "ring" else "ring"
         for strategy in ("auto", other) if case is cases[0] else ("auto",):
-            seconds, ahead, figures, detail = report(bench, case, size, strategy)
+            seconds, figures, detail = report(bench, case, size, strategy)
             label = f"{picked}*" if strategy == "auto" else strategy
             world.say(
                 f"  {label:<8} efficiency {ideal / seconds:.3f}  ideal {ideal * 1e3:.2f}  "
                 f"ring {seconds * 1e3:.2f}  {figures}{detail if case is cases[0] else ''}"
             )
             if strategy == "auto":
-                efficiencies.append((ideal / seconds, ideal / ahead))
-    plain, with_lead = (statistics.mean(column) for column in zip(*efficiencies, strict=True))
-    world.say(f"  => efficiency {plain:.3f}, and {with_lead:.3f} with the host ahead")
+                efficiencies.append(ideal / seconds)
+    world.say(f"  => efficiency {statistics.mean(efficiencies):.3f}")
 
 
-def _emulated(bench: Bench, case: Case, size: int, strategy: str) -> Report:
+def _emulated(bench: Bench, case: Case, size: int, strategy: str) -> tuple[float, str, str]:
     found = measure.emulate(bench, case, size, strategy)
     turns = " ".join("{:.2f}+{:.2f}|{:.2f}".format(*(s * 1e3 for s in t)) for t in found.slowest)
     figures = (
         f"= kernels {found.kernels * 1e3:.2f} + between {found.between * 1e3:.2f} + waiting "
         f"{(found.ring - found.kernels - found.between) * 1e3:.2f}  (host {found.host * 1e3:.2f})"
     )
-    ahead = found.ring
-    if strategy == "auto" and bench.device.type == "cuda" and found.host > 0.5 * found.ring:
-        ahead = measure.emulate(bench, case, size, strategy, lead=found.host).ring
-    return found.ring, ahead, figures, f"\n    busiest rank, between+kernel|copy: {turns}"
+    return found.ring, figures, f"\n    busiest rank, between+kernel|copy: {turns}"
 
 
-def _real(bench: Bench, case: Case, size: int, strategy: str) -> Report:
+def _real(bench: Bench, case: Case, size: int, strategy: str) -> tuple[float, str, str]:
     compute, transfer, ring = measure.real_seconds(bench, case, strategy)
-    return (
-        ring,
-        ring,
-        f"compute alone {compute * 1e3:.2f}  transfers alone {transfer * 1e3:.2f}",
-        "",
-    )
+    return ring, f"compute alone {compute * 1e3:.2f}  transfers alone {transfer * 1e3:.2f}", ""
 
 
 def _memory(bench: Bench, tokens: int) -> None:

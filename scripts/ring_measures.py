@@ -16,7 +16,6 @@ from ring_attention.transport import Distributed, Messages, Transport, Wait
 from stand_ins import Emulated, Exchange, Moment, run_threads
 
 Result = TypeVar("Result")
-_PRODUCT_SECONDS = 1.3e-3  # Less than an H100 takes to square an 8192 x 8192 matrix.
 
 
 class Bench(NamedTuple):
@@ -112,20 +111,13 @@ def one_device_seconds(bench: Bench, case: Case, size: int) -> float:
     return sustained(bench, lambda: len(bench.step(tensors, **options)))[0]
 
 
-def emulate(bench: Bench, case: Case, size: int, strategy: str, lead: float = 0) -> Emulation:
-    """Time each rank's steps in turn, and follow the dependencies between them.
-
-    `lead` seconds of matrix products, queued before each rank, let the host run ahead of the GPU.
-    """
-    products = math.ceil(lead / _PRODUCT_SECONDS)
-    square = torch.randn(8192 if products else 0, 8192, dtype=bench.dtype, device=bench.device)
+def emulate(bench: Bench, case: Case, size: int, strategy: str) -> Emulation:
+    """Time each rank's steps in turn, and follow the dependencies between them."""
     tensors, noise = bench.tensors(case.tokens), bench.noise(case.tokens)
     transports = [Emulated(rank, size, noise) for rank in range(size)]
     rings = [case.ring(transport, strategy) for transport in transports]
 
     def run(rank: int) -> tuple[list[Exchange], float]:
-        for _ in range(products):
-            square @ square
         start, host = Moment(bench.device), time.perf_counter()
         log = transports[rank].log = [Exchange(set(), set(), start, start, start)]
         bench.step(tensors, ring=rings[rank], window=case.window)

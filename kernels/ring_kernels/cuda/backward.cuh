@@ -106,7 +106,6 @@ DEVICE void produce(const Arguments& args, Buffers& shared) {
       const i64 row = sweep.row(args, query, head);
       ptx::bulk_load(shared.statistics[use].shift, args.shifts + row, 4 * STEP, full);
       ptx::bulk_load(shared.statistics[use].delta, args.deltas + row, 4 * STEP, full);
-      if (PREFETCH) ptx::bulk_prefetch(args.dq + row * 2 * kDqRuns, 32 * STEP * kDqRuns);
       if (use++ != first_use) return;
 
       // The previous keys are in use until their last step ends, so the first queries went ahead.

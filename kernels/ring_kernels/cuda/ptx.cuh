@@ -177,10 +177,6 @@ DEVICE void bulk_load(void* shared, const void* global, u32 bytes, u64& barrier)
       : "memory");
 }
 
-DEVICE void bulk_prefetch(const void* global, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
-
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 DEVICE void add(float* global, float x, float y) {

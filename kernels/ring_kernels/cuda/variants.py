@@ -29,7 +29,6 @@ class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     step: int  # The queries that stream past them at a time.
     stages: int  # Buffers for Q and dO.
-    prefetch: int = 0
 
 
 class Tilings(NamedTuple):

@@ -125,7 +125,7 @@ def tanh(x: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
         # The exponential form cancels near zero, where a large softcap puts every score.
         y = x * x
         series = x * (1 + y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835)))))
-        decay = tl.exp2(-2 * LOG2_E * tl.abs(x))
+        decay = tl.exp2(tl.abs(x) * LOG2_E * -2)
         size = (1 - decay) / (1 + decay)
         return tl.where(y < 1 / 16, series, tl.where(x < 0, -size, size))
 
