@@ -1,4 +1,4 @@
-"""The Python examples of the README and the docs run.
+"""The Python examples of the README and the docs run, and their links lead somewhere.
 
 Each example runs on two CPU ranks, by itself. Names that it takes for granted come from `GIVEN`.
 One that cannot run has `<!-- not run: the reason -->` on the line above it.
@@ -7,6 +7,7 @@ One that cannot run has `<!-- not run: the reason -->` on the line above it.
 import re
 from itertools import pairwise
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
@@ -165,3 +166,28 @@ def test_example_runs(ranks, tmp_path, page, section, code):
         ranks.run(RANKS, as_under_torchrun, _run, page, code, given, tmp_path)
     else:
         ranks.run(RANKS, _run, page, code, GIVEN.get(section, dict), tmp_path)
+
+
+def _links(page):
+    for token in _parse(page):
+        for child in token.children or ():
+            if child.type in ("link_open", "image"):
+                yield child.attrs.get("href") or child.attrs["src"]
+        if token.type in ("html_block", "inline"):
+            yield from re.findall(r'<\w[^>]* (?:href|src)="([^"]*)"', token.content)
+
+
+def _leads_somewhere(page, link):
+    url = urlsplit(link)
+    target = page.parent / unquote(url.path) if url.path else page
+    if url.scheme:
+        return True
+    if not (url.fragment and target.suffix == ".md" and target.exists()):
+        return target.exists()
+    pairs = pairwise(_parse(target))
+    return url.fragment in {_anchor(b.content) for a, b in pairs if a.type == "heading_open"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    assert [link for link in _links(page) if not _leads_somewhere(page, link)] == []
