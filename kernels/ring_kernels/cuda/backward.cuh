@@ -4,7 +4,7 @@
 // memory, for dQ, which is added to fp32 sums in global memory.
 #pragma once
 
-#include "tiles.cuh"
+#include "work.cuh"
 
 struct Arguments {
   Step step;

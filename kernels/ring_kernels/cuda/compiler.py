@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 SOURCES = Path(__file__).parent
-HEADERS = ("ptx.cuh", "tiles.cuh", "backward.cuh")
+HEADERS = ("ptx.cuh", "tiles.cuh", "work.cuh", "backward.cuh")
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "-default-device", "--ptxas-options=-v")
 DIGEST_SIZE = hashlib.sha256().digest_size
 

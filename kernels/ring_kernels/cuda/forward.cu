@@ -2,7 +2,7 @@
 // of WARPGROUPS consumers holds 64 queries, and the keys stream past STEP at a time, last to first.
 // With CLUSTER = 2, a pair of blocks takes the same tile of two heads, and shares its loads of K
 // and V.
-#include "tiles.cuh"
+#include "work.cuh"
 
 constexpr int kRows = 64 * WARPGROUPS;
 

@@ -1,0 +1,150 @@
+// What a main kernel is to do: its arguments, the queue of tiles, and the columns that rows see.
+#pragma once
+
+#include "tiles.cuh"
+
+// ---- Work
+
+// The arguments of both main kernels. `launch.py` packs them in this order.
+struct Step {
+  TensorMap q, k, v;
+  const u8* key_mask;
+  const int* ranges;    // The band, by query in forward and by key in backward.
+  const int* schedule;  // See `band.schedule`.
+  u32* counter;         // The next index into `schedule`. Zero before and after each launch.
+  i64 band_stride;
+  int works, n, m, heads, group;
+  float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
+  float tanh_scale;
+};
+
+static_assert(sizeof(Step) == 512, "Keep `_STEP` in `launch.py` in step.");
+
+// One tile of a band's rows, and the columns that it touches.
+struct Work {
+  int batch;  // Negative when no work is left.
+  int head, first;
+  int begin, end;
+  int inner_begin, inner_end;  // Every row sees these columns.
+
+  DEVICE bool exists() const { return batch >= 0; }
+  DEVICE bool is_empty() const { return begin >= end; }
+};
+
+// For one thread: the next index into the schedule that no block has drawn.
+DEVICE u32 draw(const Step& step) {
+  // Every cluster draws one index too many, and the last of those wraps the counter to zero.
+  return atomicInc(step.counter, step.works + gridDim.x / CLUSTER - 1);
+}
+
+// Lets the first block of a pair draw for both.
+struct Mailbox {
+  Pipe<1> pipe;
+  u32 index;
+
+  DEVICE u32 draw_shared(const Step& step, u32 use) {
+    if (CLUSTER == 1) return draw(step);
+    if (ptx::cluster_rank() == 0) {
+      const u32 drawn = draw(step);
+      ptx::send(1, index, drawn, pipe.full[0]);
+      pipe.wait_empty(use + 1);
+      return drawn;
+    }
+    ptx::mbarrier_expect(pipe.full[0], sizeof(index));
+    pipe.wait_full(use);
+    const u32 drawn = index;
+    ptx::mbarrier_arrive_in(0, pipe.empty[0]);
+    return drawn;
+  }
+};
+
+// The tile of `kRows` rows at `index` in the schedule.
+template <int kRows>
+DEVICE Work find_work(const Step& step, u32 index, int length, int heads) {
+  if (index >= step.works) return {-1};
+  const u32 id = step.schedule[index], tiles = ceil_div(length, kRows);
+  const int batch = id / tiles / heads, first = id % tiles * kRows;
+  const int last = min(first + kRows, length) - 1;
+  const int *starts = step.ranges + batch * step.band_stride, *ends = starts + length;
+  return {batch,      int(id / tiles % heads), first, starts[first], ends[last], starts[last],
+          ends[first]};
+}
+
+// Hands work from the thread that takes it to the warps that do it. `Item` is a struct of ints.
+template <class Item>
+struct Queue {
+  Pipe<2> pipe;
+  Stages<Item, 2> slots;
+
+  DEVICE void init(int warps) { pipe.init(1, warps); }
+
+  DEVICE const Item& push(u32 use, const Item& item) {
+    pipe.wait_empty(use);
+    slots[use] = item;
+    ptx::mbarrier_arrive(pipe.full[use % 2]);
+    return slots[use];
+  }
+
+  // Reading an item again after a main loop spares the registers that would hold it meanwhile.
+  DEVICE Item front(u32 use) {
+    pipe.wait_full(use);
+    Item item = slots[use];
+    UNROLL for (int& field : (int (&)[sizeof(Item) / 4]) item) field = uniform(field);
+    return item;
+  }
+
+  DEVICE Item pop(u32 use) {
+    const Item item = front(use);
+    pipe.mark_empty(use);
+    return item;
+  }
+};
+
+// ---- Scores
+
+// The columns that a thread's two rows see.
+struct alignas(16) Visible {
+  int start[2], end[2];
+
+  Visible() = default;
+  DEVICE Visible(const Step& step, int batch, int first, int length) {
+    const int* starts = step.ranges + batch * step.band_stride;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = first + fragment_row() + 8 * r;
+      start[r] = row < length ? starts[row] : 0;
+      end[r] = row < length ? (starts + length)[row] : 0;
+    }
+  }
+
+  // For scores whose columns count from `first`.
+  template <int kCount>
+  DEVICE void hide_outside(float (&s)[kCount], int first) const {
+    first += fragment_column();
+    const int low[2] = {start[0] - first, start[1] - first};
+    const int high[2] = {end[0] - first, end[1] - first};
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (column(i) < low[half(i)] || column(i) >= high[half(i)]) s[i] = -INFINITY;
+    }
+  }
+};
+
+// Few steps need a mask, so between them `Visible` waits in shared memory and not in registers.
+template <int kRows>
+class VisibleRows {
+ public:
+  // For the warpgroup whose rows start at `row` of the tile.
+  DEVICE Visible of(int row) const { return pairs[index(row)]; }
+  DEVICE void keep(int row, const Visible& visible) {
+    if (lane() % 4 == 0) pairs[index(row)] = visible;
+    __syncwarp();
+  }
+
+ private:
+  static DEVICE int index(int row) { return row / 2 + threadIdx.x % kWarpgroup / 4; }
+  Visible pairs[kRows / 2];
+};
+
+template <int kCount>
+DEVICE void apply_softcap(float (&s)[kCount], const Step& step) {
+  if (SOFTCAP) UNROLL for (float& x : s) x = ptx::tanh(x * step.tanh_scale);
+}
