@@ -137,13 +137,13 @@ GIVEN = {
     "interfaces.md#flashattention": _heads_first,
     "interfaces.md#scaled_dot_product_attention": _heads_first,
     "interfaces.md#decoding": _cache,
-    "fine-tuning.md#your-own-model": _own_model,
+    "training.md#your-own-model": _own_model,
 }
 GIVEN_WITH_TRANSFORMERS = {
-    "fine-tuning.md#hugging-face-models": _hugging_face,
-    "fine-tuning.md#the-loss": _accumulation,
-    "fine-tuning.md#ringtrainer": _trainer,
-    "fine-tuning.md#activation-checkpointing": _checkpointing,
+    "training.md#hugging-face-models": _hugging_face,
+    "training.md#the-loss": _accumulation,
+    "training.md#ringtrainer": _trainer,
+    "training.md#activation-checkpointing": _checkpointing,
 }
 EXAMPLES = [example for page in PAGES for example in _examples(page)]
 

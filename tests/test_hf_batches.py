@@ -1,5 +1,8 @@
 """`hf.shard_batch`: labels, positions, documents, and ranks that disagree."""
 
+import warnings
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +14,7 @@ import transformers
 
 from ring_attention import hf
 from ring_attention.hf.tokens import read_batch
-from tiny_models import plain
+from tiny_models import make_model, plain
 
 X = -100
 
@@ -49,6 +52,20 @@ def test_labels_are_shifted_before_sharding(ranks, size):
 
 def test_every_rank_raises_when_batches_differ(ranks):
     ranks.run(4, _disagreements)
+
+
+def _forget_to_enable():
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, clear=True):
+        with pytest.warns(UserWarning, match="Call hf.enable"):
+            hf.shard_batch(plain())
+        hf.enable(make_model())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*hf.enable")
+            hf.shard_batch(plain())
+
+
+def test_a_forgotten_enable_is_warned_of(ranks):
+    ranks.run(2, _forget_to_enable)
 
 
 @pytest.mark.parametrize("marker", ["position_ids", "cu_seq_lens_q", "seq_idx"])

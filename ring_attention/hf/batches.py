@@ -1,5 +1,6 @@
 """`shard_batch()`: from a whole batch to this rank's keywords for the model."""
 
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention.hf.models import any_enabled
 from ring_attention.hf.tokens import IGNORE, LABELS, Sequences, read_batch
 from ring_attention.ring import Ring
 from ring_attention.transport import Group
@@ -64,9 +66,16 @@ def shard_batches(
         if problem is not None:
             raise problem
 
+    size = len(summaries)
+    if size > 1 and not any_enabled():
+        warnings.warn(
+            "No model has gone through hf.enable(), and one with its stock attention would attend "
+            "within each shard alone, giving a wrong loss. Call hf.enable(model) first.",
+            stacklevel=2,
+        )
+
     # Each rank counted its whole ring's labels. The divisor is no tensor, because FSDP2 would
     # round that to the weights' dtype.
-    size = len(summaries)
     divisor = max(sum(counts) / size, 1) / len(counts)
     return [
         {**_shard(whole, group, size, ring_options), "num_items_in_batch": divisor}

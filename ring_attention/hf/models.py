@@ -47,6 +47,11 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
         )
 
 
+def any_enabled() -> bool:
+    """Whether `enable` has been called in this process."""
+    return any(name in AttentionInterface() for name in IMPLEMENTATIONS)
+
+
 def _refusal(model: PreTrainedModel) -> str | None:
     config = model.config
     if config.is_encoder_decoder or config.get_text_config() is not config:
