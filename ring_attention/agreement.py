@@ -6,7 +6,8 @@ over the host, so a GPU keeps working through its queue meanwhile.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 
 from ring_attention.transport import LostPeerError, Transport, name_ranks
@@ -15,20 +16,20 @@ _REFUSED = b"refused: "
 _SHOWN = 80  # Characters of a value.
 
 
-def agree(transport: Transport, direction: str, fields: Mapping[str, object]) -> None:
+def agree(transport: Transport, operation: str, fields: Mapping[str, object]) -> None:
     """Raise on every rank unless all give the same arguments, and none calls `refuse` instead."""
-    fields = {"the pass": direction, **fields}
+    fields = {"what to run": operation, **fields}
     digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:32].encode()
     try:
         answers = transport.announce(digest)()
     except LostPeerError as error:
-        raise LostPeerError(f"Before the {direction} pass: {error}") from error.__cause__
+        raise LostPeerError(f"Before {operation}: {error}") from error.__cause__
     if answers.count(digest) == len(answers):
         return
     for rank, answer in enumerate(answers):
         if answer.startswith(_REFUSED):
             reason = answer.removeprefix(_REFUSED).decode()
-            raise ValueError(f"attention() refused the input of rank {rank}: {reason}")
+            raise ValueError(f"The input of rank {rank} was refused: {reason}")
     own = json.dumps({name: str(value) for name, value in fields.items()}).encode()
     raise ValueError(_differences([json.loads(x) for x in transport.announce(own)()]))
 
@@ -38,12 +39,24 @@ def refuse(transport: Transport, error: Exception) -> None:
     transport.announce(_REFUSED + str(error).encode())
 
 
+@contextmanager
+def refusing(transport: Transport) -> Iterator[None]:
+    """`refuse` any error that is raised inside."""
+    try:
+        yield
+    except Exception as error:
+        refuse(transport, error)
+        raise
+
+
 def _differences(held: Sequence[Mapping[str, str]]) -> str:
     found = []
     for name in held[0]:
+        if not all(name in fields for fields in held):  # Some rank runs something else.
+            continue
         holders: dict[str, list[int]] = {}
         for rank, fields in enumerate(held):
-            holders.setdefault(str(fields.get(name)), []).append(rank)
+            holders.setdefault(fields[name], []).append(rank)
         if len(holders) > 1:
             columns = enumerate(zip_longest(*holders))
             same = next(index for index, letters in columns if len(set(letters)) > 1)

@@ -14,8 +14,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_attention import validation
+from ring_attention.agreement import agree, refusing
 from ring_attention.masks import make_mask
-from ring_attention.transport import Group, Transport, all_to_all, connect
+from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
 from ring_kernels.band import Band
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Block, Carry, Partial, Settings, accumulator_dtype
@@ -24,7 +25,6 @@ _TILE = 128  # Of queries and of keys, in the GPU backends.
 _START_COST = 8  # Of one more wave of programs, in tiles of keys.
 _BUCKET_SIZE = 1024
 _FAR = 2**40  # Past any position.
-_FAILED = math.inf  # As a log-sum-exp, it tells the other ranks that this one has raised.
 
 
 class Tiling(NamedTuple):
@@ -48,6 +48,7 @@ def decode(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     backend: str = "auto",
+    check: bool = True,
 ) -> Tensor:
     """Attention of a few queries over the keys of all ranks, merged in one collective.
 
@@ -64,28 +65,40 @@ def decode(
         key_positions: `(m,)` or `(batch, m)`, ascending.
         window: `(left, right)` as in `attention()`, counted in positions.
         scale, softcap, sinks, backend: As in `attention()`.
+        check: As for `Ring`: first make sure over the host that all ranks make the same call.
 
     Returns:
         `(batch, n, heads, dv)`, the same on every rank.
     """
-    validation.check_tensors(q, k, v)
-    q, k, v = validation.autocast_inputs(q, k, v)
-    validation.check_dtypes(q, k, v)
-    if sinks is not None:
-        validation.check_sinks(sinks, q)
-    if softcap is not None:
-        softcap = validation.checked_number("softcap", softcap, positive=True)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scale = validation.checked_number("scale", scale, positive=False)
-    kernels = choose(backend, q.device, q.dtype, max(q.shape[-1], v.shape[-1]), False)
     transport = connect(group)
-    try:
+    with refusing(transport if check else Alone()):
+        validation.check_tensors(q, k, v)
+        q, k, v = validation.autocast_inputs(q, k, v)
+        validation.check_dtypes(q, k, v)
+        if sinks is not None:
+            validation.check_sinks(sinks, q)
+        if softcap is not None:
+            softcap = validation.checked_number("softcap", softcap, positive=True)
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        scale = validation.checked_number("scale", scale, positive=False)
+        kernels = choose(backend, q.device, q.dtype, max(q.shape[-1], v.shape[-1]), False)
         key_mask = None if key_mask is None else validation.checked_key_mask(key_mask, k)
+        window = None if window is None else validation.checked_window(window)
         ranges = _key_ranges(q, k, query_positions, key_positions, window)
-    except (TypeError, ValueError):  # These differ by rank, so the others must not be left waiting.
-        wide = accumulator_dtype(q.dtype)
-        _gather(transport, q.new_full((*q.shape[:3], v.shape[-1] + 1), _FAILED, dtype=wide))
-        raise
+    if check and transport.size > 1:
+        fields = {
+            "q's shape": tuple(q.shape),
+            "kv_heads": v.shape[2],
+            "value head size": v.shape[3],
+            "dtype": q.dtype,
+            "device": q.device.type,
+            "whether there are positions": ranges is not None,
+            "window": window,
+            "whether there are sinks": sinks is not None,
+            "scale": scale,
+            "softcap": softcap,
+        }
+        agree(transport, "decode()", fields)
 
     with torch.no_grad():
         signed = q if scale > 0 else q * (-1 if scale else 0)  # Kernels take a positive scale.
@@ -94,7 +107,6 @@ def decode(
         if transport.size > 1:
             own = torch.cat([_merge(outs, lses), lses.logsumexp(0)], dim=-1)
             outs, lses = _gather(transport, own).split([v.shape[-1], 1], dim=-1)
-            _require((lses != _FAILED).all(), "Another rank's input was refused. See its error.")
         out = _merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)
 
     trained = [x for x in (q, k, v, sinks) if x is not None and x.requires_grad]
@@ -196,7 +208,7 @@ def _key_ranges(
             "decode() masks by position, so query_positions, key_positions and window each need "
             "both query_positions and key_positions. Pass both, on ranks with no keys too."
         )
-    offsets = _offsets((None, None) if window is None else validation.checked_window(window))
+    offsets = _offsets(window or (None, None))
     keys = _checked_positions("key_positions", key_positions, k)
     queries = _checked_positions("query_positions", query_positions, q).to(keys.device)
     bounds = torch.cat([queries + offset for offset in offsets], dim=-1)
@@ -227,15 +239,12 @@ def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
     positions = (positions[0] if positions.shape == (1, tokens) else positions).long()
     if tokens > 1:
         ascending = (positions[..., 1:] >= positions[..., :-1]).all()
-        _require(ascending, f"{name} is not ascending. Sort the tokens by position.")
+        message = f"{name} is not ascending. Sort the tokens by position."
+        if ascending.is_cuda:
+            torch._assert_async(ascending, message)  # The only way not to wait for the GPU.
+        elif not ascending:
+            raise ValueError(message)
     return positions
-
-
-def _require(condition: Tensor, message: str) -> None:
-    if condition.is_cuda:
-        torch._assert_async(condition, message)  # The only way not to wait for the GPU.
-    elif not condition:
-        raise ValueError(message)
 
 
 class _NoGradient(torch.autograd.Function):

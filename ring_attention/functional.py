@@ -113,8 +113,8 @@ def attention(  # type: ignore[misc]
         )
     except (TypeError, ValueError) as error:
         # A compiler that meets an error runs the call again eagerly.
-        if not torch.compiler.is_compiling() and isinstance(ring, Ring) and ring._sharding.check:
-            agreement.refuse(ring._sharding.transport, error)
+        if not torch.compiler.is_compiling() and isinstance(ring, Ring):
+            agreement.refuse(ring._told, error)
         raise
 
     out, lse = operators.run(*call)

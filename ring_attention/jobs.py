@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ring_attention.agreement import agree, refuse
+from ring_attention.agreement import agree, refusing
 from ring_attention.cost import Load, choose_schedule, make_load
 from ring_attention.demand import find_demand
 from ring_attention.handles import resolve
@@ -95,21 +95,16 @@ def _agreed_documents(
     call: Call, ring: Sharding, direction: str
 ) -> tuple[Documents | None, Documents | None]:
     """`_documents`, once every rank has found its call valid, and the same as the others'."""
-    try:
+    with refusing(ring.transport):
         documents, kv_documents = _documents(call)
         _, kv_ring, _ = _ring_setting(call, documents, kv_documents)
         backend = backend_for(call)
-    except Exception as error:
-        refuse(ring.transport, error)
-        raise
     (batch, _, heads, d), (_, _, kv_heads, dv) = call.q.shape, call.v.shape
     fields = {
-        "seq_len": ring.length,
-        "layout": ring.layout,
-        "the ring's cu_seqlens": ring.documents,
+        **ring.placement(),
         "strategy": ring.strategy,
         "head_split": ring.head_split,
-        "kv_ring": None if kv_ring is ring else (kv_ring.length, kv_ring.layout, kv_ring.documents),
+        "kv_ring": None if kv_ring is ring else kv_ring.placement(),
         "batch": batch,
         "heads": heads,
         "kv_heads": kv_heads,
@@ -129,7 +124,7 @@ def _agreed_documents(
     }
     if ring.head_split > 1:  # Only then do outputs travel. Otherwise backends may differ.
         fields["the backend's output dtype"] = backend.output_dtype(call.q.dtype)
-    agree(ring.transport, direction, fields)
+    agree(ring.transport, f"the {direction} pass", fields)
     return documents, kv_documents
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ring_attention.agreement import agree, refusing
 from ring_attention.handles import make_handle
 from ring_attention.layouts import deal
 from ring_attention.masks import Boundaries, Documents, boundary_tensor, check_end, read_documents
 from ring_attention.schedule import STRATEGIES
-from ring_attention.transport import Group, Transport, all_to_all, connect
+from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
 
 MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
 
@@ -31,6 +32,14 @@ class Sharding:
     layout: str  # Its name, or a tensor's checksum.
     check: bool
     cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
+
+    def placement(self) -> dict[str, object]:
+        """What decides the positions, in the words of an error about ranks that disagree."""
+        return {
+            "seq_len": self.length,
+            "layout": self.layout,
+            "the ring's cu_seqlens": self.documents,
+        }
 
 
 class Ring:
@@ -55,8 +64,8 @@ class Ring:
             for each mask and shape from the bytes and the work of both.
         head_split: Groups of this many neighbouring ranks trade tokens for heads, and the ring runs
             across the groups. It must divide the number of ranks and of K/V heads.
-        check: Before each pass, make sure over the host that all ranks make the same call, and
-            raise on all of them if they do not.
+        check: Before each pass and each `unshard`, make sure over the host that all ranks make the
+            same call, and raise on all of them if they do not.
     """
 
     def __init__(
@@ -70,19 +79,21 @@ class Ring:
         head_split: int = 1,
         check: bool = True,
     ) -> None:
-        length = _checked_length(seq_len)
-        if strategy not in STRATEGIES:
-            raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
-        documents = None
-        if cu_seqlens is not None:
-            documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
-            check_end("cu_seqlens", documents, length)
         transport = connect(group)
-        head_split = _checked_head_split(head_split, transport.size)
-        positions = deal(layout, length, transport.size, documents)
-        name, check = _layout_name(layout), bool(check) and transport.size > 1
+        check = bool(check) and transport.size > 1
+        self._told = transport if check else Alone()  # Who hears of this rank's errors.
+        with refusing(self._told):
+            length = _checked_length(seq_len)
+            if strategy not in STRATEGIES:
+                raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
+            documents = None
+            if cu_seqlens is not None:
+                documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
+                check_end("cu_seqlens", documents, length)
+            head_split = _checked_head_split(head_split, transport.size)
+            positions = deal(layout, length, transport.size, documents)
         self._sharding = Sharding(
-            transport, length, positions, documents, strategy, head_split, name, check
+            transport, length, positions, documents, strategy, head_split, _name(layout), check
         )
         self._handle = make_handle(self._sharding)
         self._positions = positions[transport.rank].clone()
@@ -109,11 +120,12 @@ class Ring:
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable."""
-        if x.shape[dim] != self.seq_len:
-            raise ValueError(
-                f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
-                f"{self.seq_len}. Pass the whole sequence, or another dim."
-            )
+        with refusing(self._told):
+            if x.shape[dim] != self.seq_len:
+                raise ValueError(
+                    f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
+                    f"{self.seq_len}. Pass the whole sequence, or another dim."
+                )
         return x.index_select(dim, _upload(self._positions, x.device))
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
@@ -121,11 +133,12 @@ class Ring:
 
         Its backward sums over ranks, as that of a differentiable all-gather does.
         """
-        if x.shape[dim] != len(self._positions):
-            raise ValueError(
-                f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
-                f"{len(self._positions)}. Pass this rank's shard, or another dim."
-            )
+        with refusing(self._told):
+            if x.shape[dim] != len(self._positions):
+                raise ValueError(
+                    f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
+                    f"{len(self._positions)}. Pass this rank's shard, or another dim."
+                )
         return _Unshard.apply(x.movedim(dim, 0), self._sharding).movedim(0, dim)
 
     def __repr__(self) -> str:
@@ -137,6 +150,7 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sharding: Sharding) -> Tensor:
+        _agree_to_unshard("unshard()", x, sharding)
         ctx.sharding, ctx.shape = sharding, x.shape
         ctx.order = _upload(torch.cat(sharding.positions), x.device)
         shapes = [(len(held), *x.shape[1:]) for held in sharding.positions]
@@ -146,9 +160,16 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        _agree_to_unshard("the backward pass of unshard()", grad, ctx.sharding)
         pieces = grad[ctx.order].split([len(held) for held in ctx.sharding.positions])
         arrived = all_to_all(ctx.sharding.transport, pieces, [ctx.shape] * len(pieces))
         return torch.stack(arrived).sum(0), None
+
+
+def _agree_to_unshard(operation: str, x: Tensor, sharding: Sharding) -> None:
+    if sharding.check:
+        tensor = {"the other sizes": tuple(x.shape[1:]), "dtype": x.dtype, "device": x.device.type}
+        agree(sharding.transport, operation, sharding.placement() | tensor)
 
 
 def _upload(index: Tensor, device: torch.device) -> Tensor:
@@ -157,7 +178,7 @@ def _upload(index: Tensor, device: torch.device) -> Tensor:
     return index.pin_memory().to(device, non_blocking=True)
 
 
-def _layout_name(layout: str | Tensor) -> str:
+def _name(layout: str | Tensor) -> str:
     if not isinstance(layout, Tensor):
         return layout
     data = bytearray(4 * len(layout))  # PyTorch gives a tensor's bytes only through NumPy.

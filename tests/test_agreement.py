@@ -46,6 +46,9 @@ DISAGREEMENTS = [
     ({"backend": "other"}, "backend='other' is unknown"),
     ({"softcap": -1}, "softcap is -1"),
     ({"shapes": {"kv_heads": 3}}, "q has 4 heads and k has 3"),
+    ({"spread": {"cu_seqlens": [0, 5]}}, "cu_seqlens ends at 5"),
+    ({"spread": {"layout": "other"}}, "layout='other'"),
+    ({"shapes": {"m": 7}}, "x has 7 tokens along dim 1"),
 ]
 
 
@@ -95,12 +98,34 @@ def _subtle_disagreements():
         _call(kv_ring=Ring(N, **_only(0, {"layout": "striped"})))
 
     out = _call(grad=True)
-    with pytest.raises(ValueError, match=r"the pass \(backward on ranks 0, 1; forward on rank 2"):
+    with pytest.raises(ValueError, match="backward pass on ranks 0, 1; the forward pass on rank 2"):
         _call(grad=True) if dist.get_rank() == 2 else out.sum().backward()
 
 
 def test_layouts_long_boundaries_and_a_skipped_backward(ranks):
     ranks.run(3, _subtle_disagreements)
+
+
+def _unshard_differently():
+    ring, x = Ring(N), torch.zeros(2, N // 3, 4, requires_grad=True)
+    striped = Ring(N, layout="striped")
+    for wrong, words in [
+        (lambda: striped.unshard(x), "layout (auto on ranks 0, 2; striped on rank 1)"),
+        (lambda: ring.unshard(x[:1]), "sizes ((2, 4) on ranks 0, 2; (1, 4) on rank 1)"),
+        (lambda: ring.unshard(x.half()), "dtype"),
+        (lambda: ring.unshard(x[:, 1:]), "x has 7 tokens along dim 1, but rank 1 holds 8"),
+        (_call, "what to run (unshard() on ranks 0, 2; the forward pass on rank 1)"),
+    ]:
+        with pytest.raises(ValueError, match=re.escape(words)):
+            wrong() if ring.rank == 1 else ring.unshard(x)
+    whole = ring.unshard(x)
+    with pytest.raises(ValueError, match=r"the backward pass of unshard\(\) on rank 1"):
+        whole.sum().backward() if ring.rank == 1 else ring.unshard(x)
+    assert torch.equal(ring.unshard(ring.positions, 0), torch.arange(N))
+
+
+def test_unshard_is_checked_too(ranks):
+    ranks.run(3, _unshard_differently)
 
 
 def _hundredth_call():
@@ -142,6 +167,8 @@ def _compiled():
     with pytest.raises(ValueError, match="softcap is -1"):
         _call(function=torch.compile(attention, backend="eager"), **_only(1, {"softcap": -1}))
     check_ring(Ring(N), *draw(n=N))
+    shard = torch.compile(Ring.shard, fullgraph=True, backend="eager")
+    assert torch.equal(shard(ring := Ring(N), torch.arange(N), 0), ring.positions)
 
 
 def test_compiling_keeps_the_check(ranks):
@@ -169,6 +196,34 @@ def test_a_new_group_does_not_read_the_keys_of_an_old_one():
             collect()
         boards[1].announce(message)
         assert collect() == [message] * 2
+
+
+class _Metered:
+    """A store that adds up the bytes that are read from it."""
+
+    def __init__(self):
+        self.store, self.read = dist.HashStore(), 0
+
+    def __getattr__(self, name):
+        def call(*args):
+            answer = getattr(self.store, name)(*args)
+            self.read += len(repr(answer))
+            return answer
+
+        return call
+
+
+@pytest.mark.parametrize("size", [2, 7, 1024])
+def test_only_a_difference_makes_ranks_read_each_others_messages(size):
+    store = _Metered()
+    boards = [Board(store, rank, size, datetime.timedelta(seconds=1)) for rank in range(size)]
+    for odd in (None, size - 1, None):
+        messages = [b"odd \n" if rank == odd else b"" for rank in range(size)]
+        store.read = 0
+        collects = [boards[rank].announce(messages[rank]) for rank in reversed(range(size))]
+        assert all(collect() == messages for collect in collects)
+        assert odd is not None or store.read < 100 * size
+    assert store.num_keys() == 4  # The last turn's three, and the count of those who joined.
 
 
 TIMEOUT = 2

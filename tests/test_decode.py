@@ -136,11 +136,17 @@ def test_ranks_agree_after_one_exchange(ranks):
 
 def _one_rank_errs():
     wrong = dist.get_rank() == 1
-    with pytest.raises(ValueError, match="key_mask has shape" if wrong else "Another rank"):
+    with pytest.raises(ValueError, match="key_mask has shape"):
         decode(*draw(n=1, m=4), key_mask=torch.ones(2, 4 + wrong, dtype=torch.bool))
+    with pytest.raises(ValueError, match=r"q's shape .*\(2, 2, 4, 16\) on rank 1"):
+        decode(*draw(n=1 + wrong, m=4))
+    with pytest.raises(ValueError, match=r"softcap \(None on ranks 0, 2, 3; 5"):
+        decode(*draw(n=1, m=4), softcap=5 if wrong else None)
+    tensors = draw(n=1, m=4)
+    assert torch.equal(decode(*tensors), decode(*tensors, check=False))
 
 
-def test_one_ranks_bad_input_raises_on_all(ranks):
+def test_one_ranks_bad_or_different_input_raises_on_all(ranks):
     ranks.run(4, _one_rank_errs)
 
 
