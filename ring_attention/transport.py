@@ -84,7 +84,7 @@ class Board:
         store, size, turn = self._store, self._size, self._turn
         self._turn += 1
         log, total, complete = self._keys(turn)
-        store.append(log, f"{self._rank} {message.hex()}\n")
+        store.append(log, f"{self._rank} {message.hex()}\n")  # type: ignore[attr-defined]
         share = self._share(message)
         added = store.add(total, share)
         if last := added % (size + 1) == size:

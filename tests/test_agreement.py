@@ -187,8 +187,9 @@ def test_it_can_be_turned_off(ranks):
     ranks.run(3, _unchecked)
 
 
-def test_a_new_group_does_not_read_the_keys_of_an_old_one():
-    store = dist.HashStore()
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_a_new_group_does_not_read_the_keys_of_an_old_one(in_a_file, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store")) if in_a_file else dist.HashStore()
     for message in (b"old", b"new"):
         boards = [Board(store, rank, 2, datetime.timedelta(seconds=0.05)) for rank in range(2)]
         collect = boards[0].announce(message)
