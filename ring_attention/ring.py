@@ -92,8 +92,9 @@ class Ring:
                 check_end("cu_seqlens", documents, length)
             head_split = _checked_head_split(head_split, transport.size)
             positions = deal(layout, length, transport.size, documents)
+        name = _layout_name(layout)
         self._sharding = Sharding(
-            transport, length, positions, documents, strategy, head_split, _name(layout), check
+            transport, length, positions, documents, strategy, head_split, name, check
         )
         self._handle = make_handle(self._sharding)
         self._positions = positions[transport.rank].clone()
@@ -178,7 +179,7 @@ def _upload(index: Tensor, device: torch.device) -> Tensor:
     return index.pin_memory().to(device, non_blocking=True)
 
 
-def _name(layout: str | Tensor) -> str:
+def _layout_name(layout: str | Tensor) -> str:
     if not isinstance(layout, Tensor):
         return layout
     data = bytearray(4 * len(layout))  # PyTorch gives a tensor's bytes only through NumPy.
