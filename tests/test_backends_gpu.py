@@ -34,11 +34,13 @@ def poisoned_memory():
 
 
 @pytest.mark.parametrize(
-    ("like", "d", "n"), [(BF16, 128, 777), (FP16, 64, 1100)], ids=["bf16", "fp16"]
+    ("like", "d", "n", "kv_heads"),
+    [(BF16, 128, 777, 2), (FP16, 64, 1100, 2), (BF16, 128, 450, 1)],
+    ids=["bf16", "fp16", "group of four"],
 )
 @pytest.mark.parametrize("name", CASES)
-def test_every_option(backend, name, like, d, n):
-    tensors, options = make_case(name, n, d=d, **like)
+def test_every_option(backend, name, like, d, n, kv_heads):
+    tensors, options = make_case(name, n, d=d, kv_heads=kv_heads, **like)
     check(*tensors, backend=backend, **options)
 
 
@@ -68,8 +70,9 @@ def test_head_sizes(backend, d, dv):
 
 
 @pytest.mark.parametrize(("d", "dv"), [(192, 128), (256, 256)])
-def test_every_option_at_once_with_wide_heads(backend, d, dv):
-    tensors, options = make_case("everything", 700, d=d, dv=dv, **FP16)
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_every_option_at_once_with_wide_heads(backend, d, dv, kv_heads):
+    tensors, options = make_case("everything", 700, d=d, dv=dv, kv_heads=kv_heads, **FP16)
     check(*tensors, backend=backend, **options)
 
 
@@ -77,6 +80,40 @@ def test_every_option_at_once_with_wide_heads(backend, d, dv):
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
 def test_more_tiles_than_multiprocessors(backend, options, d):
     check(*draw(8, 1000, 16, d, kv_heads=8, **BF16), backend=backend, **options)
+
+
+@pytest.fixture
+def few_multiprocessors(monkeypatch):
+    """Then small calls take the paths of large ones: a head group to a sweep, and waves."""
+    if reason := refusal("cuda", torch.device("cuda", 0), torch.bfloat16, 64, False):
+        pytest.skip(reason)
+    from ring_kernels.cuda.driver import gpu
+
+    monkeypatch.setattr(gpu(0), "multiprocessors", 16)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("name", ["full", "causal", "window", "documents", "padding"])
+def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d):
+    tensors, options = make_case(name, 1001, d=d, heads=48, kv_heads=12, **BF16)
+    check(*tensors, backend="cuda", **options)
+
+
+def test_waves_that_pass_the_queries_in_both_directions(few_multiprocessors):
+    check(*draw(1, 4200, 8, 128, kv_heads=2, **BF16), backend="cuda", causal=True)
+
+
+@pytest.mark.parametrize("like", [BF16, FP16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("scale", [1e-15, 2.0])
+def test_log_sum_exps_far_from_the_scores(backend, scale, like):
+    """Divided by the scale they pass fp16's range, and with the last sink fp32's too."""
+    q, k, v = draw(1, 300, 4, 64, kv_heads=2, **like)
+    sinks = torch.tensor([-math.inf, 0, 3, 1e30], device="cuda")
+    options = {"causal": True, "scale": scale, "sinks": sinks}
+    found = results(attention, q, k, v, backend=backend, return_lse=True, **options)
+    expected = results(dense, q.double(), k.double(), v.double(), **options)
+    assert all(x.isfinite().all() for x in found.values())
+    assert error(found["dv"], expected["dv"]) < 5e-3
 
 
 @pytest.mark.parametrize(("like", "d"), [(BF16, 128), (FP16, 64)], ids=["bf16", "fp16"])

@@ -14,6 +14,7 @@ pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which b
 from ring_kernels.cuda import compiler
 from ring_kernels.cuda.variants import (
     Features,
+    Sharing,
     backward_program,
     choose_tilings,
     forward_program,
@@ -48,7 +49,7 @@ def test_no_spills_and_no_serialised_products(features):
 def test_a_tile_too_large_for_the_registers_is_noticed():
     features = Features(True, 256, 256)
     padding, tiling, _ = choose_tilings(features)
-    options = macros(features, padding, tiling._replace(step=128, stages=1))
+    options = macros(features, padding, tiling._replace(step=128, stages=1), Sharing(1, False))
     assert faults(compiler.build("forward.cu", options).log)
 
 

@@ -10,13 +10,13 @@ from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
 from ring_kernels.cuda import compiler
 from ring_kernels.cuda.driver import Gpu, Kernel, Stream, gpu, tensor_map
 from ring_kernels.cuda.launch import address, prepare
-from ring_kernels.cuda.variants import Features, choose_tilings, macros
+from ring_kernels.cuda.variants import QUERY_TILE, Features, choose_tilings, macros
 from ring_kernels.strides import aligned
 
 # The kernels' arguments. Those of the main kernels follow a `struct Step`, and fill up 64 bytes.
 _FORWARD = struct.Struct("PPP ii 32x")
-_BACKWARD = struct.Struct("128s PPPPP iiifi 4x")
-_BEFORE = struct.Struct("Piii Pqqq Pqqq PPPP")
+_BACKWARD = struct.Struct("128s PPPP iiifi 12x")
+_BEFORE = struct.Struct("Piii Pqqq Pqqq PPPP f 4x")
 _AFTER = struct.Struct("Piii Pf 4x")
 _ROUNDED, _FLOAT, _ADD_FLOAT = range(3)  # `enum Write`
 
@@ -58,12 +58,12 @@ class Backward:
     def __init__(self, saved: Saved, settings: Settings) -> None:
         self._q, self._dout, self._settings = aligned(saved.q), aligned(saved.dout), settings
         batch, n, heads, d = saved.q.shape
-        self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1])
-        tilings = choose_tilings(self._features)
-        self._padded_n = -(-n // tilings.backward.step) * tilings.backward.step
-        self._shifts, self._deltas = saved.lse.new_empty((2, batch, heads, self._padded_n))
+        capped = settings.softcap is not None
+        self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1], capped)
+        self._padded_n = -(-n // QUERY_TILE) * QUERY_TILE
+        self._statistics = saved.lse.new_empty((batch, heads, self._padded_n, 4))
         self._sums = saved.lse.new_empty((batch, heads, self._padded_n, -(-d // 8) * 8))
-        self.delta = self._deltas[..., :n]
+        self.delta = saved.lse.new_empty((batch, heads, n))
 
         out = aligned(saved.out)
         dlse = None if saved.dlse is None else saved.dlse.contiguous()
@@ -71,7 +71,8 @@ class Backward:
             "row_statistics",
             _BEFORE,
             *(field for x in (out, self._dout) for field in (x.data_ptr(), *x.stride()[:3])),
-            *(address(x) for x in (saved.lse, dlse, self._shifts, self._deltas)),
+            *(address(x) for x in (saved.lse, dlse, self._statistics, self.delta)),
+            settings.base_two_scales()[0],
         )
 
     def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
@@ -85,8 +86,8 @@ class Backward:
                 write = _ADD_FLOAT
                 dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (block.k, block.v))
             arguments = _BACKWARD.pack(
-                tensor_map(self._dout, launch.q_tile),
-                *(x.data_ptr() for x in (self._shifts, self._deltas, self._sums, dk, dv)),
+                tensor_map(self._dout, QUERY_TILE),
+                *(x.data_ptr() for x in (self._statistics, self._sums, dk, dv)),
                 *(self._padded_n, launch.heads_per_work, launch.period),
                 self._settings.scale,
                 write,
@@ -105,7 +106,9 @@ class Backward:
         arguments = layout.pack(self._sums.data_ptr(), n, self._padded_n, heads, *fields)
         with gpu(self._q.get_device()) as device:
             kernel = _row_kernel(device, self._features, name)
-            kernel.launch(batch * heads * self._padded_n // 64, Stream(device.stream()), arguments)
+            kernel.launch(
+                batch * heads * self._padded_n // QUERY_TILE, Stream(device.stream()), arguments
+            )
 
 
 @functools.cache

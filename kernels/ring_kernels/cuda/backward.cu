@@ -1,96 +1,119 @@
-// The backward step up to a head size of 128. Each of two consumers sums dK and dV of 64 keys in
-// registers, and forms one of a step's two pieces of dQ. That needs the other's dS, so it runs one
-// step late, and neither waits for the other.
+// The backward step up to a head size of 128. Each of two consumers sums dK and dV in registers,
+// for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one step late, and neither
+// waits for the other. They share out its pieces: one each, or at a head size of 64 every other
+// step's.
 #include "backward.cuh"
 
-static_assert(ROWS == 128 && kPieces == 2);
+constexpr int kSlabs = ROWS / 128;
+static_assert(kSlabs * kPieces == 2);
 
 struct Consumer {
   const Arguments& args;
   Buffers& shared;
   const int me;
   u32 key_use = 0, use = 0;
+  int late = -1;  // The step before, as `Sweep::place` numbers it, if its dQ is this one's to add.
 
   struct Sums {
     float dk[PADDED_D / 2] = {}, dv[PADDED_DV / 2] = {};
   };
 
+  DEVICE int row(int slab) const { return 128 * slab + 64 * me; }
+  DEVICE int piece() const { return kPieces == 2 ? me : 0; }
+
   DEVICE void run() {
     for (u32 taken = 0; shared.queue.front(taken).exists(); ++taken) {
-      Sums sums;
+      Sums sums[kSlabs];
       if (const Sweep sweep = shared.queue.front(taken); sweep.tiles) sum(sweep, sums);
       const Sweep sweep = shared.queue.pop(taken);
-      write_gradients<DV>(args.dv, sums.dv, 1, args, sweep, 64 * me);
-      write_gradients<D>(args.dk, sums.dk, args.scale, args, sweep, 64 * me);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        write_gradients<DV>(args.dv, sums[slab].dv, 1, args, sweep, row(slab));
+        write_gradients<D>(args.dk, sums[slab].dk, args.scale, args, sweep, row(slab));
+      }
     }
   }
 
-  DEVICE void sum(const Sweep& sweep, Sums& sums) {
-    const Edges edges(args.step, shared, sweep, 64 * me);
+  DEVICE void sum(const Sweep& sweep, Sums (&sums)[kSlabs]) {
+    const Edges edges(args.step, shared, sweep, row(0));
     shared.key_pipe.wait_full(key_use);
-    i64 late_row = -1;
+    late = -1;
     sweep.for_each_step(args, [&](int query, int head) {
-      PackedScores p, ds;
-      form_scores(p, ds, edges, query);
-      multiply(p, ds, sums, late_row);
-      late_row = sweep.row(args, query, head);
+      shared.query_pipe.wait_full(use);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        if (slab) use = uniform(use);  // Or ptxas keeps the first slab's descriptors, and spills.
+        if (slab && edges.hides_second_slab(query)) {
+          skip_second_slab();
+          break;
+        }
+        PackedScores p, ds;
+        form_scores(p, ds, edges, query, slab);
+        slab == 0 && late >= 0 ? multiply<true>(p, ds, sums[slab], slab)
+                               : multiply<false>(p, ds, sums[slab], slab);
+      }
+      shared.query_pipe.mark_empty(use);
+      late = kPieces == 2 || use % 2 == me ? sweep.place(args, query, head) : -1;
       ++use;
     });
 
-    Piece dq;
-    shared.ds_pipe.wait_full(use - 1);
-    start_dq(dq, shared, use - 1, me);
-    finish(dq);
-    shared.ds_pipe.mark_empty(use - 1);
+    if (late >= 0) {
+      Piece dq;
+      start_late_dq(dq);
+      finish_late_dq<0>(dq);
+    }
     shared.key_pipe.mark_empty(key_use++);
-    add_dq(dq, args, late_row, me);
   }
 
-  DEVICE void form_scores(PackedScores& p, PackedScores& ds, const Edges& edges, int query) {
-    const Statistics& statistics = shared.statistics[use];
-    Scores s, dp, slope;
-    shared.query_pipe.wait_full(use);
-    // Reads of shared memory queue behind the products, so this one goes first if registers allow.
-    constexpr bool kReadEarly = STEP == 64 && !SOFTCAP;
-    const ByColumn early_shift(statistics.shift);
-    start_a_bt<D>(s, shared.k.at(64 * me), shared.queries[use].q.at());
-    start_a_bt<DV>(dp, shared.v.at(64 * me), shared.queries[use].dout.at());
+  DEVICE void skip_second_slab() {
+    shared.ds[use].store(row(1), PackedScores{});
+    publish_ds();
+  }
 
+  DEVICE void publish_ds() {
+    ptx::fence_async();
+    shared.ds_pipe.mark_full(use);
+  }
+
+  DEVICE void form_scores(PackedScores& p, PackedScores& ds, const Edges& edges, int query,
+                          int slab) {
+    Scores s, dp, slope;
+    start_scores(s, shared, use, row(slab));
+    start_dp(dp, shared, use, row(slab));
     finish<1>(s);
     apply_softcap(s, args.step);
-    edges.hide(s, query);
-    if (!SOFTCAP)
-      probabilities(s, slope, args.step, kReadEarly ? early_shift : ByColumn(statistics.shift));
+    edges.hide(s, query, row(slab));
+    if (!SOFTCAP) probabilities(s, slope, args.step, shared.statistics[use]);
     shared.ds_pipe.wait_empty(use);  // Here, it keeps ptxas from hoisting the next wait.
     finish(dp);
-    if (SOFTCAP)
-      probabilities(s, slope, args.step, ByColumn(statistics.shift));  // Or slopes spill.
-    score_gradients(dp, slope, ByColumn(statistics.delta));
+    if (SOFTCAP) probabilities(s, slope, args.step, shared.statistics[use]);  // Or slopes spill.
+    score_gradients(dp, slope, shared.statistics[use]);
     pack(ds, dp);
     pack(p, s);
   }
 
-  // dK and dV of this step, and dQ of the one before. With none before, that product is discarded.
-  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, i64 late_row) {
+  // dK and dV of this step, and with `kLate` dQ of the one before.
+  template <bool kLate>
+  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab) {
     Piece dq;
-    constexpr bool kStoreFirst = STEP > 64;  // Slower, but otherwise so many scores would spill.
-    if (kStoreFirst) shared.ds[use].store(64 * me, ds);
-    if (late_row >= 0) shared.ds_pipe.wait_full(use - 1);
-    start_dq(dq, shared, use - 1, me);
+    if (kLate) start_late_dq(dq);
     start_add_a_b(sums.dv, p, shared.queries[use].dout.at());
-    if (!kStoreFirst) shared.ds[use].store(64 * me, ds);
+    shared.ds[use].store(row(slab), ds);
     start_add_a_b(sums.dk, ds, shared.queries[use].q.at());
-    ptx::fence_async();
-    shared.ds_pipe.mark_full(use);
-
-    finish<2>(dq);
-    if (late_row >= 0) {
-      shared.ds_pipe.mark_empty(use - 1);
-      add_dq(dq, args, late_row, me);
-    }
+    if (slab == kSlabs - 1) publish_ds();
+    if (kLate) finish_late_dq<2>(dq);
     finish(sums.dv);
     finish(sums.dk);
-    shared.query_pipe.mark_empty(use);
+  }
+
+  DEVICE void start_late_dq(Piece& dq) {
+    shared.ds_pipe.wait_full(use - 1);
+    start_dq(dq, shared, use - 1, piece());
+  }
+
+  template <int kLater>
+  DEVICE void finish_late_dq(Piece& dq) {
+    finish<kLater>(dq);
+    shared.ds_pipe.mark_empty(use - 1);
+    add_dq(dq, args, late, piece());
   }
 };
 
@@ -100,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   if (threadIdx.x == 0) {
     shared.key_pipe.init(1, 8);
     shared.query_pipe.init(1, 8);
-    shared.ds_pipe.init(8, 8);
+    shared.ds_pipe.init(8, 4 * kPieces);
     shared.queue.init(8);
   }
   __syncthreads();

@@ -2,6 +2,10 @@
 //
 // The fp32 sums of dQ are kept in the order in which a warpgroup holds them, so that adding to them
 // touches whole lines: float4 by (batch, head, 64 queries, 8 columns, thread).
+//
+// A query's statistics are its delta, and the shift that turns its logits into probabilities. They
+// take 16 bytes, by (batch, head, padded query): with `kShiftInProducts` the terms that take them
+// off a score and off dP, and otherwise the two floats themselves.
 #include "tiles.cuh"
 
 struct Strided {
@@ -36,10 +40,27 @@ struct Before {
   Rows rows;
   Strided out, dout;
   const float *lse, *dlse;  // `dlse` is null for zeros.
-  float *shifts, *deltas;
+  uint4* statistics;
+  float* deltas;  // (batch, heads, n)
+  float logit_scale;
 };
 
-// Zeroes dQ. Gives each query's delta, and the shift that turns its logits into probabilities.
+// Three bf16 that add up to exactly `x`, and a zero.
+DEVICE uint2 split(float x) {
+  const auto top = [](float y) { return __float_as_uint(y) & 0xffff0000; };
+  const float rest = x - __uint_as_float(top(x)), last = rest - __uint_as_float(top(rest));
+  return {top(x) | top(rest) >> 16, top(last)};
+}
+
+DEVICE uint4 encode(float shift, float delta, float logit_scale) {
+  if (!kShiftInProducts) return {__float_as_uint(shift), 0, __float_as_uint(delta), 0};
+  constexpr float kLargest = 3e38f;  // An infinite term would make NaN of the zeros that skip it.
+  const uint2 for_scores = split(fmaxf(-kLargest, fminf(-shift / logit_scale, kLargest)));
+  const uint2 for_dp = split(-delta);
+  return {for_scores.x, for_scores.y, for_dp.x, for_dp.y};
+}
+
+// Zeroes dQ, and finds the statistics.
 extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before args) {
   const Place place(args.rows);
   const int token = place.first + threadIdx.x / 8, n = args.rows.n;  // Eight lanes to a query.
@@ -62,8 +83,9 @@ extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before ar
   if (lane() % 8) return;
   const float lse = token < n ? args.lse[place.unit * n + token] : -INFINITY;
   if (token < n && args.dlse) delta -= args.dlse[place.unit * n + token];
-  args.shifts[place.unit * args.rows.padded_n + token] = lse == -INFINITY ? INFINITY : lse * kLog2E;
-  args.deltas[place.unit * args.rows.padded_n + token] = delta;
+  const float shift = lse == -INFINITY ? INFINITY : lse * kLog2E;
+  args.statistics[place.unit * args.rows.padded_n + token] = encode(shift, delta, args.logit_scale);
+  if (token < n) args.deltas[place.unit * n + token] = delta;
 }
 
 struct After {

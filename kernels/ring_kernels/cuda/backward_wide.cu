@@ -6,7 +6,7 @@
 static_assert(ROWS == 64);
 
 struct Shared : Buffers {
-  float4 slopes[STEP / 8][kWarpgroup];
+  float4 slopes[kStep / 8][kWarpgroup];
   Pipe<1> slope_pipe;
 };
 
@@ -26,7 +26,7 @@ DEVICE void consume(Shared& shared, Sum sum, End end) {
 // d += a b in two halves. With four warpgroups, ptxas allows an instruction at most 128 registers.
 template <int kColumns>
 DEVICE void add_a_b(float (&d)[kColumns / 2], const PackedScores& a,
-                    const Tile<STEP, kColumns>& b) {
+                    const Tile<kStep, kColumns>& b) {
   start_add_a_b((float (&)[64])d[0], a, b.at());
   if constexpr (kColumns > 128) start_add_a_b((float (&)[kColumns / 2 - 64]) d[64], a, b.at(0, 2));
 }
@@ -38,18 +38,18 @@ DEVICE void value_gradients(const Arguments& args, Shared& shared) {
     Scores s, slope;
     PackedScores p;
     shared.query_pipe.wait_full(use);
-    start_a_bt<D>(s, shared.k.at(), shared.queries[use].q.at());
+    start_scores(s, shared, use, 0);
     finish(s);
     apply_softcap(s, args.step);
-    edges.hide(s, query);
+    edges.hide(s, query, 0);
     shared.slope_pipe.wait_empty(use);
-    probabilities(s, slope, args.step, ByColumn(shared.statistics[use].shift));
-    UNROLL for (int i = 0; i < STEP / 2; i += 4) {
+    probabilities(s, slope, args.step, shared.statistics[use]);
+    pack(p, s);
+    UNROLL for (int i = 0; i < kStep / 2; i += 4) {
       shared.slopes[i / 4][threadIdx.x % kWarpgroup] = {slope[i], slope[i + 1], slope[i + 2],
                                                         slope[i + 3]};
     }
     shared.slope_pipe.mark_full(use);
-    pack(p, s);
     add_a_b(dv, p, shared.queries[use].dout);
     finish(dv);
     shared.query_pipe.mark_empty(use++);
@@ -71,12 +71,12 @@ DEVICE void key_gradients(const Arguments& args, Shared& shared) {
     Scores dp, slope;
     PackedScores ds;
     shared.query_pipe.wait_full(use);
-    start_a_bt<DV>(dp, shared.v.at(), shared.queries[use].dout.at());
+    start_dp(dp, shared, use, 0);
     finish(dp);
     shared.slope_pipe.wait_full(use);
-    UNROLL for (int i = 0; i < STEP / 2; i += 4)
+    UNROLL for (int i = 0; i < kStep / 2; i += 4)
         unpack(slope + i, shared.slopes[i / 4][threadIdx.x % kWarpgroup]);
-    score_gradients(dp, slope, ByColumn(shared.statistics[use].delta));
+    score_gradients(dp, slope, shared.statistics[use]);
     pack(ds, dp);
     shared.slope_pipe.mark_empty(use);
     shared.ds_pipe.wait_empty(use);
@@ -96,19 +96,19 @@ DEVICE void key_gradients(const Arguments& args, Shared& shared) {
 
 DEVICE void query_gradients(const Arguments& args, Shared& shared) {
   u32 use = 0;
-  const auto fold = [&](i64 row) {
+  const auto fold = [&](int place) {
     shared.ds_pipe.wait_full(use);
     UNROLL for (int piece = 0; 64 * piece < D; ++piece) {
       Piece dq;
       start_dq(dq, shared, use, piece);
       finish(dq);
       if (64 * (piece + 1) >= D) shared.ds_pipe.mark_empty(use);
-      add_dq(dq, args, row, piece);
+      add_dq(dq, args, place, piece);
     }
     ++use;
   };
   const auto sum = [&](const Sweep& sweep) {
-    sweep.for_each_step(args, [&](int query, int head) { fold(sweep.row(args, query, head)); });
+    sweep.for_each_step(args, [&](int query, int head) { fold(sweep.place(args, query, head)); });
   };
   consume(shared, sum, [](const Sweep&) {});
 }

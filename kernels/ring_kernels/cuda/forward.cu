@@ -1,10 +1,11 @@
 // The forward step. A persistent block takes tiles of queries from a queue. One thread loads; each
 // of WARPGROUPS consumers holds 64 queries, and the keys stream past STEP at a time, last to first.
-// With CLUSTER = 2, a pair of blocks takes the same tile of two heads, and shares its loads of K
-// and V.
+// With ACROSS_HEADS, the consumers hold the same queries of different heads, so that less of a tile
+// lies outside the band. With CLUSTER = 2, a pair of blocks takes the same queries of twice the
+// heads, and shares its loads of K and V.
 #include "work.cuh"
 
-constexpr int kRows = 64 * WARPGROUPS;
+constexpr int kHeads = ACROSS_HEADS ? WARPGROUPS : 1, kRows = 64 * WARPGROUPS / kHeads;
 
 struct Arguments {
   Step step;
@@ -17,21 +18,25 @@ struct Arguments {
 
 static_assert(sizeof(Arguments) == 576, "Keep `_FORWARD` in `__init__.py` in step.");
 
-using QueryTile = Tile<kRows, PADDED_D>;
+using QueryTile = Tile<64, PADDED_D>;
 using KeyTile = Tile<STEP, PADDED_D>;
 using ValueTile = Tile<STEP, PADDED_DV>;
 
 struct Shared {
-  Stages<QueryTile, Q_STAGES> q;
+  Stages<QueryTile[WARPGROUPS], Q_STAGES> q;
   Stages<KeyTile, STAGES> k;
   Stages<ValueTile, STAGES> v;
-  VisibleRows<kRows> visible;
+  VisibleRows<64 * WARPGROUPS> visible;
   Pipe<Q_STAGES> q_pipe;
   Pipe<STAGES, CLUSTER> k_pipe, v_pipe;
   Mailbox mailbox;
   Queue<Work> queue;
 };
 
+DEVICE int first_query(const Work& work, int consumer) {
+  return work.first + consumer / kHeads * 64;
+}
+DEVICE int query_head(const Work& work, int consumer) { return work.head + consumer % kHeads; }
 DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * STEP; }
 DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, STEP); }
 
@@ -41,8 +46,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   const Step& step = args.step;
   for (u32 drawn = 0, taken = 0, q_use = 0, use = 0;;) {
     const u32 index = shared.mailbox.draw_shared(step, drawn++);
-    Work work = find_work<kRows>(step, index, step.n, u32(step.heads) / CLUSTER);
-    if (CLUSTER > 1) work.head = CLUSTER * work.head + ptx::cluster_rank();
+    Work work = find_work<kRows>(step, index, step.n, u32(step.heads) / (CLUSTER * kHeads));
+    work.head = kHeads * (CLUSTER > 1 ? CLUSTER * work.head + ptx::cluster_rank() : work.head);
     if (work.exists() && work.is_empty() && args.carry == args.out) continue;  // Nothing to change.
     shared.queue.push(taken++, work);
     if (!work.exists()) return shared.v_pipe.drain(use);  // V is released after K.
@@ -52,10 +57,15 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), work.batch, token, head);
     };
     const int kv_head = u32(work.head) / step.group, count = count_tiles(work);
-    QueryTile::prefetch(step.q, work.batch, work.first, work.head);
+    UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
+      QueryTile::prefetch(step.q, work.batch, first_query(work, i), query_head(work, i));
+    }
     load(shared.k_pipe, shared.k, use, step.k, first_key(work, 0), kv_head);
-    shared.q[q_use].load(step.q, shared.q_pipe.expect(q_use, sizeof(QueryTile)), work.batch,
-                         work.first, work.head);
+    u64& q_full = shared.q_pipe.expect(q_use, WARPGROUPS * sizeof(QueryTile));
+    UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
+      shared.q[q_use][i].load(step.q, q_full, work.batch, first_query(work, i),
+                              query_head(work, i));
+    }
     ++q_use;
     // K runs a tile ahead of V, as the consumers take them.
     NO_UNROLL for (int tile = 0; tile < count; ++tile, ++use) {
@@ -193,12 +203,12 @@ struct Consumer {
     shared.q_pipe.wait_full(q_use);
     if constexpr (HOLD_Q) {
       Held<PADDED_D> q;
-      shared.q[q_use].fetch(64 * turns.me, q.pairs);
+      shared.q[q_use][turns.me].fetch(0, q.pairs);
       ptx::fence_async();  // Before TMA may overwrite what was just read.
       shared.q_pipe.mark_empty(q_use);
       return q;
     } else {
-      return shared.q[q_use].at(64 * turns.me);
+      return shared.q[q_use][turns.me].at();
     }
   }
 
@@ -241,7 +251,7 @@ struct Consumer {
       ++use;
     };
 
-    const Visible visible(step, work.batch, first_query(work), step.n);
+    const Visible visible(step, work.batch, first_query(work, turns.me), step.n);
     const Padding padding(step, work.batch, first_key(work, 0));
     Scores s;
     shared.k_pipe.wait_full(use);
@@ -279,8 +289,8 @@ struct Consumer {
   DEVICE void merge_and_store(const Work& work, const Softmax& softmax, Output& o) {
     const Step& step = args.step;
     const GlobalRows<DV> rows = output_rows(work);
-    float* lse = args.lse + (i64(work.batch) * step.heads + work.head) * step.n +
-                 first_query(work) + fragment_row();
+    float* lse = args.lse + (i64(work.batch) * step.heads + query_head(work, turns.me)) * step.n +
+                 first_query(work, turns.me) + fragment_row();
     float share[2], old_share[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
@@ -308,10 +318,9 @@ struct Consumer {
     }
   }
 
-  DEVICE int first_query(const Work& work) const { return work.first + 64 * turns.me; }
-
   DEVICE GlobalRows<DV> output_rows(const Work& work) const {
-    return {work.batch, first_query(work), work.head, args.step.n, args.step.heads};
+    return {work.batch, first_query(work, turns.me), query_head(work, turns.me), args.step.n,
+            args.step.heads};
   }
 };
 

@@ -66,6 +66,12 @@ DEVICE void pin(float (&x)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
 
+template <int kCount>
+DEVICE void pin(u32 (&x)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(x[i])::"memory");
+}
+
 // ---- Barriers
 
 // True in one lane of the warp, always the same one.
@@ -271,8 +277,16 @@ DEVICE void wgmma_wait() {
   }
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+// d += a b in bf16, whatever the element type.
+DEVICE void wgmma_add_bf16(float (&d)[32], const u32* a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_32 "},"
+               "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+               : BIND_32 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
 // clang-format on
 
 }  // namespace ptx

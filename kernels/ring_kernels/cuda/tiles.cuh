@@ -114,6 +114,21 @@ DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
   ptx::wgmma_commit();
 }
 
+// The same, and column j gains the sum of the first (`which` = 0) or last four bf16 in `terms[j]`.
+// Here that is one more step of the product. Each thread fetching the addends of its own columns
+// would take a tenth of all that shared memory can deliver.
+template <int kDepth, class A, class B>
+DEVICE void start_a_bt_plus(float (&d)[32], A a, B b, const uint4 (&terms)[64], int which) {
+  constexpr u64 kUnswizzled = u64(8 * sizeof(uint4) / 16) << 32;
+  const u32 ones = lane() / 2 % 2 == which ? 0x3f803f80 : 0;
+  u32 picks[4] = {ones, ones, 0, 0};
+  ptx::pin(picks);
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<false>(d, a.columns(i), b.columns(i), i);
+  ptx::wgmma_add_bf16(d, picks, kUnswizzled | ptx::address(terms) / 16);
+  ptx::wgmma_commit();
+}
+
 // d = a^T b, over the first `kDepth` rows of both.
 template <int kDepth, int kCount, class A, class B>
 DEVICE void start_at_b(float (&d)[kCount], A a, B b) {
@@ -173,6 +188,10 @@ DEVICE void transpose_quad(u32 (&x)[4]) {
 
 // The fp32 sums of dQ: for 64 queries of a head, this many runs of one float4 from each thread.
 constexpr int kDqRuns = (D + 7) / 8;
+
+// Whether the backward pass subtracts its statistics by `start_a_bt_plus`. A softcap must come
+// before that, and wide heads have too few scores for it to pay.
+constexpr bool kShiftInProducts = !SOFTCAP && PADDED_D <= 128;
 
 enum Write : int { kRounded, kFloat, kAddFloat };
 

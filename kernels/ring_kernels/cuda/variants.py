@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+QUERY_TILE = 64  # The queries in one copy, and in one tile of the backward pass's sums.
+
 
 class Features(NamedTuple):
     bfloat16: bool
@@ -25,9 +27,15 @@ class ForwardTiling(NamedTuple):
     hold_q: bool = False  # Whether Q stays in registers.
 
 
+class Sharing(NamedTuple):
+    """How the forward kernel spreads a group's query heads, which all read the same K and V."""
+
+    cluster: int  # Over this many blocks.
+    across_heads: bool  # And over the warpgroups of each.
+
+
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
-    step: int  # The queries that stream past them at a time.
     stages: int  # Buffers for Q and dO.
 
 
@@ -39,10 +47,10 @@ class Tilings(NamedTuple):
 
 # Measured on an H100. Other head sizes are padded to the first row that holds them.
 TILINGS = [
-    Tilings(Padding(64, 64), ForwardTiling(3, 128, 3, 2), BackwardTiling(128, 128, 3)),
-    Tilings(Padding(128, 128), ForwardTiling(2, 128, 3, 1, True), BackwardTiling(128, 64, 3)),
-    Tilings(Padding(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(64, 64, 3)),
-    Tilings(Padding(256, 256), ForwardTiling(2, 80, 2, 1), BackwardTiling(64, 64, 2)),
+    Tilings(Padding(64, 64), ForwardTiling(3, 96, 3, 2, True), BackwardTiling(256, 4)),
+    Tilings(Padding(128, 128), ForwardTiling(2, 128, 3, 1, True), BackwardTiling(128, 3)),
+    Tilings(Padding(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(64, 3)),
+    Tilings(Padding(256, 256), ForwardTiling(2, 80, 2, 1), BackwardTiling(64, 2)),
 ]
 
 
@@ -63,9 +71,10 @@ class Program(NamedTuple):
     name: str
     macros: tuple[str, ...]
     threads: int
-    rows: int
-    step: int
+    rows: int  # Of the band, in one work.
+    k_tile: int  # The keys in one copy.
     cluster: int = 1
+    heads: int = 1  # In one work of the forward kernel.
 
 
 @functools.cache
@@ -73,16 +82,24 @@ def forward_program(features: Features, group: int) -> Program:
     padding, tiling, _ = choose_tilings(features)
     if features.softcap:  # With a third warpgroup, each would have too few registers.
         tiling = tiling._replace(warpgroups=2)
-    cluster = 1 if group % 2 else 2  # Two query heads that share their loads of K and V.
-    options, count = (*macros(features, padding, tiling), f"-DCLUSTER={cluster}"), tiling.warpgroups
+    cluster, count = 1 if group % 2 else 2, tiling.warpgroups
+    sharing = Sharing(cluster, across_heads=group % (cluster * count) == 0 and count == 2)
+    heads = count if sharing.across_heads else 1
     return Program(
-        "forward.cu", "fold_keys", options, 128 * (count + 1), 64 * count, tiling.step, cluster
+        "forward.cu",
+        "fold_keys",
+        macros(features, padding, tiling, sharing),
+        threads=128 * (count + 1),
+        rows=64 * count // heads,
+        k_tile=tiling.step // cluster,
+        cluster=cluster,
+        heads=cluster * heads,
     )
 
 
 @functools.cache
 def backward_program(features: Features) -> Program:
     padding, _, tiling = choose_tilings(features)
-    file, threads = ("backward.cu", 384) if tiling.rows == 128 else ("backward_wide.cu", 512)
+    file, threads = ("backward.cu", 384) if tiling.rows > 64 else ("backward_wide.cu", 512)
     options = macros(features, padding, tiling)
-    return Program(file, "fold_queries", options, threads, tiling.rows, tiling.step)
+    return Program(file, "fold_queries", options, threads, tiling.rows, tiling.rows)

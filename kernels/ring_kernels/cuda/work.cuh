@@ -119,12 +119,21 @@ struct alignas(16) Visible {
   // For scores whose columns count from `first`.
   template <int kCount>
   DEVICE void hide_outside(float (&s)[kCount], int first) const {
+    static_assert(kCount <= 64);
     first += fragment_column();
-    const int low[2] = {start[0] - first, start[1] - first};
-    const int high[2] = {end[0] - first, end[1] - first};
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      if (column(i) < low[half(i)] || column(i) >= high[half(i)]) s[i] = -INFINITY;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const u32 seen = bits_from(start[r] - first) & ~bits_from(end[r] - first);
+      UNROLL for (int j = 0; j < kCount / 2; ++j) {
+        if (!(seen & 1u << j)) s[j / 2 * 4 + 2 * r + j % 2] = -INFINITY;
+      }
     }
+  }
+
+ private:
+  // Bit j says that a row's j-th element has a `column` of at least `least`.
+  static DEVICE u32 bits_from(int least) {
+    const u32 at = max(least, 0);
+    return __funnelshift_lc(0, ~0u, at / 8 * 2 + min(at % 8, 2u));
   }
 };
 
