@@ -37,8 +37,9 @@ def _peer(port: int, rank: int, size: int) -> None:
 @click.option("--ranks", type=click.IntRange(2), default=8)
 @click.option("--tokens", type=click.IntRange(1), default=8192, help="On each rank.")
 @click.option("--seconds", default=0.25, help="Of each timed run.")
+@click.option("--rounds", type=click.IntRange(2), default=16, help="Pairs of timed runs.")
 @click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
-def main(ranks: int, tokens: int, seconds: float, where: str) -> None:
+def main(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> None:
     """Time a causal forward and backward pass with and without the check, and the check alone."""
     store = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
     for rank in range(1, ranks):
@@ -62,14 +63,17 @@ def main(ranks: int, tokens: int, seconds: float, where: str) -> None:
             times.append(time.perf_counter() - began)
         return statistics.median(times)
 
-    rounds = [{check: step(check) for check in (turn == 1, turn != 1)} for turn in range(3)]
-    plain, checked = (statistics.median(x[check] for x in rounds) for check in (False, True))
+    # Single runs differ by more than the check costs, so many are paired, in alternating order.
+    pairs = [{check: step(check) for check in (i % 2 == 1, i % 2 == 0)} for i in range(rounds)]
+    plain, checked = (statistics.mean(x[check] for x in pairs) for check in (False, True))
+    error = statistics.stdev(x[True] - x[False] for x in pairs) / rounds**0.5
     added = host(True) - host(False)
     transport.board.announce(_STOP)()
     for peer in multiprocessing.active_children():
         peer.join()
     click.echo(f"One emulated rank of {ranks}, {tokens} tokens a rank, forward and backward")
     click.echo(f"unchecked {plain * 1e3:.2f} ms, checked {checked * 1e3:.2f} ms")
+    click.echo(f"cost {checked / plain - 1:.2%}, with a standard error of {error / plain:.2%}")
     click.echo(f"both checks: {added * 1e3:.2f} ms of host time, {added / plain:.2%} if none hides")
 
 
