@@ -230,6 +230,10 @@ def test_only_a_difference_makes_ranks_read_each_others_messages(size):
 TIMEOUT = 2
 
 
+def _die_in_next_kernel():
+    reference._scores = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _fault(direction, check, moment):
     """The error of each rank but the last, which stops at `moment` of a pass."""
     _call(grad=True).sum().backward()  # The first pass imports much, which may take a while.
@@ -241,7 +245,7 @@ def _fault(direction, check, moment):
     run = out.sum().backward if direction == "backward" else lambda: attention(*tensors, ring=ring)
     if ring.rank == ring.size - 1:
         if moment == "in a kernel":
-            reference._scores = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+            _die_in_next_kernel()
             run()
         return None
     began = time.monotonic()
@@ -265,3 +269,36 @@ def test_a_rank_that_is_killed(ranks, direction):
     *messages, _ = ranks.run(3, _fault, direction, True, "in a kernel", last_dies=True)
     assert all(re.match(rf"At step \d of the {direction} pass", x) for x in messages)
     assert any(re.search(r"in vain for ranks? [\d, ]*2\.", x) for x in messages)
+
+
+def _killed_on_nccl(direction, timeout=10):
+    """The error of each rank but the last. Hosts run ahead of NCCL, so it may come a pass later."""
+    _call(shapes={"device": "cuda"}, grad=True, backend="reference").sum().backward()
+    dist.barrier()
+    ring = Ring(N, dist.new_group(timeout=datetime.timedelta(seconds=timeout)), strategy="ring")
+    tensors = [ring.shard(x).requires_grad_() for x in draw(n=N, device="cuda")]
+
+    def step(dies_in=None):
+        if dies_in == "forward":
+            _die_in_next_kernel()
+        out = attention(*tensors, ring=ring, backend="reference")
+        if dies_in == "backward":
+            _die_in_next_kernel()
+        out.sum().backward()
+
+    step()
+    torch.cuda.synchronize()
+    if ring.rank == ring.size - 1:
+        step(dies_in=direction)
+    began = time.monotonic()
+    with pytest.raises(LostPeerError) as found:
+        step(), step()
+    assert time.monotonic() - began < timeout + 5
+    return str(found.value)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_an_nccl_rank_that_is_killed(nccl_ranks, direction):
+    *messages, _ = nccl_ranks.run(3, _killed_on_nccl, direction, last_dies=True, deadline=90)
+    assert all(re.search(r"in vain for ranks? [\d, ]*2\.", x) for x in messages)
