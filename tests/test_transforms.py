@@ -26,6 +26,12 @@ def test_forward_mode_is_refused(which):
             attend(forward_ad.make_dual(x, x))
 
 
+def test_a_gradient_transform_is_refused():
+    q, k, v = draw(n=8)
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
+
+
 def test_a_transform_leaves_the_cached_plan_usable():
     tensors = draw(n=43)
     exact, _ = dense(*tensors, window=(7, 5))
