@@ -57,7 +57,9 @@ def test_a_documents_tiles_stay_together_and_long_documents_go_first():
     assert order.tolist() == [2, 3, 4, 7, 8, 9, 0, 1, 5, 6]
 
 
-@pytest.mark.parametrize(("band", "batch"), [(causal(2048), 8), (causal(900, 9000, 3000), 2)])
+@pytest.mark.parametrize(
+    ("band", "batch"), [(causal(2048), 8), (causal(2048), 2), (causal(900, 9000, 3000), 2)]
+)
 def test_blocks_end_at_nearly_the_same_time(band, batch):
     start, end = tile_spans(query_ranges(band), ROWS)[0]
     order = sweep_order(band, ROWS, batch, 8, WORKERS, section=0)

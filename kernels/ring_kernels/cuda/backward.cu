@@ -1,7 +1,7 @@
 // The backward step up to a head size of 128. Each of two consumers sums dK and dV in registers,
 // for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one step late, and neither
-// waits for the other. They share out its pieces: one each, or at a head size of 64 every other
-// step's.
+// waits for the other. Above a head size of 64 each forms half of its columns; otherwise they take
+// the steps in turn.
 #include "backward.cuh"
 
 constexpr int kSlabs = ROWS / 128;

@@ -98,6 +98,7 @@ DEVICE Sweep take_sweep(const Arguments& args) {
   const int first = work.begin & -kStep, last = (work.end - 1) & -kStep;
   const int tiles = work.is_empty() ? 0 : u32(last - first) / kStep + 1;
   const bool rises = index % args.period / gridDim.x % 2;
+  // Under a window, the last key's queries end up to a tile later than the first key's.
   const bool slides = tiles && work.inner_end < work.end && work.end - work.inner_end <= ROWS;
   const int start = rises ? first : slides ? last - u32(last) % (tiles * kStep) : last;
   return {work.batch, work.first, kv_head, head, first, tiles, start, rises ? kStep : -kStep};

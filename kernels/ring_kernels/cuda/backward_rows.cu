@@ -45,6 +45,8 @@ struct Before {
   float logit_scale;
 };
 
+static_assert(sizeof(Before) == 128, "Keep `_BEFORE` in `__init__.py` in step.");
+
 // Three bf16 that add up to exactly `x`, and a zero.
 DEVICE uint2 split(float x) {
   const auto top = [](float y) { return __float_as_uint(y) & 0xffff0000; };
@@ -56,7 +58,7 @@ DEVICE uint4 encode(float shift, float delta, float logit_scale) {
   if (!kShiftInProducts) return {__float_as_uint(shift), 0, __float_as_uint(delta), 0};
   constexpr float kLargest = 3e38f;  // An infinite term would make NaN of the zeros that skip it.
   const uint2 for_scores = split(fmaxf(-kLargest, fminf(-shift / logit_scale, kLargest)));
-  const uint2 for_dp = split(-delta);
+  const uint2 for_dp = split(-delta);  // Not clamped: an overflow must show in the gradients.
   return {for_scores.x, for_scores.y, for_dp.x, for_dp.y};
 }
 
@@ -93,6 +95,8 @@ struct After {
   u16* dq;
   float scale;
 };
+
+static_assert(sizeof(After) == 40, "Keep `_AFTER` in `__init__.py` in step.");
 
 // Scales and rounds dQ, and puts it in order.
 extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const After args) {

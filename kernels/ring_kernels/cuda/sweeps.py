@@ -14,6 +14,7 @@ from ring_kernels.band import Band, query_ranges, schedule, section_size, tile_s
 
 _TRAIL = 210  # The queries of one head by which a block may trail another and still hit the cache.
 _WAVE_TILES = 32  # A shorter diagonal does not repay waves.
+_FEW = 2  # With fewer sweeps for each block, ending together matters more than sharing loads.
 _LEAD = 1.1  # A sweep starts while each block has at least this many times its cost left to do.
 _GRADES = 4  # Of cost. Neighbours of one grade move forward together, and so still share loads.
 
@@ -46,7 +47,7 @@ def choose_sweeps(band: Band, rows: int, units: int, group: int, workers: int) -
 def sweep_order(
     band: Band, rows: int, batch: int, heads: int, workers: int, section: int
 ) -> Tensor:
-    """As `band.schedule`, for `heads` sweeps of each tile."""
+    """As `band.schedule`, for `heads` sweeps of each tile. `section` is that of `Sweeps`."""
     if section or not band.ranges.is_cpu:
         return schedule(band, query_ranges, rows, batch, heads, workers, section)
     start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
@@ -54,10 +55,12 @@ def sweep_order(
     # Tiles that end at the same query, as a document's do, stay together. Long runs go first.
     longest = costs.gather(1, torch.searchsorted(end.contiguous(), end.contiguous()))
     costs, longest = (x[:, None].expand(batch, heads, -1).flatten() for x in (costs, longest))
+    if len(costs) < _FEW * workers:
+        return costs.argsort(descending=True, stable=True)
     order = longest.argsort(descending=True, stable=True)
     # A sweep that would then outlast the others moves forward.
-    costs = costs[order]
-    left = (costs.sum() - costs.cumsum(0) + costs).double() / workers
-    grade = int(costs.max()) / _GRADES
+    costs = costs[order].double()
+    left = (costs.sum() - costs.cumsum(0) + costs) / workers
+    grade = costs.max() / _GRADES
     needed = _LEAD * grade * (costs / grade).ceil()
     return order[torch.maximum(left, needed).argsort(descending=True, stable=True)]

@@ -115,12 +115,14 @@ DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
 }
 
 // The same, and column j gains the sum of the first (`which` = 0) or last four bf16 in `terms[j]`.
-// Here that is one more step of the product. Each thread fetching the addends of its own columns
-// would take a tenth of all that shared memory can deliver.
+// The tensor cores add them, as a product with rows of ones and zeros. If each thread fetched its
+// columns' addends, that would take a tenth of all that shared memory can deliver.
 template <int kDepth, class A, class B>
 DEVICE void start_a_bt_plus(float (&d)[32], A a, B b, const uint4 (&terms)[64], int which) {
+  // A product is 16 deep. With a leading offset of 0 it reads the eight terms again, against zeros.
   constexpr u64 kUnswizzled = u64(8 * sizeof(uint4) / 16) << 32;
-  const u32 ones = lane() / 2 % 2 == which ? 0x3f803f80 : 0;
+  constexpr u32 kTwoOnes = 0x3f803f80;
+  const u32 ones = lane() / 2 % 2 == which ? kTwoOnes : 0;
   u32 picks[4] = {ones, ones, 0, 0};
   ptx::pin(picks);
   ptx::wgmma_fence();

@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-QUERY_TILE = 64  # The queries in one copy, and in one tile of the backward pass's sums.
+# The queries in one copy, and in one tile of dQ's sums. The CUDA sources fix the same number.
+QUERY_TILE = 64
 
 
 class Features(NamedTuple):
@@ -31,7 +32,7 @@ class Sharing(NamedTuple):
     """How the forward kernel spreads a group's query heads, which all read the same K and V."""
 
     cluster: int  # Over this many blocks.
-    across_heads: bool  # And over the warpgroups of each.
+    across_heads: bool  # And over the two warpgroups of each. Groups seldom divide by three.
 
 
 class BackwardTiling(NamedTuple):
@@ -80,10 +81,8 @@ class Program(NamedTuple):
 @functools.cache
 def forward_program(features: Features, group: int) -> Program:
     padding, tiling, _ = choose_tilings(features)
-    if features.softcap:  # With a third warpgroup, each would have too few registers.
-        tiling = tiling._replace(warpgroups=2)
     cluster, count = 1 if group % 2 else 2, tiling.warpgroups
-    sharing = Sharing(cluster, across_heads=group % (cluster * count) == 0 and count == 2)
+    sharing = Sharing(cluster, across_heads=count == 2 and group % 4 == 0)
     heads = count if sharing.across_heads else 1
     return Program(
         "forward.cu",
