@@ -41,7 +41,8 @@ def test_every_tile_is_swept_once_by_every_head(band, rows, kv_heads, group, wor
     [
         (causal(32768), 1, 4, True),
         (causal(2048), 8, 4, False),
-        (causal(2048), 1, 1, False),  # Too few tiles to go round.
+        (causal(2048), 2, 4, True),  # Two waves: each block takes a long and a short sweep.
+        (causal(2048), 1, 2, True),  # Too few tiles to go round.
         (causal(32768, window=4096), 1, 4, False),
         (causal(*[4096] * 8), 1, 4, False),
         (causal(65536, 65536), 1, 1, False),  # Blocks would be too far apart.

@@ -13,7 +13,7 @@ from torch import Tensor
 from ring_kernels.band import Band, query_ranges, schedule, section_size, tile_spans
 
 _TRAIL = 210  # The queries of one head by which a block may trail another and still hit the cache.
-_WAVE_TILES = 32  # A shorter diagonal does not repay waves.
+_WAVE_TILES = 32  # A shorter diagonal does not repay more than two waves.
 _FEW = 2  # With fewer sweeps for each block, ending together matters more than sharing loads.
 _LEAD = 1.1  # A sweep starts while each block has at least this many times its cost left to do.
 _GRADES = 4  # Of cost. Neighbours of one grade move forward together, and so still share loads.
@@ -32,13 +32,15 @@ def choose_sweeps(band: Band, rows: int, units: int, group: int, workers: int) -
     one_end = not ((costs > 0) & (end < end.amax(1, keepdim=True))).any()
     in_waves = one_end and (tiles >= _WAVE_TILES or costs.min() == costs.max())
 
-    # The costliest sweep may take a little over half of a block's fair share, so that two waves of
-    # equal ones stay whole.
-    most = 0.55 * float(costs.sum(1).mean()) * units / workers / max(1, float(costs.max()))
+    # The costliest sweep may take a block's fair share, and the average one a little over half of
+    # it, so that two waves of equal ones stay whole.
+    fair = float(costs.sum(1).mean()) * units / workers
+    average = float(costs.sum() / costs.count_nonzero().clamp(min=1))
+    most = fair / max(1, float(costs.max()) / 1.05, average / 0.55)
     if not in_waves:  # Sweeps start one by one, a typical cost divided by `workers` apart.
         most = min(most, _TRAIL * workers * float(costs.sum() / costs.square().sum()))
     heads = max(size for size in range(1, group + 1) if group % size == 0 and size <= max(1, most))
-    if not in_waves:
+    if not (in_waves or (one_end and tiles * units // heads < _FEW * workers)):
         return Sweeps(heads)
     section = section_size(tiles, units // heads, workers) if heads > 1 else 1
     return Sweeps(heads, section, tiles * (section if section > 1 else units // heads))
