@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from cases import CASES, make_case
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import attention
+from ring_kernels.band import Band
 from ring_kernels.choice import choose, refusal
+from ring_kernels.contract import Block, Carry, Partial, Settings
 
 pytestmark = pytest.mark.gpu
 
@@ -171,6 +173,23 @@ def test_200_forwards_are_bit_identical(backend):
     first, *rest = (attention(*tensors, causal=True, backend=backend) for _ in range(200))
     assert first.any()
     assert all(torch.equal(first, out) for out in rest)
+
+
+def test_steps_that_skip_most_tiles_are_bit_identical(backend):
+    """As in a ring over short documents. Blocks then draw tiles as fast as they can."""
+    q, k, v = draw(1, 8192, 32, 128, m=1536, kv_heads=8, **BF16)
+    ends = torch.where(torch.arange(8192) < 8192 - 1280, 0, 1536)
+    block = Block(k, v, None, Band(torch.stack([0 * ends, ends])[None].int(), 1536))
+    kernels, start = choose(backend, q.device, q.dtype, 128, False), torch.randn_like(q).float()
+
+    def step():
+        result = Partial(start.clone(), start.new_zeros((1, 32, 8192)))
+        kernels.forward(q, block, Settings(0.1), Carry(*result), result)
+        return result.out
+
+    first = step()
+    assert not torch.equal(first[:, -1], start[:, -1])
+    assert all(torch.equal(first, step()) for _ in range(2000))
 
 
 def test_deterministic_gradients_are_bit_identical():

@@ -50,7 +50,10 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     work.head = kHeads * (CLUSTER > 1 ? CLUSTER * work.head + ptx::cluster_rank() : work.head);
     if (work.exists() && work.is_empty() && args.carry == args.out) continue;  // Nothing to change.
     shared.queue.push(taken++, work);
-    if (!work.exists()) return shared.v_pipe.drain(use);  // V is released after K.
+    if (!work.exists()) {
+      shared.k_pipe.drain(use);
+      return shared.v_pipe.drain(use);
+    }
     if (work.is_empty()) continue;
 
     const auto load = [&](auto& pipe, auto& tiles, u32 use, auto& map, int token, int head) {

@@ -40,19 +40,21 @@ DEVICE u32 draw(const Step& step) {
 // Lets the first block of a pair draw for both.
 struct Mailbox {
   Pipe<1> pipe;
-  u32 index;
+  // An arrival in the other block is not ordered behind a read in this one. So an index is
+  // overwritten only once the next has been acknowledged, by when it has been acted on.
+  Stages<u32, 2> indices;
 
   DEVICE u32 draw_shared(const Step& step, u32 use) {
     if (CLUSTER == 1) return draw(step);
     if (ptx::cluster_rank() == 0) {
       const u32 drawn = draw(step);
-      ptx::send(1, index, drawn, pipe.full[0]);
+      ptx::send(1, indices[use], drawn, pipe.full[0]);
       pipe.wait_empty(use + 1);
       return drawn;
     }
-    ptx::mbarrier_expect(pipe.full[0], sizeof(index));
+    ptx::mbarrier_expect(pipe.full[0], sizeof(u32));
     pipe.wait_full(use);
-    const u32 drawn = index;
+    const u32 drawn = indices[use];
     ptx::mbarrier_arrive_in(0, pipe.empty[0]);
     return drawn;
   }
