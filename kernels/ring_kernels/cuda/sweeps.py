@@ -50,15 +50,16 @@ def sweep_order(
     band: Band, rows: int, batch: int, heads: int, workers: int, section: int
 ) -> Tensor:
     """As `band.schedule`, for `heads` sweeps of each tile. `section` is that of `Sweeps`."""
-    if section or not band.ranges.is_cpu:
+    if section:
         return schedule(band, query_ranges, rows, batch, heads, workers, section)
     start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
-    costs = end - start
-    # Tiles that end at the same query, as a document's do, stay together. Long runs go first.
-    longest = costs.gather(1, torch.searchsorted(end.contiguous(), end.contiguous()))
-    costs, longest = (x[:, None].expand(batch, heads, -1).flatten() for x in (costs, longest))
+    costs = (end - start)[:, None].expand(batch, heads, -1).flatten()
     if len(costs) < _FEW * workers:
         return costs.argsort(descending=True, stable=True)
+    # Tiles that end at the same query, as a document's do, stay together. Long runs go first.
+    end = end.contiguous()
+    longest = end - start.gather(1, torch.searchsorted(end, end))
+    longest = longest[:, None].expand(batch, heads, -1).flatten()
     order = longest.argsort(descending=True, stable=True)
     # A sweep that would then outlast the others moves forward.
     costs = costs[order].double()
