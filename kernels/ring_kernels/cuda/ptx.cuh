@@ -134,6 +134,7 @@ DEVICE u32 address_in(int rank, const void* shared) {
   return remote;
 }
 
+// Unlike a local arrival, this may overtake the thread's earlier reads of shared memory.
 DEVICE void mbarrier_arrive_in(int rank, u64& barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier))
                : "memory");

@@ -40,8 +40,8 @@ DEVICE u32 draw(const Step& step) {
 // Lets the first block of a pair draw for both.
 struct Mailbox {
   Pipe<1> pipe;
-  // An arrival in the other block is not ordered behind a read in this one. So an index is
-  // overwritten only once the next has been acknowledged, by when it has been acted on.
+  // An acknowledgement can overtake the read of its index. So an index is overwritten only once the
+  // next has been acknowledged, by when it has been acted on.
   Stages<u32, 2> indices;
 
   DEVICE u32 draw_shared(const Step& step, u32 use) {
