@@ -175,15 +175,16 @@ def test_200_forwards_are_bit_identical(backend):
     assert all(torch.equal(first, out) for out in rest)
 
 
-def test_steps_that_skip_many_tiles_are_bit_identical(backend):
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_steps_that_skip_many_tiles_are_bit_identical(backend, d):
     """As in a ring over short documents: blocks race through empty tiles while their stores queue.
 
-    With one slot in the CUDA backend's `Mailbox`, about one such step in sixty loses a tile.
+    With one slot in the CUDA backend's `Mailbox`, about one step in sixty loses a tile at d = 128.
     """
-    q, k, v = draw(1, 8192, 32, 128, m=128, kv_heads=8, **BF16)
+    q, k, v = draw(1, 8192, 32, d, m=128, kv_heads=8, **BF16)
     ends = torch.where(torch.arange(8192) < 4096, 0, 128)
     block = Block(k, v, None, Band(torch.stack([0 * ends, ends])[None].int(), 128))
-    kernels, start = choose(backend, q.device, q.dtype, 128, False), torch.randn_like(q).float()
+    kernels, start = choose(backend, q.device, q.dtype, d, False), torch.randn_like(q).float()
 
     def step():
         result = Partial(start.clone(), start.new_zeros((1, 32, 8192)))

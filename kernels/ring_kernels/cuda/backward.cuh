@@ -6,7 +6,7 @@
 
 #include "work.cuh"
 
-constexpr int kStep = 64;
+constexpr int kStep = kQueryTile;
 
 struct Arguments {
   Step step;
@@ -168,20 +168,20 @@ class Edges {
   int second_begin;            // No key of the second slab sees an earlier one.
 };
 
+template <int kDepth, class A, class B>
+DEVICE void start_shifted(Scores& d, A a, B b, const Statistics& by_query, int which) {
+  if (!kShiftInProducts) return start_a_bt<kDepth>(d, a, b);
+  start_a_bt_plus<kDepth>(d, a, b, by_query.queries, which);
+}
+
 // The scores and dP of the 64 keys from `row`. With `kShiftInProducts`, each query's shift is
 // already taken off the one, and its delta off the other.
 DEVICE void start_scores(Scores& s, Buffers& shared, u32 use, int row) {
-  const auto k = shared.k.at(row);
-  const auto q = shared.queries[use].q.at();
-  if (!kShiftInProducts) return start_a_bt<D>(s, k, q);
-  start_a_bt_plus<D>(s, k, q, shared.statistics[use].queries, 0);
+  start_shifted<D>(s, shared.k.at(row), shared.queries[use].q.at(), shared.statistics[use], 0);
 }
 
 DEVICE void start_dp(Scores& dp, Buffers& shared, u32 use, int row) {
-  const auto v = shared.v.at(row);
-  const auto dout = shared.queries[use].dout.at();
-  if (!kShiftInProducts) return start_a_bt<DV>(dp, v, dout);
-  start_a_bt_plus<DV>(dp, v, dout, shared.statistics[use].queries, 1);
+  start_shifted<DV>(dp, shared.v.at(row), shared.queries[use].dout.at(), shared.statistics[use], 1);
 }
 
 // Turns scores into P, and gives the slope of P in the score before its softcap.

@@ -29,8 +29,8 @@ struct Place {
   float4* sums;
 
   DEVICE explicit Place(const Rows& rows) {  // Heads vary fastest, as they do in memory.
-    const u32 tiles = rows.padded_n / 64, index = blockIdx.x / rows.heads;
-    batch = index / tiles, first = index % tiles * 64, head = blockIdx.x % rows.heads;
+    const u32 tiles = rows.padded_n / kQueryTile, index = blockIdx.x / rows.heads;
+    batch = index / tiles, first = index % tiles * kQueryTile, head = blockIdx.x % rows.heads;
     unit = i64(batch) * rows.heads + head;
     sums = rows.sums + (unit * rows.padded_n + first) * 2 * kDqRuns;
   }

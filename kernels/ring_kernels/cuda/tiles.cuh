@@ -188,7 +188,8 @@ DEVICE void transpose_quad(u32 (&x)[4]) {
   }
 }
 
-// The fp32 sums of dQ: for 64 queries of a head, this many runs of one float4 from each thread.
+// The fp32 sums of dQ: for a tile of queries, `kDqRuns` runs of one float4 from each thread.
+constexpr int kQueryTile = 64;  // `QUERY_TILE` in `variants.py`.
 constexpr int kDqRuns = (D + 7) / 8;
 
 // Whether the backward pass subtracts its statistics by `start_a_bt_plus`. A softcap must come

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-# The queries in one copy, and in one tile of dQ's sums. The CUDA sources fix the same number.
+# The queries in one copy, and in one tile of dQ's sums. `kQueryTile` in `tiles.cuh`.
 QUERY_TILE = 64
 
 
