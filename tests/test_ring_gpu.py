@@ -89,7 +89,14 @@ def test_error_does_not_grow_with_the_ring(backend, gain):
         assert all(0 < x <= 1.1 * limit for x, limit in zip(ring, alone, strict=True))
 
 
-def test_memory_grows_with_neither_ranks_nor_steps(backend):
+@pytest.fixture
+def backward_on_this_thread():
+    """Autograd's own thread may still hold the gradients just after `grad` has returned them."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def test_memory_grows_with_neither_ranks_nor_steps(backend, backward_on_this_thread):
     bench, tokens = _bench(backend, 16, 16), 4096
     every_key = measure.Case(tokens, "striped")
     peaks = [measure.peak_bytes(bench, every_key, size) for size in (2, 4, 8)]
