@@ -1,0 +1,48 @@
+"""Checkpoints that a release wrote resume with the losses that the release went on to give.
+
+`data/format-1` was written by commit 7da4602 with the arguments below and `--steps 3`. Its
+`losses.json` holds steps 4 to 6 of the same commit's uninterrupted runs.
+"""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from click.testing import CliRunner
+
+from command import losses, train
+
+ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).parent / "data/format-1"
+TRAIN = ["text.txt", "--dim", 8, "--heads", 2, "--layers", 1, "--learning-rate", 0.3]
+FINETUNE = ["model", "text.txt", "--seq-len=25", "--batch-size=2", "--lr=0.05", "--warmup=2"]
+
+
+def finetune_losses(script, *arguments):
+    """The losses that `finetune.py` shows on its progress bar."""
+    with mock.patch("tqdm.tqdm.set_postfix") as shown:
+        main = runpy.run_path(str(script))["main"]
+        result = CliRunner().invoke(main, [*arguments, "--device=cpu"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return [float(call.kwargs["loss"]) for call in shown.call_args_list]
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    """The release's losses, in a copy of its files. A checkpoint names its model by path."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    return json.loads(Path("losses.json").read_text())
+
+
+def test_train_resumes(expected):
+    found = losses(*train(*TRAIN, "--checkpoint", "train.pt", "--steps", 6))
+    assert found == pytest.approx(expected["train"], abs=1.5e-4)
+
+
+def test_finetune_resumes(expected):
+    pytest.importorskip("transformers")
+    found = finetune_losses(ROOT / "scripts/finetune.py", *FINETUNE, "--out=tuned", "--steps=6")
+    assert found == pytest.approx(expected["finetune"], abs=1.5e-4)
