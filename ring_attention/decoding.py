@@ -14,9 +14,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_attention import validation
-from ring_attention.agreement import agree, refusing
 from ring_attention.masks import make_mask
 from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
+from ring_attention.transport.agreement import agree, refusing
 from ring_kernels.band import Band
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Block, Carry, Partial, Settings, accumulator_dtype

@@ -5,9 +5,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from ring_attention import agreement, operators, validation
-from ring_attention.masks import Boundaries, boundary_tensor
+from ring_attention import validation
+from ring_attention.masks.boundaries import Boundaries, boundary_tensor
 from ring_attention.ring import Ring
+from ring_attention.runtime import operators
+from ring_attention.transport import agreement
 from ring_kernels.contract import accumulator_dtype
 
 

@@ -2,44 +2,23 @@
 
 import operator
 import zlib
-from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ring_attention.agreement import agree, refusing
-from ring_attention.handles import make_handle
-from ring_attention.layouts import deal
-from ring_attention.masks import Boundaries, Documents, boundary_tensor, check_end, read_documents
-from ring_attention.schedule import STRATEGIES
+from ring_attention.masks.boundaries import (
+    Boundaries,
+    boundary_tensor,
+    check_end,
+    read_documents,
+)
+from ring_attention.planning.layouts import deal
+from ring_attention.planning.schedule import STRATEGIES
+from ring_attention.runtime.handles import make_handle
+from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
 from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
-
-MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
-
-
-@dataclass(frozen=True, eq=False)
-class Sharding:
-    """The inside of a `Ring`, which operators reach through its handle."""
-
-    transport: Transport
-    length: int
-    positions: tuple[Tensor, ...]  # Of every rank.
-    documents: Documents | None
-    strategy: str
-    head_split: int
-    layout: str  # Its name, or a tensor's checksum.
-    check: bool
-    cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
-
-    def placement(self) -> dict[str, object]:
-        """What decides the positions, in the words of an error about ranks that disagree."""
-        return {
-            "seq_len": self.length,
-            "layout": self.layout,
-            "the ring's cu_seqlens": self.documents,
-        }
+from ring_attention.transport.agreement import agree, refusing
 
 
 class Ring:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-import harness
 from ring_attention.compat import RingTransformer
 from ring_attention.launch import World
+from support import harness
 
 NUM_TOKENS = 256
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-import harness
 from ring_attention.compat import default_attention, ring_flash_attn, ring_flash_attn_cuda
 from ring_attention.launch import World
+from support import harness
 
 BATCH = 2
 

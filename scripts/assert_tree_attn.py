@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-import harness
 from ring_attention.compat import tree_attn_decode
 from ring_attention.launch import World
+from support import harness
 
 
 def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:

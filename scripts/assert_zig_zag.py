@@ -8,10 +8,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-import harness
 from ring_attention.compat import RingAttention, apply_rotary_pos_emb
 from ring_attention.compat.zig_zag_attention import zig_zag_attn, zig_zag_pad_seq, zig_zag_shard
 from ring_attention.launch import World
+from support import harness
 
 
 class ZigZagAttention(RingAttention):

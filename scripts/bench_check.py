@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import Ring
-from ring_attention.transport import Board, Collect
-from ring_measures import Bench, sustained
-from stand_ins import Emulated
+from ring_attention.transport.base import Collect
+from ring_attention.transport.board import Board
+from support.ring_measures import Bench, sustained
+from support.stand_ins import Emulated
 
 _HOST, _PATIENCE, _STOP = "127.0.0.1", timedelta(seconds=120), b"stop"
 

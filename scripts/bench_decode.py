@@ -7,9 +7,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-import timing
 from ring_attention import decode
 from ring_kernels.choice import BACKENDS, refusal
+from support import timing
 
 TOLERANCE = 4e-3  # The relative error of bf16 attention is about 2.4e-3.
 

@@ -13,9 +13,9 @@ import click
 import torch
 from torch import Tensor
 
-from kernel_cases import CASES, OURS, SDPA, Case, contender
 from ring_kernels.choice import refusal
-from timing import measure
+from support.kernel_cases import CASES, OURS, SDPA, Case, contender
+from support.timing import measure
 
 # A result that is right to its dtype's rounding lies well below these relative errors.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}

@@ -6,9 +6,9 @@ import time
 import click
 import torch
 
-from kernel_cases import CASES, OURS, contender
 from ring_attention import attention
 from ring_kernels.choice import refusal
+from support.kernel_cases import CASES, OURS, contender
 
 MEMORY_CASES = ("32k-causal", "32k-window", "8k-half-padding")
 

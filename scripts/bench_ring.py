@@ -17,10 +17,10 @@ from functools import partial
 import click
 import torch
 
-import ring_measures as measure
 from ring_attention.launch import World, launch
-from ring_attention.workloads import DOCUMENTS, draw_documents
-from ring_measures import Bench, Case
+from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from support import ring_measures as measure
+from support.ring_measures import Bench, Case
 
 PARTS = ("causal", "small", "long", "short", "window", "memory", "error", "planning")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import click
 import torch
 
-from fuzz_cases import Case, Variant, draw_case, draw_variant, run_case
 from ring_kernels.choice import BACKENDS, refusal
+from support.fuzz_cases import Case, Variant, draw_case, draw_variant, run_case
 
 COUNT = click.IntRange(min=1)
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from cases import make_case
 from oracle import check_ring, draw, error
 from ring_attention import Ring, attention
-from ring_attention.transport import Distributed
-from stand_ins import run_threads
+from ring_attention.transport.distributed import Distributed
+from support.stand_ins import run_threads
 
 LAYOUTS = ("contiguous", "striped", "zigzag", "balanced", "owners")
 STRATEGIES = ("ring", "gather")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from oracle import dense, draw, error
 from ring_attention import decode, decoding
-from ring_attention.transport import Distributed
+from ring_attention.transport.distributed import Distributed
 from ring_kernels.choice import BACKENDS, refusal
 
 ALLOWED = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 4e-3}

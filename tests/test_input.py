@@ -8,7 +8,7 @@ import torch
 
 from oracle import check, draw, results
 from ring_attention import Ring, attention
-from ring_attention.ring import MAX_LENGTH
+from ring_attention.runtime.sharding import MAX_LENGTH
 
 Q, K, V = draw(n=8)
 MASK = torch.ones(2, 8, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Imports point down the layers only."""
+"""Imports point down the layers only, and the tree stays small enough to show them."""
 
 import ast
 from pathlib import Path
@@ -10,17 +10,14 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Modules may import their own layer too. "__init__" is the package itself.
 LAYERS = {
     "ring_attention": [
-        "__main__ cli",
-        "training checkpoint checkpointing text launch forecast workloads diagnosis",
+        "__main__ cli checkpoint text",
+        "training",
         "__init__ hf compat nn",
-        "interfaces decoding",
-        "functional validation",
-        "operators jobs",
-        "passes heads",
-        "traffic",
-        "ring agreement transport handles",
-        "plan cost schedule demand",
-        "layouts masks",
+        "functional decoding interfaces validation ring checkpointing launch",
+        "runtime",
+        "transport",
+        "planning",
+        "masks",
     ],
     "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides"],
 }
@@ -56,7 +53,7 @@ def test_imports_point_down(module, path):
 
 
 def test_only_the_transport_uses_torch_distributed_in_the_core():
-    top = DEPTHS["ring_attention", "functional"]
+    top = DEPTHS["ring_attention", "runtime"]
     users = {
         module[1]
         for module, path in SOURCES
@@ -64,3 +61,7 @@ def test_only_the_transport_uses_torch_distributed_in_the_core():
         and any(name.startswith("torch.distributed") for name in _imports(path))
     }
     assert users == {"transport"}
+
+
+def test_the_root_has_at_most_twelve_modules():
+    assert len(list((ROOT / "ring_attention").glob("*.py"))) <= 12

@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 
-import ring_measures as measure
 from ring_attention import Ring
 from ring_kernels.choice import BACKENDS, refusal
 from rings import (
@@ -16,7 +15,8 @@ from rings import (
     check_no_synchronisation,
     check_sampled_rows,
 )
-from stand_ins import Emulated
+from support import ring_measures as measure
+from support.stand_ins import Emulated
 
 pytestmark = pytest.mark.gpu
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import click
 
-from ring_attention.diagnosis import Finding, examine
+from ring_attention.cli.diagnosis import Finding, examine
 from ring_attention.launch import DEVICES, World, launch
-from ring_attention.transport import name_ranks
+from ring_attention.transport.base import name_ranks
 
 
 @click.command()

@@ -9,12 +9,12 @@ from pathlib import Path
 import click
 import torch
 
-from ring_attention.cost import Speeds
-from ring_attention.forecast import Forecast, Setup, forecast
-from ring_attention.layouts import LAYOUTS
 from ring_attention.masks import make_mask
+from ring_attention.planning.cost import Speeds
+from ring_attention.planning.forecast import Forecast, Setup, forecast
+from ring_attention.planning.layouts import LAYOUTS
+from ring_attention.planning.workloads import DOCUMENTS, draw_documents
 from ring_attention.ring import MAX_LENGTH
-from ring_attention.workloads import DOCUMENTS, draw_documents
 
 _NAMED = tuple(layout for layout in LAYOUTS if layout != "auto")
 _COUNT = click.IntRange(min=1)

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from ring_attention import checkpoint
 from ring_attention.launch import DEVICES, World, launch
-from ring_attention.layouts import LAYOUTS
-from ring_attention.text import read_texts, standard_library
-from ring_attention.training import Settings, Trainer, compute_dtype
+from ring_attention.planning.layouts import LAYOUTS
+from ring_attention.training import checkpoint
+from ring_attention.training.loop import Settings, Trainer, compute_dtype
+from ring_attention.training.text import read_texts, standard_library
 from ring_kernels.choice import BACKENDS, choose
 
 COUNT = click.IntRange(min=1)

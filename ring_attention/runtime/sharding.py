@@ -1,0 +1,35 @@
+"""The inside of a `Ring`: who holds which token, and the plans made for that."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ring_attention.masks.boundaries import Documents
+from ring_attention.transport import Transport
+
+MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """The inside of a `Ring`, which operators reach through its handle."""
+
+    transport: Transport
+    length: int
+    positions: tuple[Tensor, ...]  # Of every rank.
+    documents: Documents | None
+    strategy: str
+    head_split: int
+    layout: str  # Its name, or a tensor's checksum.
+    check: bool
+    cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
+
+    def placement(self) -> dict[str, object]:
+        """What decides the positions, in the words of an error about ranks that disagree."""
+        return {
+            "seq_len": self.length,
+            "layout": self.layout,
+            "the ring's cu_seqlens": self.documents,
+        }

@@ -1,0 +1,1 @@
+"""The small trainer behind `ring-attention train`, with its text and its checkpoints."""

@@ -1,0 +1,82 @@
+"""What the ring needs of a network, and the ring of one that needs none."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
+Wait = Callable[[], None]
+Collect = Callable[[], list[bytes]]
+
+
+class LostPeerError(RuntimeError):
+    """Another rank died, or did not arrive within the group's timeout."""
+
+
+@runtime_checkable
+class Transport(Protocol):
+    """All that the ring needs of a network. Losing a peer raises a `LostPeerError`."""
+
+    rank: int
+    size: int
+
+    def open(self, device: torch.device) -> bool:
+        """Prepare, on every rank, for exchanges that only some join.
+
+        Returns whether transfers run on `device`'s multiprocessors, beside the kernels.
+        """
+
+    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+        """Start the transfers, and return the call after which the buffers may be used.
+
+        Messages between two ranks match in order. Receiving buffers are contiguous.
+        """
+
+    def announce(self, message: bytes) -> Collect:
+        """Tell all ranks `message` over the host, and return the call that waits for all theirs.
+
+        Every rank must announce, but need not wait.
+        """
+
+
+class Alone:
+    """A ring of one."""
+
+    rank = 0
+    size = 1
+
+    def open(self, device: torch.device) -> bool:
+        return False
+
+    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+        assert not sends and not receives  # noqa: PT018
+        return lambda: None
+
+    def announce(self, message: bytes) -> Collect:
+        return lambda: [message]
+
+
+def lost_peer(rank: int, peers: Iterable[int], error: Exception) -> LostPeerError:
+    awaited = name_ranks(sorted(set(peers))) or "the other ranks"
+    return LostPeerError(
+        f"Rank {rank} of its ring waited in vain for {awaited}. Look there for a crash, or for a "
+        f"call that was skipped; if it is only slow, raise the group's timeout. ({error})"
+    )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`"rank 1"` or `"ranks 0, 2"`, and nothing for none."""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
+
+
+def all_to_all(
+    transport: Transport, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """Send `pieces[r]` to each rank `r`, and return what each sent here, of shape `shapes[r]`."""
+    own = pieces[transport.rank]
+    arrived = [own if r == transport.rank else own.new_empty(s) for r, s in enumerate(shapes)]
+    peers = [r for r in range(transport.size) if r != transport.rank]
+    transport.exchange([(r, pieces[r]) for r in peers], [(r, arrived[r]) for r in peers])()
+    return arrived

@@ -1,0 +1,1 @@
+"""What the scripts and the tests share. The entry points are one folder up."""

@@ -1,0 +1,65 @@
+"""`ring-attention check`."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from click.testing import CliRunner
+
+from ring_attention.cli import main
+from ring_attention.transport.links import Links
+from ring_kernels import reference
+
+
+def _check(device="cpu"):
+    result = CliRunner().invoke(main, ["check", "--device", device], catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def test_alone():
+    code, output = _check()
+    assert code == 0
+    for line in (
+        r"versions .*torch \d",
+        "cuda +unavailable: it needs an NVIDIA GPU",
+        r"reference +float32 error out \d\.\de-0[78], dq",
+        "No fault found",
+    ):
+        assert re.search(f"^{line}", output, re.MULTILINE), output
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "words"),
+    [(lambda scores, hidden: scores, "FAULT: float32 error"), (None, "FAULT: TypeError")],
+)
+def test_a_wrong_or_broken_backend_is_a_fault(monkeypatch, spoilt, words):
+    monkeypatch.setattr(reference, "_hide", spoilt)
+    code, output = _check()
+    assert code == 1
+    assert f"reference  {words}" in output
+
+
+def _check_bad_link():
+    def doubled(self, x):
+        return (x * (1 + dist.get_rank())).contiguous()
+
+    with mock.patch.object(Links, "_stage", doubled):
+        return _check()
+
+
+def test_in_a_ring(ranks):
+    (code, output), *others = ranks.run(3, _check)
+    assert (code, others) == (0, [(0, "")] * 2)
+    assert re.search(r"^ring of 3 +float32 error .*\nlink +[\d.]+ GB/s", output, re.MULTILINE)
+    (code, output), *others = ranks.run(3, _check_bad_link)
+    assert (code, others) == (1, [(1, "")] * 2)
+    assert "ring of 3  FAULT" in output
+
+
+@pytest.mark.gpu
+def test_on_nccl(nccl_ranks):
+    code, output = nccl_ranks.run(3, _check, "cuda")[0]
+    print(output)
+    assert code == 0
+    assert re.search("^triton +bfloat16 error", output, re.MULTILINE)

@@ -1,0 +1,199 @@
+"""`ring-attention train`: the same losses on any ranks, resuming, and bad input."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from command import TINY, losses, train
+from ring_attention import launch
+from ring_attention.cli import main
+from ring_attention.training import checkpoint
+from ring_attention.training.loop import Settings, Trainer
+
+PRINTED = 1.5e-4  # Equal losses may round to neighbours in the last printed digit.
+SETTINGS = Settings(16, 4, dim=8, layers=1, heads=1, kv_heads=1, learning_rate=0.01, seed=0)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "times tables.txt"
+    lines = (f"{a} times {b} is {a * b}.\n" for a in range(30) for b in range(30))
+    path.write_text("".join(lines), encoding="utf-16")
+    return path
+
+
+@pytest.fixture(scope="module")
+def alone(text):
+    found = losses(*train(text))
+    assert len(found) == 8
+    assert found[-1] < found[0] - 0.3
+    return found
+
+
+def test_the_seed_changes_the_losses(text, alone):
+    assert losses(*train(text, "--seed", 1)) != pytest.approx(alone, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "rings"),
+    [
+        (2, [], "1 ring(s) of 2"),
+        (4, ["--layout", "striped"], "1 ring(s) of 4"),
+        (4, ["--ring-size", 2, "--layout", "contiguous"], "2 ring(s) of 2"),
+    ],
+)
+def test_losses_do_not_depend_on_the_ranks(ranks, text, alone, size, options, rings):
+    first, *others = ranks.run(size, train, text, *options)
+    assert losses(*first) == pytest.approx(alone, abs=PRINTED)
+    assert rings in first[1]
+    assert others == [(0, "")] * (size - 1)
+
+
+def test_resuming_with_other_ring_sizes(ranks, text, alone, tmp_path):
+    saving = text, "--checkpoint", tmp_path / "run.pt"
+    found = losses(*train(*saving, "--steps", 2))
+    found += losses(*ranks.run(4, train, *saving, "--steps", 4)[0])
+    found += losses(*ranks.run(4, train, *saving, "--steps", 6, "--ring-size", 2)[0])
+    found += losses(*train(*saving))
+    assert found == pytest.approx(alone, abs=PRINTED)
+    assert "already at step 8" in train(*saving)[1]
+
+
+def _batches():
+    world = launch.World(torch.device("cpu"), dist.get_rank(), 4)
+    trainer = Trainer(world, bytes(range(256)), SETTINGS, ring_size=2)
+    before = trainer.batch().tolist()
+    trainer.advance()
+    assert trainer.batch().tolist() != before
+    return before
+
+
+def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks):
+    a, b, c, d = ranks.run(4, _batches)
+    assert a == b != c == d
+
+
+def _train_with_one_rank_astray(arguments, astray):
+    return train(*(astray if dist.get_rank() == 3 else arguments))
+
+
+def test_one_rank_astray_stops_them_all(ranks, text, tmp_path):
+    saved = tmp_path / "run.pt"
+    losses(*train(text, "--steps", 1, "--checkpoint", saved))
+    for arguments, astray, cause in (
+        ([text], [text, "--seed", 1], "seed: rank 0 has 0 and rank 3 has 1"),
+        ([text], [__file__], "disagree on text"),
+        ([text], [tmp_path / "absent"], "No such file"),
+        ([text, "--checkpoint", saved], [text, "--checkpoint", tmp_path / "b"], "checkpoint_step"),
+        ([text, "--ring-size", 1], [text, "--ring-size", 1], "4 rings without a sequence"),
+    ):
+        for code, output in ranks.run(4, _train_with_one_rank_astray, arguments, astray):
+            assert code == 1
+            assert cause in output
+
+
+def test_an_interrupted_run_resumes_from_its_last_save(text, alone, tmp_path, monkeypatch):
+    def advance(self, original=Trainer.advance):
+        if self.step == 5:
+            raise KeyboardInterrupt
+        return original(self)
+
+    saving = text, "--checkpoint", tmp_path / "run.pt", "--save-every", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "advance", advance)
+        assert train(*saving)[0] == 1
+    assert losses(*train(*saving)) == alone[4:]
+
+
+def test_a_checkpoint_of_another_run_is_refused_and_kept(text, tmp_path):
+    path = tmp_path / "run.pt"
+    losses(*train(text, "--checkpoint", path, "--steps", 1))
+    before = path.read_bytes()
+    for arguments, cause in (([text, "--dim", 16], "Pass --dim 32"), ([__file__], "other text")):
+        code, output = train(*arguments, "--checkpoint", path)
+        assert code == 1
+        assert cause in output
+    assert path.read_bytes() == before
+
+
+def test_a_diverged_model_is_not_saved(text, tmp_path):
+    path = tmp_path / "run.pt"
+    losses(*train(text, "--checkpoint", path, "--steps", 1))
+    state = checkpoint.load(path)
+    state["model"]["norm.weight"].fill_(torch.inf)
+    checkpoint.save(path, state)
+    assert "not finite at step 2" in train(text, "--checkpoint", path, "--save-every", 1)[1]
+    assert checkpoint.load(path)["step"] == 1
+
+
+def test_bad_input_names_the_cause_before_any_step(text):
+    for options, cause in (
+        (["--seq-len", 100_000], "too short"),
+        (["--ring-size", 2], "ring size of 2 does not divide"),
+        (["--heads", 3], "multiple of the 3 heads"),
+        (["--save-every", 2], "Add --checkpoint"),
+        (["--checkpoint", text], "cannot be read as a checkpoint"),
+        (["--checkpoint", text / "run.pt"], "cannot be written"),
+    ):
+        code, output = train(text, *options)
+        assert code != 0
+        assert cause in output
+        assert "loss" not in output
+
+
+def test_speed_leaves_out_the_first_step(text, monkeypatch):
+    def advance(self, original=Trainer.advance):
+        return dataclasses.replace(original(self), seconds=[100, 1, 5][self.step - 1])
+
+    monkeypatch.setattr(Trainer, "advance", advance)
+    assert re.findall(r"(\S+) tokens/s", train(text, "--steps", 3)[1]) == ["-", "111", "37"]
+
+
+def test_a_terminal_gets_a_progress_bar(text):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    with contextlib.redirect_stdout(Terminal()) as screen:
+        main(["train", str(text), *map(str, TINY)], standalone_mode=False)
+    assert re.search(
+        r"\r.*\[#+\] step 8/8  loss \S+  \S+ tokens/s  peak \S+ GiB", screen.getvalue()
+    )
+
+
+@pytest.mark.parametrize(("gpus", "device", "host"), [(1, 0, "rank1"), (2, 1, None)])
+def test_ranks_share_a_gpu_only_when_there_are_too_few(monkeypatch, gpus, device, host):
+    torchrun = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    claimed = []
+    monkeypatch.setattr(os, "environ", torchrun)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
+    launch._claim_gpu()
+    assert (claimed, torchrun.get("NCCL_HOSTID")) == ([device], host)
+
+
+@pytest.mark.parametrize(
+    ("pool", "options", "tolerance"),
+    [
+        ("ranks", [], PRINTED),
+        # bf16 keeps 8 bits, and the losses are below 6.
+        pytest.param(
+            "nccl_ranks", ["--device", "cuda", "--seq-len", 2048], 6 / 2**8, marks=pytest.mark.gpu
+        ),
+    ],
+    ids=["gloo", "nccl"],
+)
+def test_two_ranks_follow_one_and_hand_over(request, text, tmp_path, pool, options, tolerance):
+    arguments = text, "--dim", 256, "--learning-rate", 1e-3, *options
+    expected = losses(*train(*arguments))
+    assert expected[-1] < expected[0] - 1
+    saving = *arguments, "--checkpoint", tmp_path / "run.pt"
+    found = losses(*request.getfixturevalue(pool).run(2, train, *saving, "--steps", 6)[0])
+    found += losses(*train(*saving))
+    assert found == pytest.approx(expected, abs=tolerance)

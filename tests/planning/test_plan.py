@@ -1,0 +1,187 @@
+"""Seeded properties of bands, layouts and plans, against dense masks."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oracle import visible
+from ring_attention.masks import band, make_mask
+from ring_attention.masks.mask import consecutive_runs
+from ring_attention.planning.cost import choose_schedule, make_load
+from ring_attention.planning.demand import find_demand
+from ring_attention.planning.layouts import LAYOUTS, deal
+from ring_attention.planning.schedule import GATHER_SHARDS, make_schedule
+from ring_attention.planning.steps import make_plan
+from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from ring_kernels.band import query_ranges
+
+
+@st.composite
+def problems(draw):
+    """A mask, its dense form, and each rank's queries and keys."""
+    size, n = draw(st.integers(1, 11)), draw(st.integers(0, 90))
+    m = draw(st.just(n) | st.integers(0, 90))
+    rows, count = draw(st.integers(1, 2)), draw(st.integers(0, 4))
+
+    def documents(length):
+        cuts = st.lists(st.integers(0, length), min_size=count, max_size=count)
+        return tuple((0, *sorted(draw(cuts)), length) for _ in range(rows))
+
+    def shards(length, boundaries):
+        layout = draw(st.sampled_from([*LAYOUTS, "random"]))
+        if layout == "random":
+            generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+            layout = torch.randint(size, (length,), generator=generator)
+        return deal(layout, length, size, boundaries)
+
+    side = st.none() | st.integers(-10, 40)
+    causal, window = draw(st.booleans()), (draw(side), draw(side))
+    queries = documents(n)
+    keys = queries if m == n and draw(st.booleans()) else documents(m)
+    mask = make_mask(n, m, causal, window, queries, keys)
+    return (
+        mask,
+        visible(rows, n, m, causal, window, queries, keys),
+        shards(n, queries),
+        shards(m, keys),
+    )
+
+
+def _dense(ranges, keys):
+    index = torch.arange(keys)
+    return (ranges[:, 0, :, None] <= index) & (index < ranges[:, 1, :, None])
+
+
+def _plans(mask, positions, kv_positions, strategy):
+    demand = find_demand(mask, positions, kv_positions)
+    schedule, ranks = make_schedule(demand, strategy), range(len(positions))
+    plans = [
+        make_plan(demand, schedule, mask.intervals(positions[r]), kv_positions, r, ranks).steps
+        for r in ranks
+    ]
+    return schedule, plans
+
+
+def _deliver(plans, kv_positions):
+    """Carry out the transfers on the keys' positions: for each step, every rank's block."""
+    blocks = [kv_positions]
+    for steps in list(zip(*plans, strict=True))[1:]:
+        mail = {pair: [] for pair in itertools.product(range(len(plans)), repeat=2)}
+        for rank, step in enumerate(steps):
+            source = blocks[-1 if step.relayed else 0][rank]
+            for peer, start, stop in step.sends:
+                assert peer != rank
+                assert 0 <= start < stop <= len(source)
+                mail[rank, peer].append(source[start:stop])
+        blocks.append([torch.full((step.keys,), -1) for step in steps])
+        for rank, step in enumerate(steps):
+            for peer, start, stop in step.receives:
+                message = mail[peer, rank].pop(0)
+                assert len(message) == stop - start
+                blocks[-1][rank][start:stop] = message
+        assert not any(mail.values())
+    return blocks
+
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 200)), max_size=8), st.integers(0, 8))
+def test_runs_are_found_wherever_positions_jump(gaps_and_lengths, most):
+    bounds = list(itertools.accumulate(itertools.chain(*gaps_and_lengths)))
+    runs = list(map(range, bounds[::2], bounds[1::2]))
+    positions = torch.tensor(list(itertools.chain(*runs)), dtype=torch.int64)
+    assert consecutive_runs(positions, most) == (runs if len(runs) <= most else None)
+
+
+@given(problems())
+def test_a_band_is_the_dense_mask_between_two_shards(problem):
+    mask, dense, positions, kv_positions = problem
+    queries, keys = positions[0], kv_positions[-1]
+    seen = band(mask.intervals(queries), keys)
+    assert (seen.ranges.diff() >= 0).all()
+    assert (seen.ranges[:, 0] <= seen.ranges[:, 1]).all()
+    assert torch.equal(_dense(seen.ranges, len(keys)), dense[:, queries][:, :, keys])
+    assert torch.equal(_dense(query_ranges(seen), len(queries)).mT, dense[:, queries][:, :, keys])
+
+
+@settings(max_examples=200)
+@given(problems(), st.sampled_from(["ring", "gather"]))
+def test_a_plan_covers_each_visible_pair_once(problem, strategy):
+    mask, dense, positions, kv_positions = problem
+    schedule, plans = _plans(mask, positions, kv_positions, strategy)
+    blocks = _deliver(plans, kv_positions)
+    covered = torch.zeros(dense.shape, dtype=torch.int64)
+    shard = max(map(len, kv_positions))
+    for rank, steps in enumerate(plans):
+        for index, step in enumerate(steps):
+            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
+            assert schedule.sent[index][rank] == sum(b - a for _, a, b in step.sends)
+            assert schedule.received[index][rank] == sum(b - a for _, a, b in step.receives)
+            if step.band is not None:
+                keys = blocks[index][rank][step.offset :][: step.band.keys]
+                pairs = _dense(step.band.ranges, len(keys))
+                assert pairs.any()
+                assert (keys.diff(prepend=torch.tensor([-1])) > 0).all()
+                covered[:, positions[rank][:, None], keys] += pairs
+    assert torch.equal(covered, dense.long())
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "balanced"])
+@pytest.mark.parametrize("window", [None, 9, 70])
+@pytest.mark.parametrize("boundaries", [(0, 240), (0, 7, 100, 101, 130, 240)])
+def test_only_keys_that_are_read_move(layout, window, boundaries):
+    positions = deal(layout, 240, 6, (boundaries,))
+    mask = make_mask(240, 240, True, (window, None), (boundaries,), None)
+    dense = visible(1, 240, 240, True, (window, None), boundaries)[0]
+    read = torch.stack([dense[held].any(0) for held in positions])
+
+    blocks = _deliver(_plans(mask, positions, positions, "gather")[1], positions)
+    for rank in range(6):
+        held = torch.cat([step[rank] for step in blocks]).sort().values
+        assert torch.equal(held, read[rank].nonzero()[:, 0])
+
+    blocks = _deliver(_plans(mask, positions, positions, "ring")[1], positions)
+    for hop, rank in itertools.product(range(1, len(blocks)), range(6)):
+        block, later = blocks[hop][rank], [(rank + ahead) % 6 for ahead in range(6 - hop)]
+        assert not len(block) or read[later].any(0)[block[[0, -1]]].all()
+
+
+@pytest.mark.parametrize("strategy", ["ring", "gather"])
+def test_a_small_window_moves_only_the_window(strategy):
+    positions = deal("contiguous", 8000, 8)
+    mask = make_mask(8000, 8000, True, (300, None), None, None)
+    schedule, _ = _plans(mask, positions, positions, strategy)
+    assert schedule.received == [[0] * 8, [0] + [300] * 7]
+
+
+@given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(0, 2000), st.data())
+def test_a_layout_deals_each_token_once(layout, size, length, data):
+    for n in (length, length - length % (2 * size)):
+        cuts = sorted(data.draw(st.lists(st.integers(0, n), max_size=6)))
+        positions = deal(layout, n, size, ((0, *cuts, n),))
+        assert torch.equal(torch.cat(positions).sort().values, torch.arange(n))
+        assert len(positions) == size
+        assert all((held.diff() > 0).all() for held in positions)
+    assert {len(held) for held in positions} == {n // size}
+
+
+@pytest.mark.parametrize("kind", DOCUMENTS)
+def test_balanced_work_is_within_five_percent(kind):
+    for seed in range(40):
+        boundaries = draw_documents(kind, 65536, seed)
+        cost = torch.cat([torch.arange(b - a) + 1 for a, b in itertools.pairwise(boundaries)])
+        positions = deal("auto", 65536, 8, (tuple(boundaries),))
+        work = torch.stack([cost[held].sum() for held in positions]).double()
+        assert (work / work.mean() - 1).abs().max() <= 0.05
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(None, "ring"), ("short", "gather")])
+@pytest.mark.parametrize("size", [4, 8, 64])
+def test_auto_passes_dense_keys_round_and_gathers_sparse_ones(size, kind, expected):
+    n = 8192 * size
+    documents = kind and (tuple(draw_documents(kind, n, seed=0)),)
+    positions = deal("auto", n, size, documents)
+    demand = find_demand(make_mask(n, n, True, (None, None), documents, None), positions, positions)
+    load = make_load(1, 32, 8, 128, 128, 2)
+    assert choose_schedule(demand, "auto", load, size).strategy == expected

@@ -1,0 +1,92 @@
+"""The fuzzer: a quick run, and proof that it neither misses faults nor invents them."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import fuzz
+from cases import make_case
+from oracle import dense, error, visible
+from ring_kernels import reference
+from support.fuzz_cases import Variant, draw_case, draw_variant
+from support.rounding import exact_results
+
+CPU = torch.device("cpu")
+
+
+def _cases(count, variant=None, longest=60):
+    rng = random.Random(0)
+    for _ in range(count):
+        yield draw_case(rng, variant or draw_variant(rng, "reference", CPU), longest, CPU)
+
+
+def _faults(cases):
+    return [(case, fault) for case in cases if (fault := fuzz.judge(case, CPU).fault)]
+
+
+def test_the_command_runs_and_replays():
+    result = CliRunner().invoke(fuzz.main, "--device cpu --cases 60 --variants 20 --longest 60")
+    assert result.exit_code == 0, result.output
+    assert "reference: 60 cases, 0 failed" in result.output
+    replay = json.dumps(next(_cases(1))._asdict())
+    result = CliRunner().invoke(fuzz.main, ["--device", "cpu", "--replay", replay])
+    assert (result.exit_code, result.output[:13]) == (0, "error / limit")
+
+
+def round_like_a_gpu(monkeypatch, dtype):
+    """Make the reference round its weights, dS and the output that delta is taken from."""
+    monkeypatch.setattr(reference, "output_dtype", lambda dtype: dtype)
+    for name in ("_grouped_product", "_sum_over_group"):
+        exact = getattr(reference, name)
+        monkeypatch.setattr(
+            reference, name, lambda x, *rest, f=exact: f(x.to(dtype).float(), *rest)
+        )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_raises_no_alarm(monkeypatch, dtype):
+    round_like_a_gpu(monkeypatch, getattr(torch, dtype))
+    assert not _faults(_cases(30, Variant("reference", dtype, 16, 8, 2, True, False)))
+
+
+def _leave_a_row_unwritten(forward):
+    def faulty(q, block, settings, carry, result):
+        before = result.out[:, -1].clone()
+        forward(q, block, settings, carry, result)
+        result.out[:, -1] = before
+
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("forward", _leave_a_row_unwritten),
+        ("_sum_over_group", lambda f: lambda *args: f(*args) * 1.02),
+        ("_hide", lambda f: lambda scores, hidden: f(scores, hidden & hidden.roll(1, -1))),
+    ],
+)
+def test_faults_are_found(monkeypatch, name, spoil):
+    monkeypatch.setattr(reference, name, spoil(getattr(reference, name)))
+    assert len(_faults(_cases(10, Variant("reference", "bfloat16", 16, 8, 2, False, False)))) >= 3
+
+
+def test_its_float64_is_the_oracles():
+    (q, k, v), options = make_case("everything", 23, dtype=torch.float64)
+    out, lse = dense(*(x.requires_grad_() for x in (q, k, v)), **options)
+    dout, dlse = torch.randn_like(out), torch.randn_like(lse)
+    grads = torch.autograd.grad((out, lse), (q, k, v), (dout, dlse))
+
+    tensors = {
+        name: x.transpose(1, 2) for name, x in (("q", q), ("k", k), ("v", v), ("dout", dout))
+    }
+    tensors |= {"dlse": dlse[..., None], "sinks": options["sinks"].view(1, -1, 1, 1)}
+    mask = {name: options[name] for name in ("causal", "window", "cu_seqlens", "kv_cu_seqlens")}
+    seen = visible(2, 23, 34, **mask) & options["key_mask"][:, None]
+    exact = exact_results(tensors, seen[:, None], 1 / math.sqrt(16), options["softcap"])
+    for name, x in zip(("out", "dq", "dk", "dv"), (out, *grads), strict=True):
+        assert error(exact[name].value.transpose(1, 2), x) < 1e-12
