@@ -43,6 +43,11 @@ class Plan(NamedTuple):
     strategy: str
     steps: Sequence[Step]
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the plan holds on to."""
+        return sum(step.band.ranges.nbytes for step in self.steps if step.band is not None)
+
 
 def plan_alone(intervals: Tensor, keys: int) -> Plan:
     """The plan of a ring of one, whose queries see `intervals`."""

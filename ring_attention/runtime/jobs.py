@@ -1,28 +1,22 @@
 """From the arguments of a call to the job that runs it, worked out once for each signature."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_attention.masks import Mask, make_mask
 from ring_attention.masks.boundaries import Documents, read_documents
-from ring_attention.planning.cost import Load, choose_schedule, make_load
-from ring_attention.planning.demand import find_demand
-from ring_attention.planning.layouts import join
-from ring_attention.planning.steps import Plan, make_plan, plan_alone
+from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.handles import resolve
-from ring_attention.runtime.head_split import HeadSplit, Tokens
 from ring_attention.runtime.passes import Job
+from ring_attention.runtime.preparation import Rings, Shapes, prepare
 from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
-from ring_attention.transport import Alone, Transport
 from ring_attention.transport.agreement import agree, refusing
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Settings
 
-_CACHE_ENTRIES = 64
-_cache_alone: dict[Hashable, Any] = {}
+_cache_alone = Cache()
 
 
 class Call(NamedTuple):
@@ -66,6 +60,7 @@ def job_for(call: Call, direction: str = "forward") -> Job:
         documents,
         kv_documents,
         None if call.kv_ring is None else int(call.kv_ring),
+        call.key_mask is None,
         call[_OPTIONS],
         torch.are_deterministic_algorithms_enabled(),
     )
@@ -73,7 +68,8 @@ def job_for(call: Call, direction: str = "forward") -> Job:
     job = cache.get(signature)
     if job is None:
         make = _job_alone if ring is None else _job_in_ring
-        job = _remember(cache, signature, make(call, documents, kv_documents))
+        job = make(call, documents, kv_documents)
+        cache.put(signature, job, job.nbytes)
     return job
 
 
@@ -134,10 +130,7 @@ def _job_alone(call: Call, documents: Documents | None, kv_documents: Documents 
     if max(n, m) > MAX_LENGTH:
         raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
     mask = _mask(call, n, m, documents, kv_documents)
-    plan = _cache_alone.get(mask) or _remember(
-        _cache_alone, mask, plan_alone(mask.intervals(torch.arange(n, device="cpu")), m)
-    )
-    return _job(call, plan, Alone(), None)
+    return _job(call, mask, None, _cache_alone)
 
 
 def _ring_setting(
@@ -156,55 +149,16 @@ def _ring_setting(
 
 def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
     ring, kv_ring, mask = _ring_setting(call, documents, kv_documents)
-    (batch, _, heads, d), (_, _, kv_heads, dv) = call.q.shape, call.v.shape
-    width = ring.head_split
-    load = make_load(batch, heads // width, kv_heads // width, d, dv, call.q.itemsize)
-    key = mask, load, None if call.kv_ring is None else int(call.kv_ring)
-    plan, split = ring.cache.get(key) or _remember(
-        ring.cache, key, _plan(ring, kv_ring, mask, load)
-    )
-    return _job(call, plan, ring.transport, split)
+    return _job(call, mask, Rings(ring, kv_ring), ring.cache)
 
 
-@torch.inference_mode()  # Planning is many small operations, which this makes cheaper.
-def _plan(
-    ring: Sharding, kv_ring: Sharding, mask: Mask, load: Load
-) -> tuple[Plan, HeadSplit | None]:
-    transport, width = ring.transport, ring.head_split
-    if transport.size == 1:
-        return plan_alone(mask.intervals(ring.positions[0]), kv_ring.length), None
-
-    # With a head split, each group of ranks holds one shard, and has a ring for each member.
-    shard, member = divmod(transport.rank, width)
-    positions = join(ring.positions, width)
-    kv_positions = positions if kv_ring is ring else join(kv_ring.positions, width)
-    demand = find_demand(mask, positions, kv_positions, width)
-    schedule = choose_schedule(demand, ring.strategy, load, transport.size)
-    intervals, peers = mask.intervals(positions[shard]), range(member, transport.size, width)
-    plan = make_plan(demand, schedule, intervals, kv_positions, shard, peers)
-    if width == 1:
-        return plan, None
-    members = range(shard * width, (shard + 1) * width)
-    queries, keys = (Tokens([side.positions[r] for r in members]) for side in (ring, kv_ring))
-    return plan, HeadSplit(transport, members, queries, keys)
-
-
-def _job(call: Call, plan: Plan, transport: Transport, split: HeadSplit | None) -> Job:
-    backend = backend_for(call)
-    scale = call.q.shape[-1] ** -0.5 if call.scale is None else abs(call.scale) or 1.0
+def _job(call: Call, mask: Mask, rings: Rings | None, plans: Cache) -> Job:
+    (batch, queries, heads, d), (_, keys, kv_heads, dv) = call.q.shape, call.v.shape
+    dtype, device, masked = call.q.dtype, call.q.device, call.key_mask is not None
+    shapes = Shapes(batch, queries, keys, heads, kv_heads, d, dv, dtype, device, masked)
+    scale = d**-0.5 if call.scale is None else abs(call.scale) or 1.0
     settings = Settings(scale, call.softcap, call.bucket_size)
-    batch, _, heads, d = call.q.shape
-    flops = 2 * batch * heads // (split.size if split else 1) * (d + call.v.shape[3])
-    flops_per_pair = flops if transport.open(call.q.device) else 0
-    busy = [i for i, step in enumerate(plan.steps) if step.band is not None and len(call.q)]
-    return Job(plan, busy, transport, backend, settings, flops_per_pair, split)
-
-
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(cache) >= _CACHE_ENTRIES:
-        cache.pop(next(iter(cache)), None)
-    cache[key] = value
-    return value
+    return prepare(shapes, mask, rings, backend_for(call), settings, plans)
 
 
 def _mask(

@@ -16,6 +16,7 @@ from ring_attention.planning.steps import Plan, Step
 from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.traffic import Keys, Parts, Traffic, add, add_all
 from ring_attention.transport import Transport
+from ring_attention.transport.base import Wait
 from ring_kernels.band import visible_pairs
 from ring_kernels.contract import Backend, Block, Carry, Partial, Saved, Settings, accumulator_dtype
 
@@ -37,11 +38,30 @@ class Job(NamedTuple):
     flops_per_pair: int  # Of the forward pass. 0 if transfers need no multiprocessors.
     split: HeadSplit | None
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the job holds on to, its plan included."""
+        return self.plan.nbytes
+
+
+def _agreed() -> None:
+    """Stands for a ranks' check that is over, or off."""
+
 
 def forward(
-    job: Job, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None
+    job: Job,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    sinks: Tensor | None,
+    await_check: Wait = _agreed,
 ) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp of this rank's queries."""
+    """The output and log-sum-exp of this rank's queries.
+
+    `await_check` is called once, before anything is sent. It raises if the ranks disagree.
+    """
+    await_check()
     split = job.split
     if split is None:
         return _forward(job, q, _own_keys(k, v, key_mask), sinks)
@@ -52,9 +72,15 @@ def forward(
 
 
 def backward(
-    job: Job, saved: Saved, k: Tensor, v: Tensor, key_mask: Tensor | None
+    job: Job,
+    saved: Saved,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    await_check: Wait = _agreed,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dQ, dK, dV and delta of this rank's tokens."""
+    """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
+    await_check()
     split = job.split
     if split is None:
         return _backward(job, saved, _own_keys(k, v, key_mask))

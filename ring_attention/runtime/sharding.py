@@ -1,12 +1,11 @@
 """The inside of a `Ring`: who holds which token, and the plans made for that."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Documents
+from ring_attention.runtime.cache import Cache
 from ring_attention.transport import Transport
 
 MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
@@ -24,7 +23,7 @@ class Sharding:
     head_split: int
     layout: str  # Its name, or a tensor's checksum.
     check: bool
-    cache: dict[Hashable, Any] = field(default_factory=dict)  # Its plans and jobs.
+    cache: Cache = field(default_factory=Cache)  # Its plans and jobs.
 
     def placement(self) -> dict[str, object]:
         """What decides the positions, in the words of an error about ranks that disagree."""

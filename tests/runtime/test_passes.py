@@ -9,7 +9,7 @@ import torch
 from cases import make_case
 from oracle import assert_matches, draw, expectations, results
 from ring_attention import Ring, attention
-from ring_attention.runtime import jobs
+from ring_attention.planning import planner
 from ring_kernels import reference
 from rings import STRATEGIES, check_sampled_rows
 from support import ring_measures as measure
@@ -94,14 +94,14 @@ def test_transfers_surround_the_kernels_that_hide_them(monkeypatch):
 
 
 def test_layers_share_a_plan_that_dies_with_its_ring(monkeypatch):
-    bands, make_plan = [], jobs.make_plan
+    bands, make_plan = [], planner.make_plan
 
     def watched(*args):
         plan = make_plan(*args)
         bands.append(weakref.ref(plan.steps[0].band))
         return plan
 
-    monkeypatch.setattr(jobs, "make_plan", watched)
+    monkeypatch.setattr(planner, "make_plan", watched)
     ring = Ring(64, Emulated(1, 4, CPU.noise(16)))
     for scale in (0.1, 0.1, 0.2):
         CPU.step(CPU.tensors(16), ring=ring, scale=scale)

@@ -1,0 +1,85 @@
+"""How NCCL carries the messages of one exchange: on how many channels, and how fast.
+
+A channel is one block of NCCL's kernel, and takes a whole multiprocessor (SM). The rule is that of
+`addP2pToPlan` in NCCL's `enqueue.cc`, for a communicator of `CHANNELS` channels. The rates are
+those that NCCL itself budgets for an H100.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+CHANNELS = 32  # Of an NVSwitch node. The ring's own communicator asks for this many.
+_NETWORK_CHANNELS = 4  # The most that a peer gets once a communicator spans nodes.
+_SMALLEST_PART = 64 * 2**10  # Bytes. A message is not spread so thin that a channel gets less.
+_LARGEST_PART = 16 * 2**20  # Within a node, a message's channels double until none gets more.
+_LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
+
+
+class Rates(NamedTuple):
+    """Bytes a second, each way."""
+
+    nvlink_channel: float = 10e9
+    nvlink: float = 300e9  # All of one GPU's links together.
+    network_channel: float = 14e9
+    network: float = 50e9  # One GPU's share, at 400 Gb/s.
+
+
+class Transfer(NamedTuple):
+    """One message of an exchange."""
+
+    sender: int
+    receiver: int
+    nbytes: int
+
+
+class Fabric(NamedTuple):
+    """The ranks of one communicator, and what connects them."""
+
+    size: int
+    nodes: tuple[int, ...] | None = None  # Each rank's node, or `None` if all share one.
+    rates: Rates = Rates()
+
+    def channels(self, nbytes: int) -> int:
+        """The channels on which a message of `nbytes` travels."""
+        parts = -(-nbytes // _SMALLEST_PART)
+        if self.nodes is not None:
+            return min(parts, _NETWORK_CHANNELS)
+        count = CHANNELS
+        while count > 1 and count * self.size > CHANNELS:
+            count //= 2
+        count = min(count, parts)
+        while nbytes > count * _LARGEST_PART and 2 * count <= CHANNELS:
+            count *= 2
+        return count
+
+    def blocks(self, transfers: Iterable[Transfer]) -> int:
+        """The SMs that NCCL takes for one rank's `transfers`.
+
+        A send to the rank `n` ahead shares its channels with a receive from the rank `n` behind.
+        """
+        by_distance: dict[int, int] = {}
+        for sender, receiver, nbytes in transfers:
+            distance = (receiver - sender) % self.size
+            by_distance[distance] = max(by_distance.get(distance, 0), self.channels(nbytes))
+        return min(sum(by_distance.values()), CHANNELS)
+
+    def seconds(self, transfers: Iterable[Transfer], rank: int) -> float:
+        """The least time that the `transfers` of `rank` take, once its peers have posted theirs."""
+        rates, slowest = self.rates, 0.0
+        busy: dict[tuple[bool, bool], float] = {}  # Seconds, by kind of link and by direction.
+        for sender, receiver, nbytes in transfers:
+            if not nbytes:
+                continue
+            remote = self.nodes is not None and self.nodes[sender] != self.nodes[receiver]
+            channel = rates.network_channel if remote else rates.nvlink_channel
+            slowest = max(slowest, nbytes / (self.channels(nbytes) * channel))
+            link = remote, sender == rank
+            busy[link] = busy.get(link, 0) + nbytes / (rates.network if remote else rates.nvlink)
+        return _LATENCY + max(slowest, *busy.values()) if busy else 0.0
+
+
+def fabric_of(nodes: Iterable[object]) -> Fabric:
+    """The fabric of ranks that are on these `nodes`, which may be named in any way."""
+    numbers: dict[object, int] = {}
+    numbered = tuple(numbers.setdefault(node, len(numbers)) for node in nodes)
+    return Fabric(len(numbered), numbered if len(numbers) > 1 else None)
