@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ring_attention import validation
 from ring_attention.masks import make_mask
+from ring_attention.torch_internals import require
 from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
 from ring_attention.transport.agreement import agree, refusing
 from ring_kernels.band import Band
@@ -239,11 +240,7 @@ def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
     positions = (positions[0] if positions.shape == (1, tokens) else positions).long()
     if tokens > 1:
         ascending = (positions[..., 1:] >= positions[..., :-1]).all()
-        message = f"{name} is not ascending. Sort the tokens by position."
-        if ascending.is_cuda:
-            torch._assert_async(ascending, message)  # The only way not to wait for the GPU.
-        elif not ascending:
-            raise ValueError(message)
+        require(ascending, f"{name} is not ascending. Sort the tokens by position.")
     return positions
 
 

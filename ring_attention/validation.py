@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ring_attention.ring import Ring
+from ring_attention.torch_internals import forward_mode_is_on
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -63,7 +64,7 @@ def check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def check_no_tangents(*tensors: Tensor | None) -> None:
     """Kernels and transfers would silently drop a forward-mode tangent."""
-    if forward_ad._current_level >= 0 and any(  # The level, unlike unpacking, costs nothing.
+    if forward_mode_is_on() and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
         raise TypeError(

@@ -17,7 +17,7 @@ LAYERS = {
         "runtime",
         "transport",
         "planning",
-        "masks",
+        "masks torch_internals",
     ],
     "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides"],
 }

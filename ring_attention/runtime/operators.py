@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ring_attention.runtime import passes
 from ring_attention.runtime.jobs import Call, backend_for, job_for
+from ring_attention.torch_internals import dispatcher_is_watched
 from ring_kernels.contract import Saved, accumulator_dtype
 
 _CALL = (
@@ -47,8 +48,7 @@ def _needs_operator(tensors: Sequence[Any]) -> bool:
     """
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0  # There is no public way to ask these two.
-        or torch._C._are_functorch_transforms_active()
+        or dispatcher_is_watched()
         or not _PLAIN.issuperset(map(type, tensors))
         or tensors[0].is_meta
     )

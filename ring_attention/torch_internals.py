@@ -1,0 +1,76 @@
+"""Every use that the core makes of a private PyTorch name.
+
+PyTorch may rename any of these. Each has a fallback that is slower and still right, so a rename
+costs time and breaks nothing.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _assume_so() -> bool:
+    return True
+
+
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _assume_so)
+_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", _assume_so)
+_profiler_enabled = getattr(torch.autograd, "_profiler_enabled", _assume_so)
+_assert_async = getattr(torch, "_assert_async", None)
+
+
+def dispatcher_is_watched() -> bool:
+    """Whether a dispatch mode or a functorch transform may expect to see each operator."""
+    return bool(_dispatch_modes() or _transforms_active())
+
+
+def forward_mode_is_on() -> bool:
+    """Whether any tensor may carry a forward-mode tangent. Asking each tensor costs far more."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def profiler_is_on() -> bool:
+    """Whether a profiler may be recording. An idle range would cost as much as a launch."""
+    return _profiler_enabled()
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Fail unless the one-element `condition` holds.
+
+    On a GPU this is a device-side assertion, which is the only check that does not wait for the
+    device. Elsewhere it is a `ValueError`.
+    """
+    if condition.is_cuda and _assert_async is not None:
+        _assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def group_timeout(group: Any) -> timedelta:
+    """How long a `ProcessGroup` waits for its ranks. The fallback is the timeout of its store."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return group.get_group_store().timeout
+
+
+def can_coalesce(backend: Any) -> bool:
+    """Whether a bare backend, such as a `ProcessGroupNCCL`, can launch many transfers as one."""
+    return (
+        hasattr(backend, "_start_coalescing")
+        and hasattr(backend, "_end_coalescing")
+        and getattr(backend, "supports_coalescing", True)
+    )
+
+
+def start_coalescing(backend: Any) -> None:
+    """Hold back the sends and receives that follow, until `end_coalescing`."""
+    backend._start_coalescing()
+
+
+def end_coalescing(backend: Any) -> "torch.distributed.Work":
+    """Launch what was held back since `start_coalescing`, and return one work for all of it."""
+    return backend._end_coalescing()
