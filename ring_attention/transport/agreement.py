@@ -1,42 +1,99 @@
 """The check that all ranks make the same call, before any of them sends a tensor.
 
 Ranks that differ would hang, or worse, pair messages that do not belong together. The check runs
-over the host, so a GPU keeps working through its queue meanwhile.
+between the hosts, so a GPU keeps working through its queue meanwhile.
+
+Each rank announces one message for each check: a digest of its call, or the reason why it will not
+take part. Only if digests differ do the ranks exchange their fields, to say what differs.
 """
 
 import hashlib
 import json
+import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from ring_attention.transport.base import LostPeerError, Transport, name_ranks
+from ring_attention.transport.base import Collect, LostPeerError, Transport, Wait, name_ranks
 
 _REFUSED = b"refused: "
-_SHOWN = 80  # Characters of a value.
+_FAILED = b"failed: "
+_SHOWN = 80  # How many characters of a value an error shows.
+
+
+class DisagreementError(ValueError):
+    """The ranks' calls differ, or one was refused. Nothing was sent, so the group stays usable."""
+
+
+class Terms:
+    """What all ranks must have in common for a call, by name. Keep it: it is hashed only once."""
+
+    def __init__(self, fields: Mapping[str, object]) -> None:
+        self.fields = dict(fields)
+        self.digest = _digest(repr(self.fields))
+
+
+@dataclass
+class _History:
+    """What the check remembers of one group."""
+
+    turn: int = 0
+    failure: str | None = None
+    lock: "threading.RLock" = field(default_factory=threading.RLock)
+
+
+_histories: weakref.WeakKeyDictionary[Transport, _History] = weakref.WeakKeyDictionary()
+
+
+def begin(
+    transport: Transport, operation: str, terms: Terms, identity: Mapping[str, object]
+) -> Wait:
+    """Announce a call, and return the wait that raises on every rank unless all make that call.
+
+    `identity` holds the few small values that change from call to call. Call the wait before
+    anything else is announced or sent on this group.
+    """
+    refuse_if_failed(transport)
+    digest = _digest(f"{operation} {terms.digest} {identity!r}").encode()
+    collect = _take_turn(transport, digest)
+
+    def wait() -> None:
+        answers = _answers(transport, operation, collect)
+        if answers.count(digest) == len(answers):
+            return
+        fields = {"what to run": operation, **terms.fields, **identity}
+        own = json.dumps({name: str(value) for name, value in fields.items()}).encode()
+        held = _answers(transport, operation, transport.announce(own))
+        raise DisagreementError(_differences([json.loads(x) for x in held]))
+
+    return wait
 
 
 def agree(transport: Transport, operation: str, fields: Mapping[str, object]) -> None:
     """Raise on every rank unless all give the same arguments, and none calls `refuse` instead."""
-    fields = {"what to run": operation, **fields}
-    digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:32].encode()
-    try:
-        answers = transport.announce(digest)()
-    except LostPeerError as error:
-        raise LostPeerError(f"Before {operation}: {error}") from error.__cause__
-    if answers.count(digest) == len(answers):
-        return
-    for rank, answer in enumerate(answers):
-        if answer.startswith(_REFUSED):
-            reason = answer.removeprefix(_REFUSED).decode()
-            raise ValueError(f"The input of rank {rank} was refused: {reason}")
-    own = json.dumps({name: str(value) for name, value in fields.items()}).encode()
-    raise ValueError(_differences([json.loads(x) for x in transport.announce(own)()]))
+    with exclusively(transport):
+        begin(transport, operation, Terms(fields), {})()
+
+
+def turn(transport: Transport) -> int:
+    """How many checks this group has begun. A refusal counts as one, so all ranks count alike."""
+    return _history(transport).turn
+
+
+def exclusively(transport: Transport) -> "threading.RLock":
+    """The lock to hold from `begin` to a call's last transfer, if threads may share the group.
+
+    Without it, two calls that pass their checks could still interleave their messages.
+    """
+    return _history(transport).lock
 
 
 def refuse(transport: Transport, error: Exception) -> None:
-    """Make the other ranks raise in the call in which this one met `error`."""
-    transport.announce(_REFUSED + str(error).encode())
+    """Make the other ranks raise in the call in which this one met `error`. It does not wait."""
+    if _history(transport).failure is None:
+        _take_turn(transport, _REFUSED + _encode(str(error)))
 
 
 @contextmanager
@@ -47,6 +104,75 @@ def refusing(transport: Transport) -> Iterator[None]:
     except Exception as error:
         refuse(transport, error)
         raise
+
+
+def fail(transport: Transport, error: BaseException) -> None:
+    """This rank met `error` inside a pass: make every later call on the group raise, on all ranks.
+
+    Its peers are left with messages that it will never match, so the group is beyond repair. The
+    exception is a `DisagreementError`, which all ranks raise before they send anything.
+    """
+    if transport.size > 1 and not isinstance(error, DisagreementError):
+        cause = f"{type(error).__name__}: {error}"
+        _give_up(transport, f"rank {transport.rank} failed inside an earlier call ({cause})")
+
+
+def refuse_if_failed(transport: Transport) -> None:
+    """Raise if this rank knows that the group has failed. It asks no other rank."""
+    if (failure := _history(transport).failure) is not None:
+        raise LostPeerError(
+            f"This group can no longer be used, because {failure}. Restart the job, or make a new "
+            "process group on all ranks."
+        )
+
+
+def _history(transport: Transport) -> _History:
+    return _histories.get(transport) or _histories.setdefault(transport, _History())
+
+
+def _take_turn(transport: Transport, message: bytes) -> Collect:
+    history = _history(transport)
+    with history.lock:
+        history.turn += 1
+        return transport.announce(message)
+
+
+def _give_up(transport: Transport, failure: str) -> None:
+    history = _history(transport)
+    if history.failure is not None:
+        return
+    history.failure = failure
+    with suppress(RuntimeError):  # The peers may be gone, and the first error matters more.
+        transport.announce(_FAILED + _encode(failure))
+    if abort := getattr(transport, "abort", None):  # A stand-in has no transfers to cancel.
+        abort()
+
+
+def _answers(transport: Transport, operation: str, collect: Collect) -> list[bytes]:
+    """Every rank's message, or an error if some rank is lost, has failed or has refused."""
+    try:
+        answers = collect()
+    except LostPeerError as error:
+        _give_up(transport, f"an earlier check was never completed ({error})")
+        raise LostPeerError(f"Before {operation}: {error}") from error.__cause__
+    distinct = dict.fromkeys(answers)
+    for answer in distinct:
+        if answer.startswith(_FAILED):
+            _give_up(transport, answer.removeprefix(_FAILED).decode())
+            refuse_if_failed(transport)
+    for answer in distinct:
+        if answer.startswith(_REFUSED):
+            rank, reason = answers.index(answer), answer.removeprefix(_REFUSED).decode()
+            raise DisagreementError(f"The input of rank {rank} was refused: {reason}")
+    return answers
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(_encode(text), digest_size=16).hexdigest()
 
 
 def _differences(held: Sequence[Mapping[str, str]]) -> str:

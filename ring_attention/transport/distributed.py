@@ -1,19 +1,17 @@
 """The transport over a PyTorch process group."""
 
-import weakref
+import threading
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.transport.base import Alone, Collect, Messages, Transport, Wait
-from ring_attention.transport.board import Board
+from ring_attention.transport.hosts import Hosts
+from ring_attention.transport.lifetime import when_destroyed
 from ring_attention.transport.links import Links
-from ring_attention.transport.timeouts import group_timeout
 
 Group = dist.ProcessGroup | DeviceMesh | None
-
-_boards: "weakref.WeakKeyDictionary[dist.ProcessGroup, Board]" = weakref.WeakKeyDictionary()
 
 
 class Distributed:
@@ -23,6 +21,7 @@ class Distributed:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
         self._links = Links(group)
+        self._hosts = Hosts(group)
 
     def open(self, device: torch.device) -> bool:
         return self._links.open(device)
@@ -30,17 +29,28 @@ class Distributed:
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         return self._links.exchange(sends, receives)
 
+    def among(self, members: range) -> "Links":
+        return self._links.among(members)  # type: ignore[attr-defined]
+
     def announce(self, message: bytes) -> Collect:
-        group = self.group
-        if group not in _boards:
-            _boards[group] = Board(
-                group.get_group_store(), self.rank, self.size, group_timeout(group)
-            )
-        return _boards[group].announce(message)
+        return self._hosts.announce(message)
+
+    def abort(self) -> None:
+        """Cancel this rank's transfers for good, so that peers stop waiting for them."""
+        if abort := getattr(self._links, "abort", None):
+            abort()
+
+    def close(self) -> None:
+        """Free the threads and connections that were made for the group."""
+        self._hosts.close()
+
+
+_transports: dict[dist.ProcessGroup, Distributed] = {}
+_connecting = threading.RLock()
 
 
 def connect(group: Group | Transport) -> Transport:
-    """The transport over `group`: by default the world, or a ring of one without a world."""
+    """The one transport over `group`: by default the world, or a ring of one without a world."""
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
@@ -57,4 +67,10 @@ def connect(group: Group | Transport) -> Transport:
         raise TypeError(
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
-    return Distributed(group) if group.size() > 1 else Alone()
+    if group.size() == 1:
+        return Alone()
+    with _connecting:
+        if group not in _transports:
+            _transports[group] = Distributed(group)
+            when_destroyed(group, lambda: _transports.pop(group).close())
+        return _transports[group]
