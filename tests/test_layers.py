@@ -19,7 +19,7 @@ LAYERS = {
         "planning",
         "masks torch_internals",
     ],
-    "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides"],
+    "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides tables"],
 }
 DEPTHS = {
     (package, name): depth

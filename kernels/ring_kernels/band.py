@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from ring_kernels.tables import DeviceTable
 
-# A CUDA graph holds raw addresses, so a table that one has recorded is never freed.
-_recorded_tables: set[Tensor] = set()
+T = TypeVar("T")
 
 
 class Band:
@@ -26,7 +25,6 @@ class Band:
         self.ranges = ranges
         self.keys = keys
         self._memos: dict[Hashable, Any] = {}
-        self._tables: dict[Hashable, dict[torch.Stream | None, Tensor]] = {}
 
     def memo(self, make: Callable[..., T], *args: Hashable) -> T:
         """`make(self, *args)`, made once."""
@@ -37,30 +35,11 @@ class Band:
 
     def table(self, device: torch.device, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         """`make(self, *args)` on `device`: made once, and uploaded without a synchronisation."""
-        copies = self._tables.setdefault((device, make, args), {})
-        stream = None
-        if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing() and self.ranges.is_cpu:
-                return _record(copies)
-            # One copy a stream, so that no kernel can overtake the upload.
-            stream = torch.accelerator.current_stream(device.index)
-        if stream not in copies:
-            table = self.memo(make, *args).to(torch.int32).contiguous()
-            if stream is not None and table.is_cpu:
-                table = table.pin_memory()
-            copies[stream] = table.to(device, non_blocking=stream is not None)
-        return copies[stream]
+        return self.memo(_device_table, make, *args).on(device)
 
 
-def _record(copies: dict[torch.Stream | None, Tensor]) -> Tensor:
-    if not copies:
-        raise RuntimeError(
-            "attention() met a new shape or mask while a CUDA graph was being captured. "
-            "Run the same call once before the capture, with the same Ring."
-        )
-    table = next(iter(copies.values()))
-    _recorded_tables.add(table)
-    return table
+def _device_table(band: Band, make: Callable[..., Tensor], *args: Hashable) -> DeviceTable:
+    return DeviceTable(band.memo(make, *args))
 
 
 def key_ranges(band: Band) -> Tensor:

@@ -67,6 +67,17 @@ class Saved(NamedTuple):
     dlse: Tensor | None
 
 
+class Gradients(NamedTuple):
+    """Where a backward step puts dK and dV.
+
+    They have the shapes of the block's K and V, an innermost stride of 1, and any other strides.
+    """
+
+    dk: Tensor
+    dv: Tensor
+    add: bool  # Whether to add to what is there, in fp32 only. If not, every element is written.
+
+
 class Backward(Protocol):
     """One backward pass, which keeps an fp32 dQ between its steps."""
 
@@ -74,10 +85,13 @@ class Backward(Protocol):
     def delta(self) -> Tensor:
         """`sum(dout * out, -1) - dlse`, fp32 `(batch, heads, queries)`."""
 
-    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
-        """Add `block`'s share to dQ, and return its contiguous dK and dV in `dtype`.
+    def step(
+        self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Add `block`'s share to dQ, and return its dK and dV in `dtype`.
 
-        `dtype` is fp32 or the input's. `last` promises that no step follows.
+        They are the tensors of `into`, or else new and contiguous. `dtype` is fp32 or the input's.
+        `last` promises that no step follows.
         """
 
     def finish(self) -> Tensor:
@@ -106,6 +120,19 @@ class Backend(Protocol):
 
     @property
     def Backward(self) -> Callable[[Saved, Settings], Backward]: ...
+
+
+def new_gradients(block: Block, dtype: torch.dtype) -> Gradients:
+    """Contiguous, uninitialised tensors for `block`'s dK and dV."""
+    k, v = block.k, block.v
+    return Gradients(k.new_empty(k.shape, dtype=dtype), v.new_empty(v.shape, dtype=dtype), False)
+
+
+def deliver(dk: Tensor, dv: Tensor, into: Gradients) -> tuple[Tensor, Tensor]:
+    """Put gradients that were summed elsewhere where `into` asks for them."""
+    if into.add:
+        return into.dk.add_(dk), into.dv.add_(dv)
+    return into.dk.copy_(dk), into.dv.copy_(dv)
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

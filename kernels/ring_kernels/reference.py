@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from ring_kernels.band import key_ranges, tile_spans
-from ring_kernels.contract import Block, Carry, Partial, Saved, Settings, accumulator_dtype
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Gradients,
+    Partial,
+    Saved,
+    Settings,
+    accumulator_dtype,
+    deliver,
+)
 
 DEFAULT_BUCKET_SIZE = 256
 
@@ -60,7 +69,9 @@ class Backward:
         if saved.dlse is not None:
             self.delta = self.delta - saved.dlse
 
-    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
+    def step(
+        self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
         saved, settings = self._saved, self._settings
         dk, dv = self._dq.new_zeros(block.k.shape), self._dq.new_zeros(block.v.shape)
         with _without_autocast(dk.device):
@@ -78,7 +89,7 @@ class Backward:
                     self._dq[:, rows] += _grouped_product(dscores, k).transpose(1, 2)
                     dk[:, columns] += _sum_over_group(dscores, q, k.shape[1]).transpose(1, 2)
                     dv[:, columns] += _sum_over_group(weights, dout, k.shape[1]).transpose(1, 2)
-        return dk.to(dtype), dv.to(dtype)
+        return (dk.to(dtype), dv.to(dtype)) if into is None else deliver(dk, dv, into)
 
     def finish(self) -> Tensor:
         return self._dq.to(self._saved.q.dtype)

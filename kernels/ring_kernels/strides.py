@@ -1,8 +1,22 @@
-"""The memory layouts that the GPU backends can read in place."""
+"""The memory layouts that the GPU backends can read and write in place."""
+
+import math
 
 from torch import Tensor
 
 ALIGNMENT = 16  # Bytes, as the tensor memory accelerator and vector loads require.
+
+
+def row_strides(x: Tensor) -> tuple[int, int, int]:
+    """The strides of batch, token and head, with 0 for the arbitrary one of a single element."""
+    (batches, tokens, heads, _), (batch, token, head, _) = x.shape, x.stride()
+    return batch * (batches > 1), token * (tokens > 1), head * (heads > 1)
+
+
+def row_alignment(x: Tensor) -> int:
+    """The most elements, up to 16 bytes, that the size and the address of every row divide by."""
+    size = x.itemsize
+    return math.gcd(ALIGNMENT // size, x.data_ptr() // size, x.shape[-1], *row_strides(x))
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -1,13 +1,9 @@
 """The Triton backend without a GPU: its results in the interpreter, and its builds for each GPU."""
 
-import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from unittest import mock
-
 import pytest
 import torch
 
+import interpreter
 from cases import CASES, make_case
 from oracle import check, dense, draw, error
 from ring_attention import Ring, attention
@@ -17,14 +13,7 @@ pytest.importorskip("triton")
 
 from triton_targets import compiling_for, run_step, shared_memory_over
 
-
-@pytest.fixture(scope="module")
-def interpreted():
-    """Call a module-level function in a process where Triton interprets."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # Read as kernels are defined.
-            pool.submit(torch.set_num_threads, 1).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+interpreted = interpreter.interpreted
 
 
 def _check_case(name, dtype, n, d, dv):

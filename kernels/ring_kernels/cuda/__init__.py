@@ -6,16 +6,25 @@ import struct
 import torch
 from torch import Tensor
 
-from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Gradients,
+    Partial,
+    Saved,
+    Settings,
+    deliver,
+    new_gradients,
+)
 from ring_kernels.cuda import compiler
 from ring_kernels.cuda.driver import Gpu, Kernel, Stream, gpu, tensor_map
 from ring_kernels.cuda.launch import address, prepare
 from ring_kernels.cuda.variants import QUERY_TILE, Features, choose_tilings, macros
-from ring_kernels.strides import aligned
+from ring_kernels.strides import aligned, row_alignment, row_strides
 
 # The kernels' arguments. Those of the main kernels follow a `struct Step`, and fill up 64 bytes.
 _FORWARD = struct.Struct("PPP ii 32x")
-_BACKWARD = struct.Struct("128s PPPP iiifi 12x")
+_BACKWARD = struct.Struct("128s PP Pqqq Pqqq iiifi 28x")
 _BEFORE = struct.Struct("Piii Pqqq Pqqq PPPP f 4x")
 _AFTER = struct.Struct("Piii Pf 4x")
 _ROUNDED, _FLOAT, _ADD_FLOAT = range(3)  # `enum Write`
@@ -75,24 +84,30 @@ class Backward:
             settings.base_two_scales()[0],
         )
 
-    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
+    def step(
+        self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
         q = self._q
         with gpu(q.get_device()) as device:
             launch = prepare(device, True, q, block, self._settings)
-            if launch.heads_per_work == q.shape[2] // block.k.shape[2]:
-                write = _ROUNDED if dtype == q.dtype else _FLOAT
-                dk, dv = (x.new_empty(x.shape, dtype=dtype) for x in (block.k, block.v))
-            else:
-                write = _ADD_FLOAT
-                dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (block.k, block.v))
+            shared = launch.heads_per_work < q.shape[2] // block.k.shape[2]
+            sum_dtype = torch.float32 if shared else dtype
+            in_place = into is not None and dtype == sum_dtype and all(map(_writable, into[:2]))
+            dk, dv, add = into if into and in_place else new_gradients(block, sum_dtype)
+            if shared and not add:
+                dk.zero_(), dv.zero_()
+            write = _ADD_FLOAT if shared or add else _ROUNDED if dtype == q.dtype else _FLOAT
             arguments = _BACKWARD.pack(
                 tensor_map(self._dout, QUERY_TILE),
-                *(x.data_ptr() for x in (self._statistics, self._sums, dk, dv)),
+                *(x.data_ptr() for x in (self._statistics, self._sums)),
+                *(field for x in (dk, dv) for field in (x.data_ptr(), *row_strides(x))),
                 *(self._padded_n, launch.heads_per_work, launch.period),
                 self._settings.scale,
                 write,
             )
             launch.start(q, block, arguments)
+        if into is not None:
+            return (dk, dv) if in_place else deliver(dk, dv, into)
         dk = dk.to(dtype)  # One at a time, so that the first fp32 copy is freed early.
         return dk, dv.to(dtype)
 
@@ -109,6 +124,12 @@ class Backward:
             kernel.launch(
                 batch * heads * self._padded_n // QUERY_TILE, Stream(device.stream()), arguments
             )
+
+
+def _writable(x: Tensor) -> bool:
+    """Whether the rows of `x` are aligned for the widest stores that `GlobalRows` would use."""
+    width = 2 if x.dtype == torch.float32 else 8
+    return x.shape[-1] % width != 0 or row_alignment(x) >= width
 
 
 @functools.cache

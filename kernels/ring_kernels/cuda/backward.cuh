@@ -8,12 +8,17 @@
 
 constexpr int kStep = kQueryTile;
 
+struct Gradient {
+  void* data;
+  Strides strides;
+};
+
 struct Arguments {
   Step step;
   TensorMap dout;
   const uint4* statistics;  // These two are laid out as `backward_rows.cu` says.
   float4* dq;
-  void *dk, *dv;
+  Gradient dk, dv;
   int padded_n;
   int heads_per_work;  // A divisor of the group. If less than it, dK and dV are added, not stored.
   int period;          // The works after which the waves of `take_sweep` start anew.
@@ -21,7 +26,7 @@ struct Arguments {
   Write write;
 };
 
-static_assert(sizeof(Arguments) == 704, "Keep `_BACKWARD` in `__init__.py` in step.");
+static_assert(sizeof(Arguments) == 768, "Keep `_BACKWARD` in `__init__.py` in step.");
 
 using KeyTile = Tile<ROWS, PADDED_D>;
 using ValueTile = Tile<ROWS, PADDED_DV>;
@@ -218,12 +223,10 @@ DEVICE void add_dq(const Piece& dq, const Arguments& args, int place, u32 piece)
 
 // Writes `scale` times the gradients of the 64 keys from `row` of the tile.
 template <int kSize, int kCount>
-DEVICE void write_gradients(void* to, float (&x)[kCount], float scale, const Arguments& args,
-                            const Sweep& sweep, int row) {
+DEVICE void write_gradients(const Gradient& to, float (&x)[kCount], float scale,
+                            const Arguments& args, const Sweep& sweep, int row) {
   if (!sweep.tiles && args.write == kAddFloat) return;
   UNROLL for (float& value : x) value *= scale;
-  const int kv_heads = u32(args.step.heads) / args.step.group;
-  const GlobalRows<kSize> rows(sweep.batch, sweep.first_key + row, sweep.kv_head, args.step.m,
-                               kv_heads);
-  rows.write(to, args.write, x);
+  GlobalRows<kSize>(sweep.batch, sweep.first_key + row, sweep.kv_head, args.step.m, to.strides)
+      .write(to.data, args.write, x);
 }

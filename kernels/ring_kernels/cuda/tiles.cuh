@@ -198,12 +198,26 @@ constexpr bool kShiftInProducts = !SOFTCAP && PADDED_D <= 128;
 
 enum Write : int { kRounded, kFloat, kAddFloat };
 
-// Where a thread's two rows lie in a contiguous (batch, length, heads, kSize) tensor.
+// The strides of a (batch, length, heads, size) tensor whose rows are contiguous, in elements.
+struct Strides {
+  i64 batch, token, head;
+};
+
+// Where a thread's two rows lie in a (batch, length, heads, kSize) tensor.
 template <int kSize>
 struct GlobalRows {
   i64 offset[2];
   bool exists[2];
 
+  DEVICE GlobalRows(int batch, int first, int head, int length, const Strides& strides) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int token = first + fragment_row() + 8 * r;
+      offset[r] = batch * strides.batch + token * strides.token + head * strides.head;
+      exists[r] = token < length;
+    }
+  }
+
+  // For a contiguous tensor.
   DEVICE GlobalRows(int batch, int first, int head, int length, int heads) {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int token = first + fragment_row() + 8 * r;

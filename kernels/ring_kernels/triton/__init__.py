@@ -11,8 +11,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ring_kernels.band import Band, key_ranges, query_ranges, schedule, section_size
-from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
-from ring_kernels.strides import aligned
+from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings, new_gradients
+from ring_kernels.strides import aligned, row_alignment, row_strides
 from ring_kernels.triton.backward_kernels import key_gradients, query_gradients, row_statistics
 from ring_kernels.triton.forward_kernel import fold_keys
 from ring_kernels.triton.tiles import LARGEST_TILE, Tile, Tiles, choose_tiles
@@ -98,11 +98,13 @@ class Backward:
             padded_n=padded_n,
         )
 
-    def step(self, block: Block, dtype: torch.dtype, last: bool) -> tuple[Tensor, Tensor]:
+    def step(
+        self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
         q, block, settings = self._q, _aligned_block(block), self._settings
         tiles = _tiles(q, block.v)
 
-        dk, dv = (x.new_empty(x.shape, dtype=dtype) for x in (block.k, block.v))
+        dk, dv, add = new_gradients(block, dtype) if into is None else into
         _step(
             key_gradients,
             tiles.dkv,
@@ -110,8 +112,9 @@ class Backward:
             q,
             block,
             settings,
-            dk=dk,
-            dv=dv,
+            **_destination("dk", dk),
+            **_destination("dv", dv),
+            ADD=add,
             **self._per_query(tiles.dkv.step),
         )
 
@@ -212,6 +215,19 @@ def _sources(**tensors: tuple[Tensor, int]) -> dict[str, Any]:
         arguments[name] = TensorDescriptor.from_tensor(x.transpose(1, 2), [1, 1, tokens, size])
         arguments["bases"] += (None if _gpu(x.device).has_tma else x,)
     return arguments
+
+
+def _destination(name: str, x: Tensor) -> dict[str, Any]:
+    """The arguments for `write_rows`. Strides count vectors, which proves the rows aligned."""
+    vector = row_alignment(x)
+    batch, token, head = (stride // vector for stride in row_strides(x))
+    return {
+        name: x,
+        f"{name}_batch": batch,
+        f"{name}_token": token,
+        f"{name}_head": head,
+        f"{name.upper()}_VECTOR": vector,
+    }
 
 
 def _aligned_block(block: Block) -> Block:

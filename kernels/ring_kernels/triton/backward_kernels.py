@@ -138,8 +138,29 @@ def query_gradients(
     tl.store(dq + offsets, acc.to(dq.dtype.element_ty), exists)
 
 
+@triton.jit
+def write_rows(
+    x: tl.tensor,
+    to: tl.tensor,
+    starts: tl.tensor,
+    exists: tl.tensor,
+    SIZE: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """Store or add the first `SIZE` columns of the rows of `x` that exist, at `to + starts`."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    addresses, mask = to + starts[:, None] + columns, exists[:, None] & (columns < SIZE)
+    if ADD:
+        x += tl.load(addresses, mask)
+        tl.debug_barrier()  # Several threads may hold one element; all read before any writes.
+    tl.store(addresses, x.to(to.dtype.element_ty), mask)
+
+
 @triton.jit(
-    do_not_specialize=["n", "m", "heads", "band_stride"],
+    do_not_specialize=[
+        *("n", "m", "heads", "band_stride"),
+        *("dk_batch", "dk_token", "dk_head", "dv_batch", "dv_token", "dv_head"),
+    ],
     do_not_specialize_on_alignment=["key_mask"],
 )
 def key_gradients(
@@ -161,7 +182,16 @@ def key_gradients(
     Deltas: tl.tensor,
     scale: tl.tensor,
     dk: tl.tensor,
+    dk_batch: tl.tensor,
+    dk_token: tl.tensor,
+    dk_head: tl.tensor,
     dv: tl.tensor,
+    dv_batch: tl.tensor,
+    dv_token: tl.tensor,
+    dv_head: tl.tensor,
+    DK_VECTOR: tl.constexpr,
+    DV_VECTOR: tl.constexpr,
+    ADD: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -181,6 +211,9 @@ def key_gradients(
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
     tiles = find_tiles(ranges, first, m, ROWS, STEP)
+    if ADD:  # noqa: SIM102 (Triton decides this when it compiles, and the next when it runs.)
+        if tiles[0] == tiles[3]:
+            return
 
     k, v = load_tile(Ks, batch, first, kv_head), load_tile(Vs, batch, first, kv_head)
     dk_acc = tl.zeros([ROWS, PADDED_D], tl.float32)
@@ -208,7 +241,8 @@ def key_gradients(
     if key_mask is not None:  # No row reads another, so masked keys are simply dropped here.
         counts = key_counts(key_mask, batch, rows, m)[:, None]
         dk_acc, dv_acc = tl.where(counts, dk_acc, 0.0), tl.where(counts, dv_acc, 0.0)
-    offsets, exists = tile_offsets(batch, rows, kv_head, m, kv_heads, D, PADDED_D)
-    tl.store(dk + offsets, (dk_acc * scale).to(dk.dtype.element_ty), exists)
-    offsets, exists = tile_offsets(batch, rows, kv_head, m, kv_heads, DV, PADDED_DV)
-    tl.store(dv + offsets, dv_acc.to(dv.dtype.element_ty), exists)
+    batch, keys, kv_head = batch.to(tl.int64), rows.to(tl.int64), kv_head.to(tl.int64)
+    starts = (batch * dk_batch + keys * dk_token + kv_head * dk_head) * DK_VECTOR
+    write_rows(dk_acc * scale, dk, starts, rows < m, D, ADD)
+    starts = (batch * dv_batch + keys * dv_token + kv_head * dv_head) * DV_VECTOR
+    write_rows(dv_acc, dv, starts, rows < m, DV, ADD)
