@@ -12,7 +12,8 @@ _MARKS = (  # UTF-32 comes first, since its little-endian mark begins with UTF-1
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
-_BINARY = re.compile("[\x00-\x06]")  # Control codes that even a terminal's log lacks.
+_UNMARKED_UTF16 = ("utf-16-le", "utf-16-be")
+_BINARY = re.compile("[\x00-\x06]")  # Not even a terminal's log has these control codes.
 
 
 def read_texts(
@@ -21,14 +22,14 @@ def read_texts(
     """The text of each file in `paths`, and of each text file under the folders among them.
 
     A folder is read in the order of its names, without hidden entries and empty files. `note` is
-    told of files in it that cannot be read as text.
+    told of files in it that cannot be read as text, and of each file whose encoding is a guess.
 
     Raises:
         ValueError: A path is missing or unreadable, or holds no text.
     """
     texts = []
     for path in map(Path, paths):
-        found = _read_folder(path, note) if os.path.isdir(path) else [read_text(path)]
+        found = _read_folder(path, note) if os.path.isdir(path) else [read_text(path, note)]
         found = [text for text in found if text.strip()]
         if not found:
             cause = "holds no text files" if path.is_dir() else "is empty"
@@ -37,7 +38,7 @@ def read_texts(
     return texts
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, note: Callable[[str], object] = warnings.warn) -> str:
     """One file's text, without a byte-order mark and with `\\n` for every line end."""
     try:
         data = path.read_bytes()
@@ -47,12 +48,22 @@ def read_text(path: Path) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        if encoding in _UNMARKED_UTF16:
+            raise ValueError(
+                f"'{path}' is not UTF-16 text, yet byte {data.index(0)} is zero. If it is text, "
+                "remove its zero bytes or save it as UTF-8."
+            ) from None
         raise ValueError(
             f"'{path}' is not {encoding.upper()} text: byte {error.start} is "
             f"{data[error.start]:#04x}. If it is text, save it as UTF-8."
         ) from None
     if _BINARY.search(text):
         raise ValueError(f"'{path}' holds binary data. Pass plain text.")
+    if encoding in _UNMARKED_UTF16:  # UTF-8 with a stray zero byte can look the same.
+        note(
+            f"'{path}' has zero bytes and no byte-order mark, so it was read as "
+            f"{encoding.upper()}. If it is not that, remove its zero bytes or save it as UTF-8."
+        )
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -62,12 +73,18 @@ def standard_library() -> list[Path]:
 
 
 def _encoding(data: bytes) -> str:
+    """Which of the Unicode encodings `data` has.
+
+    A checkpoint holds a hash of its text, so a file must always decode the same. The statistical
+    detectors of charset-normalizer and chardet do not suit: they refuse or misread some UTF-16
+    without a mark, and can pick a wrong legacy encoding without any error.
+    """
     for marks, encoding in _MARKS:
         if data.startswith(marks):
             return encoding
     # Without a mark, UTF-16 shows by the zero byte beside each space and line end.
     if b"\0" in data:
-        little, big = (_count_blanks(data, encoding) for encoding in ("utf-16-le", "utf-16-be"))
+        little, big = (_count_blanks(data, encoding) for encoding in _UNMARKED_UTF16)
         if little != big:
             return "utf-16-le" if little > big else "utf-16-be"
     return "utf-8"
@@ -81,7 +98,7 @@ def _read_folder(folder: Path, note: Callable[[str], object]) -> list[str]:
     texts, skipped = [], []
     for path in _files(folder, set()):
         try:
-            texts.append(read_text(path))
+            texts.append(read_text(path, note))
         except ValueError as error:
             skipped.append(error)
     if skipped:

@@ -21,7 +21,15 @@ TEXT = "Naïve café\n\n\t“長い文章” 🙂\n"
 def test_encodings_and_line_ends(tmp_path, encoding, mark, line_end):
     path = tmp_path / "my notes.txt"
     path.write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-    assert read_texts([path]) == [TEXT]
+    notes = []
+    assert read_texts([path], notes.append) == [TEXT]
+    assert len(notes) == (encoding != "utf-8" and not mark)
+
+
+def test_a_stray_zero_byte_that_looks_like_utf16_is_pointed_out(tmp_path):
+    (tmp_path / "log.txt").write_bytes(b"a stray \0 byte")
+    with pytest.warns(UserWarning, match=r"log\.txt' has zero bytes.*read as UTF-16-BE"):
+        read_texts([tmp_path])
 
 
 def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
@@ -48,6 +56,7 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         ("café au lait".encode("cp1252"), "byte 3 is 0xe9.*save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "not UTF-16"),
         (gzip.compress(TEXT.encode(), mtime=0), "not UTF|binary"),
+        (b"a stray \0 byte\n", "byte 8 is zero.*remove its zero bytes"),
         (b"text\0\0\0\0\0\0", "binary"),
     ],
 )
