@@ -1,4 +1,4 @@
-"""The `ring-attention` command. Each subcommand parses, calls and prints."""
+"""The `ring-attention` command. Its subcommands only parse options, call the library and print."""
 
 import click
 
@@ -12,7 +12,7 @@ from ring_attention.cli.train import train
 def main() -> None:
     """Exact flash attention for sequences too long for one GPU.
 
-    For several processes: torchrun --nproc-per-node N -m ring_attention COMMAND
+    To use several processes, run: torchrun --nproc-per-node N -m ring_attention COMMAND
     """
 
 

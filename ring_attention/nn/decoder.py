@@ -16,27 +16,30 @@ class Decoder(nn.Module):
         dim: The model's width.
         layers: The number of blocks.
         heads: The number of query heads.
-        **options: `SelfAttention`'s, such as `kv_heads`, `window` and `backend`.
+        **options: Arguments for `SelfAttention`, such as `kv_heads`, `window` and `backend`.
     """
 
     def __init__(self, vocabulary: int, dim: int, layers: int, heads: int, **options: Any) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, dim)
-        self.blocks = nn.ModuleList(Block(dim, heads, **options) for _ in range(layers))
+        self.blocks = nn.ModuleList(DecoderBlock(dim, heads, **options) for _ in range(layers))
         self.norm = nn.RMSNorm(dim, eps=1e-6)
         self.to_logits = nn.Linear(dim, vocabulary, bias=False)
 
     def forward(
         self, tokens: Tensor, *, ring: Ring | None = None, key_mask: Tensor | None = None
     ) -> Tensor:
-        """Map tokens `(batch, n)` to logits `(batch, n, vocabulary)`: in a ring, both shards."""
+        """Map tokens `(batch, n)` to logits `(batch, n, vocabulary)`.
+
+        In a ring, the tokens, `key_mask` and the logits are this rank's shards.
+        """
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, ring=ring, key_mask=key_mask)
         return self.to_logits(self.norm(x))
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     """Self-attention, then a feed-forward network, each on a residual branch."""
 
     def __init__(self, dim: int, heads: int, **options: Any) -> None:

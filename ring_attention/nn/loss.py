@@ -25,15 +25,16 @@ def cross_entropy(
 ) -> Tensor:
     """This rank's loss, scaled so that its mean over ranks is the mean over all labelled tokens.
 
-    DDP and FSDP average gradients over ranks, so with it they give those of one process, however
-    unevenly the labels fall. Every rank of `group` must call it. Without labels, the loss is 0.
+    DDP and FSDP average gradients over ranks, so with this loss they give those of one process,
+    however unevenly the labels fall. Every rank of `group` must call it. A rank without labels
+    gets a loss of 0.
 
     Args:
         logits: `(batch, n, vocabulary)`.
         labels: `(batch, n)`, already shifted: see `next_token_labels`.
         group: All the ranks over which gradients are averaged, in every ring: a `ProcessGroup` or
             a `DeviceMesh`. The default is the world, if there is one.
-        ignore_index: The label of tokens that do not count.
+        ignore_index: The label of tokens that the loss leaves out.
 
     Returns:
         A scalar in fp32 (fp64 for fp64 logits).
@@ -58,6 +59,7 @@ def cross_entropy(
 
 
 def _process_groups(group: Group) -> list[dist.ProcessGroup | None]:
+    """The groups to reduce over in turn: one for each dimension of a mesh. `None` is the world."""
     if isinstance(group, DeviceMesh):
         return [*group.get_all_groups()]
     if group is None:

@@ -1,4 +1,4 @@
-"""Self-attention with grouped heads and rotary embeddings."""
+"""Self-attention with grouped-query heads (GQA) and rotary position embeddings (RoPE)."""
 
 from typing import Any
 
@@ -17,10 +17,10 @@ class SelfAttention(nn.Module):
         dim: The width of the input and the output.
         heads: The number of query heads.
         kv_heads: The number of K/V heads, a divisor of `heads`. The default is `heads`.
-        head_size: The default is `dim / heads`.
-        rotary_base: The base of the rotary embeddings' wavelengths, or `None` for none.
+        head_size: The size of each head. The default is `dim / heads`.
+        rotary_base: The base of the rotary embeddings' wavelengths, or `None` to leave them out.
         causal: As for `attention()`, but true by default.
-        **options: More of `attention()`'s, such as `window`, `softcap` and `backend`.
+        **options: Further arguments for `attention()`, such as `window`, `softcap` and `backend`.
     """
 
     def __init__(
@@ -62,8 +62,8 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """Map `(batch, n, dim)` to the same shape.
 
-        In a ring, `x` and the `(batch, n)` `key_mask` are this rank's shards, and packed documents
-        are the ring's.
+        In a ring, `x` and the `(batch, n)` `key_mask` are this rank's shards, and the boundaries of
+        packed documents come from the ring.
         """
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
         q, k, v = qkv.split(self.head_counts, dim=2)
@@ -75,9 +75,10 @@ class SelfAttention(nn.Module):
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Turn features `i` and `i + d / 2` of `(batch, n, heads, d)` by `position * base ** (-2i/d)`.
+    """Apply RoPE to `x`, which is `(batch, n, heads, d)`.
 
-    Angles take at least fp32 whatever `x` is: bf16 cannot tell position 257 from 256.
+    Features `i` and `i + d / 2` turn by `position * base ** (-2i / d)`. The angles are computed in
+    at least fp32, because bf16 cannot tell position 257 from 256.
     """
     dtype, d = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
     frequencies = base ** (torch.arange(0, d, 2, dtype=dtype, device=x.device) / -d)

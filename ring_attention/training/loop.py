@@ -16,13 +16,16 @@ from ring_attention.launch import World
 from ring_attention.nn import Decoder, cross_entropy, next_token_labels
 from ring_attention.ring import Ring
 
-VOCABULARY = 256
+VOCABULARY = 256  # Each byte is a token.
 WARM_UP_STEPS = 10
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that decides the losses, besides the text. Each is the option of the same name."""
+class Hyperparameters:
+    """Everything that decides the losses, besides the text.
+
+    Each field is the command's option of the same name. A checkpoint holds them as `"settings"`.
+    """
 
     seq_len: int
     batch_size: int
@@ -35,66 +38,76 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Report:
-    """One step, over the whole job."""
+class StepReport:
+    """What one optimizer step measured, over all ranks.
+
+    `peak_bytes` is the most memory that any rank has held: its tensors on a CUDA device, and
+    otherwise its whole process.
+    """
 
     step: int
     loss: float
     seconds: float
-    peak_bytes: float  # Of the fullest rank: tensors on a CUDA device, else the whole process.
+    peak_bytes: float
 
 
 class Trainer:
-    """A model, its optimizer and its text. Every rank makes one, and calls it in step."""
+    """A model, its optimizer and its text. Every rank makes one, and makes the same calls."""
 
     def __init__(
         self,
         world: World,
         text: bytes,
-        settings: Settings,
+        hyperparameters: Hyperparameters,
         *,
         ring_size: int | None = None,
         layout: str = "auto",
         backend: str = "auto",
     ) -> None:
-        self.world, self.settings, self.step = world, settings, 0
+        self.world, self.hyperparameters, self.step = world, hyperparameters, 0
         self.digest = hashlib.sha256(text).hexdigest()
-        world.agree(**asdict(settings), text=self.digest, ring_size=ring_size, layout=layout)
-        if len(text) < settings.seq_len:
+        world.agree(**asdict(hyperparameters), text=self.digest, ring_size=ring_size, layout=layout)
+        seq_len, batch_size = hyperparameters.seq_len, hyperparameters.batch_size
+        if len(text) < seq_len:
             raise ValueError(
-                f"The text is too short: {len(text):,} bytes for --seq-len {settings.seq_len}. "
+                f"The text is too short: {len(text):,} bytes for --seq-len {seq_len}. "
                 "Pass more text, or a lower --seq-len."
             )
         self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
         mesh = world.mesh(ring_size)
-        self.ring = Ring(settings.seq_len, None if mesh is None else mesh["ring"], layout=layout)
+        self.ring = Ring(seq_len, None if mesh is None else mesh["ring"], layout=layout)
         self.rings = world.size // self.ring.size
-        if settings.batch_size < self.rings:
+        if batch_size < self.rings:
             raise ValueError(
-                f"--batch-size {settings.batch_size} leaves some of the {self.rings} rings without "
+                f"--batch-size {batch_size} leaves some of the {self.rings} rings without "
                 "a sequence. Raise it, or raise --ring-size."
             )
 
-        torch.manual_seed(settings.seed)
-        size = settings.dim, settings.layers, settings.heads
-        self.model = Decoder(VOCABULARY, *size, kv_heads=settings.kv_heads, backend=backend)
+        torch.manual_seed(hyperparameters.seed)
+        self.model = Decoder(
+            VOCABULARY,
+            dim=hyperparameters.dim,
+            layers=hyperparameters.layers,
+            heads=hyperparameters.heads,
+            kv_heads=hyperparameters.kv_heads,
+            backend=backend,
+        )
         self.model.to(world.device)
         self.replica = self.model if mesh is None else DistributedDataParallel(self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95))
 
     def batch(self) -> Tensor:
-        """This ring's whole sequences for the next step: a function of the seed and the step."""
-        seq_len = self.settings.seq_len
-        draw = random.Random(f"{self.settings.seed} {self.step}")
-        starts = [
-            draw.randint(0, len(self.text) - seq_len) for _ in range(self.settings.batch_size)
-        ]
-        own = starts[self.world.rank // self.ring.size :: self.rings]
+        """This ring's whole sequences for the next step. Only the seed and the step decide them."""
+        seq_len, batch_size = self.hyperparameters.seq_len, self.hyperparameters.batch_size
+        draw = random.Random(f"{self.hyperparameters.seed} {self.step}")
+        starts = [draw.randint(0, len(self.text) - seq_len) for _ in range(batch_size)]
+        ring_index = self.world.rank // self.ring.size
+        own = starts[ring_index :: self.rings]
         return torch.stack([self.text[start : start + seq_len] for start in own])
 
-    def advance(self) -> Report:
-        """Take one step."""
+    def advance(self) -> StepReport:
+        """Take one optimizer step."""
         began, device, ring = time.perf_counter(), self.world.device, self.ring
         tokens = self.batch().to(device).long()
         dtype = compute_dtype(device)
@@ -105,8 +118,8 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
 
         self.step += 1
-        warmth = min(1.0, self.step / WARM_UP_STEPS)
-        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * warmth
+        warm_up = min(1.0, self.step / WARM_UP_STEPS)
+        self.optimizer.param_groups[0]["lr"] = self.hyperparameters.learning_rate * warm_up
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -119,23 +132,26 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {self.step}. "
                 "Start again with a lower --learning-rate."
             )
-        return Report(self.step, sum(losses) / len(losses), time.perf_counter() - began, max(peaks))
+        return StepReport(
+            self.step, sum(losses) / len(losses), time.perf_counter() - began, max(peaks)
+        )
 
     def state(self) -> dict[str, Any]:
         """What `restore` needs. It is the same on every rank, and says nothing about rings."""
         return {
             "step": self.step,
-            "settings": asdict(self.settings),
+            "settings": asdict(self.hyperparameters),
             "text": self.digest,
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Continue the run that `state` came from, which must have this text and these settings."""
+        """Continue the run that `state` came from, with the same text and hyperparameters."""
         advice = "to resume it, or another --checkpoint to start afresh."
-        saved = {name: state["settings"].get(name) for name in asdict(self.settings)}
-        if changed := [name for name in saved if saved[name] != getattr(self.settings, name)]:
+        current = asdict(self.hyperparameters)
+        saved = {name: state["settings"].get(name) for name in current}
+        if changed := [name for name in current if saved[name] != current[name]]:
             options = " ".join(f"--{name.replace('_', '-')} {saved[name]}" for name in changed)
             raise ValueError(f"The checkpoint has other settings. Pass {options} {advice}")
         if state["text"] != self.digest:
@@ -146,7 +162,7 @@ class Trainer:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """The type of the matrix products. Weights are always fp32."""
+    """The dtype of the matrix products. Weights are always fp32."""
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32
@@ -160,4 +176,4 @@ def _peak_bytes(device: torch.device) -> float:
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return peak if sys.platform == "darwin" else peak * 1024  # Only macOS counts in bytes.

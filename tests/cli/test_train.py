@@ -14,10 +14,12 @@ from command import TINY, losses, train
 from ring_attention import launch
 from ring_attention.cli import main
 from ring_attention.training import checkpoint
-from ring_attention.training.loop import Settings, Trainer
+from ring_attention.training.loop import Hyperparameters, Trainer
 
 PRINTED = 1.5e-4  # Equal losses may round to neighbours in the last printed digit.
-SETTINGS = Settings(16, 4, dim=8, layers=1, heads=1, kv_heads=1, learning_rate=0.01, seed=0)
+HYPERPARAMETERS = Hyperparameters(
+    16, 4, dim=8, layers=1, heads=1, kv_heads=1, learning_rate=0.01, seed=0
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def test_resuming_with_other_ring_sizes(ranks, text, alone, tmp_path):
 
 def _batches():
     world = launch.World(torch.device("cpu"), dist.get_rank(), 4)
-    trainer = Trainer(world, bytes(range(256)), SETTINGS, ring_size=2)
+    trainer = Trainer(world, bytes(range(256)), HYPERPARAMETERS, ring_size=2)
     before = trainer.batch().tolist()
     trainer.advance()
     assert trainer.batch().tolist() != before
@@ -163,7 +165,7 @@ def test_a_terminal_gets_a_progress_bar(text):
     with contextlib.redirect_stdout(Terminal()) as screen:
         main(["train", str(text), *map(str, TINY)], standalone_mode=False)
     assert re.search(
-        r"\r.*\[#+\] step 8/8  loss \S+  \S+ tokens/s  peak \S+ GiB", screen.getvalue()
+        r"\r.*\[#+\] 00:00 left  step 8/8  loss \S+  \S+ tokens/s  peak \S+ GiB", screen.getvalue()
     )
 
 
