@@ -29,12 +29,13 @@ def FeedForward(dim: int, mult: float = 4) -> nn.Sequential:
 
 
 class RingRotaryEmbedding(nn.Module):
-    """Rotary angles, in fp32 whatever the module is cast to (fp64 for fp64).
+    """The angles of rotary position embeddings (RoPE), in at least fp32 even after a cast.
 
     Args:
         dim: The head size.
-        ring: A length given to `forward` is that of this rank's shard.
-        striped: Shards are striped, with `buckets` buckets each, or with one on CUDA.
+        ring: Whether a length given to `forward` is that of this rank's shard.
+        striped: Whether shards are striped.
+        buckets: The number of buckets in a striped shard. On a GPU it is always one.
         theta: The base of the wavelengths.
     """
 
@@ -55,16 +56,16 @@ class RingRotaryEmbedding(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Where the frequencies are."""
+        """The device of the frequencies."""
         return self.inv_freq.device
 
     @property
     def is_cuda(self) -> bool:
-        """Whether they are on a GPU, where a striped shard is one bucket."""
+        """Whether the frequencies are on a GPU, where a striped shard is one bucket."""
         return self.inv_freq.is_cuda
 
     def forward(self, seq: int | Tensor, ring_size: int | None = None) -> Tensor:
-        """The angles `(n, dim)` of the positions `seq` `(n,)`, or of a sequence of that length."""
+        """The `(n, dim)` angles for `seq`, which is `n` positions or the length `n` itself."""
         positions = seq if isinstance(seq, Tensor) else self._positions(seq, ring_size)
         frequencies = self.inv_freq
         if frequencies.itemsize < 4:
@@ -89,15 +90,16 @@ class RingRotaryEmbedding(nn.Module):
 
 
 def rotate_half(x: Tensor) -> Tensor:
-    """The halves `(a, b)` of the last axis as `(-b, a)`."""
+    """Turn the halves `(a, b)` of the last axis into `(-b, a)`."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([-b, a], dim=-1)
 
 
 def apply_rotary_pos_emb(pos: Tensor, t: Tensor, head_dim_first: bool = False) -> Tensor:
-    """`t` `(batch, n, heads, d)`, or heads first, turned by the angles `pos` `(n, d)`.
+    """Rotate `t` by the angles `pos`, which are `(n, d)`.
 
-    The result has `t`'s dtype.
+    `t` is `(batch, n, heads, d)`, or with `head_dim_first` `(batch, heads, n, d)`. The result has
+    `t`'s dtype.
     """
     angles = pos if head_dim_first else pos[:, None]
     return (t * angles.cos() + rotate_half(t) * angles.sin()).to(t.dtype)

@@ -59,8 +59,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` for packed `(tokens, heads, size)` tensors, with log-sum-exp `(heads, n)`.
 
-    In a ring, the boundaries are those of the whole sequence. The longest lengths are not needed,
-    and a paged cache is refused.
+    In a ring, the boundaries are those of the whole sequence. `max_seqlen_q` and `max_seqlen_k`
+    are not needed, and a paged cache (`block_table`) is refused.
     """
     if block_table is not None:
         raise ValueError("block_table was given, but there is no paged cache. Pass packed k and v.")
@@ -92,6 +92,7 @@ def _options(
     softcap: float,
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
+    """Translate flash-attn's options to `attention()`'s, and refuse those that it lacks."""
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0.")
     if alibi_slopes is not None:

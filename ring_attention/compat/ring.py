@@ -28,7 +28,7 @@ __all__ = [
 
 
 class RingInfo(NamedTuple):
-    """Whose tensors these are, by rank within the ring, and `(is first, is last)` of the hop."""
+    """The tensors' owner, by its rank in the ring, and whether this hop is `(first, last)`."""
 
     ring_rank: int
     iter_info: tuple[bool, bool]
@@ -83,7 +83,7 @@ def ring_pass(
     receive_buffer: Tensor | None = None,
     ring_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`one_ring_pass`: as in ring-attention-pytorch, it moves one hop whatever the count says."""
+    """Move one hop whatever `num_ring_passes` says, as ring-attention-pytorch does."""
     return one_ring_pass(x, receive_buffer, ring_size)
 
 
@@ -93,14 +93,14 @@ def all_ring_pass(
     receive_buffers: Sequence[Tensor | None] | None = None,
     ring_size: int | None = None,
 ) -> Iterator[tuple[RingInfo, tuple[Any, Any]]]:
-    """Each rank's `tensors` in turn, this rank's first, as `(info, (tensors, spare buffers))`.
+    """Yield each rank's `tensors`, this rank's first, as `(info, (tensors, spare buffers))`.
 
     `receive_buffers` serve the first hop. Later hops get new memory, never the inputs.
     """
     rank, size = ring_place(ring_size)
     hops = size if max_iters is None else max(1, min(max_iters, size))
-    none = (None,) * len(tensors)
-    buffers = receive_buffers or none
+    no_buffers = (None,) * len(tensors)
+    buffers = receive_buffers or no_buffers
     for hop in range(hops):
         yield RingInfo((rank - hop) % size, (hop == 0, hop == hops - 1)), (tensors, buffers)
         if hop < hops - 1:
@@ -108,7 +108,7 @@ def all_ring_pass(
                 None if x is None else one_ring_pass(x, buffer, size)[0]
                 for x, buffer in zip(tensors, buffers, strict=True)
             )
-            buffers = none
+            buffers = no_buffers
 
 
 def null_ring_pass(

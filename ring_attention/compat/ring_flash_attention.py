@@ -1,4 +1,4 @@
-"""`ring_flash_attn`, over `attention()`."""
+"""ring-attention-pytorch's `ring_flash_attn`, as a call of `attention()`."""
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ def ring_flash_attn(
     Args:
         q: `(batch, n, heads, d)`, which is also the result's shape.
         k, v: `(batch, m, kv_heads, d)`.
-        mask: `(batch, m)`, true where the key counts. A query that sees no key gives 0.
+        mask: `(batch, m)`, false where the key is padding. A query that sees no key gives 0.
         causal: Query `i` sees only keys `j <= i + m - n`.
         bucket_size: The reference backend's block length, and part of the striped order, in which
             `None` makes a shard one bucket.
@@ -62,9 +62,10 @@ def ring_flash_attn(
     tokens, kv_heads = k.shape[1:3]
     sharded = ring_reduce_col and q.shape[1] == tokens
     stripe_size = None
-    if sharded and striped_ring_attn and causal:  # Without causality, any order gives the same.
+    if sharded and striped_ring_attn and causal:  # Only a causal mask depends on the order.
         stripe_size = checked_stripe_size(tokens, bucket_size)
-        q, k, v = (unstripe(x, stripe_size) for x in (q, k, v))  # A Ring's tokens ascend.
+        # A Ring needs each rank's tokens in ascending order, and a striped shard's are not.
+        q, k, v = (unstripe(x, stripe_size) for x in (q, k, v))
         mask = None if mask is None else unstripe(mask, stripe_size)
 
     out = attention(

@@ -1,4 +1,6 @@
-"""`tree_attn_decode`, over `decode()`."""
+"""ring-attention-pytorch's `tree_attn_decode`, as a call of `decode()`."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ def tree_attn_decode(
         q: `(batch, heads, 1, d)`, the same on every rank.
         k: `(batch, kv_heads, m, d)`.
         v: `(batch, kv_heads, m, dv)`.
-        eps: A floor for the softmax's denominator, which is never below 1 here.
+        eps: It has no effect, since the softmax's denominator, which it bounds, is at least 1 here.
         shard_kv_seq: Every rank passes all keys and uses its own run of them. Otherwise `k` and `v`
             are this rank's, of any length, or `None` if it has none.
         use_triton: True means `backend="triton"`, and False `backend="reference"`.
@@ -40,24 +42,29 @@ def tree_attn_decode(
     """
     if (k is None) != (v is None) or (k is None and shard_kv_seq):
         raise UsageError("k or v is None. Pass both, or neither with shard_kv_seq=False.")
-    rank, size = ring_place(None)
-    if not shard_kv_seq:
-        # A rank without keys must learn their heads and the size of the result from the others.
-        shape = q.new_zeros(2, dtype=torch.int64)
-        if v is not None:
-            shape[0], shape[1] = v.shape[1], v.shape[3]
-        shapes = all_gather_same_dim(shape)
-    if k is None or v is None:
-        kv_heads, dv = torch.stack(shapes).amax(0).tolist()
-        if not kv_heads:
-            raise UsageError("k and v are None on every rank. Pass them on at least one.")
-        k, v = (q.new_empty(len(q), kv_heads, 0, width) for width in (q.shape[-1], dv))
-    elif shard_kv_seq:
-        run = -(-k.shape[2] // size)
-        k, v = (x[:, :, rank * run : (rank + 1) * run] for x in (k, v))
+    if shard_kv_seq and k is not None and v is not None:
+        rank, size = ring_place(None)
+        length = math.ceil(k.shape[2] / size)
+        k, v = (x[:, :, rank * length : (rank + 1) * length] for x in (k, v))
+    else:
+        k, v = _own_or_empty(q, k, v)
 
     if use_triton is not None:
         backend = "triton" if use_triton else "reference"
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = decode(group_heads(q, k.shape[2]), k, v, backend=backend)
     return ungroup_heads(out, k.shape[2]).transpose(1, 2)
+
+
+def _own_or_empty(q: Tensor, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor]:
+    """This rank's K and V, or empty ones of the other ranks' shape. Every rank must call it."""
+    own = q.new_zeros(2, dtype=torch.int64)
+    if v is not None:
+        own[0], own[1] = v.shape[1], v.shape[3]
+    heads_and_sizes = all_gather_same_dim(own)
+    if k is not None and v is not None:
+        return k, v
+    kv_heads, dv = torch.stack(heads_and_sizes).amax(0).tolist()
+    if not kv_heads:
+        raise UsageError("k and v are None on every rank. Pass them on at least one.")
+    return q.new_empty(len(q), kv_heads, 0, q.shape[-1]), q.new_empty(len(q), kv_heads, 0, dv)

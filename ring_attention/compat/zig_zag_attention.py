@@ -26,7 +26,7 @@ class ShardOutput(NamedTuple):
 
 
 def zig_zag_pad_seq(t: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`(..., n, d)` with `n` padded to a multiple of twice the world size, and what undoes that."""
+    """Pad `n` of `(..., n, d)` to a multiple of twice the world size. Also return the inverse."""
     length = t.shape[-2]
     padded = pad_dim_to(t, length + -length % (2 * get_world_size()), dim=-2)
     return padded, lambda out: out[..., :length, :]
@@ -35,7 +35,7 @@ def zig_zag_pad_seq(t: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 def zig_zag_shard(
     t: Tensor, all_gather_batch: bool = False
 ) -> tuple[ShardOutput, Callable[[Tensor], Tensor]]:
-    """This rank's two chunks of `(..., n, d)`, and what joins such shards into whole sequences.
+    """This rank's two chunks of `(..., n, d)`, and a function that joins such shards again.
 
     With `all_gather_batch`, the ranks' batches are joined first, and parted again at the end.
     """
@@ -47,9 +47,13 @@ def zig_zag_shard(
 
     def inverse(local: Tensor) -> Tensor:
         whole = ring.unshard(local, dim=-2)
-        return whole if sizes is None else split_by_rank(whole.split(sizes.tolist()))[0]
+        if sizes is None:
+            return whole
+        own_batch, _ = split_by_rank(whole.split(sizes.tolist()))
+        return own_batch
 
-    return ShardOutput(ring.shard(t, dim=-2), positions, all_gather(positions)[0]), inverse
+    all_positions, _ = all_gather(positions)
+    return ShardOutput(ring.shard(t, dim=-2), positions, all_positions), inverse
 
 
 def zig_zag_attn(

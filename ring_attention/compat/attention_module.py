@@ -1,0 +1,198 @@
+"""`RingAttention`, and the base class that it shares with `RingTransformer`."""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from ring_attention.compat.blocks import (
+    RingRotaryEmbedding,
+    RMSNorm,
+    apply_rotary_pos_emb,
+)
+from ring_attention.compat.conventions import (
+    UsageError,
+    checked_stripe_size,
+    ring_place,
+    shard_positions,
+)
+from ring_attention.compat.dense import default_attention
+from ring_attention.compat.distributed import is_distributed
+from ring_attention.compat.ring_flash_attention import ring_flash_attn
+from ring_attention.compat.sharding import (
+    AutoShard,
+)
+
+
+class RingModule(nn.Module):
+    """A module with the options that say how its tokens are spread over ranks."""
+
+    def __init__(
+        self,
+        *,
+        ring_attn: bool,
+        striped_ring_attn: bool,
+        auto_shard_seq: bool,
+        ring_seq_size: int,
+        bucket_size: int,
+        use_cuda_kernel: bool | None,
+    ) -> None:
+        super().__init__()
+        if ring_attn and ring_seq_size % bucket_size:
+            raise UsageError(
+                f"ring_seq_size is {ring_seq_size}. Use a multiple of bucket_size, {bucket_size}."
+            )
+        if auto_shard_seq and not ring_attn:
+            raise UsageError("auto_shard_seq needs a ring. Pass ring_attn=True.")
+        if use_cuda_kernel and not torch.cuda.is_available():
+            raise UsageError("use_cuda_kernel is set, but there is no CUDA device. Leave it out.")
+        self.ring_attn, self.striped_ring_attn = ring_attn, striped_ring_attn
+        self.auto_shard_seq = auto_shard_seq
+        self.ring_seq_size, self.bucket_size = ring_seq_size, bucket_size
+        self.use_cuda_kernel = (
+            torch.cuda.is_available() if use_cuda_kernel is None else use_cuda_kernel
+        )
+
+    def _make_rotary(self, dim_head: int, theta: float) -> RingRotaryEmbedding:
+        buckets = max(1, self.ring_seq_size // self.bucket_size)
+        return RingRotaryEmbedding(
+            dim_head,
+            ring=self.ring_attn,
+            striped=self.striped_ring_attn,
+            buckets=buckets,
+            theta=theta,
+        )
+
+    def _bucket_size(self, x: Tensor) -> int | None:
+        """The bucket size of the striped order. `None` is the CUDA order: one bucket a shard."""
+        return None if x.is_cuda and self.use_cuda_kernel else self.bucket_size
+
+    def _stripe_size(self, x: Tensor, tokens: int) -> int | None:
+        return checked_stripe_size(tokens, self._bucket_size(x)) if self.striped_ring_attn else None
+
+    def _auto_shard(self, x: Tensor, mask: Tensor | None) -> AutoShard:
+        return AutoShard(x, mask, self.ring_seq_size, self._stripe_size(x, self.ring_seq_size))
+
+    def _positions(self, x: Tensor, in_ring: bool, ring_size: int | None) -> Tensor:
+        """The position in the whole sequence of each token of `x`."""
+        tokens = x.shape[1]
+        if not in_ring:
+            return torch.arange(tokens, device=x.device)
+        return shard_positions(tokens, *ring_place(ring_size), self._stripe_size(x, tokens))
+
+
+class RingAttention(RingModule):
+    """Self-attention on `(batch, n, dim)`: norm, projection, rotary, attention, projection.
+
+    Unlike in `attention()`, query head `h` reads K/V head `h % kv_heads`. With one process there is
+    no ring, and tokens are in their natural order. Options not listed are `ring_flash_attn`'s.
+
+    Args:
+        num_grouped_query_heads: How many query heads share a K/V head.
+        eps: It is accepted, and has no effect.
+        ring_attn: Attend across a ring, to which each rank passes its shard.
+        auto_shard_seq: Each rank passes its own batch of whole sequences instead, and gets that
+            batch's results. They are split over rings in shards of `ring_seq_size` tokens.
+        force_regular_attn: Use `default_attention` where it gives the same result, which is
+            outside a ring and without a lookback.
+        use_cuda_kernel: On a GPU, use the striped order of `ring_flash_attn_cuda`. It does not
+            pick the kernels: `backend` does.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        dim_head: int = 64,
+        heads: int = 8,
+        num_grouped_query_heads: int = 1,
+        causal: bool = False,
+        eps: float = 1e-10,
+        bucket_size: int = 512,
+        ring_attn: bool = False,
+        ring_seq_size: int = 512,
+        max_lookback_seq_len: int | None = None,
+        striped_ring_attn: bool = False,
+        auto_shard_seq: bool = False,
+        prenorm: bool = True,
+        force_regular_attn: bool = False,
+        rotary_embed: bool = False,
+        rotary_embed_theta: float = 10000,
+        use_cuda_kernel: bool | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(
+            ring_attn=ring_attn,
+            striped_ring_attn=striped_ring_attn,
+            auto_shard_seq=auto_shard_seq,
+            ring_seq_size=ring_seq_size,
+            bucket_size=bucket_size,
+            use_cuda_kernel=use_cuda_kernel,
+        )
+        if num_grouped_query_heads < 1 or heads % num_grouped_query_heads:
+            raise UsageError(
+                f"num_grouped_query_heads is {num_grouped_query_heads}. "
+                f"Pass a divisor of heads, {heads}."
+            )
+        self.dim_head, self.heads, self.scale = dim_head, heads, dim_head**-0.5
+        self.num_grouped_query_heads, self.eps = num_grouped_query_heads, eps
+        self.causal, self.max_lookback_seq_len = causal, max_lookback_seq_len
+        self.force_regular_attn, self.backend = force_regular_attn, backend
+        kv_heads = heads // num_grouped_query_heads
+        self.qkv_head_breakdown = (heads, kv_heads, kv_heads)
+        self.to_qkv_split = tuple(count * dim_head for count in self.qkv_head_breakdown)
+
+        self.rotary_embed = (
+            self._make_rotary(dim_head, rotary_embed_theta) if rotary_embed else None
+        )
+        self.to_qkv = nn.Sequential(
+            RMSNorm(dim) if prenorm else nn.Identity(),
+            nn.Linear(dim, sum(self.to_qkv_split), bias=False),
+        )
+        self.to_out = nn.Linear(heads * dim_head, dim, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        rotary_emb: Tensor | None = None,
+        force_ring_reduce_off: bool = False,
+        ring_size: int | None = None,
+    ) -> Tensor:
+        """Attend over `x`. `mask` is a `(batch, n)` key mask, which is false on padding.
+
+        `rotary_emb` `(tokens, dim_head)` overrides the module's own angles, for the tokens that
+        this rank attends from. `force_ring_reduce_off` attends within this rank's tokens alone:
+        those of `x`, or with `auto_shard_seq` those of its shard.
+        """
+        shards = self._auto_shard(x, mask) if self.auto_shard_seq and is_distributed() else None
+        in_ring = shards is not None or (
+            self.ring_attn and is_distributed() and not force_ring_reduce_off
+        )
+        if shards is not None:
+            x, mask, ring_size = shards.x, shards.mask, shards.ring_size
+
+        qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.dim_head)
+        q, k, v = qkv.split(self.qkv_head_breakdown, dim=2)
+        if rotary_emb is None and self.rotary_embed is not None:
+            rotary_emb = self.rotary_embed(self._positions(x, in_ring, ring_size))
+        if rotary_emb is not None:
+            q, k = apply_rotary_pos_emb(rotary_emb, q), apply_rotary_pos_emb(rotary_emb, k)
+
+        if self.force_regular_attn and not in_ring and self.max_lookback_seq_len is None:
+            out = default_attention(q, k, v, mask, self.causal)
+        else:
+            out = ring_flash_attn(
+                q,
+                k,
+                v,
+                mask=mask,
+                causal=self.causal,
+                bucket_size=self._bucket_size(x),
+                ring_reduce_col=in_ring,
+                striped_ring_attn=self.striped_ring_attn,
+                max_lookback_seq_len=self.max_lookback_seq_len,
+                ring_size=1 if force_ring_reduce_off else ring_size,
+                backend=self.backend,
+            )
+        out = self.to_out(out.flatten(2))
+        return out if shards is None else shards.unshard(out)
