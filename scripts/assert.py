@@ -12,7 +12,7 @@ from support import harness
 NUM_TOKENS = 256
 
 
-def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     model, plain = (
         RingTransformer(num_tokens=NUM_TOKENS, depth=2, **settings)
         for settings in harness.model_settings(options, world)

@@ -10,7 +10,7 @@ from ring_attention.launch import World
 from support import harness
 
 
-def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     model, plain = (
         RingAttention(rotary_embed=True, **settings)
         for settings in harness.model_settings(options, world)

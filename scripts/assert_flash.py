@@ -13,25 +13,27 @@ from support import harness
 BATCH = 2
 
 
-def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     shape = (BATCH, options.seq_len, options.heads, options.dim_head)
     inputs = {name: torch.randn(shape).to(world.device, options.dtype) for name in "qkv"}
     mask = (torch.rand(shape[:2]) < 0.5).to(world.device) if options.rand_key_pad_mask else None
     shared = {"mask": mask, "causal": options.causal, "softclamp_qk_sim": options.softclamp_qk_sim}
     flash = ring_flash_attn_cuda if options.use_cuda else ring_flash_attn
     flash = partial(flash, **shared, bucket_size=options.bucket_size, backend=options.backend)
-    wide = {name: x.double() for name, x in inputs.items()}
-    return (
-        harness.differentiate(flash, **inputs),
-        harness.differentiate(partial(default_attention, **shared), **wide),
+    exact = {name: x.double() for name, x in inputs.items()}
+    return harness.Comparison(
+        found=harness.differentiate(flash, **inputs),
+        expected=harness.differentiate(partial(default_attention, **shared), **exact),
     )
 
 
 @harness.command(
-    harness.count("--seq-len", default=62, help="Tokens."),
+    harness.count("--seq-len", default=62, help="The length of the sequence."),
     harness.count("--dim-head", default=16, help="The head size."),
-    harness.count("--heads", default=2, help="Heads."),
-    harness.count("--bucket-size", "--bucket_size", default=4, help="The block length."),
+    harness.count("--heads", default=2, help="The number of heads."),
+    harness.count(
+        "--bucket-size", "--bucket_size", default=4, help="The reference backend's block length."
+    ),
     harness.switch("--causal", help="Hide later tokens."),
     harness.switch("--rand-key-pad-mask", help="Hide a random half of the keys."),
     harness.switch("--softclamp-qk-sim", help="Clamp the scores softly to 50."),

@@ -10,19 +10,20 @@ from ring_attention.launch import World
 from support import harness
 
 
-def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     q, k, v = (
         torch.randn(options.batch, options.heads, n, options.dim).to(world.device, options.dtype)
         for n in (1, options.seq_len, options.seq_len)
     )
     true = ((q.double() @ k.double().mT) * options.dim**-0.5).softmax(-1) @ v.double()
-    return {"out": tree_attn_decode(q, k, v, backend=options.backend)}, {"out": true}
+    out = tree_attn_decode(q, k, v, backend=options.backend)
+    return harness.Comparison(found={"out": out}, expected={"out": true})
 
 
 @harness.command(
     *harness.RANK_OPTIONS,
     harness.count("--dim", default=64, help="The head size."),
-    harness.count("--batch", default=1, help="Samples."),
+    harness.count("--batch", default=1, help="The number of samples."),
 )
 def main(**arguments: Any) -> None:
     """Check one query's attention over keys that are spread over ranks."""

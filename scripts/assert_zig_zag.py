@@ -15,7 +15,7 @@ from support import harness
 
 
 class ZigZagAttention(RingAttention):
-    """The same weights, driven through the zig-zag functions."""
+    """A `RingAttention` whose forward pass uses the zig-zag functions."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         x, unpad = zig_zag_pad_seq(x)
@@ -29,7 +29,7 @@ class ZigZagAttention(RingAttention):
         return unpad(unshard(self.to_out(rearrange(out, "b h n d -> b n (h d)"))))
 
 
-def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harness.Tensors]:
+def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     settings = {
         "dim": options.model_dim,
         "causal": True,
@@ -50,7 +50,7 @@ def check(options: SimpleNamespace, world: World) -> tuple[harness.Tensors, harn
         ours, true = harness.compare_models(model, copy.deepcopy(dense), x, options.dtype)
         for name in true:
             found[f"{label}: {name}"], expected[f"{label}: {name}"] = ours[name], true[name]
-    return found, expected
+    return harness.Comparison(found, expected)
 
 
 @harness.command(*harness.MODEL_OPTIONS, harness.switch("--rotary", help="Use rotary positions."))

@@ -1,4 +1,4 @@
-"""A whole Llama's forward and backward pass, beside transformers' other attention back ends."""
+"""Time a whole Llama's forward and backward pass, beside transformers' other attention backends."""
 
 import contextlib
 import gc
@@ -15,33 +15,60 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ring_attention import hf
 from ring_attention.checkpointing import keep_attention
+from support.kernel_cases import DOCUMENTS
 
-# Where fourteen documents end among 32,768 tokens. Other lengths keep the proportions.
-ENDS = (11489, 12760, 12892, 16468, 16960, 17297, 20230, 25172, 25934, 27048, 27931, 30180, 30826)
-# Each case's peer comes first. The last row recomputes less than its peer does.
+# A row is "case/contender". Each case starts with the peer that the rows after it must agree with.
+# "ring+keep" keeps attention's output, so it recomputes less than its peer does.
 ROWS = ("causal/sdpa", "causal/ring", "packed/flex_attention", "packed/ring", "causal/ring+keep")
-LOSS_CHUNK = 8192  # Tokens whose logits exist at once. All at once would set the peak memory.
-LOSS_LIMIT, GRADIENT_LIMIT = 1e-3, 0.1  # Relative. A wrong mask moves the gradient by about 1.
+# The logits exist for this many tokens at a time. All of them at once would set the peak memory.
+LOSS_CHUNK = 8192
+# These limits are relative to the peer. A wrong mask moves the gradient by about 1.
+LOSS_LIMIT, GRADIENT_LIMIT = 1e-3, 0.1
+COUNT = click.IntRange(min=1)
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
+    """What one step measured.
+
+    `gradient` is that of the first layer's key projection. Without a backward pass, the last hidden
+    states take its place.
+    """
+
     seconds: float
     gibibytes: float
     loss: float
-    gradient: Tensor  # Of the first layer's keys, or without backward the last hidden states.
+    gradient: Tensor
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--tokens", type=click.IntRange(min=2), default=65536)
-@click.option("--layers", type=click.IntRange(min=1), default=16)
+@click.option("--tokens", type=click.IntRange(min=2), default=65536, help="The sequence's length.")
+@click.option("--layers", type=COUNT, default=16, help="The number of transformer layers.")
 @click.option(
-    "--heads", type=click.IntRange(min=2), default=16, help="Of size 128, on half as many."
+    "--heads",
+    type=click.IntRange(min=2),
+    default=16,
+    help="The number of query heads. Each has size 128, and there are half as many K/V heads.",
 )
-@click.option("--vocabulary", type=click.IntRange(min=3), default=32000)
-@click.option("--steps", type=click.IntRange(min=1), default=2, help="Timed; the fastest counts.")
-@click.option("--row", "rows", type=click.Choice(ROWS), multiple=True, default=ROWS)
-@click.option("--backward/--no-backward", default=True, help="On a CPU, flex_attention has none.")
-@click.option("--device", default="cuda")
+@click.option(
+    "--vocabulary", type=click.IntRange(min=3), default=32000, help="The number of distinct tokens."
+)
+@click.option(
+    "--steps", type=COUNT, default=2, help="Time this many steps, and report the fastest."
+)
+@click.option(
+    "--row",
+    "rows",
+    type=click.Choice(ROWS),
+    multiple=True,
+    default=ROWS,
+    help="A case and a contender to time. Repeat it for several.",
+)
+@click.option(
+    "--backward/--no-backward",
+    default=True,
+    help="Include the backward pass, which flex_attention lacks on a CPU.",
+)
+@click.option("--device", default="cuda", help="Where to compute.")
 def main(
     tokens: int,
     layers: int,
@@ -52,9 +79,9 @@ def main(
     backward: bool,
     device: str,
 ) -> None:
-    """Time a random bf16 Llama, every layer checkpointed, without an optimizer step.
+    """Time a random bf16 Llama with every layer checkpointed, and without an optimizer step.
 
-    Exits non-zero if a row fails, or differs from its peer in loss or gradient.
+    The exit status is 1 if a row fails, or differs from its peer in loss or gradient.
     """
     torch.manual_seed(0)
     with torch.device(device):
@@ -63,17 +90,18 @@ def main(
     name = torch.cuda.get_device_name(device) if ids.is_cuda else device
     click.echo(f"{name}: {model.num_parameters() / 1e9:.2f}B parameters, {tokens:,} tokens, bf16")
 
-    peers: dict[str, Result] = {}
-    sound = True
+    peers: dict[str, StepResult] = {}
+    passed = True
     for row in rows:
         case, contender = row.split("/")
-        gc.collect()  # Until then, a row that failed inside a checkpoint leaves its hooks in force.
+        # A row that failed inside a checkpoint leaves its hooks in force until it is collected.
+        gc.collect()
         try:
             with torch.set_grad_enabled(backward):
                 result = measure(model, contender, make_batch(ids, case), steps)
         except Exception as error:
             click.echo(f"{row:22} failed: {type(error).__name__}: {str(error)[:500]}")
-            sound = False
+            passed = False
             continue
         line = f"{row:22} {tokens / result.seconds:9,.0f} tokens/s  {result.gibibytes:5.2f} GiB"
         line += f"  loss {result.loss:.5f}"
@@ -82,11 +110,11 @@ def main(
         elif peer := peers.get(case):
             gap = float((result.gradient - peer.gradient).norm() / peer.gradient.norm())
             agrees = gap < GRADIENT_LIMIT and abs(result.loss / peer.loss - 1) < LOSS_LIMIT
-            sound &= agrees
+            passed &= agrees
             line += f"  {peer.seconds / result.seconds:.3f}x its peer, gradient within {gap:.1e}"
             line += "" if agrees else "  DISAGREES"
         click.echo(line)
-    raise SystemExit(0 if sound else 1)
+    raise SystemExit(0 if passed else 1)
 
 
 def make_model(layers: int, heads: int, vocabulary: int, tokens: int) -> Any:
@@ -104,13 +132,14 @@ def make_model(layers: int, heads: int, vocabulary: int, tokens: int) -> Any:
 
 def make_batch(ids: Tensor, case: str) -> dict[str, Any]:
     tokens = ids.shape[1]
-    ends = [end * tokens // 32768 for end in ENDS] if case == "packed" else []
+    # Packed documents have the proportions of the kernel benchmark's.
+    ends = [end * tokens // DOCUMENTS[-1] for end in DOCUMENTS[1:-1]] if case == "packed" else []
     documents = torch.arange(tokens, device=ids.device).tensor_split(ends)
     positions = torch.cat([document - document[:1] for document in documents if len(document)])
     return {"input_ids": ids, "position_ids": positions[None], "use_cache": False}
 
 
-def measure(model: Any, contender: str, batch: dict[str, Any], steps: int) -> Result:
+def measure(model: Any, contender: str, batch: dict[str, Any], steps: int) -> StepResult:
     ours, cuda = contender.startswith("ring"), batch["input_ids"].is_cuda
     if ours:
         hf.enable(model, require_ring=True)
@@ -129,7 +158,7 @@ def measure(model: Any, contender: str, batch: dict[str, Any], steps: int) -> Re
     return min(results, key=lambda result: result.seconds)
 
 
-def run_step(model: Any, batch: dict[str, Any], shard: bool, layers: int) -> Result:
+def run_step(model: Any, batch: dict[str, Any], shard: bool, layers: int) -> StepResult:
     def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(model.lm_head(hidden).float(), targets, reduction="sum")
 
@@ -150,7 +179,7 @@ def run_step(model: Any, batch: dict[str, Any], shard: bool, layers: int) -> Res
 
     peak = torch.cuda.max_memory_allocated() / 2**30 if targets.is_cuda else float("nan")
     gradient = model.model.layers[0].self_attn.k_proj.weight.grad if loss.requires_grad else hidden
-    return Result(seconds, peak, loss.item(), gradient.float().cpu())
+    return StepResult(seconds, peak, loss.item(), gradient.float().cpu())
 
 
 if __name__ == "__main__":

@@ -28,26 +28,49 @@ from ring_attention.checkpointing import keep_attention
 from ring_attention.launch import World, launch
 from ring_attention.text import read_texts
 
-WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)  # Gathered on rank 0.
+WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)  # Rank 0 gathers the whole state.
 POSITIVE = click.IntRange(min=1)
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("name")
 @click.argument("paths", nargs=-1, required=True)
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True)
-@click.option("--seq-len", type=click.IntRange(min=2), default=32768, help="Tokens in a row.")
-@click.option("--batch-size", type=POSITIVE, help="Rows in a step.  [default: one for each ring]")
-@click.option("--ring-size", type=POSITIVE, help="Ranks in a ring.  [default: all]")
-@click.option("--steps", type=POSITIVE, default=1000)
-@click.option("--lr", type=click.FloatRange(min=0), default=2e-5, help="Learning rate.")
-@click.option("--warmup", type=POSITIVE, default=20, help="Steps to reach the learning rate.")
-@click.option("--save-every", type=POSITIVE, default=100, help="Steps between checkpoints.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    required=True,
+    help="The folder for the tuned model and its checkpoint.",
+)
+@click.option(
+    "--seq-len", type=click.IntRange(min=2), default=32768, help="The number of tokens in a row."
+)
+@click.option(
+    "--batch-size",
+    type=POSITIVE,
+    show_default="one for each ring",
+    help="The number of rows in a step.",
+)
+@click.option(
+    "--ring-size", type=POSITIVE, show_default="all ranks", help="The number of ranks in a ring."
+)
+@click.option("--steps", type=POSITIVE, default=1000, help="Stop after this step.")
+@click.option("--lr", type=click.FloatRange(min=0), default=2e-5, help="The learning rate.")
+@click.option(
+    "--warmup",
+    type=POSITIVE,
+    default=20,
+    help="The number of steps over which the learning rate rises.",
+)
+@click.option(
+    "--save-every", type=POSITIVE, default=100, help="The number of steps between checkpoints."
+)
+@click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where to compute."
+)
 def main(device: str, **options: Any) -> None:
-    """Fine-tune the model NAME on the files and folders PATHS, each file a document.
+    """Fine-tune the model NAME on the files and folders PATHS. Each file is a document.
 
-    The result goes to the folder OUT. Run the same command again to resume.
+    Run the same command again to resume.
     """
     try:
         with launch(device) as world:
@@ -70,8 +93,9 @@ def finetune(
     save_every: int,
 ) -> None:
     mesh = world.mesh(ring_size)
-    ring = None if mesh is None else mesh["ring"]
-    rings, index = (1, 0) if mesh is None else (mesh["data"].size(), mesh["data"].get_local_rank())
+    group, rings, ring_index = None, 1, 0
+    if mesh is not None:
+        group, rings, ring_index = mesh["ring"], mesh["data"].size(), mesh["data"].get_local_rank()
     batch_size = batch_size or rings
     if batch_size % rings:
         raise ValueError(f"--batch-size is {batch_size}. Use a multiple of the {rings} rings.")
@@ -94,8 +118,9 @@ def finetune(
 
     bar = tqdm(range(done + 1, steps + 1), initial=done, total=steps, disable=world.rank > 0)
     for step in bar:
-        ids, positions = draw(rows, step, batch_size)[index::rings].to(world.device).unbind(1)
-        batch = hf.shard_batch({"input_ids": ids, "position_ids": positions}, ring)
+        own_rows = draw(rows, step, batch_size)[ring_index::rings]
+        ids, positions = own_rows.to(world.device).unbind(1)
+        batch = hf.shard_batch({"input_ids": ids, "position_ids": positions}, group)
         with torch.autocast(world.device.type, torch.bfloat16, enabled=world.device.type == "cuda"):
             loss = model(**batch).loss
         loss.backward()
@@ -137,7 +162,7 @@ def pack(tokenizer: Any, texts: list[str], seq_len: int) -> Tensor:
 
 
 def draw(rows: Tensor, step: int, count: int) -> Tensor:
-    """The rows of `step`, shuffled each epoch, whatever the number of ranks or restarts."""
+    """The rows of `step`. Each epoch is shuffled, the same way on any ranks and after a restart."""
     places = (divmod(i, len(rows)) for i in range((step - 1) * count, step * count))
     return rows[[int(shuffled(len(rows), epoch)[place]) for epoch, place in places]]
 
@@ -147,12 +172,14 @@ def shuffled(count: int, seed: int) -> Tensor:
 
 
 def load_model(world: World, name: str) -> Any:
+    """The model with ring attention, activation checkpointing and, on several ranks, FSDP2."""
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     hf.enable(model, require_ring=True)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": keep_attention})
     if world.size == 1:
         return model.to(world.device)
-    everyone = init_device_mesh(world.device.type, (world.size,))  # Data-parallel and ring ranks.
+    # FSDP shards over all ranks, within rings and across them.
+    everyone = init_device_mesh(world.device.type, (world.size,))
     for layer in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]:
         fully_shard(layer, mesh=everyone)
     return fully_shard(model, mesh=everyone)

@@ -16,7 +16,8 @@ import click
 import torch
 
 from ring_kernels.choice import BACKENDS, refusal
-from support.fuzz_cases import Case, Variant, draw_case, draw_variant, run_case
+from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
+from support.fuzz_run import run_case
 
 COUNT = click.IntRange(min=1)
 
@@ -28,8 +29,8 @@ class Verdict(NamedTuple):
     fault: str | None
 
 
-def judge(case: Case, device: torch.device) -> Verdict:
-    """Run `case`. Only a fault that has spoilt the device for later cases is raised."""
+def judge(case: FuzzCase, device: torch.device) -> Verdict:
+    """Run `case`. An exception is its verdict, unless it has broken the GPU for later cases."""
     try:
         shares = run_case(case, device)
     except Exception:
@@ -40,7 +41,8 @@ def judge(case: Case, device: torch.device) -> Verdict:
     return Verdict(max(shares.values()), f"error / limit: {wrong}" if wrong else None)
 
 
-def _judge_or_exit(case: Case, device: torch.device, patience: float) -> Verdict:
+def _judge_or_exit(case: FuzzCase, device: torch.device, patience: float) -> Verdict:
+    """Run `case` in a worker process, which exits with a traceback if the case hangs."""
     torch.set_num_threads(1)
     faulthandler.dump_traceback_later(patience, exit=True)
     if device.type == "cuda" and torch.cuda.memory_reserved() > 2**31:  # Workers share the GPU.
@@ -55,21 +57,29 @@ def _worker() -> ProcessPoolExecutor:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--cases", type=COUNT, default=200, help="Calls in all.")
-@click.option("--variants", type=COUNT, default=8, help="Sets of kernels that the cases share.")
-@click.option("--seed", default=0)
-@click.option("--longest", type=COUNT, default=1500, help="Tokens in a sequence.")
+@click.option("--cases", type=COUNT, default=200, help="The number of calls in all.")
+@click.option(
+    "--variants", type=COUNT, default=8, help="The number of kernel variants that the calls share."
+)
+@click.option("--seed", default=0, help="The seed of the random calls.")
+@click.option("--longest", type=COUNT, default=1500, help="The most tokens in a sequence.")
 @click.option(
     "--backend",
     "backends",
     type=click.Choice(BACKENDS),
     multiple=True,
-    show_default="on a GPU all others that run, else the reference",
+    show_default="each GPU backend that runs here, or else the reference",
+    help="A backend to test. Repeat it for several.",
 )
-@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
-@click.option("--jobs", type=COUNT, default=1, help="Worker processes.")
-@click.option("--seconds", default=math.inf, help="Start no case after this long.")
-@click.option("--patience", default=120.0, help="Seconds after which a case counts as hung.")
+@click.option(
+    "--device",
+    "where",
+    default="cuda" if torch.cuda.is_available() else "cpu",
+    help="Where to compute.",
+)
+@click.option("--jobs", type=COUNT, default=1, help="The number of worker processes.")
+@click.option("--seconds", default=math.inf, help="Start no case after this many seconds.")
+@click.option("--patience", default=120.0, help="A case counts as hung after this many seconds.")
 @click.option("--replay", metavar="JSON", help="Run one case, as a failure prints it.")
 def main(
     cases: int,
@@ -86,7 +96,7 @@ def main(
     """Compare random calls of attention() with float64, and print each that fails."""
     device = torch.device("cuda:0" if where == "cuda" else where)
     if replay:
-        shares = run_case(Case(**json.loads(replay)), device)
+        shares = run_case(FuzzCase(**json.loads(replay)), device)
         click.echo(f"error / limit: {shares}")
         sys.exit(max(shares.values()) > 1)
 
@@ -95,7 +105,7 @@ def main(
     for _ in range(jobs):
         idle.put(_worker())
 
-    def run_variant(index: int) -> tuple[Variant, list[Verdict]]:
+    def run_variant(index: int) -> tuple[FuzzVariant, list[Verdict]]:
         rng, worker, verdicts = random.Random(f"{seed} {index}"), idle.get(), []
         variant = draw_variant(rng, names[index * len(names) // variants], device)
         began = time.monotonic()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import matplotlib
@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-Results = dict[str, dict[str, Any]]  # Of one case, by contender.
+Results = dict[str, dict[str, Any]]  # One case's results, by contender.
 
-# Each contender's label and colour. On no background, these suit both light and dark pages.
+# Each contender's label and colour. The background is transparent, and these colours suit both
+# light and dark pages.
 CONTENDERS = {
     "cuda": ("Ours, CUDA", "#e8590c"),
     "triton": ("Ours, Triton", "#f2a93b"),
@@ -27,11 +28,20 @@ STYLE: Any = {
     "text.color": INK,
     "ytick.labelcolor": INK,
     "ytick.labelsize": 9,
-    "svg.fonttype": "none",  # Text stays text.
+    "svg.fonttype": "none",  # Text is written as text, not as outlines.
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
     "svg.hashsalt": "speed",  # The same report gives the same file.
 }
 BAR_INCHES = 0.125
+GAP = 0.8  # The space between two cases, in bars.
+
+
+class Bar(NamedTuple):
+    """One contender's result in one case, and its height in the chart, counted in bars."""
+
+    row: float
+    contender: str
+    result: dict[str, Any]
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -41,10 +51,10 @@ def draw(report: dict[str, Any], path: Path) -> None:
         raise ValueError("The report has no results")
     bars, middles, row = [], [], 0.0
     for results in cases.values():
-        bars += [(row + i, name, result) for i, (name, result) in enumerate(results.items())]
+        bars += [Bar(row + i, name, result) for i, (name, result) in enumerate(results.items())]
         middles.append(row + (len(results) - 1) / 2)
-        row += len(results) + 0.8
-    names = sorted({name for _, name, _ in bars}, key=list(CONTENDERS).index)
+        row += len(results) + GAP
+    names = sorted({bar.contender for bar in bars}, key=list(CONTENDERS).index)
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 0.8 + BAR_INCHES * row), layout="constrained")
@@ -52,7 +62,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         for panel, direction in zip(panels, ("forward", "backward"), strict=True):
             _draw_panel(panel, direction, bars)
         panels[0].set_yticks(middles, list(cases))
-        panels[0].set_ylim(row - 1, -0.8)
+        panels[0].set_ylim(row - 1, -GAP)
         key = [Patch(label=label, color=colour) for label, colour in (CONTENDERS[n] for n in names)]
         figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False)
         figure.supxlabel(f"{report['gpu']}, PyTorch {report['torch']}", fontsize=8)
@@ -60,7 +70,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         figure.savefig(path, transparent=True, metadata=undated)
 
 
-def _draw_panel(panel: Axes, direction: str, bars: list[tuple[float, str, dict[str, Any]]]) -> None:
+def _draw_panel(panel: Axes, direction: str, bars: list[Bar]) -> None:
     for row, name, result in bars:
         rate = 0 if "failure" in result else result[direction]["tflops"]
         bar = panel.barh(row, rate, height=0.85, color=CONTENDERS[name][1])
@@ -74,7 +84,12 @@ def _draw_panel(panel: Axes, direction: str, bars: list[tuple[float, str, dict[s
 @click.command(help=__doc__)
 @click.argument("report", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--case", "cases", multiple=True, help="Draw these, in this order. Default: all.")
+@click.option(
+    "--case",
+    "cases",
+    multiple=True,
+    help="A case to draw. Repeat it for several, in order. The default is all.",
+)
 def main(report: Path, out: Path, cases: tuple[str, ...]) -> None:
     try:
         found = json.loads(report.read_bytes())

@@ -1,11 +1,12 @@
 """What the `assert*.py` scripts share: their options, starting ranks, and judging errors."""
 
+import math
 import os
 import socket
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -16,13 +17,21 @@ from ring_attention.compat.distributed import all_gather_same_dim, is_distribute
 from ring_attention.launch import World, launch
 
 Tensors = dict[str, Tensor]
-# On one rank, from the options: some tensors, and their true values in float64.
-Check = Callable[[SimpleNamespace, World], tuple[Tensors, Tensors]]
 
-# Of one attention call's relative error. A model rounds many times on the way.
+
+class Comparison(NamedTuple):
+    """The tensors that one rank computed, and their true values in float64, by the same names."""
+
+    found: Tensors
+    expected: Tensors
+
+
+Check = Callable[[SimpleNamespace, World], Comparison]
+
+# The relative error allowed to one attention call.
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "float64": 1e-12}
-MODEL_SLACK = 4
-LONGEST_DENSE = 2048
+MODEL_SLACK = 4  # A model rounds many times, so it is allowed this many times as much.
+LONGEST_DENSE = 2048  # Longer sequences are checked against the reference backend by default.
 
 
 def count(*names: str, default: int, help: str) -> Any:
@@ -38,13 +47,15 @@ def switch(*names: str, help: str) -> Any:
 def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
     """A click command with `options`, and those that every script has."""
     common = [
-        click.option("--backend", default="auto", help="auto, reference, triton or cuda."),
+        click.option(
+            "--backend", default="auto", help="The kernels: auto, reference, triton or cuda."
+        ),
         click.option(
             "--dtype",
             type=click.Choice(list(TOLERANCES)),
             help="The default is float32, or bfloat16 for the cuda backend.",
         ),
-        click.option("--seed", default=0, help="Of the weights and inputs."),
+        click.option("--seed", default=0, help="The seed of the weights and inputs."),
     ]
 
     def decorate(function: Callable[..., None]) -> click.Command:
@@ -56,32 +67,35 @@ def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
 
 
 RANK_OPTIONS = (
-    count("--world-size", default=8, help="Ranks to start. Under torchrun, its own are used."),
+    count("--world-size", default=8, help="The number of ranks to start, unless under torchrun."),
     switch("--use-cuda", help="Run on GPUs over NCCL. Ranks share a GPU if there are too few."),
-    count("--seq-len", default=31, help="Tokens in a whole sequence."),
-    count("--heads", default=8, help="Query heads."),
+    count("--seq-len", default=31, help="The length of a whole sequence."),
+    count("--heads", default=8, help="The number of query heads."),
 )
 MODEL_OPTIONS = (
     *RANK_OPTIONS,
-    count("--batch-size", default=2, help="Samples on each rank."),
+    count("--batch-size", default=2, help="The number of samples on each rank."),
     switch("--batch-size-var-len", help="Add the rank to the batch size."),
-    count("--num-sharded-batches", default=1, help="Rings in the world (not for zig-zag)."),
+    count("--num-sharded-batches", default=1, help="The number of rings. Zig-zag always has one."),
     count("--model-dim", default=8, help="The model's width."),
-    count("--num-grouped-query-heads", default=2, help="Query heads for each K/V head."),
+    count("--num-grouped-query-heads", default=2, help="How many query heads share a K/V head."),
     count("--dim-head", default=16, help="The head size."),
 )
 RING_OPTIONS = (
     *MODEL_OPTIONS,
-    count("--num-buckets", default=2, help="Buckets in a shard."),
+    count("--num-buckets", default=2, help="The number of buckets in a shard."),
     switch("--causal", help="Hide later tokens."),
     switch("--striped-ring-attn", help="Stripe the tokens over the ranks."),
-    switch("--compare-regular-attn", help=f"Check densely past {LONGEST_DENSE} tokens too."),
+    switch(
+        "--compare-regular-attn",
+        help=f"Compare with dense attention even past {LONGEST_DENSE} tokens.",
+    ),
 )
 
 
 def model_settings(options: SimpleNamespace, world: World) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of a ring model, and of the plain model that it must match."""
-    shard = -(-options.seq_len // world.size) * options.num_sharded_batches
+    shard = math.ceil(options.seq_len / world.size) * options.num_sharded_batches
     bucket_size = max(1, shard // options.num_buckets)
     shared = {
         "dim": options.model_dim,
@@ -94,7 +108,7 @@ def model_settings(options: SimpleNamespace, world: World) -> tuple[dict[str, An
         "ring_attn": True,
         "auto_shard_seq": True,
         "striped_ring_attn": options.striped_ring_attn,
-        "ring_seq_size": shard + -shard % bucket_size,
+        "ring_seq_size": math.ceil(shard / bucket_size) * bucket_size,
         "bucket_size": bucket_size,
         "backend": options.backend,
     }
@@ -103,7 +117,7 @@ def model_settings(options: SimpleNamespace, world: World) -> tuple[dict[str, An
 
 
 def own_batch_size(options: SimpleNamespace, world: World) -> int:
-    """This rank's number of samples. From here on, its random numbers are its own too."""
+    """This rank's number of samples. It also gives the rank a seed of its own, to draw them."""
     torch.manual_seed(options.seed + 1 + world.rank)
     return options.batch_size + world.rank * options.batch_size_var_len
 
@@ -115,7 +129,8 @@ def differentiate(function: Callable[..., Tensor], **inputs: Tensor) -> Tensors:
     upstream = torch.randn(
         out.shape, generator=torch.Generator().manual_seed(torch.initial_seed() + 1)
     )
-    out.backward(upstream.mul(16).round().div(16).to(out))  # The same numbers in every dtype.
+    # Multiples of 1/16 are the same numbers in every dtype.
+    out.backward(upstream.mul(16).round().div(16).to(out))
     return {"out": out, **{f"d{name}": x.grad for name, x in inputs.items() if x.grad is not None}}
 
 
@@ -128,11 +143,13 @@ def train_step(model: nn.Module, x: Tensor) -> Tensors:
     return found
 
 
-def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.dtype) -> Any:
+def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.dtype) -> Comparison:
     """A training step of `model` in `dtype`, and of `plain` with the same weights in float64."""
-    weights = dict(model.to(x.device, dtype).named_parameters())  # Not the rounded frequencies.
+    # Only parameters are copied: the rotary frequencies, a buffer, must not be rounded.
+    weights = dict(model.to(x.device, dtype).named_parameters())
     plain.to(x.device, torch.float64).load_state_dict(weights, strict=False)
-    return train_step(model, x), train_step(plain, x.double() if x.is_floating_point() else x)
+    exact_x = x.double() if x.is_floating_point() else x
+    return Comparison(found=train_step(model, x), expected=train_step(plain, exact_x))
 
 
 def run(check: Check, arguments: dict[str, Any], slack: float = 1) -> None:
@@ -148,7 +165,8 @@ def run(check: Check, arguments: dict[str, Any], slack: float = 1) -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    # On the CPU, the ranks share the slow imports (DDP makes the second). CUDA cannot be forked.
+    # CPU ranks fork from one server, so the slow imports run once; DDP imports torch._dynamo.
+    # A process that uses CUDA cannot be forked.
     multiprocessing.set_forkserver_preload(["ring_attention", "torch._dynamo"])
     method = "spawn" if options.use_cuda else "forkserver"
     try:
@@ -168,6 +186,7 @@ def _start_rank(rank: int, port: int, check: Check, options: SimpleNamespace) ->
 
 
 def _judge(check: Check, options: SimpleNamespace) -> None:
+    """Run `check` on this rank, and print each tensor's worst error over all ranks."""
     with launch("cuda" if options.use_cuda else "cpu") as world:
         torch.manual_seed(options.seed)
         try:
@@ -185,7 +204,8 @@ def _judge(check: Check, options: SimpleNamespace) -> None:
             )
         passed = bool((worst <= options.tolerance).all())
         world.say(f"{'Passed' if passed else 'FAILED'}: {world.size} rank(s), {options.dtype}.")
-        all_gather_same_dim(errors)[0].tolist()  # The first rank to exit stops one still printing.
+        # This is a barrier. The first rank to exit would stop rank 0 while it is still printing.
+        all_gather_same_dim(errors)[0].tolist()
     if not passed:
         sys.exit(1)
 

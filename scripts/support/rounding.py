@@ -15,8 +15,8 @@ from torch import Tensor
 
 # The relative noise of all that is not rounded to 16 bits: sums, exponentials, the hardware's tanh.
 _FINE = {torch.float64: 5e-13, torch.float32: 6e-6, torch.float16: 2e-5, torch.bfloat16: 2e-5}
-_ENTRY_SIGMAS = 8  # Enough for billions of entries.
-_NORM_SIGMAS = 1.5  # The accuracy rule of the tests, which holds as tokens become many.
+_ENTRY_SIGMAS = 8  # Chance does not go this far, even among billions of entries.
+_NORM_SIGMAS = 1.5  # With many tokens, this is the accuracy rule of the tests.
 
 
 class Exact(NamedTuple):
@@ -29,7 +29,7 @@ class Exact(NamedTuple):
 def exact_results(
     tensors: dict[str, Tensor], seen: Tensor, scale: float, softcap: float | None
 ) -> dict[str, Exact]:
-    """`out`, `lse`, `dq`, `dk`, `dv` and `dsinks`.
+    """The true `out`, `lse`, `dq`, `dk`, `dv` and `dsinks`, each with its rounding noise.
 
     `tensors` has `q`, `k`, `v`, `dout` and `dlse` as `(batch, heads, tokens, size)`, and `sinks`
     as `(1, heads, 1, 1)`. `seen` is the mask, `(batch, 1, queries, keys)`.
@@ -56,10 +56,10 @@ def exact_results(
     slope = scale if softcap is None else scale * (1 - (logits / softcap).square())
     masked = logits.masked_fill(~seen, -math.inf)
     lse = torch.logaddexp(masked.logsumexp(-1, keepdim=True), sinks)
-    shift = lse.nan_to_num(neginf=0)
-    p, p_sink = (masked - shift).exp(), (sinks - shift).exp()
+    finite_lse = lse.nan_to_num(neginf=0)
+    p, p_sink = (masked - finite_lse).exp(), (sinks - finite_lse).exp()
     # The error of a large logit grows with the logit, and with the terms of its sum.
-    sizes = logits.square() + shift.square() + scale**2 * q.square() @ k.square().mT
+    sizes = logits.square() + finite_lse.square() + scale**2 * q.square() @ k.square().mT
     logit_noise = fine * (1 + sizes / 16)
     p_noise = (rounding(p) + p.square() * logit_noise) * seen
     out = p @ v
@@ -71,8 +71,8 @@ def exact_results(
     ds = p * (dp - delta) * slope
     cancelled = logit_noise * (dp - delta).square() + fine * dout.square() @ v.square().mT
     ds_noise = (rounding(ds) + (scale * p).square() * cancelled) * seen
-    leverage = p * slope  # Of a query's delta on its dS.
-    lse_noise = (p * logit_noise).sum(-1, keepdim=True) + fine * (1 + shift.square() / 16)
+    leverage = p * slope  # An error in a query's delta moves its dS by this factor.
+    lse_noise = (p * logit_noise).sum(-1, keepdim=True) + fine * (1 + finite_lse.square() / 16)
     sink_noise = p_sink.square() * (delta_noise + lse_noise * delta.square())
 
     return {
@@ -92,7 +92,7 @@ def exact_results(
 
 
 def shares_of_limit(found: dict[str, Tensor], exact: dict[str, Exact]) -> dict[str, float]:
-    """Each result's error over what is allowed, in its worst entry or in its norm. Over 1 fails."""
+    """Each result's error divided by its limit, by worst entry or by norm. More than 1 fails."""
     shares = []
     for name, x in found.items():
         value, variance = exact[name]
@@ -101,7 +101,8 @@ def shares_of_limit(found: dict[str, Tensor], exact: dict[str, Exact]) -> dict[s
             shares.append(value.new_zeros(()))
             continue
         squares = torch.where(x == value, 0, x - value).square()
-        # One query's roundings reach all its keys, so the fewer of the two are what averages out.
+        # One query's roundings reach all its keys, so errors average out only over the smaller
+        # of two numbers: this result's tokens, and the queries.
         samples = torch.minimum(_samples(variance), _samples(exact["dq"].variance))
         by_norm = (squares.sum() / variance.sum()).sqrt() / (_NORM_SIGMAS + 6 / samples.sqrt())
         shares.append(torch.maximum(by_norm, (squares / variance).max().sqrt() / _ENTRY_SIGMAS))

@@ -12,7 +12,7 @@ import fuzz
 from cases import make_case
 from oracle import dense, error, visible
 from ring_kernels import reference
-from support.fuzz_cases import Variant, draw_case, draw_variant
+from support.fuzz_cases import FuzzVariant, draw_case, draw_variant
 from support.rounding import exact_results
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def round_like_a_gpu(monkeypatch, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_rounding_raises_no_alarm(monkeypatch, dtype):
     round_like_a_gpu(monkeypatch, getattr(torch, dtype))
-    assert not _faults(_cases(30, Variant("reference", dtype, 16, 8, 2, True, False)))
+    assert not _faults(_cases(30, FuzzVariant("reference", dtype, 16, 8, 2, True, False)))
 
 
 def _leave_a_row_unwritten(forward):
@@ -72,7 +72,9 @@ def _leave_a_row_unwritten(forward):
 )
 def test_faults_are_found(monkeypatch, name, spoil):
     monkeypatch.setattr(reference, name, spoil(getattr(reference, name)))
-    assert len(_faults(_cases(10, Variant("reference", "bfloat16", 16, 8, 2, False, False)))) >= 3
+    assert (
+        len(_faults(_cases(10, FuzzVariant("reference", "bfloat16", 16, 8, 2, False, False)))) >= 3
+    )
 
 
 def test_its_float64_is_the_oracles():
