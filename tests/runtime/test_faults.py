@@ -1,10 +1,13 @@
 """Faults that other attention libraries have had, on rings of threads and on every backend."""
 
+import collections
 import gc
-import itertools
 import math
+import multiprocessing
 import os
 import random
+import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -90,26 +93,44 @@ def test_softcap_comes_before_the_mask(softcap):
     assert not torch.equal(changed["out"][:, 50:], found["out"][:, 50:])
 
 
-def _check_mixed_backends(names, like):
-    q, k, v = draw(n=400, **like)
+def _check_mixed_backends(names, n, like):
+    assert len(set(names)) > 1
+    q, k, v = draw(n=n, **like)
     expected = expectations(q, k, v, causal=True)
     assert_matches(_in_ring([*names, *names], q, k, v, causal=True), expected)
 
-    # Each forward step now carries on from the accumulators that another backend left.
+    # Each rank's forward steps now take the backends in turn, so each step carries on from the
+    # output and log-sum-exp that another backend left.
     modules = [choose(name, q.device, q.dtype, q.shape[-1], False) for name in names]
-    steps = itertools.cycle([module.forward for module in modules])
-    with mock.patch.object(modules[0], "forward", lambda *args: next(steps)(*args)):
+    forwards = [module.forward for module in modules]
+    steps_by_rank = collections.Counter()
+
+    def forward_in_turn(*args, **kwargs):
+        rank = threading.get_ident()
+        steps_by_rank[rank] += 1
+        return forwards[steps_by_rank[rank] % len(forwards)](*args, **kwargs)
+
+    with mock.patch.object(modules[0], "forward", forward_in_turn):
         assert_matches(_in_ring(names[:1] * 4, q, k, v, causal=True), expected)
+    assert list(steps_by_rank.values()) == [4] * 4
 
 
-@pytest.mark.parametrize("like", [{}, pytest.param(GPU, marks=pytest.mark.gpu)])
-def test_backends_may_differ_between_ranks_and_between_steps(like):
-    device, dtype = (
-        torch.empty(0, device=like.get("device")).device,
-        like.get("dtype", torch.float32),
-    )
-    names = [name for name in BACKENDS if not refusal(name, device, dtype, 64, False)]
-    _check_mixed_backends(names if like else ["reference"], like)
+def test_backends_may_differ_between_ranks_and_between_steps(monkeypatch):
+    """Without a GPU, the second backend is Triton's interpreter, which needs a fresh process."""
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        like = {"batch": 1, "heads": 2, "kv_heads": 1}
+        pool.submit(_check_mixed_backends, ["triton", "reference"], 50, like).result()
+
+
+@pytest.mark.gpu
+def test_gpu_backends_may_differ_between_ranks_and_between_steps():
+    device = torch.device("cuda", 0)
+    names = [name for name in BACKENDS if not refusal(name, device, GPU["dtype"], GPU["d"], False)]
+    if len(names) < 2:
+        pytest.skip("only the reference backend runs on this GPU")
+    _check_mixed_backends(names, 400, GPU)
 
 
 def _memory(on_gpu):
