@@ -1,0 +1,189 @@
+"""What the docs' examples must compute. `test_docs.py` calls each check on every rank.
+
+A check gets `run`, which runs the example and returns its variables. The keywords of `run` stand
+for what a reader brings: tensors, a model or a data set. Examples import what they use themselves.
+"""
+
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+from gradients import assert_same, gradients
+from oracle import dense, draw, error
+from ring_attention import Ring, nn
+
+RANKS, SEQ_LEN = 2, 24
+
+
+class Names(dict):
+    """An example's variables. `outs` has every value that it assigned to `out`."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.outs = []
+
+    def __setitem__(self, name, value):
+        super().__setitem__(name, value)
+        if name == "out":
+            self.outs.append(value)
+
+    def assert_computed(self, expected):
+        errors = [error(out, expected) for out in self.outs if out.shape == expected.shape]
+        assert any(value < 1e-5 for value in errors), errors
+
+
+def _exact(q, k, v, **options):
+    out, _ = dense(q.double(), k.double(), v.double(), **options)
+    return out
+
+
+def _key_mask(length):
+    return torch.arange(length) % torch.tensor([[3], [5]]) != 1
+
+
+def _readme(run):
+    names = run()
+    exact = _exact(names["q"], names["k"], names["v"], causal=True)
+    assert names["ring"].size == RANKS
+    assert error(names["whole"], exact) < 1e-5
+    names.assert_computed(names["ring"].shard(exact))
+
+
+def _ring(run):
+    whole, boundaries = draw(n=SEQ_LEN), [0, 7, SEQ_LEN]
+    ring = Ring(SEQ_LEN, cu_seqlens=boundaries)
+    q, k, v = map(ring.shard, whole)
+    tokens = torch.randint(50, (2, SEQ_LEN))
+    names = run(q=q, k=k, v=v, tokens=tokens, seq_len=SEQ_LEN, boundaries=boundaries)
+    names.assert_computed(ring.shard(_exact(*whole, causal=True, cu_seqlens=boundaries)))
+
+
+def _flash_attention(run):
+    tensors, mask = draw(n=SEQ_LEN), _key_mask(SEQ_LEN)
+    q, k, v = (x.transpose(1, 2) for x in tensors)
+    names = run(q=q, k=k, v=v, mask=mask, ring=Ring(RANKS * SEQ_LEN))
+    for options in ({}, {"scale": 0.1, "key_mask": mask}):
+        names.assert_computed(_exact(*tensors, causal=True, **options).transpose(1, 2))
+
+
+def _scaled_dot_product_attention(run):
+    whole, mask, ring = draw(n=SEQ_LEN), _key_mask(SEQ_LEN), Ring(SEQ_LEN)
+    q, k, v = (ring.shard(x).transpose(1, 2) for x in whole)
+    names = run(q=q, k=k, v=v, keep=ring.shard(mask), ring=ring)
+    names.assert_computed(ring.shard(_exact(*whole, causal=True, key_mask=mask)).transpose(1, 2))
+
+
+def _decoding(run):
+    length = 5000  # The example's window hides the first keys.
+    (q, k, v), ring = draw(n=1, m=length), Ring(length)
+    new = torch.tensor([length - 1])
+    names = run(q=q, k=ring.shard(k), v=ring.shard(v), new=new, held=ring.positions)
+    names.assert_computed(_exact(q, k, v))
+    names.assert_computed(_exact(q, k, v, window=(4096, 0)))
+
+
+def _own_model(run):
+    names = run()
+    model, ids = names["model"].module, names["ids"]
+    alone = names["Model"]()
+    alone.load_state_dict(model.state_dict())
+    names["attention"] = lambda q, k, v, causal, ring: _exact(q, k, v, causal=causal).float()
+    logits = alone(ids, SimpleNamespace(positions=torch.arange(ids.shape[1])))
+    F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
+    assert_same(gradients(model), gradients(alone))
+
+
+def _ready_made_layers(run):
+    names = run()
+    torch.manual_seed(0)
+    alone = nn.Decoder(256, dim=128, layers=2, heads=2)
+    optimizer, random = torch.optim.AdamW(alone.parameters()), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        tokens = torch.randint(256, (1, 1000), generator=random)
+        logits = alone(tokens)
+        F.cross_entropy(logits[0, :-1], tokens[0, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    # Adam magnifies the rounding of small gradients.
+    assert error(names["logits"], names["ring"].shard(logits)) < 1e-4
+
+
+def _hugging_face(run):
+    from tiny_models import make_model, padded, plain, step
+
+    model, batches = make_model(), [plain(), padded()]
+    run(model=model, loader=batches)
+    first, second = (step(make_model(), batch) for batch in batches)
+    assert_same(gradients(model), {n: first[n] + second[n] for n in first if n != "loss"})
+
+
+def _samples(count):
+    """A data set, and the loss and gradients of the tiny model on all of it, in one process."""
+    from tiny_models import make_model, step, tokens
+
+    ids = tokens(count, SEQ_LEN)
+    expected = step(make_model(), {"input_ids": ids, "labels": ids})
+    return [{"input_ids": row} for row in ids], expected.pop("loss"), expected
+
+
+def _accumulation(run):
+    from ring_attention import hf
+    from tiny_models import make_model
+
+    model, (dataset, _, expected) = make_model(), _samples(3)
+    hf.enable(model)
+    run(
+        model=torch.nn.parallel.DistributedDataParallel(model),
+        optimizer=torch.optim.SGD(model.parameters()),
+        device=torch.device("cpu"),
+        rings=1,
+        ring_size=RANKS,
+        dataset=dataset,
+        collate=torch.utils.data.default_collate,
+        accumulation=len(dataset),
+    )
+    assert_same(gradients(model), expected)
+
+
+def _trainer(run):
+    from transformers import TrainingArguments, default_data_collator
+
+    from tiny_models import make_model
+
+    data, loss, _ = _samples(4)
+    args = TrainingArguments(
+        max_steps=1, per_device_train_batch_size=len(data), use_cpu=True, save_strategy="no"
+    )
+    names = run(model=make_model(), args=args, data=data, collate=default_data_collator)
+    assert abs(names["trainer"].state.log_history[-1]["train_loss"] / loss - 1) < 1e-5
+
+
+def _checkpointing(run):
+    from tiny_models import make_model
+
+    layer, model, ring = nn.SelfAttention(16, 2), make_model(), Ring(SEQ_LEN)
+    x = ring.shard(torch.randn(2, SEQ_LEN, 16)).requires_grad_()
+    names = run(layer=layer, x=x, ring=ring, model=model)
+    (found,) = torch.autograd.grad(names["out"].square().sum(), x)
+    (expected,) = torch.autograd.grad(layer(x, ring=ring).square().sum(), x)
+    assert error(found, expected) < 1e-5
+    assert model.is_gradient_checkpointing
+
+
+# The keys are a page and a section. Any other example runs with nothing given.
+CHECKS = {
+    "README.md": _readme,
+    "ring.md": _ring,
+    "interfaces.md#flashattention": _flash_attention,
+    "interfaces.md#scaled_dot_product_attention": _scaled_dot_product_attention,
+    "interfaces.md#decoding": _decoding,
+    "nn.md": _ready_made_layers,
+    "training.md#your-own-model": _own_model,
+}
+CHECKS_WITH_TRANSFORMERS = {
+    "training.md#hugging-face-models": _hugging_face,
+    "training.md#the-loss": _accumulation,
+    "training.md#ringtrainer": _trainer,
+    "training.md#activation-checkpointing": _checkpointing,
+}
