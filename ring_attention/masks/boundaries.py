@@ -1,14 +1,60 @@
 """`cu_seqlens`: the boundaries of packed documents, from any spelling to one checked form."""
 
+import hashlib
+from array import array
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
-# What users pass as `cu_seqlens`, and its checked form: one tuple for all batch rows, or one each.
+# What users pass as `cu_seqlens`, and its plain form: one tuple for all batch rows, or one each.
 Boundaries = Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Tensor]
-Documents = tuple[tuple[int, ...], ...]
+Rows = tuple[tuple[int, ...], ...]
+
+
+class Documents(Rows):
+    """Rows of boundaries that, once used, hash and compare in a time that ignores their length."""
+
+    @property
+    def tensor(self) -> Tensor:
+        """The rows as an int64 CPU tensor. Its memory is shared, and must not be changed."""
+        return torch.frombuffer(self._numbers, dtype=torch.int64).view(len(self), -1)
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint of the rows that is the same in every process."""
+        rows = len(self).to_bytes(8, "little")
+        return hashlib.sha256(rows + self._numbers.tobytes()).hexdigest()[:32]
+
+    @cached_property
+    def _numbers(self) -> "array[int]":
+        # A kept tensor would belong to the grad or tracing mode of its first use.
+        return array("q", list(chain(*self)))
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Documents):
+            return self is other or self.digest == other.digest
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[type["Documents"], tuple[Rows]]:
+        return Documents, (tuple(self),)
+
+
+def as_documents(rows: Rows) -> Documents:
+    """`rows`, which are not checked, as `Documents`."""
+    return rows if isinstance(rows, Documents) else Documents(map(tuple, rows))
 
 
 def boundary_tensor(name: str, boundaries: Boundaries) -> Tensor:
@@ -38,19 +84,19 @@ def read_documents(name: str, boundaries: Tensor) -> Documents:
         )
     if boundaries.is_floating_point() or boundaries.dtype == torch.bool:
         raise TypeError(f"{name} has dtype {boundaries.dtype}. Pass integers.")
-    documents = tuple(tuple(row) for row in torch.atleast_2d(boundaries).tolist())
+    documents = Documents(map(tuple, torch.atleast_2d(boundaries).tolist()))
     for row in documents:
         if row[0] != 0:
             raise ValueError(f"{name} starts at {row[0]}. Pass boundaries that start at 0.")
-        for before, after in pairwise(row):
-            if after < before:
-                raise ValueError(
-                    f"{name} falls from {before} to {after}. Pass cumulative lengths, in order."
-                )
+        if list(row) != sorted(row):  # Sorting what is in order takes one pass, and no bytecode.
+            before, after = next((a, b) for a, b in pairwise(row) if b < a)
+            raise ValueError(
+                f"{name} falls from {before} to {after}. Pass cumulative lengths, in order."
+            )
     return documents
 
 
-def check_end(name: str, documents: Documents, length: int) -> None:
+def check_end(name: str, documents: Rows, length: int) -> None:
     """Refuse boundaries that do not cover exactly `length` tokens."""
     for row in documents:
         if row[-1] != length:

@@ -1,90 +1,112 @@
-"""Which rank holds which token."""
+"""The layouts: which rank holds which token."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from operator import sub
 
 import torch
 from torch import Tensor
 
-from ring_attention.masks.boundaries import Documents
-from ring_attention.masks.mask import gaps
+from ring_attention.masks.boundaries import Documents, Rows, as_documents
+from ring_attention.planning.shards import Shards, StripedShards, run_shards, shards_of
 
 LAYOUTS = ("auto", "contiguous", "striped", "zigzag", "balanced")
 _CHUNKS_A_RANK = 64  # The balanced layout's grain: a kernel's tile when a shard has 8,192 tokens.
-_SLIDES = 4  # The most places at which it looks for each rank's arc.
+_SLIDES = 4  # The most places at which it looks for an arc.
+_ONE_AT_A_TIME = 8  # Up to so many ranks take their arcs in turn. More are halved first.
 
 
-def deal(
-    layout: str | Tensor, length: int, size: int, documents: Documents | None = None
-) -> tuple[Tensor, ...]:
-    """Each rank's positions, ascending, when `length` tokens go to `size` ranks."""
+def deal(layout: str | Tensor, length: int, size: int, documents: Rows | None = None) -> Shards:
+    """Each rank's positions when `length` tokens are sharded over `size` ranks."""
     if isinstance(layout, Tensor):
         owners = _checked_owners(layout, length, size)
         counts = torch.bincount(owners, minlength=size)
-        return torch.argsort(owners, stable=True).split(counts.tolist())
+        return shards_of(torch.argsort(owners, stable=True).split(counts.tolist()))
 
     if layout == "auto":
         layout = "zigzag" if documents is None or len(documents[0]) <= 2 else "balanced"
-    if layout == "balanced" and size > 1:
-        return _balanced(length, size, documents or ((0, length),))
-    tokens = torch.arange(length, device="cpu")
     if layout == "contiguous" or (size == 1 and layout in LAYOUTS):
-        return tokens.tensor_split(size)
+        return run_shards([chunk] for chunk in _chunks(length, size))
+    if layout == "balanced":
+        return _balanced(length, size, as_documents(documents or ((0, length),)))
     if layout == "striped":
-        return tuple(tokens[rank::size].contiguous() for rank in range(size))
+        return StripedShards(1, tuple(map(len, _chunks(length, size))))
     if layout == "zigzag":
-        chunks = tokens.tensor_split(2 * size)
-        return tuple(torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(size))
+        chunks = _chunks(length, 2 * size)
+        return run_shards([chunks[rank], chunks[-1 - rank]] for rank in range(size))
     raise ValueError(
         f"layout={layout!r} is unknown. Use one of {LAYOUTS}, or a tensor of each token's rank."
     )
 
 
-def _balanced(length: int, size: int, documents: Documents) -> tuple[Tensor, ...]:
+def _chunks(length: int, count: int) -> list[range]:
+    """The sequence in `count` runs, of which the first are a token longer if need be."""
+    short, longer = divmod(length, count)
+    edges = [index * short + min(index, longer) for index in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def _balanced(length: int, size: int, documents: Documents) -> Shards:
     """Equal tokens and equal causal work, in about two runs a rank.
 
-    Close the sequence into a circle. The arcs of one shard's length hold the mean work on average,
-    and sliding an arc changes its work gradually, so some arc holds just the mean. A rank takes
-    that arc, the circle closes over the gap, and the next rank does likewise.
+    Close the sequence into a circle. The arcs of one length hold their share of the work on
+    average, and sliding an arc changes its work gradually, so some arc holds just its share. Cut
+    that arc out, close both it and the rest into circles, and go on until each is one shard.
     """
+    chunks = size * _CHUNKS_A_RANK
+    edges = torch.arange(chunks + 1, device="cpu") * length // chunks
+    work = sum(_causal_work(edges, row).diff() for row in documents.tensor)
+    assert isinstance(work, Tensor)
+    held = _share_out([range(chunks)], work.tolist())
+    # Ranks are in the order of their tokens, so that neighbours tend to share documents.
+    return run_shards(
+        [range(run.start * length // chunks, run.stop * length // chunks) for run in runs]
+        for runs in sorted(held, key=lambda runs: min(run.start for run in runs))
+    )
+
+
+def _share_out(circle: list[range], work: list[int]) -> Iterator[list[range]]:
+    """Each rank's runs of chunks, from a `circle` of such runs whose chunks have this `work`."""
+    ranks = len(work) // _CHUNKS_A_RANK
+    if ranks == 1:
+        yield circle
+        return
+    takers = 1 if ranks <= _ONE_AT_A_TIME else ranks // 2
+    first, count = _fair_arc(work, takers) % len(work), takers * _CHUNKS_A_RANK
+    behind, ahead = _split(circle, first)
+    arc, rest = _split(ahead + behind, count)
+    work = work[first:] + work[:first]
+    yield from _share_out(arc, work[:count])
+    yield from _share_out(rest, work[count:])
+
+
+def _split(runs: list[range], count: int) -> tuple[list[range], list[range]]:
+    """The first `count` chunks of `runs`, and the others."""
+    head, tail = [], []
+    for run in runs:
+        head.append(run[:count])
+        tail.append(run[count:])
+        count = max(count - len(run), 0)
+    return list(filter(None, head)), list(filter(None, tail))
+
+
+def _fair_arc(work: list[int], takers: int) -> int:
+    """Where an arc of `takers` shards begins that holds about its share of the circle's `work`."""
     width = _CHUNKS_A_RANK
-    edges = torch.arange(size * width + 1, device="cpu") * length // (size * width)
-    rows = [_causal_work(edges, edges.new_tensor(row)) for row in documents]
-    work = torch.stack(rows).sum(0).diff().tolist()
-    circle, arcs = list(range(size * width)), []
-    while circle:
-        first = _mean_arc(work, width)
-        circle, work = circle[first:] + circle[:first], work[first:] + work[:first]
-        arcs.append(sorted(circle[:width]))
-        del circle[:width], work[:width]
-
-    # Ranks in the order of their tokens, so that neighbours tend to share documents.
-    bounds = edges.tolist()
-    return tuple(_tokens(chunks, bounds) for chunks in sorted(arcs))
-
-
-def _mean_arc(work: list[int], width: int) -> int:
-    """Where an arc of `width` chunks begins that holds about the mean of the circle's `work`."""
-    arcs = [work[first : first + width] for first in range(0, len(work), width)]
-    sums = list(map(sum, arcs))
-    mean = sum(sums) // len(sums)
-    excess = [total - mean for total in sums]
-    # Slide an arc onto the next only where the mean lies between them.
-    crossings = [i for i in range(-1, len(arcs) - 1) if excess[i] * excess[i + 1] <= 0]
+    shards = [work[first : first + width] for first in range(0, len(work), width)]
+    count = len(shards)
+    totals = list(accumulate(list(map(sum, shards)) * 2, initial=0))  # Twice round the circle.
+    share = totals[count] * takers // count
+    excess = [totals[i + takers] - totals[i] - share for i in range(count)]
+    # Slide an arc by one shard, chunk by chunk, only where its excess changes sign on the way.
+    crossings = [i for i in range(-1, count - 1) if excess[i] * excess[i + 1] <= 0]
     found = []
     for i in crossings[:_SLIDES]:
-        errors = list(map(abs, accumulate(map(sub, arcs[i + 1], arcs[i]), initial=excess[i])))
+        changes = map(sub, shards[(i + takers) % count], shards[i])
+        errors = list(map(abs, accumulate(changes, initial=excess[i])))
         least = min(errors)
         found.append((least, i * width + errors.index(least)))
     return min(found)[1]
-
-
-def _tokens(chunks: list[int], edges: list[int]) -> Tensor:
-    """The positions in ascending `chunks`."""
-    bounds = [edges[chunk] for chunk in (chunks[0], *gaps(chunks), chunks[-1] + 1)]
-    runs = zip(bounds[::2], bounds[1::2], strict=True)
-    return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in runs])
 
 
 def _causal_work(edges: Tensor, boundaries: Tensor) -> Tensor:
@@ -108,9 +130,7 @@ def _checked_owners(owners: Tensor, length: int, size: int) -> Tensor:
     return owners
 
 
-def join(positions: Sequence[Tensor], head_split: int) -> Sequence[Tensor]:
-    """The positions, ascending, of each group of `head_split` neighbouring ranks."""
-    if head_split == 1:
-        return positions
-    groups = (positions[r : r + head_split] for r in range(0, len(positions), head_split))
-    return [torch.cat(list(group)).sort().values for group in groups]
+def join(positions: Sequence[Tensor], head_split: int) -> Shards:
+    """The shards of each group of `head_split` neighbouring ranks."""
+    shards = positions if isinstance(positions, Shards) else shards_of(positions)
+    return shards if head_split == 1 else shards.joined(head_split)
