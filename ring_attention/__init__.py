@@ -1,20 +1,18 @@
 """Exact flash attention for sequences too long for one GPU."""
 
-from ring_attention.compat import (
-    RingAttention,
-    RingTransformer,
-    default_attention,
-    ring_flash_attn,
-    ring_flash_attn_cuda,
-    tree_attn_decode,
-)
+import importlib
+from typing import TYPE_CHECKING
+
 from ring_attention.decoding import decode
 from ring_attention.functional import attention
 from ring_attention.interfaces import FlashAttention, scaled_dot_product_attention
 from ring_attention.ring import Ring
+from ring_attention.transport import LostPeerError
 
+__version__ = "0.1.0"
 __all__ = [
     "FlashAttention",
+    "LostPeerError",
     "Ring",
     "RingAttention",
     "RingTransformer",
@@ -26,3 +24,24 @@ __all__ = [
     "scaled_dot_product_attention",
     "tree_attn_decode",
 ]
+
+if TYPE_CHECKING:
+    from ring_attention.compat import (
+        RingAttention,
+        RingTransformer,
+        default_attention,
+        ring_flash_attn,
+        ring_flash_attn_cuda,
+        tree_attn_decode,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load `compat`, which holds the rest of `__all__`, only for programs that use it."""
+        if name != "compat" and name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        compat = importlib.import_module("ring_attention.compat")
+        return compat if name == "compat" else getattr(compat, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -8,7 +8,10 @@ from ring_attention.runtime import operators
 
 
 def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep attention's output and log-sum-exp, and recompute the rest. Yours may end in it."""
+    """Keep attention's output and log-sum-exp, and recompute the rest.
+
+    A policy of your own can decide the operators that it cares about, and leave the others to this.
+    """
     if operator is operators.forward:
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,31 +1,56 @@
 """`attention()`: check the arguments, then run the operator."""
 
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-import torch
 from torch import Tensor
 
 from ring_attention import validation
-from ring_attention.masks.boundaries import Boundaries, boundary_tensor
-from ring_attention.ring import Ring
+from ring_attention.masks.boundaries import Boundaries
+from ring_attention.ring import Ring, refuse_on_all_ranks
 from ring_attention.runtime import operators
-from ring_attention.transport import agreement
-from ring_kernels.contract import accumulator_dtype
+from ring_attention.runtime.call import Call
+from ring_attention.runtime.options import read_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Keywords(TypedDict, total=False):
+    """The keywords of `attention()` but `return_lse`, for the overloads that type checkers read."""
+
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    key_mask: Tensor | None
+    cu_seqlens: Boundaries | None
+    kv_cu_seqlens: Boundaries | None
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    ring: Ring | None
+    kv_ring: Ring | None
+    backend: str
+    bucket_size: int | None
+    deterministic: bool
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[_Keywords]",
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: "Unpack[_Keywords]"
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: "Unpack[_Keywords]"
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -82,48 +107,31 @@ def attention(  # type: ignore[misc]
         log-sum-exp `(batch, heads, n)`, sinks included, in fp32 (fp64 for fp64 input).
     """
     try:
-        validation.check_tensors(q, k, v)
-        q, k, v = validation.autocast_inputs(q, k, v)
-        validation.check_dtypes(q, k, v)
-        validation.check_rings(ring, kv_ring)
-        if sinks is not None:
-            validation.check_sinks(sinks, q)
-            sinks = sinks.to(accumulator_dtype(q.dtype))
-        validation.check_no_tangents(q, k, v, sinks)
-        left, right = (None, None) if window is None else validation.checked_window(window)
-        call = (
+        tensors = validation.read_tensors(
             q,
             k,
             v,
-            sinks,
-            None if key_mask is None else validation.checked_key_mask(key_mask, k),
-            None if cu_seqlens is None else boundary_tensor("cu_seqlens", cu_seqlens),
-            None if kv_cu_seqlens is None else boundary_tensor("kv_cu_seqlens", kv_cu_seqlens),
-            None if ring is None else ring._handle,
-            None if kv_ring is None else kv_ring._handle,
-            bool(causal),
-            left,
-            right,
-            None if scale is None else validation.checked_number("scale", scale, positive=False),
-            None
-            if softcap is None
-            else validation.checked_number("softcap", softcap, positive=True),
-            backend,
-            None if bucket_size is None else validation.checked_bucket_size(bucket_size),
-            bool(deterministic),
-            ring is not None and _needs_grad(q, k, v, sinks),
+            sinks=sinks,
+            key_mask=key_mask,
+            cu_seqlens=cu_seqlens,
+            kv_cu_seqlens=kv_cu_seqlens,
         )
-    except (TypeError, ValueError) as error:
-        # A compiler that meets an error runs the call again eagerly.
-        if not torch.compiler.is_compiling() and isinstance(ring, Ring):
-            agreement.refuse(ring._told, error)
+        window_left, window_right = validation.read_window(window)
+        options = read_options(
+            causal=causal,
+            window_left=window_left,
+            window_right=window_right,
+            scale=scale,
+            softcap=softcap,
+            backend=backend,
+            bucket_size=bucket_size,
+            deterministic=deterministic,
+            needs_grad=validation.needs_grad(tensors),
+        )
+        call = Call(tensors, validation.read_rings(ring, kv_ring), options)
+    except Exception as error:
+        refuse_on_all_ranks(ring, error)
         raise
 
-    out, lse = operators.run(*call)
-    if out.dtype != q.dtype:
-        out = out.to(q.dtype)
+    out, lse = operators.run(call)
     return (out, lse) if return_lse else out
-
-
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

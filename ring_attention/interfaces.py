@@ -2,17 +2,18 @@
 
 import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ring_attention.functional import attention
-from ring_attention.ring import Ring
+from ring_attention.masks.boundaries import Boundaries
+from ring_attention.ring import Ring, refuse_on_all_ranks
 
 
 class FlashAttention(nn.Module):
-    """`attention()` with its options fixed, called as `attn(q, k, v, scale=None, key_mask=None)`.
+    """`attention()` as a module that holds its options. Each call may bring its own ring and masks.
 
     Args:
         head_dim: If given, the head size that `q` must have.
@@ -50,24 +51,38 @@ class FlashAttention(nn.Module):
         scale: float | None = None,
         *,
         key_mask: Tensor | None = None,
+        cu_seqlens: Boundaries | None = None,
+        kv_cu_seqlens: Boundaries | None = None,
+        ring: Ring | None = None,
+        kv_ring: Ring | None = None,
     ) -> Any:
         """The output, laid out like `q`, and with `return_lse` a `(batch, heads, n)` log-sum-exp.
 
         `q` is `(batch, heads, n, d)`, and `k` and `v` are `(batch, kv_heads, m, size)`; without
-        `heads_first`, tokens come before heads. `key_mask` is `(batch, m)`.
+        `heads_first`, tokens come before heads. The other arguments are as in `attention()`, and
+        each replaces the module's own unless it is `None`.
         """
-        if self.head_dim not in (None, q.shape[-1]):
-            raise ValueError(
-                f"q has head size {q.shape[-1]}, but the module was made with "
-                f"head_dim={self.head_dim}. Make them agree, or leave head_dim out."
-            )
+        given = {
+            "scale": scale,
+            "key_mask": key_mask,
+            "cu_seqlens": cu_seqlens,
+            "kv_cu_seqlens": kv_cu_seqlens,
+            "ring": ring,
+            "kv_ring": kv_ring,
+        }
         options = {**self.options, "causal": self.causal, "sinks": self.sinks, "return_lse": True}
-        if scale is not None:
-            options["scale"] = scale
-        if key_mask is not None:
-            options["key_mask"] = key_mask
-        if self.heads_first:
-            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        options.update({name: value for name, value in given.items() if value is not None})
+        try:
+            if self.head_dim not in (None, q.shape[-1]):
+                raise ValueError(
+                    f"q has head size {q.shape[-1]}, but the module was made with "
+                    f"head_dim={self.head_dim}. Make them agree, or leave head_dim out."
+                )
+            if self.heads_first:
+                q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        except Exception as error:
+            refuse_on_all_ranks(options.get("ring"), error)
+            raise
         out, lse = attention(q, k, v, **options)
         out = out.transpose(1, 2) if self.heads_first else out
         return (out, lse) if self.options.get("return_lse") else out
@@ -103,8 +118,37 @@ def scaled_dot_product_attention(
     Returns:
         `(..., heads, n, dv)`.
     """
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0.")
+    try:
+        if dropout_p:
+            raise ValueError(
+                f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0."
+            )
+        flat = _flatten(query, key, value, attn_mask, enable_gqa)
+    except Exception as error:
+        refuse_on_all_ranks(ring, error)
+        raise
+    # This window moves the diagonal from the bottom-right corner to the top-left.
+    window = (None, flat.q.shape[1] - flat.k.shape[1]) if is_causal else None
+    out = attention(
+        flat.q, flat.k, flat.v, window=window, key_mask=flat.key_mask, scale=scale, ring=ring
+    ).transpose(1, 2)
+    return out.reshape(*flat.leading, *out.shape[-2:])
+
+
+class _Flat(NamedTuple):
+    """PyTorch's arguments as `attention()` takes them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None
+    leading: tuple[int, ...]  # The sizes that PyTorch's output has before `(n, dv)`.
+
+
+def _flatten(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool
+) -> _Flat:
+    """Broadcast the leading dimensions, and join all but the heads into one batch."""
     tensors = (query, key, value)
     dims = [x.dim() for x in tensors]
     if min(dims) < 2:
@@ -122,18 +166,20 @@ def scaled_dot_product_attention(
     if kv_heads not in (1, heads) and not enable_gqa:
         raise ValueError(f"query has {heads} heads and key has {kv_heads}. Pass enable_gqa=True.")
 
-    n, m = q.shape[-2], k.shape[-2]
-    out = attention(
-        _tokens_first(q, batch, heads),
-        _tokens_first(k, batch, kv_heads),
-        _tokens_first(v, batch, kv_heads),
-        window=(None, n - m) if is_causal else None,  # Moves the diagonal to the top-left corner.
-        key_mask=None if attn_mask is None else _key_mask(attn_mask, batch, m),
-        scale=scale,
-        ring=ring,
-    ).transpose(1, 2)
-    leading = {2: (), 3: (heads,) if enable_gqa else batch}.get(max(dims), (*batch, heads))
-    return out.reshape(*leading, *out.shape[-2:])
+    leading: tuple[int, ...]
+    if max(dims) == 2:
+        leading = ()
+    elif max(dims) == 3:
+        leading = (heads,) if enable_gqa else tuple(batch)
+    else:
+        leading = (*batch, heads)
+    return _Flat(
+        q=_tokens_first(q, batch, heads),
+        k=_tokens_first(k, batch, kv_heads),
+        v=_tokens_first(v, batch, kv_heads),
+        key_mask=None if attn_mask is None else _key_mask(attn_mask, batch, k.shape[-2]),
+        leading=leading,
+    )
 
 
 def _at_least_4d(x: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """`Ring`: which rank holds which token of one sequence."""
 
+import dataclasses
 import operator
+import uuid
+import weakref
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention.masks.boundaries import (
@@ -15,17 +19,24 @@ from ring_attention.masks.boundaries import (
 )
 from ring_attention.planning.layouts import deal
 from ring_attention.planning.schedule import STRATEGIES
+from ring_attention.runtime import lockstep
 from ring_attention.runtime.handles import make_handle
 from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
-from ring_attention.transport import Alone, Group, Transport, all_to_all, connect
-from ring_attention.transport.agreement import agree, refusing
+from ring_attention.runtime.unshard import Unshard, upload
+from ring_attention.torch_internals import group_named
+from ring_attention.transport import Alone, Group, Transport, connect
+
+# So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
+_rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
 
 
 class Ring:
     """Which rank holds which token of one sequence.
 
-    A ring is immutable and cheap: make one for each batch and give it to every layer, so that they
-    share the plans it caches. Any `seq_len` works without padding; shards may be uneven or empty.
+    A ring is immutable and cheap: make one for each batch and give it to every layer. The layers
+    then share its plans, and the ranks can tell that batch from the next. Any `seq_len` works
+    without padding; shards may be uneven or empty. A copy is the ring itself, and a pickle loads in
+    any process that belongs to its group.
 
     Args:
         seq_len: The length of the whole sequence.
@@ -41,8 +52,9 @@ class Ring:
         strategy: `"ring"` passes keys from neighbour to neighbour, one shard at a time. `"gather"`
             fetches them straight from their owners, up to eight shards at a time. `"auto"` chooses
             for each mask and shape from the bytes and the work of both.
-        head_split: Groups of this many neighbouring ranks trade tokens for heads, and the ring runs
-            across the groups. It must divide the number of ranks and of K/V heads.
+        head_split: Groups of this many neighbouring ranks trade tokens for heads, as in
+            Ulysses, and the ring runs across the groups. It must divide the number of ranks and of
+            K/V heads.
         check: Before each pass and each `unshard`, make sure over the host that all ranks make the
             same call, and raise on all of them if they do not.
     """
@@ -60,8 +72,7 @@ class Ring:
     ) -> None:
         transport = connect(group)
         check = bool(check) and transport.size > 1
-        self._told = transport if check else Alone()  # Who hears of this rank's errors.
-        with refusing(self._told):
+        try:
             length = _checked_length(seq_len)
             if strategy not in STRATEGIES:
                 raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
@@ -71,12 +82,30 @@ class Ring:
                 check_end("cu_seqlens", documents, length)
             head_split = _checked_head_split(head_split, transport.size)
             positions = deal(layout, length, transport.size, documents)
-        name = _layout_name(layout)
-        self._sharding = Sharding(
-            transport, length, positions, documents, strategy, head_split, name, check
+        except Exception as error:
+            if check:
+                lockstep.tell_peers(transport, error)
+            raise
+        sharding = Sharding(
+            transport=transport,
+            length=length,
+            positions=positions,
+            documents=documents,
+            strategy=strategy,
+            head_split=head_split,
+            layout=_layout_name(layout),
+            check=check,
         )
-        self._handle = make_handle(self._sharding)
-        self._positions = positions[transport.rank].clone()
+        self._adopt(sharding, on_default_group=group is None)
+
+    def _adopt(self, sharding: Sharding, on_default_group: bool) -> None:
+        lockstep.claim(sharding.transport)
+        self._sharding, self._on_default_group = sharding, on_default_group
+        with torch.inference_mode(False):  # Autograd could not save inference tensors.
+            self._handle = make_handle(sharding)
+            self._positions = sharding.positions[sharding.transport.rank]
+        self._id = uuid.uuid4()
+        _rings[self._id] = self
 
     @property
     def rank(self) -> int:
@@ -95,67 +124,109 @@ class Ring:
 
     @property
     def positions(self) -> Tensor:
-        """This rank's whole-sequence token indices: int64, ascending, on the CPU."""
-        return self._positions
+        """This rank's whole-sequence token indices: a new int64 CPU tensor, ascending."""
+        return self._positions.clone()
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable."""
-        with refusing(self._told):
+        try:
             if x.shape[dim] != self.seq_len:
                 raise ValueError(
                     f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
                     f"{self.seq_len}. Pass the whole sequence, or another dim."
                 )
-        return x.index_select(dim, _upload(self._positions, x.device))
+        except Exception as error:
+            refuse_on_all_ranks(self, error)
+            raise
+        return x.index_select(dim, upload(self._positions, x.device))
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence, on every rank, from each rank's shard `x`.
 
         Its backward sums over ranks, as that of a differentiable all-gather does.
         """
-        with refusing(self._told):
+        try:
             if x.shape[dim] != len(self._positions):
                 raise ValueError(
                     f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
                     f"{len(self._positions)}. Pass this rank's shard, or another dim."
                 )
-        return _Unshard.apply(x.movedim(dim, 0), self._sharding).movedim(0, dim)
+            tokens_first = x.movedim(dim, 0)
+        except Exception as error:
+            refuse_on_all_ranks(self, error)
+            raise
+        return Unshard.apply(tokens_first, self._sharding).movedim(0, dim)
 
     def __repr__(self) -> str:
         return f"Ring(seq_len={self.seq_len}, rank={self.rank}, size={self.size})"
 
+    def __copy__(self) -> "Ring":
+        return self
 
-class _Unshard(torch.autograd.Function):
-    """All-gather along the first dimension, into whole-sequence order."""
+    def __deepcopy__(self, memo: object) -> "Ring":
+        return self
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sharding: Sharding) -> Tensor:
-        _agree_to_unshard("unshard()", x, sharding)
-        ctx.sharding, ctx.shape = sharding, x.shape
-        ctx.order = _upload(torch.cat(sharding.positions), x.device)
-        shapes = [(len(held), *x.shape[1:]) for held in sharding.positions]
-        joined = torch.cat(all_to_all(sharding.transport, [x.contiguous()] * len(shapes), shapes))
-        return torch.empty_like(joined).index_copy_(0, ctx.order, joined)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _agree_to_unshard("the backward pass of unshard()", grad, ctx.sharding)
-        pieces = grad[ctx.order].split([len(held) for held in ctx.sharding.positions])
-        arrived = all_to_all(ctx.sharding.transport, pieces, [ctx.shape] * len(pieces))
-        return torch.stack(arrived).sum(0), None
+    def __reduce__(self) -> tuple[Any, ...]:
+        # This never raises, since an error while a worker pickles a batch hangs its `DataLoader`.
+        names = [field.name for field in dataclasses.fields(Sharding) if field.init]
+        fields = {name: getattr(self._sharding, name) for name in names}
+        address = _address_of(fields.pop("transport"), self._on_default_group)
+        return _load_ring, (self._id, address, fields)
 
 
-def _agree_to_unshard(operation: str, x: Tensor, sharding: Sharding) -> None:
-    if sharding.check:
-        tensor = {"the other sizes": tuple(x.shape[1:]), "dtype": x.dtype, "device": x.device.type}
-        agree(sharding.transport, operation, sharding.placement() | tensor)
+def refuse_on_all_ranks(ring: object, error: Exception) -> None:
+    """If `ring` is a `Ring` that checks, make its other ranks raise in this call too."""
+    if isinstance(ring, Ring) and ring._sharding.check:
+        tell_peers = lockstep.tell_peers
+        if torch.compiler.is_compiling():  # The message must be sent, and not traced.
+            tell_peers = torch.compiler.disable(tell_peers)
+        tell_peers(ring._sharding.transport, error)
 
 
-def _upload(index: Tensor, device: torch.device) -> Tensor:
-    if device.type != "cuda" or torch.compiler.is_compiling():
-        return index.to(device)
-    return index.pin_memory().to(device, non_blocking=True)
+class _GroupAddress(NamedTuple):
+    """How another process finds the group of a pickled ring."""
+
+    size: int
+    is_default: bool = False
+    name: str | None = None  # Of any other process group, as are its `members`.
+    members: list[int] | None = None
+
+
+def _address_of(transport: Transport, on_default_group: bool) -> _GroupAddress:
+    group = getattr(transport, "group", None)
+    if on_default_group or (group is not None and group is dist.group.WORLD):
+        return _GroupAddress(transport.size, is_default=True)
+    if group is None or group_named(group.group_name) is not group:  # A stand-in, or destroyed.
+        return _GroupAddress(transport.size)
+    members = dist.get_process_group_ranks(group)
+    return _GroupAddress(transport.size, name=group.group_name, members=members)
+
+
+def _find_group(address: _GroupAddress) -> Transport:
+    if address.is_default:
+        transport = connect(None)
+        if transport.size == address.size:
+            return transport
+        wanted = f"a world of {address.size}, but this process is in a world of {transport.size}"
+    elif address.size == 1:
+        return Alone()
+    else:
+        group = None if address.name is None else group_named(address.name)
+        if group is not None and dist.get_process_group_ranks(group) == address.members:
+            return connect(group)
+        wanted = f"a group of {address.size} ranks that this process cannot find"
+    raise RuntimeError(
+        f"This Ring was made in another process, for {wanted}. Send its seq_len and cu_seqlens "
+        "instead, and make the Ring in the process that calls attention()."
+    )
+
+
+def _load_ring(ring_id: uuid.UUID, address: _GroupAddress, fields: dict[str, Any]) -> Ring:
+    ring = _rings.get(ring_id)
+    if ring is None:
+        ring = Ring.__new__(Ring)
+        ring._adopt(Sharding(_find_group(address), **fields), address.is_default)
+    return ring
 
 
 def _layout_name(layout: str | Tensor) -> str:

@@ -1,7 +1,7 @@
 """Every use that the core makes of a private PyTorch name.
 
-PyTorch may rename any of these. Each has a fallback that is slower and still right, so a rename
-costs time and breaks nothing.
+PyTorch may rename any of these. Each has a fallback that is slower or that refuses, and is never
+wrong. `attention()` keeps working without any of them.
 """
 
 from datetime import timedelta
@@ -55,6 +55,14 @@ def group_timeout(group: Any) -> timedelta:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return group.get_group_store().timeout
+
+
+def group_named(name: str) -> Any:
+    """This process's `ProcessGroup` with the `group_name` `name`, or `None` if none is found."""
+    try:
+        return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def can_coalesce(backend: Any) -> bool:

@@ -1,20 +1,92 @@
-"""Checks of `attention()`'s arguments that need no other rank. Each error names cause and fix."""
+"""The front end of `attention()` and `decode()`: the checks that need no other rank.
 
-import math
-import numbers
+Each error names its cause and a fix. Scalar options are checked where they are declared, in
+`runtime.options`.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ring_attention.masks.boundaries import Boundaries, boundary_tensor
 from ring_attention.ring import Ring
+from ring_attention.runtime.call import NO_RINGS, Handles, Tensors
+from ring_attention.runtime.options import is_integer
 from ring_attention.torch_internals import forward_mode_is_on
+from ring_kernels.contract import accumulator_dtype
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+def read_tensors(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    sinks: Tensor | None,
+    key_mask: Tensor | None,
+    cu_seqlens: Boundaries | None = None,
+    kv_cu_seqlens: Boundaries | None = None,
+) -> Tensors:
+    """The tensors of a call, checked, and cast to the dtypes that the passes take."""
+    check_tensors(q, k, v)
+    q, k, v = _autocast(q, k, v)
+    _check_dtypes(q, k, v)
+    if sinks is not None:
+        sinks = _read_sinks(sinks, q)
+    if key_mask is not None:
+        key_mask = _read_key_mask(key_mask, k)
+    if cu_seqlens is not None:
+        cu_seqlens = boundary_tensor("cu_seqlens", cu_seqlens)
+    if kv_cu_seqlens is not None:
+        kv_cu_seqlens = boundary_tensor("kv_cu_seqlens", kv_cu_seqlens)
+    if forward_mode_is_on():
+        _check_no_tangents(q, k, v, sinks)
+    return Tensors(q, k, v, sinks, key_mask, cu_seqlens, kv_cu_seqlens)
+
+
+def needs_grad(tensors: Tensors) -> bool:
+    """Whether autograd records this call."""
+    return torch.is_grad_enabled() and (
+        tensors.q.requires_grad
+        or tensors.k.requires_grad
+        or tensors.v.requires_grad
+        or (tensors.sinks is not None and tensors.sinks.requires_grad)
+    )
+
+
+def read_window(window: Any) -> tuple[int | None, int | None]:
+    """The left and the right side of `window`. `None` is an open side."""
+    if window is None:
+        return None, None
+    if not (
+        isinstance(window, (tuple, list))
+        and len(window) == 2
+        and all(side is None or is_integer(side) for side in window)
+    ):
+        raise TypeError(
+            f"window is {window!r}. Pass (left, right), each an integer or None for an open side."
+        )
+    left, right = window
+    return left, right
+
+
+def read_rings(ring: Any, kv_ring: Any) -> Handles:
+    """The handles by which operators reach the two rings."""
+    if ring is None and kv_ring is None:
+        return NO_RINGS
+    for name, value in (("ring", ring), ("kv_ring", kv_ring)):
+        if value is not None and not isinstance(value, Ring):
+            raise TypeError(f"{name} is a {type(value).__name__}. Pass Ring(seq_len, group).")
+    if ring is None:
+        raise ValueError("kv_ring was given without ring. Pass the queries' Ring too.")
+    return Handles(ring._handle, None if kv_ring is None else kv_ring._handle)
+
+
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Refuse q, k and v whose shapes or devices do not fit together."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
@@ -43,9 +115,11 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
+def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """As for PyTorch's attention: under autocast, every float type but fp64 takes its dtype."""
-    device = tensors[0].device.type
+    q = tensors[0]
+    # The two flags answer several times faster than `device.type`.
+    device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
@@ -54,7 +128,7 @@ def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         raise TypeError(
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
@@ -62,18 +136,16 @@ def check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def check_no_tangents(*tensors: Tensor | None) -> None:
+def _check_no_tangents(*tensors: Tensor | None) -> None:
     """Kernels and transfers would silently drop a forward-mode tangent."""
-    if forward_mode_is_on() and any(
-        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise TypeError(
             "q, k, v or sinks carries a forward-mode tangent, which attention() cannot follow. "
             "Differentiate in reverse mode, or use dense attention here."
         )
 
 
-def checked_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
+def _read_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
     _check_beside("key_mask", key_mask, k.shape[:2], "(batch, keys)", k.device)
     if key_mask.is_floating_point() or key_mask.is_complex():
         raise TypeError(
@@ -83,10 +155,11 @@ def checked_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
     return key_mask.bool()
 
 
-def check_sinks(sinks: Tensor, q: Tensor) -> None:
+def _read_sinks(sinks: Tensor, q: Tensor) -> Tensor:
     _check_beside("sinks", sinks, q.shape[2:3], "(heads,)", q.device)
     if not sinks.is_floating_point():
         raise TypeError(f"sinks has dtype {sinks.dtype}. Pass floating-point logits.")
+    return sinks.to(accumulator_dtype(q.dtype))
 
 
 def _check_beside(name: str, x: Any, shape: torch.Size, meaning: str, device: torch.device) -> None:
@@ -96,45 +169,3 @@ def _check_beside(name: str, x: Any, shape: torch.Size, meaning: str, device: to
         raise ValueError(f"{name} has shape {tuple(x.shape)}. Pass {meaning} = {tuple(shape)}.")
     if x.device != device:
         raise ValueError(f"{name} is on {x.device}. Move it to {device}, where q is.")
-
-
-def checked_window(window: Any) -> tuple[int | None, int | None]:
-    if not (
-        isinstance(window, (tuple, list))
-        and len(window) == 2
-        and all(side is None or _is_integer(side) for side in window)
-    ):
-        raise TypeError(
-            f"window is {window!r}. Pass (left, right), each an integer or None for an open side."
-        )
-    left, right = window
-    return None if left is None else int(left), None if right is None else int(right)
-
-
-def checked_number(name: str, value: Any, *, positive: bool) -> float:
-    if not isinstance(value, (int, float, numbers.Real)) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}. Pass a Python number, or None.")
-    if not (0 if positive else -math.inf) < float(value) < math.inf:
-        kind = "positive, finite" if positive else "finite"
-        raise ValueError(f"{name} is {value!r}. Pass a {kind} number, or None.")
-    if value and not 1e-15 <= abs(float(value)) <= 1e15:  # Their ratio must fit in fp32 too.
-        raise ValueError(f"{name} is {value!r}. Pass a size from 1e-15 to 1e15, or None.")
-    return float(value)
-
-
-def checked_bucket_size(bucket_size: Any) -> int:
-    if not _is_integer(bucket_size) or bucket_size < 1:
-        raise ValueError(f"bucket_size is {bucket_size!r}. Pass a positive integer, or None.")
-    return int(bucket_size)
-
-
-def check_rings(ring: Any, kv_ring: Any) -> None:
-    for name, value in (("ring", ring), ("kv_ring", kv_ring)):
-        if value is not None and not isinstance(value, Ring):
-            raise TypeError(f"{name} is a {type(value).__name__}. Pass Ring(seq_len, group).")
-    if ring is None and kv_ring is not None:
-        raise ValueError("kv_ring was given without ring. Pass the queries' Ring too.")
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oracle import dense, draw, error
-from ring_attention import decode, decoding
+from ring_attention import decode
+from ring_attention.runtime import split_kv
 from ring_attention.transport.distributed import Distributed
 from ring_kernels.choice import BACKENDS, refusal
 
@@ -51,7 +52,7 @@ def _check(q, k, v, held=None, causal=False, backend="auto", group=None, **optio
 @pytest.mark.parametrize("tiling", [(1, 6), (3, 128), (7, 128)])
 def test_every_option_in_every_split(dtype, tiling):
     tensors = draw(n=3, m=600, kv_heads=2, dv=24, dtype=dtype)
-    with mock.patch.object(decoding, "_tiling", return_value=decoding.Tiling(*tiling)):
+    with mock.patch.object(split_kv, "_choose_split", return_value=split_kv.KvSplit(*tiling)):
         for options in _cases(600, "cpu"):
             _check(*tensors, **options)
 
@@ -61,7 +62,7 @@ def test_every_option_in_every_split(dtype, tiling):
 def test_the_copies_form_a_band_and_see_each_key_once(keys, splits, n, seed):
     generator = torch.Generator().manual_seed(seed)
     ranges = torch.randint(keys + 1, (2, 2, n), generator=generator).sort(1)[0].sort(2)[0].int()
-    band = decoding._split(ranges, 3, keys, decoding.Tiling(splits, 16)).ranges
+    band = split_kv._split_band(ranges, 3, keys, split_kv.KvSplit(splits, 16)).ranges
     assert band.dtype == torch.int32
     assert (band.diff(dim=2) >= 0).all()
     assert (band.diff(dim=1) >= 0).all()

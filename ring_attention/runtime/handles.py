@@ -1,4 +1,7 @@
-"""Python objects as CPU tensors, so that they pass through operators without recompiling."""
+"""Python objects as CPU tensors, so that they pass through operators without recompiling.
+
+PyTorch's opaque types would replace this, but they are still private (`torch._library`).
+"""
 
 import itertools
 import weakref

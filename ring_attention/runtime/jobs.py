@@ -1,5 +1,7 @@
-"""From the arguments of a call to the job that runs it, worked out once for each signature."""
+"""From a call to the job that runs it, which is worked out once for each signature."""
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -7,175 +9,198 @@ from torch import Tensor
 
 from ring_attention.masks import Mask, make_mask
 from ring_attention.masks.boundaries import Documents, read_documents
+from ring_attention.runtime import lockstep
 from ring_attention.runtime.cache import Cache
+from ring_attention.runtime.call import Call, compared_fields
 from ring_attention.runtime.handles import resolve
+from ring_attention.runtime.lockstep import Admission
+from ring_attention.runtime.options import Options, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare
 from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
-from ring_attention.transport.agreement import agree, refusing
+from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
-from ring_kernels.contract import Backend, Settings
+from ring_kernels.contract import Backend
 
-_cache_alone = Cache()
-
-
-class Call(NamedTuple):
-    """The arguments of both operators, in their order."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None
-    key_mask: Tensor | None
-    cu_seqlens: Tensor | None
-    kv_cu_seqlens: Tensor | None
-    ring: Tensor | None
-    kv_ring: Tensor | None
-    causal: bool
-    left: int | None
-    right: int | None
-    scale: float | None
-    softcap: float | None
-    backend: str
-    bucket_size: int | None
-    deterministic: bool
-    needs_grad: bool = False  # Only for a ring's check: in an operator, no tensor shows it.
+# Calls without a ring share these two. A ring has its own.
+_jobs, _plans = Cache(), Cache()
+_readings = Cache()
 
 
-_OPTIONS = slice(Call._fields.index("causal"), None)
+class _Signature(NamedTuple):
+    """All that a job depends on, besides the queries' ring: the key of the job cache."""
+
+    q_shape: torch.Size
+    v_shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    has_sinks: bool
+    has_key_mask: bool
+    documents: Documents | None
+    kv_documents: Documents | None
+    kv_ring: Hashable
+    options: Options
+    deterministic_mode: bool
 
 
-def job_for(call: Call, direction: str = "forward") -> Job:
-    """The job of `call`, or an error if the call contradicts its ring or another rank's call."""
-    q, ring = call.q, None if call.ring is None else resolve(call.ring)
-    if ring is not None and ring.check:
-        documents, kv_documents = _agreed_documents(call, ring, direction)
-    else:
-        documents, kv_documents = _documents(call)
-    signature = (
-        q.shape,
-        call.v.shape,
-        q.dtype,
-        q.device,
-        documents,
-        kv_documents,
-        None if call.kv_ring is None else int(call.kv_ring),
-        call.key_mask is None,
-        call[_OPTIONS],
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    cache = _cache_alone if ring is None else ring.cache
-    job = cache.get(signature)
+class _Reading(NamedTuple):
+    """A private copy of a `cu_seqlens` tensor, and what was read from it."""
+
+    values: Tensor
+    documents: Documents
+
+
+class _Prepared(NamedTuple):
+    """What a ring keeps for each signature."""
+
+    job: Job
+    terms: Terms | None  # `None` if the ring does not check.
+
+
+def job_alone(call: Call) -> Job:
+    """The job of a call without a ring."""
+    signature = _signature(call)
+    job = _jobs.get(signature)
     if job is None:
-        make = _job_alone if ring is None else _job_in_ring
-        job = make(call, documents, kv_documents)
-        cache.put(signature, job, job.nbytes)
+        n, m = call.tensors.q.shape[1], call.tensors.k.shape[1]
+        if max(n, m) > MAX_LENGTH:
+            raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
+        mask = _mask(call, n, m, signature.documents, signature.kv_documents)
+        job = _prepare(call, mask, None, backend_for(call), _plans)
+        _jobs.put(signature, job, job.nbytes)
     return job
+
+
+@contextmanager
+def job_in_ring(call: Call, forward_ticket: int | None = None) -> Iterator[tuple[Job, Admission]]:
+    """The job of a call in a ring, announced to the other ranks. Run its pass inside.
+
+    With `forward_ticket` it is a backward pass. If any rank's call contradicts its ring or another
+    rank's call, all ranks raise: here, or in the admission's `await_check`.
+    """
+    assert call.handles.ring is not None
+    ring: Sharding = resolve(call.handles.ring)
+    try:
+        kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
+        rings, signature = Rings(queries=ring, keys=kv_ring), _signature(call)
+        prepared = ring.jobs.get(signature)
+        if prepared is None:
+            mask, backend = _ring_mask(call, rings, signature), backend_for(call)
+            terms = _terms(call, rings, signature, backend) if ring.check else None
+        else:
+            terms = prepared.terms
+    except Exception as error:
+        if ring.check:
+            lockstep.tell_peers(ring.transport, error)
+        raise
+
+    operation = "the forward pass" if forward_ticket is None else "the backward pass"
+    used = (ring,) if kv_ring is ring else rings
+    with lockstep.taking_part(ring.transport, operation, terms, used, forward_ticket) as admission:
+        if prepared is None:
+            admission.await_check()  # Preparing may connect the ranks, which all must join.
+            admission = lockstep.admitted(admission.ticket)
+            prepared = _Prepared(_prepare(call, mask, rings, backend, ring.plans), terms)
+            ring.jobs.put(signature, prepared, prepared.job.nbytes)
+        yield prepared.job, admission
 
 
 def backend_for(call: Call) -> Backend:
     """The backend that runs `call`."""
-    head_size = max(int(call.q.shape[-1]), int(call.v.shape[-1]))
-    deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-    return choose(call.backend, call.q.device, call.q.dtype, head_size, deterministic)
+    q, options = call.tensors.q, call.options
+    head_size = max(int(q.shape[-1]), int(call.tensors.v.shape[-1]))
+    deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
+    return choose(options.backend, q.device, q.dtype, head_size, deterministic)
 
 
-def _documents(call: Call) -> tuple[Documents | None, Documents | None]:
-    bounds, kv_bounds = call.cu_seqlens, call.kv_cu_seqlens
-    return (
-        None if bounds is None else read_documents("cu_seqlens", bounds),
-        None if kv_bounds is None else read_documents("kv_cu_seqlens", kv_bounds),
+def _signature(call: Call) -> _Signature:
+    tensors, kv_ring = call.tensors, call.handles.kv_ring
+    q, bounds, kv_bounds = tensors.q, tensors.cu_seqlens, tensors.kv_cu_seqlens
+    return _Signature(
+        q.shape,
+        tensors.v.shape,
+        q.dtype,
+        q.device,
+        tensors.sinks is not None,
+        tensors.key_mask is not None,
+        None if bounds is None else _documents("cu_seqlens", bounds),
+        None if kv_bounds is None else _documents("kv_cu_seqlens", kv_bounds),
+        None if kv_ring is None else int(kv_ring),
+        call.options,
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 
-def _agreed_documents(
-    call: Call, ring: Sharding, direction: str
-) -> tuple[Documents | None, Documents | None]:
-    """`_documents`, once every rank has found its call valid, and the same as the others'."""
-    with refusing(ring.transport):
-        documents, kv_documents = _documents(call)
-        _, kv_ring, _ = _ring_setting(call, documents, kv_documents)
-        backend = backend_for(call)
-    (batch, _, heads, d), (_, _, kv_heads, dv) = call.q.shape, call.v.shape
+def _documents(name: str, boundaries: Tensor) -> Documents:
+    """`read_documents`, at the cost of one comparison if the last such tensor had these values.
+
+    A tensor's identity and version would be cheaper still, but miss a write through NumPy.
+    """
+    boundaries = boundaries.cpu()
+    key = name, boundaries.shape, boundaries.dtype
+    last: _Reading | None = _readings.get(key)
+    if last is None or not torch.equal(last.values, boundaries):
+        values = boundaries.clone()
+        last = _Reading(values, read_documents(name, values))
+        _readings.put(key, last, 16 * values.numel())  # Python's integers make up the rest.
+    return last.documents
+
+
+def _prepare(call: Call, mask: Mask, rings: Rings | None, backend: Backend, plans: Cache) -> Job:
+    q = call.tensors.q
+    (batch, queries, heads, d), (_, keys, kv_heads, dv) = q.shape, call.tensors.v.shape
+    masked = call.tensors.key_mask is not None
+    shapes = Shapes(batch, queries, keys, heads, kv_heads, d, dv, q.dtype, q.device, masked)
+    with torch.inference_mode(False), torch.no_grad():  # The job serves later calls in any mode.
+        return prepare(shapes, mask, rings, backend, kernel_settings(call.options, d), plans)
+
+
+def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) -> Terms:
+    ring = rings.queries
     fields = {
         **ring.placement(),
         "strategy": ring.strategy,
         "head_split": ring.head_split,
-        "kv_ring": None if kv_ring is ring else kv_ring.placement(),
-        "batch": batch,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head size": d,
-        "value head size": dv,
-        "dtype": call.q.dtype,
-        "device": call.q.device.type,
-        "causal": call.causal,
-        "window": (call.left, call.right),
-        "cu_seqlens": documents,
-        "kv_cu_seqlens": kv_documents,
-        "whether there is a key_mask": call.key_mask is not None,
-        "whether there are sinks": call.sinks is not None,
-        "scale": call.scale,
-        "softcap": call.softcap,
-        "whether gradients are needed": call.needs_grad,
+        "kv_ring": None if rings.keys is ring else rings.keys.placement(),
+        **compared_fields(call),
+        "cu_seqlens": signature.documents,
+        "kv_cu_seqlens": signature.kv_documents,
+        "whether there is a key_mask": signature.has_key_mask,
     }
     if ring.head_split > 1:  # Only then do outputs travel. Otherwise backends may differ.
-        fields["the backend's output dtype"] = backend.output_dtype(call.q.dtype)
-    agree(ring.transport, f"the {direction} pass", fields)
-    return documents, kv_documents
+        fields["the backend's output dtype"] = backend.output_dtype(signature.dtype)
+    return Terms(fields)
 
 
-def _job_alone(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
-    n, m = call.q.shape[1], call.k.shape[1]
-    if max(n, m) > MAX_LENGTH:
-        raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
-    mask = _mask(call, n, m, documents, kv_documents)
-    return _job(call, mask, None, _cache_alone)
-
-
-def _ring_setting(
-    call: Call, documents: Documents | None, kv_documents: Documents | None
-) -> tuple[Sharding, Sharding, Mask]:
-    """The queries' ring, the keys' ring and the mask, checked against each other."""
-    assert call.ring is not None
-    ring: Sharding = resolve(call.ring)
-    kv_ring: Sharding = ring if call.kv_ring is None else resolve(call.kv_ring)
-    _check_rings(call, ring, kv_ring)
-    if kv_documents is None and kv_ring is not ring:
-        kv_documents = kv_ring.documents
-    mask = _mask(call, ring.length, kv_ring.length, documents or ring.documents, kv_documents)
-    return ring, kv_ring, mask
-
-
-def _job_in_ring(call: Call, documents: Documents | None, kv_documents: Documents | None) -> Job:
-    ring, kv_ring, mask = _ring_setting(call, documents, kv_documents)
-    return _job(call, mask, Rings(ring, kv_ring), ring.cache)
-
-
-def _job(call: Call, mask: Mask, rings: Rings | None, plans: Cache) -> Job:
-    (batch, queries, heads, d), (_, keys, kv_heads, dv) = call.q.shape, call.v.shape
-    dtype, device, masked = call.q.dtype, call.q.device, call.key_mask is not None
-    shapes = Shapes(batch, queries, keys, heads, kv_heads, d, dv, dtype, device, masked)
-    scale = d**-0.5 if call.scale is None else abs(call.scale) or 1.0
-    settings = Settings(scale, call.softcap, call.bucket_size)
-    return prepare(shapes, mask, rings, backend_for(call), settings, plans)
+def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> Mask:
+    """The mask of a call whose tensors fit its rings. Documents default to each ring's own."""
+    _check_rings(call, rings)
+    documents, kv_documents = signature.documents, signature.kv_documents
+    if documents is None:
+        documents = rings.queries.documents
+    if kv_documents is None and rings.keys is not rings.queries:
+        kv_documents = rings.keys.documents
+    return _mask(call, rings.queries.length, rings.keys.length, documents, kv_documents)
 
 
 def _mask(
     call: Call, n: int, m: int, documents: Documents | None, kv_documents: Documents | None
 ) -> Mask:
+    batch, options = len(call.tensors.q), call.options
     for name, rows in (("cu_seqlens", documents), ("kv_cu_seqlens", kv_documents)):
-        if rows is not None and len(rows) not in (1, len(call.q)):
+        if rows is not None and len(rows) not in (1, batch):
             raise ValueError(
-                f"{name} has {len(rows)} rows for a batch of {len(call.q)}. "
+                f"{name} has {len(rows)} rows for a batch of {batch}. "
                 "Pass one list of boundaries for all rows, or one for each."
             )
-    return make_mask(n, m, call.causal, (call.left, call.right), documents, kv_documents)
+    window = options.window_left, options.window_right
+    return make_mask(n, m, options.causal, window, documents, kv_documents)
 
 
-def _check_rings(call: Call, ring: Sharding, kv_ring: Sharding) -> None:
+def _check_rings(call: Call, rings: Rings) -> None:
+    ring, kv_ring = rings
     rank, size = ring.transport.rank, ring.transport.size
-    n, (_, m, kv_heads, _) = call.q.shape[1], call.k.shape
+    n, (_, m, kv_heads, _) = call.tensors.q.shape[1], call.tensors.k.shape
     if (kv_ring.transport.rank, kv_ring.transport.size) != (rank, size):
         raise ValueError("ring and kv_ring are over different groups. Make both on one group.")
     for name, default in (("strategy", "auto"), ("head_split", 1)):
@@ -189,13 +214,14 @@ def _check_rings(call: Call, ring: Sharding, kv_ring: Sharding) -> None:
             f"head_split is {ring.head_split}, which does not divide k's {kv_heads} heads. "
             "Make the Ring with a head_split that does."
         )
-    if n != len(ring.positions[rank]):
+    held, kv_held = ring.positions.counts[rank], kv_ring.positions.counts[rank]
+    if n != held:
         raise ValueError(
-            f"q has {n} tokens, but rank {rank} holds {len(ring.positions[rank])} of the ring's "
-            f"{ring.length}. Pass this rank's shard: ring.shard(q)."
+            f"q has {n} tokens, but rank {rank} holds {held} of the ring's {ring.length}. "
+            "Pass this rank's shard: ring.shard(q)."
         )
-    if m != len(kv_ring.positions[rank]):
+    if m != kv_held:
         raise ValueError(
-            f"k has {m} tokens, but rank {rank} holds {len(kv_ring.positions[rank])} of the ring's "
-            f"{kv_ring.length}. Pass this rank's shard, and kv_ring if keys have their own length."
+            f"k has {m} tokens, but rank {rank} holds {kv_held} of the ring's {kv_ring.length}. "
+            "Pass this rank's shard, and kv_ring if keys have their own length."
         )

@@ -1,47 +1,60 @@
 """The two passes as `torch.library` operators, which `torch.compile` sees as opaque.
 
 Whatever depends on a ring's contents happens in here, behind its handle, so that a new `Ring` needs
-no new graph.
+no new graph. When nothing watches the dispatcher, a plain autograd function takes their place.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.runtime import passes
-from ring_attention.runtime.jobs import Call, backend_for, job_for
+from ring_attention.runtime import passes, sinks
+from ring_attention.runtime.call import Call, Tensors, flatten, schema, unflatten
+from ring_attention.runtime.handles import resolve
+from ring_attention.runtime.jobs import backend_for, job_alone, job_in_ring
+from ring_attention.runtime.lockstep import Admission, admitted
+from ring_attention.runtime.options import apply_sign
+from ring_attention.runtime.passes import Job
 from ring_attention.torch_internals import dispatcher_is_watched
+from ring_attention.transport.agreement import fail
 from ring_kernels.contract import Saved, accumulator_dtype
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? key_mask, Tensor? cu_seqlens, "
-    "Tensor? kv_cu_seqlens, Tensor? ring, Tensor? kv_ring, bool causal, SymInt? left, "
-    "SymInt? right, float? scale, float? softcap, str backend, SymInt? bucket_size, "
-    "bool deterministic, bool needs_grad"
-)
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_SAVED = Call._fields.index("ring")  # The tensors before it go through `save_for_backward`.
+_ALONE = admitted()
 
 
-def run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The differentiable output and log-sum-exp for the fields of a `Call`."""
-    q, k, v, sinks, _ = tensors = arguments[:5]
-    if _needs_operator(tensors):
-        return forward(*arguments)
-    if torch.is_grad_enabled() and (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or (sinks is not None and sinks.requires_grad)
-    ):
-        return _Direct.apply(q, k, v, sinks, arguments)
-    return _forward(*arguments)
+class _Gradients(NamedTuple):
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor  # Empty without sinks, since an operator cannot return `None`.
 
 
-def _needs_operator(tensors: Sequence[Any]) -> bool:
+def run(call: Call) -> tuple[Tensor, Tensor]:
+    """The differentiable output and log-sum-exp of `call`."""
+    tensors = call.tensors
+    if _needs_operator(tensors) or tensors.q.is_meta:
+        out, lse, _ = forward(*flatten(call))
+    elif call.options.needs_grad:
+        out, lse = _Direct.apply(tensors.q, tensors.k, tensors.v, tensors.sinks, call)
+    else:
+        out, lse, _ = _run_forward(call)
+    return (out if out.dtype == tensors.q.dtype else _round(out, call)), lse
+
+
+def _round(out: Tensor, call: Call) -> Tensor:
+    """The output in the input's dtype, from a backend that keeps it wider for the backward pass."""
+    try:
+        return out.to(call.tensors.q.dtype)
+    except BaseException as error:  # The peers have finished this call, and will not repeat it.
+        if call.handles.ring is not None and not torch.compiler.is_compiling():
+            fail(resolve(call.handles.ring).transport, error)
+        raise
+
+
+def _needs_operator(tensors: Iterable[Tensor | None]) -> bool:
     """Whether a compiler, a dispatch mode, a transform or a tensor subclass must see the call.
 
     Otherwise the dispatcher is left out: its Python layers cost more than all the rest of a call.
@@ -50,80 +63,140 @@ def _needs_operator(tensors: Sequence[Any]) -> bool:
         torch.compiler.is_compiling()
         or dispatcher_is_watched()
         or not _PLAIN.issuperset(map(type, tensors))
-        or tensors[0].is_meta
     )
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call._make(arguments)
-    q = _signed(call.q, call.scale)
-    return passes.forward(job_for(call), q, call.k, call.v, call.key_mask, call.sinks)
+def _run_forward(call: Call) -> tuple[Tensor, Tensor, int]:
+    """The output, the log-sum-exp, and the ticket by which the backward pass names this one."""
+    if call.handles.ring is None:
+        return _forward_pass(call, job_alone(call), _ALONE)
+    with job_in_ring(call) as (job, admission):
+        return _forward_pass(call, job, admission)
 
 
-def _backward(
-    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    call = Call(*arguments)
-    saved = Saved(_signed(call.q, call.scale), out, lse, dout, dlse)
-    job = job_for(call, "backward")
-    dq, dk, dv, delta = passes.backward(job, saved, call.k, call.v, call.key_mask)
-    dsinks = lse.new_empty(0)
-    if call.sinks is not None:
-        weights = torch.where(lse == -math.inf, 0, (call.sinks[:, None] - lse).exp())
-        dsinks = -(weights * delta).sum((0, 2))
-    return _signed(dq, call.scale), dk, dv, dsinks
+def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, Tensor, int]:
+    tensors = call.tensors
+    q = apply_sign(tensors.q, call.options)
+    logits = None if tensors.sinks is None else sinks.bounded(tensors.sinks)
+    out, lse = passes.forward(
+        job, q, tensors.k, tensors.v, tensors.key_mask, logits, admission.await_check
+    )
+    if tensors.sinks is not None:
+        sinks.restore_lse(lse, tensors.sinks)
+    return out, lse, admission.ticket
 
 
-def _signed(x: Tensor, scale: float | None) -> Tensor:
-    """`x` times the sign of `scale`, of which kernels take only the size."""
-    return x if scale is None or scale > 0 else x * (-1 if scale else 0)
+def _run_backward(call: Call, saved: Saved, ticket: int) -> _Gradients:
+    if call.handles.ring is None:
+        return _backward_pass(call, saved, job_alone(call), _ALONE)
+    with job_in_ring(call, ticket) as (job, admission):
+        return _backward_pass(call, saved, job, admission)
 
 
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments)
-    q = call.q
-    batch, n, heads, _ = q.shape
-    dtype = backend_for(call).output_dtype(q.dtype)
-    out = q.new_empty((batch, n, heads, call.v.shape[-1]), dtype=dtype)
-    return out, q.new_empty((batch, heads, n), dtype=accumulator_dtype(q.dtype))
+def _backward_pass(call: Call, saved: Saved, job: Job, admission: Admission) -> _Gradients:
+    tensors, options = call.tensors, call.options
+    if (q := apply_sign(saved.q, options)) is not saved.q:
+        saved = saved._replace(q=q)
+    dq, dk, dv, delta = passes.backward(
+        job, saved, tensors.k, tensors.v, tensors.key_mask, admission.await_check
+    )
+    if tensors.sinks is None:
+        dsinks = saved.lse.new_empty(0)
+    else:
+        dsinks = sinks.gradient(tensors.sinks, saved.lse, delta)
+    return _Gradients(apply_sign(dq, options), dk, dv, dsinks)
 
 
-def _backward_shapes(
-    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
-) -> tuple[Tensor, ...]:
-    call = Call(*arguments)
-    dsinks = lse.new_empty(0 if call.sinks is None else call.sinks.shape)
-    return *(x.new_empty(x.shape) for x in (call.q, call.k, call.v)), dsinks
+# Autograd, for both routes.
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, call: Call, out: Tensor, lse: Tensor, ticket: Tensor | int) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:_SAVED])
-    ctx.rest = inputs[_SAVED:]  # A hook that offloads saved tensors would copy the handles.
+    ctx.save_for_backward(out, lse, *call.tensors)
+    # These bypass saved-tensor hooks. A copy of a handle would not keep its ring alive, and a
+    # checkpoint would replace the ticket by that of the recomputation.
+    ctx.handles, ctx.options, ctx.ticket = call.handles, call.options, ticket
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v and sinks."""
     out, lse, *tensors = ctx.saved_tensors
-    call = Call(*tensors, *ctx.rest)
+    call = Call(Tensors(*tensors), ctx.handles, ctx.options)
     dout = torch.zeros_like(out) if dout is None else dout
     # Gradients are enabled only for a second derivative, which the operator refuses.
-    seen = torch.is_grad_enabled() or _needs_operator((dout, dlse, *call[:5]))
-    dq, dk, dv, dsinks = (backward if seen else _backward)(out, lse, dout, dlse, *call)
-    return dq, dk, dv, None if call.sinks is None else dsinks, *[None] * (len(call) - 4)
+    if torch.is_grad_enabled() or _needs_operator((dout, dlse, *tensors)) or out.is_meta:
+        ticket = ctx.ticket if isinstance(ctx.ticket, Tensor) else _as_tensor(ctx.ticket)
+        dq, dk, dv, dsinks = backward(out, lse, dout, dlse, ticket, *flatten(call))
+    else:
+        saved = Saved(call.tensors.q, out, lse, dout, dlse)
+        dq, dk, dv, dsinks = _run_backward(call, saved, int(ctx.ticket))
+    return dq, dk, dv, None if call.tensors.sinks is None else dsinks
+
+
+def _as_tensor(ticket: int) -> Tensor:
+    return torch.tensor(ticket, dtype=torch.int64, device="cpu")
 
 
 class _Direct(torch.autograd.Function):
-    """Takes q, k, v and sinks, then all of a `Call` as one tuple: autograd is slow per argument."""
+    """The route past the dispatcher. Autograd is slow for each argument, so it sees only four."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*inputs[4])
-        _save(ctx, inputs[4], output)
-        return output
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, ticket = _run_forward(call)
+        _save(ctx, call, out, lse, ticket)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, *grads)[:5]
+        return *_differentiate(ctx, *grads), None
+
+
+# The operators. A ticket is a tensor here, so that a compiled graph does not depend on its value.
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, ticket = _run_forward(unflatten(arguments))
+    return out, lse, _as_tensor(ticket)
+
+
+def _backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, ticket: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    call = unflatten(arguments)
+    return tuple(_run_backward(call, Saved(call.tensors.q, out, lse, dout, dlse), int(ticket)))
+
+
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = unflatten(arguments)
+    q = call.tensors.q
+    batch, n, heads, _ = q.shape
+    dtype = backend_for(call).output_dtype(q.dtype)
+    out = q.new_empty((batch, n, heads, call.tensors.v.shape[-1]), dtype=dtype)
+    lse = q.new_empty((batch, heads, n), dtype=accumulator_dtype(q.dtype))
+    return out, lse, torch.empty((), dtype=torch.int64, device="cpu")
+
+
+def _backward_shapes(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, ticket: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    tensors = unflatten(arguments).tensors
+    dsinks = lse.new_empty(0 if tensors.sinks is None else tensors.sinks.shape)
+    return *(x.new_empty(x.shape) for x in (tensors.q, tensors.k, tensors.v)), dsinks
+
+
+def _save_operator(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]
+) -> None:
+    _save(ctx, unflatten(inputs), *output)
+
+
+def _differentiate_operator(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, dticket: None
+) -> tuple[Tensor | None, ...]:
+    grads = _differentiate(ctx, dout, dlse)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
@@ -135,10 +208,10 @@ def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
 _library = torch.library.Library("ring_attention", "DEF")
 # A graph that the compiler replays would keep the mask and the Ring of the call that it recorded.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-_library.define(f"forward({_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
+_library.define(f"forward({schema()}) -> (Tensor out, Tensor lse, Tensor ticket)", tags=_TAGS)
 _library.define(
-    f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_CALL}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor ticket, {schema()}) "
+    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dsinks)",
     tags=_TAGS,
 )
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
@@ -148,5 +221,7 @@ forward = torch.ops.ring_attention.forward.default
 backward = torch.ops.ring_attention.backward.default
 torch.library.register_fake(forward, _forward_shapes, lib=_library)
 torch.library.register_fake(backward, _backward_shapes, lib=_library)
-torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    forward, _differentiate_operator, setup_context=_save_operator, lib=_library
+)
 torch.library.register_autograd(backward, _refuse_double_backward, lib=_library)

@@ -2,28 +2,31 @@
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from ring_attention.masks.boundaries import Documents
+from ring_attention.planning.shards import Shards
 from ring_attention.runtime.cache import Cache
 from ring_attention.transport import Transport
 
 MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sharding:
     """The inside of a `Ring`, which operators reach through its handle."""
 
     transport: Transport
     length: int
-    positions: tuple[Tensor, ...]  # Of every rank.
+    positions: Shards
     documents: Documents | None
     strategy: str
     head_split: int
     layout: str  # Its name, or a tensor's checksum.
     check: bool
-    cache: Cache = field(default_factory=Cache)  # Its plans and jobs.
+
+    # What this process has done with the ring. A pickle leaves these behind.
+    jobs: Cache = field(default_factory=Cache, init=False)
+    plans: Cache = field(default_factory=Cache, init=False)
+    last_ticket: int | None = field(default=None, init=False)  # See `lockstep`.
 
     def placement(self) -> dict[str, object]:
         """What decides the positions, in the words of an error about ranks that disagree."""

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention import Ring, attention
-from ring_attention.runtime.jobs import Call, job_for
+from ring_attention.masks import make_mask
+from ring_attention.planning.cost import make_load
+from ring_attention.planning.planner import plan_rank
 from ring_attention.transport import Transport
 from ring_attention.transport.base import Messages, Wait
 from ring_attention.transport.distributed import Distributed
@@ -228,10 +230,11 @@ def errors(bench: Bench, tensors: Sequence[Tensor], size: int, strategy: str) ->
 def planning(bench: Bench, case: Case, rank: int, size: int) -> tuple[float, str]:
     """The seconds that a new `Ring` and its plan take, and the strategy that `"auto"` picks."""
     one = torch.empty(1, dtype=bench.dtype, device=bench.device)
-    q, k = (one.expand(1, case.tokens, h, bench.head_size) for h in (bench.heads, bench.kv_heads))
-    transport, (left, right) = Emulated(rank, size, {bench.dtype: one}), case.window or (None, None)
-    options = True, left, right, None, None, bench.backend, None, False
+    transport, d = Emulated(rank, size, {bench.dtype: one}), bench.head_size
+    load = make_load(1, bench.heads, bench.kv_heads, d, d, bench.dtype.itemsize)
     began = time.perf_counter()
-    ring = case.ring(transport)
-    job = job_for(Call(q, k, k, None, None, None, None, ring._handle, None, *options))
-    return time.perf_counter() - began, job.plan.strategy
+    ring = case.ring(transport)._sharding
+    window, held = case.window or (None, None), ring.positions
+    mask = make_mask(ring.length, ring.length, True, window, ring.documents, None)
+    plan = plan_rank(mask, held, held, rank=rank, head_split=1, strategy=ring.strategy, load=load)
+    return time.perf_counter() - began, plan.strategy
