@@ -8,6 +8,7 @@ from torch import Tensor
 from ring_attention.masks import Mask
 from ring_attention.planning.cost import Load, choose_schedule
 from ring_attention.planning.demand import find_demand
+from ring_attention.planning.fabric import Fabric, fabric_of
 from ring_attention.planning.layouts import join
 from ring_attention.planning.steps import Plan, make_plan, plan_alone
 
@@ -27,8 +28,12 @@ def plan_rank(
     head_split: int,
     strategy: str,
     load: Load,
+    fabric: Fabric | None = None,
 ) -> Plan:
-    """The plan of `rank`, when each rank holds its `positions` and its `kv_positions`."""
+    """The plan of `rank`, when each rank holds its `positions` and its `kv_positions`.
+
+    `fabric` connects all the ranks, and must be the same on each. The default is nodes of eight.
+    """
     size = len(positions)
     if size == 1:
         return plan_alone(mask.intervals(positions[0]), len(kv_positions[0]))
@@ -38,6 +43,7 @@ def plan_rank(
     queries = join(positions, head_split)
     keys = queries if kv_positions is positions else join(kv_positions, head_split)
     demand = find_demand(mask, queries, keys, head_split)
-    schedule = choose_schedule(demand, strategy, load, size)
+    fabric = fabric or fabric_of(r // 8 for r in range(size))
+    schedule = choose_schedule(demand, strategy, load, size if fabric.nodes else 1)
     peers = range(member, size, head_split)
     return make_plan(demand, schedule, mask.intervals(queries[shard]), keys, shard, peers)

@@ -40,7 +40,12 @@ def make_schedule(demand: Demand, strategy: str) -> Schedule:
     count = size - 1
     if strategy == "gather" and not demand.runs.interleaved and count:
         count = _fewest_steps(received, sent, GATHER_SHARDS * demand.shard)
-    hops = [range(1), *(step for step in _dealt(size, count) if any(any(sent[h]) for h in step))]
+    steps = _dealt(size, count)
+    if strategy == "gather":
+        # Keys go out over a step's hops while the gradients of two steps before go home. Steps with
+        # opposite hops become neighbours, so that those two never go to the same peer.
+        steps.sort(key=lambda step: min(step[0], size - step[-1]))
+    hops = [range(1), *(step for step in steps if any(any(sent[h]) for h in step))]
     work = _by_reader(_by_hop(demand.work))
     return Schedule(strategy, hops, *(_by_step(table, hops) for table in (work, received, sent)))
 

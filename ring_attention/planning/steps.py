@@ -1,4 +1,4 @@
-"""From a schedule to one rank's steps: its bands, and what it sends and receives."""
+"""From a schedule to one rank's steps: its launches, and what it sends and receives."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,32 +9,47 @@ from torch import Tensor
 from ring_attention.masks import band
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.schedule import Schedule, travelling_spans
-from ring_kernels.band import Band
+from ring_kernels.band import Band, visible_pairs
+
+_KEYS_PER_UNREAD_KEY = 16  # A message may grow by one part in this many to become one span.
 
 
-class Piece(NamedTuple):
-    """One message: some keys of a block, or their gradients."""
+class Message(NamedTuple):
+    """All that one peer gets or gives in one exchange."""
 
     peer: int
+    spans: tuple[range, ...]  # Non-empty runs of keys of the block on this side, in wire order.
+
+    @property
+    def keys(self) -> int:
+        """The message's length."""
+        return sum(map(len, self.spans))
+
+
+class Part(NamedTuple):
+    """One launch."""
+
+    band: Band  # Over the block's keys from `start` to `start + band.keys`.
     start: int
-    stop: int
+    pairs: float  # About the visible pairs of a batch row. Always positive.
 
 
 class Step(NamedTuple):
     """One block of keys, as it stands on this rank.
 
-    A block that is `relayed` comes from its sender's previous step, not from its owner, and the
-    gradients so far follow it along the same `sends` and `receives`.
+    The backward pass runs steps 1 to n - 1 and then step 0. So the exchange beside step `s` holds
+    `kv_out`, `kv_in` and `grad_in` of step `s + 1`, and `grad_out` and `grad_home` of step `s - 1`.
+    In one exchange a peer gets at most one message, and gives at most one.
     """
 
-    band: Band | None  # Over the keys from `offset` on. `None` when no query here sees any.
-    keys: int
-    offset: int = 0
-    relayed: bool = False
-    sends: Sequence[Piece] = ()  # Of the previous block if `relayed`, else of this rank's own.
-    receives: Sequence[Piece] = ()  # They make up this block.
-    returns: Sequence[Piece] = ()  # Of this block: finished gradients, for their owners.
-    returned: Sequence[Piece] = ()  # Of this rank's own block: gradients that come home.
+    keys: int  # The block's length.
+    parts: Sequence[Part] = ()  # Disjoint and ascending.
+    relayed: bool = False  # `kv_out` is cut from the previous step's block, not from own keys.
+    kv_out: Sequence[Message] = ()
+    kv_in: Sequence[Message] = ()  # One span each. In order they tile the block.
+    grad_in: Message | None = None  # The running dK and dV of the whole block, to be added to.
+    grad_out: Sequence[Message] = ()  # One span each. They tile the block.
+    grad_home: Sequence[Message] = ()  # dK and dV of own keys, to be added up.
 
 
 class Plan(NamedTuple):
@@ -46,12 +61,12 @@ class Plan(NamedTuple):
     @property
     def nbytes(self) -> int:
         """About how much memory the plan holds on to."""
-        return sum(step.band.ranges.nbytes for step in self.steps if step.band is not None)
+        return sum(part.band.ranges.nbytes for step in self.steps for part in step.parts)
 
 
 def plan_alone(intervals: Tensor, keys: int) -> Plan:
     """The plan of a ring of one, whose queries see `intervals`."""
-    return Plan("ring", [Step(_unless_empty(Band(intervals.int(), keys)), keys)])
+    return Plan("ring", [Step(keys, _parts(Band(intervals.int(), keys), 0))])
 
 
 def make_plan(
@@ -64,7 +79,7 @@ def make_plan(
 ) -> Plan:
     """The plan of shard `rank`, whose queries see `intervals`. Rank `peers[r]` holds shard `r`."""
     own = kv_positions[rank]
-    steps = [Step(_unless_empty(band(intervals, own)), len(own))]
+    steps = [Step(len(own), _parts(band(intervals, own), 0))]
     remote = _ring_steps if schedule.strategy == "ring" else _gather_steps
     steps += remote(demand, schedule.hops[1:], intervals, kv_positions, rank, peers)
     return Plan(schedule.strategy, steps)
@@ -81,36 +96,34 @@ def _ring_steps(
     size = len(peers)
     starts, stops = travelling_spans(demand)
 
-    def held(hop: int, owner: int) -> tuple[int, int]:
-        return (starts[hop][owner], stops[hop][owner]) if hop < size else (0, 0)
+    def held(hop: int, owner: int) -> range:
+        return range(starts[hop][owner], stops[hop][owner]) if 0 < hop < size else range(0)
 
-    def dropped(hop: int, owner: int) -> list[tuple[int, int]]:
-        """The spans of `owner`'s block that go no further than `hop`."""
-        (start, stop), (kept, kept_stop) = held(hop, owner), held(hop + 1, owner)
-        return [(start, kept), (kept_stop, stop)] if kept < kept_stop else [(start, stop)]
-
-    def pieces(peer: int, spans: list[tuple[int, int]], origin: int) -> list[Piece]:
-        return [Piece(peers[peer % size], a - origin, b - origin) for a, b in spans if a < b]
+    def messages(peer: int, span: range, origin: int) -> list[Message]:
+        shifted = range(span.start - origin, span.stop - origin)
+        return [Message(peers[peer % size], (shifted,))] if span else []
 
     origin = 0  # Where the previous block began in its owner's shard.
-    for (hop,) in hops:
+    for hop in range(1, len(hops) + 1):
         owner = (rank - hop) % size
-        start, stop = held(hop, owner)
-        # The first rank to hold a block starts its gradients, so there the kernel covers all of it.
-        read = demand.start[owner][rank], demand.stop[owner][rank]
-        first, last = (start, stop) if hop == 1 else read
-        seen = band(intervals, kv_positions[owner][first:last]) if first < last else None
+        block, own = held(hop, owner), held(hop, rank)
+        first, stop = demand.start[owner][rank], demand.stop[owner][rank]
+        parts: Sequence[Part] = ()
+        if first < stop:
+            parts = _parts(band(intervals, kv_positions[owner][first:stop]), first - block.start)
+        continues = bool(block) and held(hop - 2, owner) == block
+        next_holder = rank + 2 if held(hop + 2, owner) == block else owner
         yield Step(
-            band=seen and _unless_empty(seen),
-            keys=max(stop - start, 0),
-            offset=first - start if seen else 0,
+            keys=len(block),
+            parts=parts,
             relayed=hop > 1,
-            sends=pieces(rank + 1, [held(hop, (owner + 1) % size)], origin),
-            receives=pieces(rank - 1, [(start, stop)], start),
-            returns=pieces(owner, dropped(hop, owner), start),
-            returned=pieces(rank + hop, dropped(hop, rank), 0),
+            kv_out=messages(rank + 1, held(hop, (owner + 1) % size), origin),
+            kv_in=messages(rank - 1, block, block.start),
+            grad_in=messages(rank - 2, block, block.start)[0] if continues else None,
+            grad_out=messages(next_holder, block, block.start),
+            grad_home=[] if held(hop + 2, rank) == own else messages(rank + hop, own, 0),
         )
-        origin = start
+        origin = block.start
 
 
 def _gather_steps(
@@ -121,24 +134,51 @@ def _gather_steps(
     rank: int,
     peers: Sequence[int],
 ) -> Iterator[Step]:
-    size, runs = len(peers), demand.runs
-    owners = runs.owner.tolist()
-    wanted = sorted(zip(runs.first.tolist(), owners, demand.spans[:, rank].tolist(), strict=True))
-    served = [demand.spans[run].tolist() for run, owner in enumerate(owners) if owner == rank]
+    size = len(peers)
+
+    def spans(owner: int, reader: int) -> tuple[range, ...]:
+        bounds = demand.spans[demand.runs.owner == owner, reader].tolist()
+        return _merged([range(start, stop) for start, stop in bounds if start < stop])
+
+    def order(position: Tensor) -> int:
+        return int((intervals <= position).sum())
 
     for step_hops in hops:
         readers = [(rank + hop) % size for hop in step_hops]
-        pieces = (Piece(peers[r], *spans[r]) for r in readers for spans in served)
-        sends = [piece for piece in pieces if piece.start < piece.stop]
-        receives, positions, keys = [], [], 0
-        for _, owner, (start, stop) in wanted:
-            if start < stop and (rank - owner) % size in step_hops:
-                receives.append(Piece(peers[owner], keys, keys + stop - start))
-                positions.append(kv_positions[owner][start:stop])
-                keys += stop - start
-        seen = _unless_empty(band(intervals, torch.cat(positions))) if keys else None
-        yield Step(seen, keys, sends=sends, receives=receives, returns=receives, returned=sends)
+        served = [Message(peers[r], cut) for r in readers if (cut := spans(rank, r))]
+        fetched = []
+        for owner in ((rank - hop) % size for hop in step_hops):
+            if cut := spans(owner, rank):
+                held = torch.cat([kv_positions[owner][span.start : span.stop] for span in cut])
+                fetched.append((order(held[0]), order(held[-1]), owner, held))
+        chains: list[list[tuple[int, int, int, Tensor]]] = []
+        for item in sorted(fetched, key=lambda item: item[:3]):
+            chain = next((chain for chain in chains if chain[-1][1] <= item[0]), None)
+            if chain is None:
+                chains.append([item])
+            else:
+                chain.append(item)
+        keys, parts, kv_in = 0, [], []
+        for chain in chains:
+            parts += _parts(band(intervals, torch.cat([c[3] for c in chain]).sort().values), keys)
+            for *_, owner, held in chain:
+                kv_in.append(Message(peers[owner], (range(keys, keys + len(held)),)))
+                keys += len(held)
+        yield Step(keys, parts, kv_out=served, kv_in=kv_in, grad_out=kv_in, grad_home=served)
 
 
-def _unless_empty(seen: Band) -> Band | None:
-    return None if torch.equal(*seen.ranges.unbind(1)) else seen
+def _merged(spans: Sequence[range]) -> tuple[range, ...]:
+    """Ascending `spans`, joined across gaps that add few keys."""
+    widest = sum(map(len, spans)) // (_KEYS_PER_UNREAD_KEY * max(len(spans) - 1, 1))
+    merged: list[range] = []
+    for span in spans:
+        if merged and span.start - merged[-1].stop <= widest:
+            merged[-1] = range(merged[-1].start, span.stop)
+        else:
+            merged.append(span)
+    return tuple(merged)
+
+
+def _parts(seen: Band, start: int) -> list[Part]:
+    pairs = visible_pairs(seen)
+    return [Part(seen, start, pairs)] if pairs else []

@@ -13,8 +13,9 @@ from ring_attention.masks.mask import consecutive_runs
 from ring_attention.planning.cost import choose_schedule, make_load
 from ring_attention.planning.demand import find_demand
 from ring_attention.planning.layouts import LAYOUTS, deal
-from ring_attention.planning.schedule import GATHER_SHARDS, make_schedule
-from ring_attention.planning.steps import make_plan
+from ring_attention.planning.planner import plan_rank
+from ring_attention.planning.schedule import GATHER_SHARDS
+from ring_attention.planning.steps import Step
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents
 from ring_kernels.band import query_ranges
 
@@ -56,34 +57,75 @@ def _dense(ranges, keys):
 
 
 def _plans(mask, positions, kv_positions, strategy):
-    demand = find_demand(mask, positions, kv_positions)
-    schedule, ranks = make_schedule(demand, strategy), range(len(positions))
-    plans = [
-        make_plan(demand, schedule, mask.intervals(positions[r]), kv_positions, r, ranks).steps
-        for r in ranks
-    ]
-    return schedule, plans
+    load = make_load(1, 32, 8, 128, 128, 2)
+    options = {"head_split": 1, "strategy": strategy, "load": load}
+    ranks = range(len(positions))
+    return [plan_rank(mask, positions, kv_positions, rank=r, **options).steps for r in ranks]
+
+
+def _cut(block, message):
+    assert all(0 <= span.start < span.stop <= len(block) for span in message.spans)
+    assert all(a.stop != b.start for a, b in itertools.pairwise(message.spans))
+    return torch.cat([block[span.start : span.stop] for span in message.spans])
+
+
+def _tile(messages, keys):
+    spans = [span for message in messages for span in message.spans]
+    return len(spans) == len(messages) and [*itertools.chain(*spans)] == [*range(keys)]
 
 
 def _deliver(plans, kv_positions):
     """Carry out the transfers on the keys' positions: for each step, every rank's block."""
     blocks = [kv_positions]
     for steps in list(zip(*plans, strict=True))[1:]:
-        mail = {pair: [] for pair in itertools.product(range(len(plans)), repeat=2)}
+        mail = {}
         for rank, step in enumerate(steps):
-            source = blocks[-1 if step.relayed else 0][rank]
-            for peer, start, stop in step.sends:
-                assert peer != rank
-                assert 0 <= start < stop <= len(source)
-                mail[rank, peer].append(source[start:stop])
-        blocks.append([torch.full((step.keys,), -1) for step in steps])
+            for message in step.kv_out:
+                mail[rank, message.peer] = _cut(blocks[-1 if step.relayed else 0][rank], message)
+        blocks.append([])
         for rank, step in enumerate(steps):
-            for peer, start, stop in step.receives:
-                message = mail[peer, rank].pop(0)
-                assert len(message) == stop - start
-                blocks[-1][rank][start:stop] = message
-        assert not any(mail.values())
+            assert _tile(step.kv_in, step.keys)
+            arrived = [mail.pop((message.peer, rank)) for message in step.kv_in]
+            blocks[-1].append(torch.cat([torch.arange(0), *arrived]))
+        assert not mail
     return blocks
+
+
+def _check_exchanges(plans):
+    """In each backward exchange, a peer has at most one message each way, of an agreed length."""
+    count, idle = len(plans[0]), Step(0)
+    for index in range(count + 1):
+        sends, receives = [], []
+        for rank, steps in enumerate(plans):
+            coming = steps[index + 1] if index + 1 < count else idle
+            done = steps[index - 1] if index > 1 else idle
+            running = [coming.grad_in] if coming.grad_in else []
+            sends += [(rank, m.peer, m.keys) for m in (*coming.kv_out, *done.grad_out)]
+            receives += [(m.peer, rank, m.keys) for m in (*coming.kv_in, *running, *done.grad_home)]
+        assert sorted(sends) == sorted(receives)
+        assert len({(sender, peer) for sender, peer, _ in sends if sender != peer}) == len(sends)
+
+
+def _gradients(plans):
+    """Carry out the backward pass, with each key's number of readers in place of its gradient."""
+    totals = [torch.zeros(steps[0].keys, dtype=torch.int64) for steps in plans]
+    mail = {}
+    for index, steps in enumerate(zip(*plans, strict=True)):
+        for rank, step in enumerate(steps):
+            grads = totals[rank] if index == 0 else torch.zeros(step.keys, dtype=torch.int64)
+            if step.grad_in:
+                assert step.grad_in.spans == (range(step.keys),)
+                grads = mail.pop((index - 2, step.grad_in.peer, rank))
+            for seen, start, _ in step.parts:
+                grads[start : start + seen.keys] += _dense(seen.ranges, seen.keys).sum((0, 1))
+            assert _tile(step.grad_out, step.keys if index else 0)
+            mail |= {(index, rank, m.peer): _cut(grads, m) for m in step.grad_out}
+        for rank, step in enumerate(steps):
+            for message in step.grad_home:
+                keys = _cut(torch.arange(len(totals[rank])), message)
+                totals[rank][keys] += mail.pop((index, message.peer, rank))
+    assert not mail
+    return totals
 
 
 @given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 200)), max_size=8), st.integers(0, 8))
@@ -109,22 +151,26 @@ def test_a_band_is_the_dense_mask_between_two_shards(problem):
 @given(problems(), st.sampled_from(["ring", "gather"]))
 def test_a_plan_covers_each_visible_pair_once(problem, strategy):
     mask, dense, positions, kv_positions = problem
-    schedule, plans = _plans(mask, positions, kv_positions, strategy)
+    plans = _plans(mask, positions, kv_positions, strategy)
+    _check_exchanges(plans)
     blocks = _deliver(plans, kv_positions)
     covered = torch.zeros(dense.shape, dtype=torch.int64)
     shard = max(map(len, kv_positions))
     for rank, steps in enumerate(plans):
+        assert [(p.start, p.band.keys) for p in steps[0].parts] in ([], [(0, steps[0].keys)])
         for index, step in enumerate(steps):
-            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
-            assert schedule.sent[index][rank] == sum(b - a for _, a, b in step.sends)
-            assert schedule.received[index][rank] == sum(b - a for _, a, b in step.receives)
-            if step.band is not None:
-                keys = blocks[index][rank][step.offset :][: step.band.keys]
-                pairs = _dense(step.band.ranges, len(keys))
+            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS * 17 / 16)
+            assert all(a.start + a.band.keys <= b.start for a, b in itertools.pairwise(step.parts))
+            for seen, start, estimate in step.parts:
+                keys = blocks[index][rank][start:][: seen.keys]
+                pairs = _dense(seen.ranges, seen.keys)
                 assert pairs.any()
-                assert (keys.diff(prepend=torch.tensor([-1])) > 0).all()
+                assert estimate > 0
+                assert (seen.ranges.diff() >= 0).all()
                 covered[:, positions[rank][:, None], keys] += pairs
     assert torch.equal(covered, dense.long())
+    for total, held in zip(_gradients(plans), kv_positions, strict=True):
+        assert torch.equal(total, dense.sum((0, 1))[held])
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag", "balanced"])
@@ -136,12 +182,12 @@ def test_only_keys_that_are_read_move(layout, window, boundaries):
     dense = visible(1, 240, 240, True, (window, None), boundaries)[0]
     read = torch.stack([dense[held].any(0) for held in positions])
 
-    blocks = _deliver(_plans(mask, positions, positions, "gather")[1], positions)
+    blocks = _deliver(_plans(mask, positions, positions, "gather"), positions)
     for rank in range(6):
-        held = torch.cat([step[rank] for step in blocks]).sort().values
-        assert torch.equal(held, read[rank].nonzero()[:, 0])
+        held = torch.cat([step[rank] for step in blocks])
+        assert len(held) <= read[rank].sum() * 17 / 16
 
-    blocks = _deliver(_plans(mask, positions, positions, "ring")[1], positions)
+    blocks = _deliver(_plans(mask, positions, positions, "ring"), positions)
     for hop, rank in itertools.product(range(1, len(blocks)), range(6)):
         block, later = blocks[hop][rank], [(rank + ahead) % 6 for ahead in range(6 - hop)]
         assert not len(block) or read[later].any(0)[block[[0, -1]]].all()
@@ -151,8 +197,18 @@ def test_only_keys_that_are_read_move(layout, window, boundaries):
 def test_a_small_window_moves_only_the_window(strategy):
     positions = deal("contiguous", 8000, 8)
     mask = make_mask(8000, 8000, True, (300, None), None, None)
-    schedule, _ = _plans(mask, positions, positions, strategy)
-    assert schedule.received == [[0] * 8, [0] + [300] * 7]
+    plans = _plans(mask, positions, positions, strategy)
+    assert [[step.keys for step in steps[1:]] for steps in plans] == [[0]] + [[300]] * 7
+
+
+def test_causal_zigzag_gathers_one_band_and_sends_gradients_home_once_a_chain():
+    positions = deal("zigzag", 800, 8)
+    mask = make_mask(800, 800, True, (None, None), None, None)
+    for steps in _plans(mask, positions, positions, "gather"):
+        assert [len(step.parts) for step in steps] == [1, 1]
+        assert all(len(message.spans) == 1 for message in steps[1].kv_out)
+    for steps in _plans(mask, positions, positions, "ring"):
+        assert [len(step.grad_home) for step in steps] == [0] * 6 + [1, 1]
 
 
 @given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(0, 2000), st.data())
