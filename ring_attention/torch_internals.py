@@ -65,13 +65,18 @@ def group_named(name: str) -> Any:
         return None
 
 
-def can_coalesce(backend: Any) -> bool:
-    """Whether a bare backend, such as a `ProcessGroupNCCL`, can launch many transfers as one."""
+def can_drive(backend: Any) -> bool:
+    """Whether the three functions below work on a bare backend's class, `ProcessGroupNCCL`."""
     return (
         hasattr(backend, "_start_coalescing")
         and hasattr(backend, "_end_coalescing")
-        and getattr(backend, "supports_coalescing", True)
+        and hasattr(getattr(backend, "Options", None), "_timeout")
     )
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """Give the backend that is made with `options` this `timeout`."""
+    options._timeout = timeout
 
 
 def start_coalescing(backend: Any) -> None:

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import Ring
+from ring_attention.cli.ring_speed import mean_seconds
+from ring_attention.launch import World
 from ring_attention.transport.base import Collect
 from ring_attention.transport.board import Board
-from support.ring_measures import Bench, sustained
-from support.stand_ins import Emulated
+from support.emulation import Emulated
+from support.ring_measures import Bench
 
 _HOST, _PATIENCE, _STOP = "127.0.0.1", timedelta(seconds=120), b"stop"
 
@@ -47,19 +49,19 @@ def main(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> No
         spawn = multiprocessing.get_context("spawn")
         spawn.Process(target=_peer, args=(store.port, rank, ranks), daemon=True).start()
     bench = Bench(32, 8, 128, torch.bfloat16, torch.device(where), "auto", seconds)
-    transport, tensors = _Announcing(0, ranks, bench.noise(tokens)), bench.tensors(tokens)
+    transport, tensors = _Announcing(0, ranks, bench.loopback(tokens)), bench.tensors(tokens)
     transport.board = Board(store, 0, ranks, _PATIENCE)
     rings = {check: Ring(tokens * ranks, transport, check=check) for check in (False, True)}
 
     def step(check: bool) -> float:
-        transport.log = []
-        return sustained(bench, lambda: len(bench.step(tensors, ring=rings[check])))[0]
+        alone = World(bench.device)
+        return mean_seconds(alone, lambda: bench.step(tensors, ring=rings[check]), seconds)
 
     def host(check: bool) -> float:
         """The whole of a call's host time, on a batch that leaves the device nothing to do."""
         times, empty = [], [x[:0] for x in tensors]
         for _ in range(200):
-            began, transport.log = time.perf_counter(), []
+            began = time.perf_counter()
             bench.step(empty, ring=rings[check])
             times.append(time.perf_counter() - began)
         return statistics.median(times)

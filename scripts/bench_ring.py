@@ -7,24 +7,39 @@ Efficiency is (the one-device time for the whole sequence / ranks) / the ring's 
 forward and backward pass.
 """
 
+import math
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import click
 import torch
 
+from ring_attention.cli.ring_speed import mean_seconds, time_ring
 from ring_attention.launch import World, launch
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from ring_attention.transport.base import Collect
 from support import ring_measures as measure
-from support.ring_measures import Bench, Case
+from support.emulation import checking_peers
+from support.ring_measures import Bench, RingCase
 
-PARTS = ("causal", "small", "long", "short", "window", "memory", "error", "planning")
+PARTS = ("causal", "small", "long", "short", "window", "split", "memory", "error", "planning")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COUNT = click.IntRange(min=1)
+
+
+class Report(NamedTuple):
+    """One case's seconds, and what else is shown of it."""
+
+    ideal: float
+    ring: float
+    figures: str
+    detail: str = ""
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -58,7 +73,11 @@ def main(
     seconds: float,
 ) -> None:
     # A model hands its backward pass to autograd's thread once, and not once for each layer.
-    with launch(device) as world, torch.autograd.set_multithreading_enabled(False):
+    with (
+        launch(device) as world,
+        torch.autograd.set_multithreading_enabled(False),
+        ExitStack() as stack,
+    ):
         if (emulate is None) == (world.size == 1):
             raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
         torch.manual_seed(world.rank)
@@ -69,10 +88,14 @@ def main(
             f"{size} {'emulated' if emulate else 'real'} ranks on {name}, {dtype}, {heads} heads "
             f"on {kv_heads} of {head_size}, backend {backend}. Times in ms. *: strategy='auto'."
         )
-        report = _emulated if emulate else _real
+        report = partial(_real, world)
+        if emulate:
+            report = partial(_emulated, size, stack.enter_context(checking_peers(size)))
         parts: dict[str, Callable[[], None]] = {
             part: partial(_speed, world, bench, title, cases, size, report)
-            for part, (title, cases) in _cases(tokens, size, draws).items()
+            for part, (title, cases) in _cases(
+                tokens, size, draws, math.gcd(size, kv_heads)
+            ).items()
         }
         if emulate:
             parts["memory"] = partial(_memory, bench, tokens)
@@ -94,17 +117,21 @@ def main(
         sys.exit(f"Failed: {', '.join(failed)}")
 
 
-def _cases(tokens: int, size: int, draws: int) -> dict[str, tuple[str, list[Case]]]:
-    window = Case(tokens, "contiguous", (tokens // 2, 0))
+def _cases(tokens: int, size: int, draws: int, split: int) -> dict[str, tuple[str, list[RingCase]]]:
+    window = RingCase(tokens, "contiguous", (tokens // 2, 0))
     cases = {
-        "causal": (f"causal, {tokens:,} tokens a rank", [Case(tokens)]),
-        "small": (f"causal, {tokens // 4:,} tokens a rank", [Case(tokens // 4)]),
+        "causal": (f"causal, {tokens:,} tokens a rank", [RingCase(tokens)]),
+        "small": (f"causal, {tokens // 4:,} tokens a rank", [RingCase(tokens // 4)]),
         "window": (f"window {tokens // 2:,}, {tokens:,} tokens a rank, contiguous", [window]),
+        "split": (
+            f"causal, {tokens // 4:,} tokens a rank, head_split={split}",
+            [RingCase(tokens // 4, head_split=split)],
+        ),
     }
     for kind in DOCUMENTS:
         packings = [draw_documents(kind, tokens * size, seed) for seed in range(draws)]
         title = f"{kind} documents, {tokens:,} tokens a rank"
-        cases[kind] = title, [Case(tokens, cu_seqlens=boundaries) for boundaries in packings]
+        cases[kind] = title, [RingCase(tokens, cu_seqlens=boundaries) for boundaries in packings]
     return cases
 
 
@@ -112,47 +139,59 @@ def _speed(
     world: World,
     bench: Bench,
     title: str,
-    cases: Sequence[Case],
+    cases: Sequence[RingCase],
     size: int,
-    report: Callable[[Bench, Case, int, str], tuple[float, str, str]],
+    report: Callable[[Bench, RingCase], Report],
 ) -> None:
     """Time what `"auto"` picks for each case, and for the first case the other strategy too."""
     world.say(title)
     efficiencies = []
     for case in cases:
-        ideal = measure.one_device_seconds(bench, case, size) / size
         picked = measure.planning(bench, case, 0, size)[1]
         other = "gather" if picked == "ring" else "ring"
-        for strategy in ("auto", other) if case is cases[0] else ("auto",):
-            seconds, figures, detail = report(bench, case, size, strategy)
+        both = case is cases[0] and case.head_split < size
+        for strategy in ("auto", other) if both else ("auto",):
+            found = report(bench, case._replace(strategy=strategy))
             label = f"{picked}*" if strategy == "auto" else strategy
             world.say(
-                f"  {label:<8} efficiency {ideal / seconds:.3f}  ideal {ideal * 1e3:.2f}  "
-                f"ring {seconds * 1e3:.2f}  {figures}{detail if case is cases[0] else ''}"
+                f"  {label:<8} efficiency {found.ideal / found.ring:.3f}  "
+                f"ideal {found.ideal * 1e3:.2f}  ring {found.ring * 1e3:.2f}  {found.figures}"
+                + (found.detail if case is cases[0] else "")
             )
             if strategy == "auto":
-                efficiencies.append(ideal / seconds)
+                efficiencies.append(found.ideal / found.ring)
     world.say(f"  => efficiency {statistics.mean(efficiencies):.3f}")
 
 
-def _emulated(bench: Bench, case: Case, size: int, strategy: str) -> tuple[float, str, str]:
-    found = measure.emulate(bench, case, size, strategy)
-    turns = " ".join("{:.2f}+{:.2f}|{:.2f}".format(*(s * 1e3 for s in t)) for t in found.slowest)
+def _emulated(size: int, check: Callable[[], Collect], bench: Bench, case: RingCase) -> Report:
+    found = measure.emulate(bench, case, size, check)
     figures = (
-        f"= kernels {found.kernels * 1e3:.2f} + between {found.between * 1e3:.2f} + waiting "
-        f"{(found.ring - found.kernels - found.between) * 1e3:.2f}  (host {found.host * 1e3:.2f})"
+        f"(device {found.device * 1e3:.2f}, of which a rank alone {found.alone * 1e3:.2f}; "
+        f"host {found.host * 1e3:.2f})"
     )
-    return found.ring, figures, f"\n    busiest rank, between+kernel|copy: {turns}"
+    routes, events, times = found.busiest
+    detail = "\n    busiest rank, [while a transfer is in flight | its time on links, its SMs]: "
+    for event, before, after in zip(events, [0, *times], times, strict=False):
+        route = routes[event.transfer]
+        ending = f"|{route.seconds * 1e3:.2f},{route.blocks}] "
+        detail += f"{(after - before) * 1e3:.2f}{'[' if event.posts else ending}"
+    detail += f"{(times[-1] - [0, *times][-2]) * 1e3:.2f}"
+    return Report(found.ideal, found.ring, figures, detail)
 
 
-def _real(bench: Bench, case: Case, size: int, strategy: str) -> tuple[float, str, str]:
-    compute, transfer, ring = measure.real_seconds(bench, case, strategy)
-    return ring, f"compute alone {compute * 1e3:.2f}  transfers alone {transfer * 1e3:.2f}", ""
+def _real(world: World, bench: Bench, case: RingCase) -> Report:
+    whole = mean_seconds(world, case.whole_call(bench, world.size), bench.seconds)
+    found = time_ring(world, partial(case.call, bench), bench.seconds)
+    figures = (
+        f"compute alone {max(found.kernels) * 1e3:.2f}  transfers alone "
+        f"{found.transfers * 1e3:.2f}  overlap {found.overlap:.2f}  host {found.host * 1e3:.2f}"
+    )
+    return Report(statistics.median(world.gather(whole)) / world.size, found.ring, figures)
 
 
 def _memory(bench: Bench, tokens: int) -> None:
-    click.echo(f"peak memory of a rank, causal, {tokens:,} tokens a rank")
-    peaks = {size: measure.peak_bytes(bench, Case(tokens), size) for size in (4, 8, 16, 64)}
+    click.echo(f"peak memory of a rank (reserved, on a GPU), causal, {tokens:,} tokens a rank")
+    peaks = {size: measure.peak_bytes(bench, RingCase(tokens), size) for size in (4, 8, 16, 64)}
     click.echo("".join(f"  {size} ranks {peak / 1e6:.1f} MB" for size, peak in peaks.items()))
     click.echo(f"  => most / least {max(peaks.values()) / min(peaks.values()):.3f}")
 
@@ -170,11 +209,12 @@ def _error(bench: Bench, tokens: int) -> None:
 
 
 def _planning(bench: Bench, tokens: int) -> None:
-    click.echo(f"a new Ring and its plan, {tokens:,} tokens a rank, median of 15 draws")
+    click.echo(f"a new layout and its plan, {tokens:,} tokens a rank, median of 15 draws")
     for size in (8, 64):
         for kind in DOCUMENTS:
             cases = [
-                Case(tokens, cu_seqlens=draw_documents(kind, tokens * size, s)) for s in range(15)
+                RingCase(tokens, cu_seqlens=draw_documents(kind, tokens * size, s))
+                for s in range(15)
             ]
             times = [measure.planning(bench, c, i % size, size)[0] for i, c in enumerate(cases)]
             click.echo(f"  => {size} ranks, {kind} documents {statistics.median(times) * 1e3:.2f}")

@@ -1,6 +1,5 @@
 """What each rank of a real ring runs, on any device: the bodies of the CPU and the GPU tests."""
 
-import math
 import time
 
 import torch
@@ -47,22 +46,28 @@ class Delayed(Distributed):
         self.late = late
 
     def exchange(self, sends, receives):
-        buffers = [x for _, x in receives if x.is_floating_point()]
-        for x in buffers:
-            x.fill_(math.nan)
-        on_gpu = any(x.is_cuda for _, x in (*sends, *receives))
         post = super().exchange
+        return self._delay(lambda: post(sends, receives), [x for _, x in receives], sends)
+
+    def trade(self, trade):
+        post = super().trade
+        return self._delay(lambda: post(trade), [trade.received], [])
+
+    def _delay(self, post, buffers, sends):
+        for x in buffers:
+            x.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in every float type.
+        on_gpu = any(x.is_cuda for x in (*buffers, *(x for _, x in sends)))
         if self.late == "kernels":
-            wait = post(sends, receives)
+            wait = post()
             _pause(on_gpu, 1 + self.rank)
             return wait
         if not on_gpu:
-            return lambda: post(sends, receives)()
+            return lambda: post()()
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # NCCL starts behind the stream that posts.
             _pause(on_gpu, 1 + self.rank)
-            return post(sends, receives)
+            return post()
 
 
 def _pause(on_gpu, milliseconds):
@@ -78,6 +83,7 @@ def check_delayed(n, like, backend="auto"):
         check_cases(["holes"], "zigzag", n, like, strategy="ring", **how)
         check_cases(["documents"], "balanced", n, like, strategy="gather", **how)
         check_cases(["causal"], "zigzag", n, like, head_split=2, **how)
+        how["group"].close()
 
 
 def check_sampled_rows(n, size, device, rows=24):

@@ -1,11 +1,15 @@
 """Rings on a GPU. One dtype and head size, and no softcap, keep the kernels to compile few."""
 
 import itertools
+from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 
+from oracle import check_ring, draw
 from ring_attention import Ring
+from ring_attention.runtime import head_split
 from ring_kernels.choice import BACKENDS, refusal
 from rings import (
     LAYOUTS,
@@ -16,7 +20,7 @@ from rings import (
     check_sampled_rows,
 )
 from support import ring_measures as measure
-from support.stand_ins import Emulated
+from support.emulation import Emulated
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +47,9 @@ def _half_of_everything(backend, half):
     for turn, (strategy, layout) in enumerate(itertools.product(STRATEGIES, LAYOUTS)):
         check_cases(MASKS[(turn + half) % 2 :: 2], layout, N, LIKE, strategy=strategy, **how)
     check_cases(MASKS[half::2], "balanced", N, LIKE, head_split=2, **how)
+    with mock.patch.object(head_split, "CHUNKED_BYTES", 0):
+        check_cases(["holes", "everything"], "zigzag", N, LIKE, head_split=2, **how)
+        check_cases(["holes"], "zigzag", N, {**LIKE, "kv_heads": 4}, head_split=2, **how)
 
 
 def test_nccl_ring_of_two(nccl_ranks, backend):
@@ -64,9 +71,9 @@ def test_nothing_synchronises_the_host(nccl_ranks, backend):
 def _first_exchange_between_two_ranks_only():
     group = torch.distributed.new_group()
     ring = Ring(4 * N, group, layout="contiguous", cu_seqlens=[0, 2 * N, 3 * N, 4 * N])
-    q = torch.ones(1, N, 4, 64, device=DEVICE, dtype=torch.bfloat16)
-    out, *_ = _bench("auto", 4, 2).step([q, q[:, :, :2], q[:, :, :2], q], ring=ring)
-    assert torch.allclose(out, q, atol=0.01)
+    documents = [0, 2 * N, 3 * N, 4 * N]
+    check_ring(ring, *draw(n=4 * N, kv_heads=2, **LIKE), causal=True, cu_seqlens=documents)
+    torch.distributed.destroy_process_group(group)
 
 
 def test_a_new_group_works_when_some_ranks_have_nothing_to_send(nccl_ranks):
@@ -98,19 +105,68 @@ def backward_on_this_thread():
 
 def test_memory_grows_with_neither_ranks_nor_steps(backend, backward_on_this_thread):
     bench, tokens = _bench(backend, 16, 16), 4096
-    every_key = measure.Case(tokens, "striped")
-    peaks = [measure.peak_bytes(bench, every_key, size) for size in (2, 4, 8)]
-    assert max(peaks) <= 1.15 * min(peaks)
-    # On two ranks zigzag needs less still, since half of one block never travels.
-    assert all(
-        measure.peak_bytes(bench, measure.Case(tokens), s) <= 1.01 * max(peaks) for s in (2, 4, 8)
-    )
+    for layout in ("striped", "zigzag"):
+        case = measure.RingCase(tokens, layout, strategy="ring")
+        peaks = [measure.peak_bytes(bench, case, size) for size in (4, 8, 16)]
+        assert max(peaks) <= 1.15 * min(peaks)
 
-    tensors, transport, held = bench.tensors(tokens), Emulated(1, 4, bench.noise(tokens)), []
-    for _ in range(20):
-        bench.step(tensors, ring=Ring(4 * tokens, transport))
-        held.append(torch.cuda.memory_allocated())
+    with closing(bench.loopback(tokens)) as loopback:
+        tensors, transport, held = bench.tensors(tokens), Emulated(1, 4, loopback), []
+        for _ in range(20):
+            bench.step(tensors, ring=Ring(4 * tokens, transport))
+            held.append(torch.cuda.memory_allocated())
     assert max(held[1:]) <= held[0]
+
+
+def test_a_host_that_runs_ahead_reserves_no_more_memory(backend, backward_on_this_thread):
+    bench = _bench(backend, 16, 16)
+    with closing(bench.loopback(4096)) as loopback:
+        call = measure.RingCase(4096, strategy="ring").call(bench, Emulated(1, 4, loopback))
+        for _ in range(2):
+            call()
+            torch.cuda.synchronize()
+        reserved = torch.cuda.memory_reserved()
+        torch.cuda._sleep(500_000_000)
+        for _ in range(8):
+            call()
+        assert torch.cuda.memory_reserved() <= reserved
+
+
+def transfers_beside_kernels(call):
+    """For each NCCL kernel of `call`, how much of it ran while an attention kernel did."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(100_000_000)  # The host gets ahead, as it does in a model.
+        call()
+        torch.cuda.synchronize()
+    on_gpu = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    transfers = [x.time_range for x in on_gpu if x.name.startswith("ncclDevKernel")]
+    others = [x.time_range for x in on_gpu if "nccl" not in x.name and "spin" not in x.name]
+    kernels = [x for x in others if x.elapsed_us() > 200]
+    return [
+        sum(max(min(x.end, k.end) - max(x.start, k.start), 0) for k in kernels) / x.elapsed_us()
+        for x in transfers
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spread", "transfers", "hidden"),
+    [
+        ({"strategy": "ring"}, 7 + 9, 7 + 9),
+        ({"strategy": "gather"}, 1 + 2, 1 + 2),
+        ({"head_split": 8}, 4 + 4, 2 + 2),  # The first trade of a pass and its last are bare.
+    ],
+)
+def test_transfers_run_beside_the_kernels(backend, spread, transfers, hidden):
+    bench = _bench(backend, 32, 8)._replace(head_size=128)
+    with closing(bench.loopback(8192)) as loopback:
+        call = measure.RingCase(8192, **spread).call(bench, Emulated(3, 8, loopback))
+        # Another process on this GPU can interrupt a run, but cannot make one overlap.
+        runs = (transfers_beside_kernels(call) for _ in range(5))
+        found = next((x for x in runs if sum(share > 0.3 for share in x) >= hidden), None)
+        assert found is not None, transfers_beside_kernels(call)
+        assert len(found) >= transfers
 
 
 def test_a_million_tokens():

@@ -17,7 +17,8 @@ def check(device: str, timeout: int) -> None:
     """Find out whether this set-up works, and exit with 1 if it does not.
 
     Shows versions, and each backend's error against float64 or why it is unavailable. Under
-    torchrun, also a real ring's error and the speed of its links.
+    torchrun, also a real ring's error, the speed of its links, its efficiency and overlap, and the
+    likely cause when those are poor.
     """
     try:
         with launch(device, timedelta(seconds=timeout)) as world:

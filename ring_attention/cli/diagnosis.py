@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from ring_attention.cli.ring_speed import likely_cause, mean_seconds, time_ring
 from ring_attention.functional import attention
 from ring_attention.launch import World
 from ring_attention.ring import Ring
-from ring_attention.transport import connect
+from ring_attention.transport import Transport, connect
 from ring_kernels.choice import BACKENDS, refusal
 
 _HEAD_SIZE = 128
+_TOKENS = 16384  # On each GPU of a timed ring. NVLink and 400 Gb/s should both hide behind that.
+_SHARDS_ALONE = 2
+_SECONDS = 0.2  # For each timing.
 _LIMITS = {torch.bfloat16: 5e-3, torch.float32: 1e-5}  # bf16's rounding alone gives 2.4e-3.
 
 
@@ -47,6 +51,10 @@ def examine(world: World) -> Iterator[Finding]:
         ring = Ring(64 * world.size + 3, strategy="ring")
         yield _accuracy(f"ring of {world.size}", "auto", ring, device, dtype)
         yield Finding("link", f"{min(world.gather(_link_speed(device))) / 1e9:.3g} GB/s at worst")
+        if _shares_a_gpu(world):
+            yield Finding("speed", "not measured: ranks share a GPU, and so take turns on it")
+        else:
+            yield from _speed(world, dtype)
 
 
 def _versions() -> str:
@@ -97,6 +105,46 @@ def _accuracy(
 
 def _error(x: Tensor, exact: Tensor) -> float:
     return float((x.cpu().double() - exact.detach()).norm() / exact.detach().norm())
+
+
+def _speed(world: World, dtype: torch.dtype) -> Iterator[Finding]:
+    """The efficiency and the overlap of a causal ring of all ranks, and why if they are poor."""
+    device = world.device
+    tokens, heads = (_TOKENS, 32) if device.type == "cuda" else (128, 4)
+
+    def make_call(length: int, ring: Ring | None) -> Callable[[], object]:
+        *leaves, dout = (
+            torch.randn(1, length, count, _HEAD_SIZE, dtype=dtype, device=device).requires_grad_()
+            for count in (heads, heads // 4, heads // 4, heads)
+        )
+        return lambda: torch.autograd.grad(attention(*leaves, causal=True, ring=ring), leaves, dout)
+
+    def on_ring(transport: Transport) -> Callable[[], object]:
+        return make_call(tokens, Ring(tokens * world.size, transport, strategy="ring"))
+
+    # One device cannot hold a large ring's whole sequence, so its time is scaled from a few shards.
+    shards = min(world.size, _SHARDS_ALONE)
+    alone = mean_seconds(world, make_call(tokens * shards, None), _SECONDS)
+    ideal = min(world.gather(alone)) * world.size / shards**2
+    found = time_ring(world, on_ring, _SECONDS)
+    efficiency = ideal / found.ring
+    yield Finding(
+        "speed",
+        f"efficiency {efficiency:.2f} and overlap {found.overlap:.2f} at {tokens:,} tokens a rank: "
+        f"{found.ring * 1e3:.1f} ms, with kernels alone {max(found.kernels) * 1e3:.1f} and "
+        f"transfers alone {found.transfers * 1e3:.1f}",
+    )
+    if cause := likely_cause(found, efficiency, device):
+        yield Finding("slow", f"probably because {cause}.")
+
+
+def _shares_a_gpu(world: World) -> bool:
+    if world.device.type != "cuda":
+        return False
+    return (
+        len(set(world.gather(str(torch.cuda.get_device_properties(world.device).uuid))))
+        < world.size
+    )
 
 
 def _link_speed(device: torch.device) -> float:

@@ -1,83 +1,141 @@
-"""`head_split`: trading tokens for heads among neighbouring ranks, and back."""
+"""`head_split`, known as Ulysses: neighbouring ranks trade tokens for heads around each pass.
 
-from collections.abc import Sequence
+A large call runs as two chunks of heads, so that the second arrives while the first computes, and
+the first leaves while the second computes. No SMs are left spare for that. A trade is posted ahead
+of the sorting that precedes a kernel, so NCCL has its SMs first, and the kernel's remaining blocks
+join in when it ends. Those blocks would also keep out a second trade, so more chunks hide no more.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.transport import Transport
-from ring_kernels.band import Band, key_ranges
+from ring_attention.runtime.trades import Field, Tokens
+from ring_attention.runtime.workspace import KeyGradients, Keys
+from ring_attention.transport.base import Wait, no_wait
+from ring_kernels.contract import Partial, Saved
+
+# The bytes of a rank's q from which a second chunk saves more than it costs the host.
+CHUNKED_BYTES = 32 * 2**20
+
+RunForward = Callable[[Tensor, Keys, Tensor | None], Partial]
+RunBackward = Callable[[Saved, Keys, torch.dtype], tuple[Tensor, KeyGradients]]
 
 
-class Tokens:
-    """The tokens of one group of ranks, which form a band only when sorted by position."""
+class Chunk(NamedTuple):
+    """Some of a member's query heads, and the K/V heads that they read."""
 
-    def __init__(self, positions: Sequence[Tensor]) -> None:
-        self.counts = [len(held) for held in positions]
-        order = torch.cat(list(positions)).argsort()
-        # Held as a band for the sake of its tables: uploaded once, with no synchronisation.
-        self._orders = Band(torch.stack([order, order.argsort()])[None], len(order))
+    heads: range
+    kv_heads: range
 
-    def sort(self, pieces: Sequence[Tensor]) -> Tensor:
-        """The members' `pieces`, each `(batch, its tokens, ...)`, joined in order of position."""
-        order = self._orders.table(pieces[0].device, key_ranges)[0, 0]
-        return torch.cat(list(pieces), dim=1).index_select(1, order)
 
-    def unsort(self, x: Tensor) -> Sequence[Tensor]:
-        """The inverse of `sort`."""
-        order = self._orders.table(x.device, key_ranges)[0, 1]
-        return x.index_select(1, order).split(self.counts, dim=1)
+def choose_chunks(heads: int, kv_heads: int, q_bytes: int, in_ring: bool) -> list[Chunk]:
+    """Equal chunks of a member's heads. `in_ring` is whether K and V travel on between groups."""
+    if q_bytes >= CHUNKED_BYTES:
+        if kv_heads % 2 == 0:
+            return list(map(Chunk, _halves(heads), _halves(kv_heads)))
+        if kv_heads == 1 and heads % 2 == 0 and not in_ring:  # Both chunks read that one head.
+            return [Chunk(half, range(1)) for half in _halves(heads)]
+    return [Chunk(range(heads), range(kv_heads))]
+
+
+def _halves(count: int) -> list[range]:
+    return [range(count // 2), range(count // 2, count)]
 
 
 class HeadSplit:
-    """A group of ranks, each of which takes a share of the heads for all the group's tokens.
+    """A group of ranks, each of which takes a share of the heads for all the group's tokens."""
 
-    Both directions trade several tensors `(batch, tokens, heads, ...)` in one exchange: first those
-    with a row for each query, then those with a row for each key.
-    """
+    def __init__(
+        self, members: range, rank: int, queries: Tokens, keys: Tokens, chunks: Sequence[Chunk]
+    ) -> None:
+        self._size, self._index = len(members), members.index(rank)
+        self._queries, self._keys, self._chunks = queries, keys, chunks
+        self._shared_keys = len(chunks) > 1 and chunks[0].kv_heads == chunks[1].kv_heads
 
-    def __init__(self, transport: Transport, members: range, queries: Tokens, keys: Tokens) -> None:
-        self._transport, self._members = transport, members
-        self._queries, self._keys = queries, keys
-        self._index = members.index(transport.rank)
-        self.size = len(members)
+    def forward(
+        self,
+        run: RunForward,
+        q: Tensor,
+        own: Keys,
+        sinks: Tensor | None,
+        result: Partial,
+        await_check: Wait,
+    ) -> None:
+        """Fill `result`, for this rank's tokens, from `run` on each chunk."""
+        sinks = None if sinks is None else sinks.chunk(self._size)[self._index]
+        by_query, returning = (result.out, _tokens_first(result.lse)), []
+        for chunk, (queries,), keys in self._arrivals([q], own, await_check):
+            logits = None if sinks is None else sinks[chunk.heads.start : chunk.heads.stop]
+            out, lse = run(queries, keys, logits)
+            fields = [Field(x, chunk.heads) for x in by_query]
+            returning.append(self._queries.to_tokens([out, _tokens_first(lse)], fields))
+        for wait in returning:
+            wait()
 
-    def own_heads(self, x: Tensor) -> Tensor:
-        """This rank's share of `x`, which is `(heads,)`."""
-        return x.chunk(self.size)[self._index]
+    def backward(
+        self, run: RunBackward, saved: Saved, delta: Tensor, own: Keys, await_check: Wait
+    ) -> tuple[Tensor, KeyGradients]:
+        """dQ, dK and dV of this rank's tokens, from `run` on each chunk."""
+        dq, dk, dv = (x.new_empty(x.shape) for x in (saved.q, own.k, own.v))
+        # The backward pass reads the output only for delta, so delta travels in its place: with an
+        # output of zero, it is minus the gradient of the log-sum-exp.
+        statistics = torch.stack([saved.lse, -delta], dim=3).transpose(1, 2)
+        dtype = saved.lse.dtype if self._shared_keys else own.k.dtype
+        returning, earlier = list[Wait](), None
+        arrivals = self._arrivals([saved.q, saved.dout, statistics], own, await_check)
+        for chunk, (q, dout, statistics), keys in arrivals:
+            lse, dlse = statistics.permute(3, 0, 2, 1).contiguous()
+            zero = saved.out.new_zeros(dout.shape)
+            found, gradients = run(Saved(q, zero, lse, dout, dlse), keys, dtype)
+            by_key: Sequence[Tensor] = gradients
+            if self._shared_keys and earlier is None:
+                earlier, by_key = gradients, []
+            elif earlier is not None:
+                by_key = [a.add_(b).to(dk.dtype) for a, b in zip(earlier, gradients, strict=True)]
+            fields = [Field(x, chunk.kv_heads) for x in (dk, dv) if by_key]
+            if self._keys is self._queries or not by_key:
+                fields = [Field(dq, chunk.heads), *fields]
+                returning.append(self._queries.to_tokens([found, *by_key], fields))
+            else:
+                returning.append(self._queries.to_tokens([found], [Field(dq, chunk.heads)]))
+                returning.append(self._keys.to_tokens(by_key, fields))
+        for wait in returning:
+            wait()
+        return dq, KeyGradients(dk, dv)
 
-    def to_heads(self, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> list[Tensor]:
-        """From this rank's tokens and all heads, to the group's tokens and this rank's heads."""
-        sides = self._sides(by_query, by_key)
-        pieces = [x.tensor_split(self.size, dim=2) for x, _ in sides]
-        arrived = self._trade(pieces, [tokens.counts for _, tokens in sides])
-        return [tokens.sort(parts) for (_, tokens), parts in zip(sides, arrived, strict=True)]
+    def _arrivals(
+        self, by_query: Sequence[Tensor], own: Keys, await_check: Wait
+    ) -> Iterator[tuple[Chunk, list[Tensor], Keys]]:
+        """Post the trades of all chunks, and give each chunk's tensors in turn."""
+        pending: list[list[Callable[[], list[Tensor]]]] = []
+        for index, chunk in enumerate(self._chunks):
+            query_fields = [Field(x, chunk.heads) for x in by_query]
+            key_fields = [] if index and self._shared_keys else self._key_fields(own, chunk)
+            trades = [(self._queries, query_fields), (self._keys, key_fields)]
+            if self._keys is self._queries or not key_fields:
+                trades = [(self._queries, query_fields + key_fields)]
+            pending.append([])
+            for tokens, fields in trades:
+                pending[-1].append(tokens.to_heads(fields, await_check))
+                await_check = no_wait
 
-    def to_tokens(self, by_query: Sequence[Tensor], by_key: Sequence[Tensor]) -> list[Tensor]:
-        """The inverse of `to_heads`."""
-        sides = self._sides(by_query, by_key)
-        pieces = [tokens.unsort(x) for x, tokens in sides]
-        counts = [[tokens.counts[self._index]] * self.size for _, tokens in sides]
-        return [torch.cat(parts, dim=2) for parts in self._trade(pieces, counts)]
+        for chunk in self._chunks:
+            arrived = [x for finish in pending.pop(0) for x in finish()]
+            if by_key := arrived[len(by_query) :]:
+                k, v, *mask = by_key
+                keys = Keys(k, v, mask[0][:, :, 0, 0] if mask else None)
+            yield chunk, arrived[: len(by_query)], keys
 
-    def _sides(
-        self, by_query: Sequence[Tensor], by_key: Sequence[Tensor]
-    ) -> list[tuple[Tensor, Tokens]]:
-        return [(x, self._queries) for x in by_query] + [(x, self._keys) for x in by_key]
+    def _key_fields(self, own: Keys, chunk: Chunk) -> list[Field]:
+        fields = [Field(own.k, chunk.kv_heads), Field(own.v, chunk.kv_heads)]
+        if own.mask is not None:  # It travels as one head for each member.
+            fields.append(Field(own.mask[:, :, None, None].expand(-1, -1, self._size, 1), range(1)))
+        return fields
 
-    def _trade(
-        self, pieces: Sequence[Sequence[Tensor]], counts: Sequence[Sequence[int]]
-    ) -> list[list[Tensor]]:
-        """Send `pieces[t][m]` to member `m`, who sends `counts[t][m]` tokens in return."""
-        sends, receives, arrived = [], [], []
-        for outgoing, tokens in zip(pieces, counts, strict=True):
-            own = outgoing[self._index]
-            parts = list(outgoing)
-            for member, peer in enumerate(self._members):
-                if member != self._index:
-                    parts[member] = own.new_empty((len(own), tokens[member], *own.shape[2:]))
-                    sends.append((peer, outgoing[member]))
-                    receives.append((peer, parts[member]))
-            arrived.append(parts)
-        self._transport.exchange(sends, receives)()
-        return arrived
+
+def _tokens_first(lse: Tensor) -> Tensor:
+    """`(batch, heads, tokens)` as a field, `(batch, tokens, heads, 1)`."""
+    return lse.mT[..., None]

@@ -6,12 +6,18 @@ import torch
 
 from ring_attention.masks import Mask
 from ring_attention.planning.cost import make_load
+from ring_attention.planning.fabric import Fabric
 from ring_attention.planning.planner import plan_device, plan_rank
+from ring_attention.planning.program import row_bytes
+from ring_attention.planning.program_builder import Target
+from ring_attention.planning.program_lowering import Programs
+from ring_attention.planning.steps import Plan, Step
 from ring_attention.runtime.cache import Cache
-from ring_attention.runtime.head_split import HeadSplit, Tokens
+from ring_attention.runtime.head_split import Chunk, HeadSplit, choose_chunks
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.sharding import Sharding
-from ring_attention.transport import Alone
+from ring_attention.runtime.trades import Tokens
+from ring_attention.transport import Alone, Transport
 from ring_kernels.contract import Backend, Settings
 
 
@@ -46,34 +52,73 @@ def prepare(
     plans: Cache,
 ) -> Job:
     """The job of a call. In a ring this may connect the ranks, so they must have agreed on it."""
-    width = 1 if rings is None else rings.queries.head_split
-    heads, kv_heads = shapes.heads // width, shapes.kv_heads // width
-    load = make_load(shapes.batch, heads, kv_heads, shapes.d, shapes.dv, shapes.dtype.itemsize)
-    key = (
-        mask if rings is None else (mask, load, None if rings.keys is rings.queries else rings.keys)
-    )
-    plan = plans.get(key)
-    if plan is None:
-        if rings is None:
+    if rings is None:
+        key = mask, bool(shapes.batch)  # Without a workspace, no other size matters.
+        programs = plans.get(key)
+        if programs is None:
             plan = plan_device(mask, shapes.queries, shapes.keys)
-        else:
-            plan = plan_rank(
-                mask,
-                rings.queries.positions,
-                rings.keys.positions,
-                rank=rings.queries.transport.rank,
-                head_split=width,
-                strategy=rings.queries.strategy,
-                load=load,
-            )
-        plans.put(key, plan, plan.nbytes)
+            programs = _lower(plan, shapes, Alone(), None)
+            plans.put(key, programs, plan.nbytes)
+        return Job(programs, Alone(), backend, settings, None)
 
-    transport, split = Alone() if rings is None else rings.queries.transport, None
-    if rings is not None and width > 1:
-        first = transport.rank // width * width
-        members = range(first, first + width)
-        queries, keys = (Tokens([side.positions[r] for r in members]) for side in rings)
-        split = HeadSplit(transport, members, queries, keys)
-    flops_per_pair = load.pair_flops if transport.open(shapes.device) else 0
-    busy = [i for i, step in enumerate(plan.steps) if step.band is not None and shapes.batch]
-    return Job(plan, busy, transport, backend, settings, flops_per_pair, split)
+    transport = rings.queries.transport
+    fabric = transport.open(shapes.device)
+    ring_key = mask, shapes, None if rings.keys is rings.queries else rings.keys
+    prepared = plans.get(ring_key)
+    if prepared is None:
+        prepared = _prepare_ring(shapes, mask, rings, fabric)
+        plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
+    return Job(prepared.programs, transport, backend, settings, prepared.split)
+
+
+class _Prepared(NamedTuple):
+    programs: Programs
+    split: HeadSplit | None
+
+
+def _prepare_ring(shapes: Shapes, mask: Mask, rings: Rings, fabric: Fabric | None) -> _Prepared:
+    ring, split = rings.queries, None
+    if ring.head_split > 1 and shapes.batch:
+        split, chunk = _split_heads(shapes, rings)
+        shapes = shapes._replace(heads=len(chunk.heads), kv_heads=len(chunk.kv_heads))
+    sizes = shapes.batch, shapes.heads, shapes.kv_heads, shapes.d, shapes.dv
+    plan = plan_rank(
+        mask,
+        ring.positions,
+        rings.keys.positions,
+        rank=ring.transport.rank,
+        head_split=ring.head_split,
+        strategy=ring.strategy,
+        load=make_load(*sizes, shapes.dtype.itemsize),
+        fabric=fabric,
+    )
+    return _Prepared(_lower(plan, shapes, ring.transport, fabric), split)
+
+
+def _split_heads(shapes: Shapes, rings: Rings) -> tuple[HeadSplit, Chunk]:
+    """The head split of this rank, and one of its equal chunks."""
+    ring = rings.queries
+    transport, width = ring.transport, ring.head_split
+    first = transport.rank // width * width
+    members = range(first, first + width)
+    transport.open(shapes.device, members)
+
+    def tokens(side: Sharding) -> Tokens:
+        return Tokens(transport, members, [side.positions[rank] for rank in members])
+
+    # All ranks must chunk alike, so this counts an average shard.
+    token_bytes = shapes.batch * shapes.heads * shapes.d * shapes.dtype.itemsize
+    q_bytes = ring.length // transport.size * token_bytes
+    in_ring = width < transport.size
+    chunks = choose_chunks(shapes.heads // width, shapes.kv_heads // width, q_bytes, in_ring)
+    queries = tokens(ring)
+    keys = queries if rings.keys is ring else tokens(rings.keys)
+    return HeadSplit(members, transport.rank, queries, keys, chunks), chunks[0]
+
+
+def _lower(plan: Plan, shapes: Shapes, transport: Transport, fabric: Fabric | None) -> Programs:
+    if not shapes.batch:  # There is nothing to compute or to send.
+        plan = Plan(plan.strategy, [Step(shapes.keys)])
+    sizes = shapes.batch, shapes.kv_heads, shapes.d, shapes.dv
+    rows = row_bytes(*sizes, shapes.dtype.itemsize, shapes.key_mask)
+    return Programs(plan, Target(transport.rank, transport.size, rows, fabric))

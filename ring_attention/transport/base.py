@@ -1,10 +1,12 @@
 """What the ring needs of a network, and the ring of one that needs none."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from ring_attention.planning.fabric import Fabric
 
 Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
 Wait = Callable[[], None]
@@ -15,6 +17,27 @@ class LostPeerError(RuntimeError):
     """Another rank died, or did not arrive within the group's timeout."""
 
 
+def no_wait() -> None:
+    """The `Wait` for something that is already over."""
+
+
+class Trade(NamedTuple):
+    """An all-to-all of bytes among neighbouring ranks, each of which also keeps a part."""
+
+    members: range
+    sent: Tensor
+    sent_sizes: list[int]  # For each member, in bytes.
+    received: Tensor
+    received_sizes: list[int]
+
+    def by_exchange(self, rank: int, exchange: Callable[[Messages, Messages], Wait]) -> Wait:
+        """Carry it out for `rank`, on a network that has only `exchange`."""
+        sends = dict(zip(self.members, self.sent.split(self.sent_sizes), strict=True))
+        receives = dict(zip(self.members, self.received.split(self.received_sizes), strict=True))
+        receives.pop(rank).copy_(sends.pop(rank))
+        return exchange(list(sends.items()), list(receives.items()))
+
+
 @runtime_checkable
 class Transport(Protocol):
     """All that the ring needs of a network. Losing a peer raises a `LostPeerError`."""
@@ -22,10 +45,10 @@ class Transport(Protocol):
     rank: int
     size: int
 
-    def open(self, device: torch.device) -> bool:
-        """Prepare, on every rank, for exchanges that only some join.
+    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+        """Prepare, on every rank, for exchanges that only some join, or for trades among `members`.
 
-        Returns whether transfers run on `device`'s multiprocessors, beside the kernels.
+        Returns what connects those ranks if transfers run on `device`'s SMs, and otherwise `None`.
         """
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
@@ -33,6 +56,9 @@ class Transport(Protocol):
 
         Messages between two ranks match in order. Receiving buffers are contiguous.
         """
+
+    def trade(self, trade: Trade) -> Wait:
+        """Start an all-to-all, and return the call after which its buffers may be used."""
 
     def announce(self, message: bytes) -> Collect:
         """Tell all ranks `message` over the host, and return the call that waits for all theirs.
@@ -47,12 +73,15 @@ class Alone:
     rank = 0
     size = 1
 
-    def open(self, device: torch.device) -> bool:
-        return False
+    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+        return None
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         assert not sends and not receives  # noqa: PT018
-        return lambda: None
+        return no_wait
+
+    def trade(self, trade: Trade) -> Wait:
+        return trade.by_exchange(self.rank, self.exchange)
 
     def announce(self, message: bytes) -> Collect:
         return lambda: [message]

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ring_attention.transport.base import Alone, Collect, Messages, Transport, Wait
+from ring_attention.planning.fabric import Fabric
+from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
 from ring_attention.transport.hosts import Hosts
 from ring_attention.transport.lifetime import when_destroyed
 from ring_attention.transport.links import Links
@@ -20,17 +21,17 @@ class Distributed:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
-        self._links = Links(group)
         self._hosts = Hosts(group)
+        self._links = Links(group, self._hosts.announce)
 
-    def open(self, device: torch.device) -> bool:
-        return self._links.open(device)
+    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+        return self._links.open(device, members)
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         return self._links.exchange(sends, receives)
 
-    def among(self, members: range) -> "Links":
-        return self._links.among(members)  # type: ignore[attr-defined]
+    def trade(self, trade: Trade) -> Wait:
+        return self._links.trade(trade)
 
     def announce(self, message: bytes) -> Collect:
         return self._hosts.announce(message)
@@ -42,6 +43,7 @@ class Distributed:
 
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""
+        self._links.close()
         self._hosts.close()
 
 

@@ -1,45 +1,123 @@
 """Moving tensors between the ranks of a process group."""
 
-import weakref
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ring_attention.transport.base import Messages, Wait, lost_peer
-
-_opened: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+from ring_attention.planning.fabric import Fabric, fabric_of
+from ring_attention.torch_internals import group_timeout
+from ring_attention.transport.base import Collect, Messages, Trade, Wait, lost_peer, no_wait
+from ring_attention.transport.nccl import Communicator, can_make_communicator
 
 
 class Links:
-    """A process group. On one that cannot send a device's tensors, they go through the host."""
+    """The links of one process group.
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-        self.rank, self.size = group.rank(), group.size()
+    Once opened on NCCL, GPU tensors travel on communicators of the ring's own. Any others use the
+    group itself, and go through the host if the group cannot send from their device.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, announce: Callable[[bytes], Collect]) -> None:
+        self._group, self._announce = group, announce
+        self._rank, self._everyone = group.rank(), range(group.size())
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
+        self._on_nccl = backends.get("cuda") == "nccl"
+        self._token, self._nodes = "", list[str]()
+        self._fabrics: dict[tuple[torch.device, range], Fabric] = {}
+        self._communicators: dict[range, Communicator] = {}
+        # A pass that fails never waits, and its memory must not be reused while NCCL writes to it.
+        self._in_flight: dict[dist.Work, object] = {}
 
-    def open(self, device: torch.device) -> bool:
-        on_device = device.type != "cpu" and device.type in self._direct
-        if on_device and self.group not in _opened:
-            # NCCL builds its communicator in a group's first operation, which all ranks must join.
-            dist.all_reduce(torch.zeros(1, device=device), group=self.group)
-            _opened.add(self.group)
-        return on_device
+    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+        if device.type == "cpu" or device.type not in self._direct:
+            return None
+        members = members or self._everyone
+        if (device, members) not in self._fabrics:
+            self._meet()
+            if device.type == "cuda" and self._on_nccl and can_make_communicator():
+                self._communicator(members).connect(device)
+            elif members == self._everyone:
+                # A backend may connect in the group's first operation, which all ranks must join.
+                dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+            self._fabrics[device, members] = fabric_of(self._nodes[rank] for rank in members)
+        return self._fabrics[device, members]
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
-        outgoing = [(peer, self._stage(x)) for peer, x in sends if x.numel()]
-        incoming = [(peer, x, self._landing(x)) for peer, x in receives if x.numel()]
-        operations = [
-            *(dist.P2POp(dist.irecv, x, group=self.group, group_peer=p) for p, _, x in incoming),
-            *(dist.P2POp(dist.isend, x, group=self.group, group_peer=p) for p, x in outgoing),
-        ]
-        peers = [peer for peer, _, _ in incoming] + [peer for peer, _ in outgoing]
+        sends = [(peer, x) for peer, x in sends if x.numel()]
+        receives = [(peer, x) for peer, x in receives if x.numel()]
+        if not sends and not receives:
+            return no_wait
+        _, first = (sends or receives)[0]
+        peers = [peer for peer, _ in (*receives, *sends)]
+        own = self._communicators.get(self._everyone) if first.is_cuda else None
+        if own is None:
+            return self._exchange_on_group(sends, receives, peers)
+        sends = [(peer, x.contiguous()) for peer, x in sends]
+        return self._start(lambda: own.exchange(sends, receives), (sends, receives), peers)
+
+    def trade(self, trade: Trade) -> Wait:
+        own = self._communicators.get(trade.members) if trade.sent.is_cuda else None
+        if own is None:
+            return trade.by_exchange(self._rank, self.exchange)
+        return self._start(lambda: own.trade(trade), trade, trade.members)
+
+    def close(self) -> None:
+        """Free the communicators."""
+        while self._communicators:
+            _, communicator = self._communicators.popitem()
+            communicator.close()
+
+    def _meet(self) -> None:
+        """Learn each rank's node, and agree on a name that no earlier run has left in the store."""
+        if not self._nodes:
+            node = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+            answers = self._announce(f"{secrets.token_hex(8)} {node}".encode())()
+            tokens, nodes = zip(*(x.decode().split(" ", 1) for x in answers), strict=True)
+            self._token, self._nodes = tokens[0], list(nodes)
+
+    def _communicator(self, members: range) -> Communicator:
+        if members not in self._communicators:
+            name = f"ring_attention/{self._token}/{members.start}-{members.stop}"
+            store = dist.PrefixStore(name, self._group.get_group_store())
+            rank, timeout = members.index(self._rank), group_timeout(self._group)
+            self._communicators[members] = Communicator(store, rank, len(members), timeout)
+        return self._communicators[members]
+
+    def _start(self, start: Callable[[], dist.Work], buffers: object, peers: Sequence[int]) -> Wait:
         try:
-            works = dist.batch_isend_irecv(operations) if operations else []
+            work = start()
+        except dist.DistError as error:
+            raise lost_peer(self._rank, peers, error) from error
+        self._in_flight[work] = buffers
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise lost_peer(self._rank, peers, error) from error
+            del self._in_flight[work]
+
+        return wait
+
+    def _exchange_on_group(self, sends: Messages, receives: Messages, peers: list[int]) -> Wait:
+        group = self._group
+        outgoing = [(peer, self._stage(x)) for peer, x in sends]
+        incoming = [(peer, self._landing(x)) for peer, x in receives]
+        operations = [
+            *(dist.P2POp(dist.irecv, x, group=group, group_peer=peer) for peer, x in incoming),
+            *(dist.P2POp(dist.isend, x, group=group, group_peer=peer) for peer, x in outgoing),
+        ]
+        try:
+            works = dist.batch_isend_irecv(operations)
         except RuntimeError as error:
-            raise lost_peer(self.rank, peers, error) from error
+            raise lost_peer(self._rank, peers, error) from error
+        self._in_flight[works[0]] = works, operations
 
         def wait() -> None:
             for index, work in enumerate(works):
@@ -47,9 +125,9 @@ class Links:
                     work.wait()
                 except RuntimeError as error:  # NCCL joins all operations into one work.
                     suspects = [peers[index]] if len(works) == len(peers) else peers
-                    raise lost_peer(self.rank, suspects, error) from error
-            outgoing.clear()  # Held until now, so that their memory is not reused in flight.
-            for _, buffer, landing in incoming:
+                    raise lost_peer(self._rank, suspects, error) from error
+            del self._in_flight[works[0]]
+            for (_, buffer), (_, landing) in zip(receives, incoming, strict=True):
                 if landing is not buffer:
                     buffer.copy_(landing)
 

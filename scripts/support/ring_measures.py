@@ -4,22 +4,25 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention import Ring, attention
 from ring_attention.masks import make_mask
+from ring_attention.masks.boundaries import read_documents
 from ring_attention.planning.cost import make_load
+from ring_attention.planning.layouts import deal
 from ring_attention.planning.planner import plan_rank
 from ring_attention.transport import Transport
-from ring_attention.transport.base import Messages, Wait
-from ring_attention.transport.distributed import Distributed
-from support.stand_ins import Emulated, Exchange, Moment, run_threads
+from ring_attention.transport.base import Collect
+from support.emulation import Emulated, Loopback, Moment, Timeline, critical_path
+from support.stand_ins import run_threads
 
-Result = TypeVar("Result")
+_HOST_SAMPLES = 5
+_CALLS_AHEAD = 20  # Memory is read after this many calls without a synchronisation.
 
 
 class Bench(NamedTuple):
@@ -40,10 +43,10 @@ class Bench(NamedTuple):
             for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
         ]
 
-    def noise(self, tokens: int) -> dict[torch.dtype, Tensor]:
-        """What an `Emulated` transport copies from."""
-        wide = torch.randn(2 * tokens * self.kv_heads * self.head_size, device=self.device)
-        return {torch.float32: wide, self.dtype: wide.to(self.dtype)}
+    def loopback(self, tokens: int) -> Loopback:
+        """What `Emulated` ranks of `tokens` tokens each send through. Close it after use."""
+        numbers = 2 * tokens * self.kv_heads * self.head_size * 4 // self.dtype.itemsize
+        return Loopback(torch.randn(numbers, dtype=self.dtype, device=self.device))
 
     def step(self, tensors: Sequence[Tensor], **options: Any) -> list[Tensor]:
         """A causal forward and backward pass: the output, dQ, dK and dV."""
@@ -57,158 +60,149 @@ class Bench(NamedTuple):
             torch.cuda.synchronize()
 
 
-class Case(NamedTuple):
+class RingCase(NamedTuple):
     """A causal mask, and how its tokens are spread."""
 
     tokens: int  # On each rank.
     layout: str = "auto"
     window: tuple[int, int] | None = None
     cu_seqlens: list[int] | None = None
+    head_split: int = 1
+    strategy: str = "auto"
 
-    def ring(self, transport: Transport, strategy: str = "auto") -> Ring:
-        length, documents = self.tokens * transport.size, self.cu_seqlens
-        return Ring(length, transport, layout=self.layout, cu_seqlens=documents, strategy=strategy)
+    def call(self, bench: Bench, transport: Transport) -> Callable[[], object]:
+        """A forward and a backward pass of one rank."""
+        ring = Ring(
+            self.tokens * transport.size,
+            transport,
+            layout=self.layout,
+            cu_seqlens=self.cu_seqlens,
+            strategy=self.strategy,
+            head_split=self.head_split,
+        )
+        tensors = bench.tensors(self.tokens)
+        return lambda: len(bench.step(tensors, ring=ring, window=self.window))
 
-
-class Turn(NamedTuple):
-    """The seconds around one exchange on one rank."""
-
-    before: float  # From the end of the previous wait to the posting.
-    kernel: float  # From the posting to the wait.
-    copy: float  # From the posting to the arrival.
+    def whole_call(self, bench: Bench, size: int) -> Callable[[], object]:
+        """Both passes over the whole sequence of `size` ranks, on one device."""
+        tensors = bench.tensors(self.tokens * size)
+        documents = None if self.cu_seqlens is None else torch.tensor(self.cu_seqlens)
+        return lambda: len(bench.step(tensors, window=self.window, cu_seqlens=documents))
 
 
 class Emulation(NamedTuple):
     """An emulated ring's seconds."""
 
-    ring: float  # The critical path.
-    kernels: float  # Mean over ranks, as are the next two.
-    between: float  # Outside the steps: packing, adding, casting, and waiting for the host.
-    host: float
-    slowest: list[Turn]  # Of the rank that has most to do.
+    ideal: float  # The whole sequence on one device, divided by the ranks.
+    device: float  # The critical path through all ranks' kernels and transfers.
+    alone: float  # A rank's mean time, with its messages as fast as one device copies them.
+    host: float  # What the busiest rank's host takes to queue a call.
+    busiest: Timeline
+
+    @property
+    def ring(self) -> float:
+        """Layer follows layer, so the host and the device overlap, and the slower decides."""
+        return max(self.device, self.host)
 
 
-def sustained(bench: Bench, run: Callable[[], Result]) -> tuple[float, list[Result]]:
-    """The seconds and the results of `run`, once the device has settled at its power limit."""
-    run()  # Plans and compiles.
-    bench.settle()
-    began = time.perf_counter()
-    run()
-    bench.settle()
-    rounds = torch.tensor(math.ceil(bench.seconds / (time.perf_counter() - began)))
-    if dist.is_initialized():
-        rounds = rounds.to(bench.device)
-        dist.all_reduce(rounds, dist.ReduceOp.MAX)
-    for _ in range(int(rounds)):
-        run()
-    count, start = int(rounds), Moment(bench.device)
-    results = [run() for _ in range(count)]
-    stop = Moment(bench.device)
-    bench.settle()
-    return stop.since(start) / count, results
+def emulate(
+    bench: Bench, case: RingCase, size: int, check: Callable[[], Collect] | None = None
+) -> Emulation:
+    """Time each rank's call in turn, and follow the dependencies between them."""
+    with closing(bench.loopback(case.tokens * case.head_split)) as loopback:
+        ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
+        calls, whole = [case.call(bench, rank) for rank in ranks], case.whole_call(bench, size)
+        hosts = [_host_seconds(bench, call) for call in calls]
+        whole()
+        bench.settle()
+        began = time.perf_counter()
+        whole()
+        bench.settle()
+        once = time.perf_counter() - began
 
+        # The whole sequence runs between the rounds, in the same thermal state. It also lets the
+        # host get ahead, so that the device's times have no gaps in them.
+        repeats = math.ceil(1.5 * sum(hosts) / once) if bench.device.type == "cuda" else 1
+        count = math.ceil(bench.seconds / (once * (repeats + 1)))
+        rounds = [_round(bench, whole, repeats, ranks, calls) for _ in range(2 * count)][count:]
+        bench.settle()
 
-def one_device_seconds(bench: Bench, case: Case, size: int) -> float:
-    """The whole sequence of `size` ranks on this device."""
-    tensors = bench.tensors(case.tokens * size)
-    options = {"window": case.window, "cu_seqlens": case.cu_seqlens}
-    return sustained(bench, lambda: len(bench.step(tensors, **options)))[0]
-
-
-def emulate(bench: Bench, case: Case, size: int, strategy: str) -> Emulation:
-    """Time each rank's steps in turn, and follow the dependencies between them."""
-    tensors, noise = bench.tensors(case.tokens), bench.noise(case.tokens)
-    transports = [Emulated(rank, size, noise) for rank in range(size)]
-    rings = [case.ring(transport, strategy) for transport in transports]
-
-    def run(rank: int) -> tuple[list[Exchange], float]:
-        start, host = Moment(bench.device), time.perf_counter()
-        log = transports[rank].log = [Exchange(set(), set(), start, start, start)]
-        bench.step(tensors, ring=rings[rank], window=case.window)
-        stop = Moment(bench.device)
-        return [*log, Exchange(set(), set(), stop, stop, stop)], time.perf_counter() - host
-
-    _, rounds = sustained(bench, lambda: [run(rank) for rank in range(size)])
-    turns = [_mean_turns([found[rank][0] for found in rounds]) for rank in range(size)]
+    timelines = []
+    for index, rank in enumerate(ranks):
+        times = [
+            [x.since(found.ranks[index][0]) for x in found.ranks[index][1:]] for found in rounds
+        ]
+        means = torch.tensor(times, dtype=torch.float64).mean(0).tolist()
+        timelines.append(Timeline(rank.routes, [event for event, _ in rank.events], means))
+    whole_seconds = statistics.mean(x.ranks[0][0].since(x.began) for x in rounds) / repeats
+    cuda = bench.device.type == "cuda"
+    sms = torch.cuda.get_device_properties(bench.device).multi_processor_count if cuda else 2**30
     return Emulation(
-        ring=critical_path(turns, [log[1:] for log, _ in rounds[0]]),
-        kernels=sum(turn.kernel for row in turns for turn in row) / size,
-        between=sum(turn.before for row in turns for turn in row) / size,
-        host=statistics.median(host for found in rounds for _, host in found),
-        slowest=max(turns, key=lambda row: sum(turn.before + turn.kernel for turn in row)),
+        ideal=whole_seconds / size,
+        device=critical_path(timelines, sms),
+        alone=statistics.mean(timeline.times[-1] for timeline in timelines),
+        host=max(hosts),
+        busiest=max(timelines, key=lambda timeline: timeline.times[-1]),
     )
 
 
-def _mean_turns(logs: Sequence[Sequence[Exchange]]) -> list[Turn]:
-    def turn(last: Exchange, this: Exchange) -> Turn:
-        before = min(this.posted.since(last.needed), this.posted.since(last.landed))
-        return Turn(max(before, 0), this.needed.since(this.posted), this.landed.since(this.posted))
-
-    seconds = [list(map(turn, log, log[1:])) for log in logs]
-    return [Turn(*row) for row in torch.tensor(seconds, dtype=torch.float64).mean(0).tolist()]
+class _Round(NamedTuple):
+    began: Moment
+    ranks: list[list[Moment]]  # Each rank's start, events and end.
 
 
-def critical_path(turns: Sequence[Sequence[Turn]], logs: Sequence[Sequence[Exchange]]) -> float:
-    """When the last rank is done, if no message moves before both its ends have posted it."""
-    ranks, clocks = range(len(turns)), [0.0] * len(turns)
-    for step, peers in zip(zip(*turns, strict=True), zip(*logs, strict=True), strict=True):
-        posted = [clocks[r] + step[r].before for r in ranks]
-        landed = [max(posted[p] for p in {r, *peers[r].senders}) + step[r].copy for r in ranks]
-        done = [max(landed[p] for p in {r, *peers[r].receivers}) for r in ranks]
-        clocks = [max(posted[r] + step[r].kernel, done[r]) for r in ranks]
-    return max(clocks)
+def _round(
+    bench: Bench,
+    whole: Callable[[], object],
+    repeats: int,
+    ranks: Sequence[Emulated],
+    calls: Sequence[Callable[[], object]],
+) -> _Round:
+    found = _Round(Moment(bench.device), [])
+    for _ in range(repeats):
+        whole()
+    for rank, call in zip(ranks, calls, strict=True):
+        rank.recording, rank.routes, rank.events = True, [], []
+        start = Moment(bench.device)
+        call()
+        found.ranks.append([start, *(moment for _, moment in rank.events), Moment(bench.device)])
+    return found
 
 
-class _Recorded(Distributed):
-    """A real transport that remembers its exchanges, so that they can be timed without kernels."""
-
-    log: list[tuple[Messages, Messages]] | None = None
-
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
-        if self.log is not None:
-            self.log.append((sends, receives))
-        return super().exchange(sends, receives)
-
-
-def real_seconds(bench: Bench, case: Case, strategy: str) -> list[float]:
-    """On the slowest rank of the world: compute alone, transfers alone, and the ring."""
-    assert dist.group.WORLD is not None
-    transport, tensors = _Recorded(dist.group.WORLD), bench.tensors(case.tokens)
-    alone = Emulated(transport.rank, transport.size, bench.noise(case.tokens))
-    ring, unlinked = case.ring(transport, strategy), case.ring(alone, strategy)
-    log = transport.log = []
-    bench.step(tensors, ring=ring, window=case.window)
-    transport.log = None
-    contenders: list[Callable[[], object]] = [
-        lambda: len(bench.step(tensors, ring=unlinked, window=case.window)),
-        lambda: [transport.exchange(*messages)() for messages in log],
-        lambda: len(bench.step(tensors, ring=ring, window=case.window)),
-    ]
-    rounds = [[sustained(bench, run)[0] for run in contenders] for _ in range(3)]
-    seconds = torch.tensor(rounds, device=bench.device)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.median(0).values.tolist()
+def _host_seconds(bench: Bench, call: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(1 + _HOST_SAMPLES):  # The first call plans and compiles.
+        bench.settle()
+        began = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds[1:])
 
 
-def peak_bytes(bench: Bench, case: Case, size: int, strategy: str = "auto") -> int:
-    """The peak of the first, a middle and the last rank, with inputs, results and gradients."""
-    noise = bench.noise(case.tokens)
+def peak_bytes(bench: Bench, case: RingCase, size: int) -> int:
+    """The peak of the first, a middle and the last rank, with inputs, results and gradients.
 
-    def peak(rank: int) -> int:
-        ring = case.ring(Emulated(rank, size, noise), strategy)
+    On a GPU it is the memory that the allocator reserves while the host runs ahead.
+    """
+
+    def peak(transport: Emulated) -> int:
         if bench.device.type == "cuda":
+            bench.settle()
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            bench.step(bench.tensors(case.tokens), ring=ring, window=case.window)
-            return torch.cuda.max_memory_allocated() - before
+            before, call = torch.cuda.memory_reserved(), case.call(bench, transport)
+            for _ in range(max(3, _CALLS_AHEAD * 8 // max(size, 8))):
+                call()
+            return torch.cuda.max_memory_reserved() - before
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            bench.step(bench.tensors(case.tokens), ring=ring, window=case.window)
+            case.call(bench, transport)()
         assert profile.kineto_results is not None
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
 
-    return max(peak(rank) for rank in {0, size // 2, size - 1})
+    with closing(bench.loopback(case.tokens)) as loopback:
+        return max(peak(Emulated(rank, size, loopback)) for rank in {0, size // 2, size - 1})
 
 
 def errors(bench: Bench, tensors: Sequence[Tensor], size: int, strategy: str) -> list[float]:
@@ -227,14 +221,17 @@ def errors(bench: Bench, tensors: Sequence[Tensor], size: int, strategy: str) ->
     return (torch.stack(run_threads(size, squares)).sum(0).sqrt() / norms).tolist()
 
 
-def planning(bench: Bench, case: Case, rank: int, size: int) -> tuple[float, str]:
-    """The seconds that a new `Ring` and its plan take, and the strategy that `"auto"` picks."""
-    one = torch.empty(1, dtype=bench.dtype, device=bench.device)
-    transport, d = Emulated(rank, size, {bench.dtype: one}), bench.head_size
-    load = make_load(1, bench.heads, bench.kv_heads, d, d, bench.dtype.itemsize)
+def planning(bench: Bench, case: RingCase, rank: int, size: int) -> tuple[float, str]:
+    """The seconds that a new layout and its plan take, and the strategy that the plan follows."""
+    length, width, d = case.tokens * size, case.head_split, bench.head_size
+    load = make_load(1, bench.heads // width, bench.kv_heads // width, d, d, bench.dtype.itemsize)
     began = time.perf_counter()
-    ring = case.ring(transport)._sharding
-    window, held = case.window or (None, None), ring.positions
-    mask = make_mask(ring.length, ring.length, True, window, ring.documents, None)
-    plan = plan_rank(mask, held, held, rank=rank, head_split=1, strategy=ring.strategy, load=load)
+    documents = None
+    if case.cu_seqlens is not None:
+        documents = read_documents("cu_seqlens", torch.tensor(case.cu_seqlens))
+    positions = deal(case.layout, length, size, documents)
+    mask = make_mask(length, length, True, case.window or (None, None), documents, None)
+    plan = plan_rank(
+        mask, positions, positions, rank=rank, head_split=width, strategy=case.strategy, load=load
+    )
     return time.perf_counter() - began, plan.strategy

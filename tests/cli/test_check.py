@@ -4,10 +4,12 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 
 from ring_attention.cli import main
+from ring_attention.cli.ring_speed import RingSeconds, likely_cause
 from ring_attention.transport.links import Links
 from ring_kernels import reference
 
@@ -52,9 +54,27 @@ def test_in_a_ring(ranks):
     (code, output), *others = ranks.run(3, _check)
     assert (code, others) == (0, [(0, "")] * 2)
     assert re.search(r"^ring of 3 +float32 error .*\nlink +[\d.]+ GB/s", output, re.MULTILINE)
+    assert re.search(r"^speed +efficiency [\d.]+ and overlap [\d.]+ at", output, re.MULTILINE)
     (code, output), *others = ranks.run(3, _check_bad_link)
     assert (code, others) == (1, [(1, "")] * 2)
     assert "ring of 3  FAULT" in output
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        (RingSeconds(10.5, transfers=4, host=1, kernels=[10, 10, 10]), None),
+        (RingSeconds(31, transfers=30, host=1, kernels=[10, 10, 10]), "links are too slow"),
+        (RingSeconds(20, transfers=4, host=19, kernels=[19, 19, 19]), "host cannot keep ahead"),
+        (RingSeconds(15, transfers=4, host=1, kernels=[10, 15, 10]), "rank 1 computes more slowly"),
+        (RingSeconds(14, transfers=4, host=1, kernels=[10, 10, 10]), "without NCCL_MIN_NCHANNELS"),
+        (RingSeconds(14, transfers=4, host=1, kernels=[14, 14, 14]), "short steps"),
+    ],
+)
+def test_the_cause_of_a_slow_ring(monkeypatch, seconds, words):
+    monkeypatch.setenv("NCCL_MIN_NCHANNELS", "32")
+    cause = likely_cause(seconds, 10 / seconds.ring, torch.device("cuda"))
+    assert cause is None if words is None else words in cause
 
 
 @pytest.mark.gpu

@@ -1,10 +1,9 @@
-"""`ring-attention plan` and `scripts/bench_ring.py`."""
+"""`ring-attention plan`."""
 
 import pytest
 import torch
 from click.testing import CliRunner
 
-import bench_ring
 from ring_attention import Ring
 from ring_attention.cli import main
 from ring_attention.masks import make_mask
@@ -12,8 +11,6 @@ from ring_attention.planning.cost import Speeds
 from ring_attention.planning.forecast import Setup, forecast
 from support import ring_measures as measure
 from support.stand_ins import run_threads
-
-TINY = "--device cpu --tokens 32 --heads 2 --kv-heads 2 --head-size 8 --draws 1 --seconds 0.001"
 
 
 def _plan(arguments):
@@ -71,21 +68,3 @@ def test_plan_refuses_bad_input(arguments, message):
     result = CliRunner().invoke(main, ["plan", *arguments.split()])
     assert result.exit_code == 2
     assert message in result.output
-
-
-def test_the_benchmark_emulates_and_outlives_a_failure(monkeypatch):
-    monkeypatch.setattr(measure, "errors", None)
-    parts = "--only error --only small --only short --only window"
-    result = CliRunner().invoke(bench_ring.main, f"--emulate 3 {TINY} {parts}")
-    assert result.output.count("=> efficiency") == 3
-    assert result.exit_code == 1
-    assert "Failed: error" in result.output
-
-
-def _real_benchmark():
-    result = CliRunner().invoke(bench_ring.main, f"{TINY} --only causal", catch_exceptions=False)
-    return result.output
-
-
-def test_the_benchmark_times_a_real_ring(ranks):
-    assert ranks.run(2, _real_benchmark)[0].count("transfers alone") == 2

@@ -1,4 +1,4 @@
-"""The two loops on stand-in transports: large rings, overlap, bytes, memory and error."""
+"""The two passes on stand-in transports: large rings, overlap, bytes, memory and error."""
 
 import gc
 import weakref
@@ -9,11 +9,13 @@ import torch
 from cases import make_case
 from oracle import assert_matches, draw, expectations, results
 from ring_attention import Ring, attention
-from ring_attention.planning import planner
+from ring_attention.planning.fabric import Fabric
+from ring_attention.runtime import head_split, preparation
 from ring_kernels import reference
 from rings import STRATEGIES, check_sampled_rows
 from support import ring_measures as measure
-from support.stand_ins import Emulated, Exchange, run_threads
+from support.emulation import Emulated
+from support.stand_ins import run_threads
 
 CPU = measure.Bench(4, 2, 16, torch.bfloat16, torch.device("cpu"), "auto", 0.01)
 
@@ -28,20 +30,44 @@ CPU = measure.Bench(4, 2, 16, torch.bfloat16, torch.device("cpu"), "auto", 0.01)
     ],
 )
 def test_a_ring_of_more_shards_than_one_step_gathers(name, layout, spread):
-    tensors, options = make_case(name, 83, dtype=torch.float64)
+    _check_on_threads(20, name, layout, spread)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "kv_heads", "chunks"),
+    [
+        ("everything", 4, 4, 2),  # Half of the K/V heads at a time, on a ring of two groups.
+        ("sinks", 2, 2, 2),  # Half of the query heads at a time, on the same K/V head.
+        ("everything", 2, 2, 2),
+        ("holes", 4, 2, 1),  # That head would go round the ring twice.
+    ],
+)
+def test_a_head_split_in_chunks(monkeypatch, name, size, kv_heads, chunks):
+    monkeypatch.setattr(head_split, "CHUNKED_BYTES", 0)
+    heads, forward = set(), reference.forward
+    monkeypatch.setattr(reference, "forward", lambda q, *x: (heads.add(q.shape[2]), forward(q, *x)))
+    _check_on_threads(size, name, "zigzag", {"head_split": 2}, kv_heads=kv_heads)
+    assert heads == {2 // chunks}
+
+
+def _check_on_threads(size, name, layout, spread, **shapes):
+    tensors, options = make_case(name, 83, dtype=torch.float64, **shapes)
+    m = tensors[1].shape[1]
 
     def on_rank(transport):
         ring = Ring(83, transport, layout=layout, cu_seqlens=options.get("cu_seqlens"), **spread)
 
+        kv_ring = ring if m == 83 else Ring(m, transport, layout=layout)
+
         def sharded(q, k, v, key_mask=None, **options):
-            key_mask = None if key_mask is None else ring.shard(key_mask)
-            shards = map(ring.shard, (q, k, v))
-            out, lse = attention(*shards, key_mask=key_mask, ring=ring, return_lse=True, **options)
+            options["key_mask"] = None if key_mask is None else kv_ring.shard(key_mask)
+            shards = ring.shard(q), kv_ring.shard(k), kv_ring.shard(v)
+            out, lse = attention(*shards, ring=ring, kv_ring=kv_ring, return_lse=True, **options)
             return ring.unshard(out), ring.unshard(lse, dim=2)
 
         return results(sharded, *tensors, **options)
 
-    ranks = run_threads(20, on_rank)
+    ranks = run_threads(size, on_rank)
     mean = {name: torch.stack([found[name] for found in ranks]).mean(0) for name in ranks[0]}
     assert_matches(mean, expectations(*tensors, **options))
 
@@ -61,48 +87,46 @@ def test_bytes_follow_the_window_and_the_kv_heads(kv_heads, strategy):
     assert run_threads(3, on_rank) == [4 * numbers, 8 * numbers, 4 * numbers]
 
 
-def test_transfers_surround_the_kernels_that_hide_them(monkeypatch):
+def test_the_first_kernel_precedes_the_check_and_transfers_surround_the_others(monkeypatch):
     events = []
 
+    def log(event, function):
+        return lambda *args: (events.append(event), function(*args))[1]
+
     class OnDevice(Emulated):
-        def open(self, device):
-            return True
+        def open(self, device, members=None):
+            return Fabric(self.size)
+
+        def announce(self, message):
+            return log("check", super().announce(message))
 
         def exchange(self, sends, receives):
-            wait = super().exchange(sends, receives)
-            if not sends and not receives:
-                return wait
-            events.append("(")
-            return lambda: (events.append(")"), wait())
+            events.append("post")
+            return log("wait", super().exchange(sends, receives))
 
-    def logged(function):
-        def run(*args):
-            events.append("s" if args[1].spare_sms else "k")  # Of the block.
-            return function(*args)
-
-        return run
-
-    step = logged(reference.Backward.step)
-    monkeypatch.setattr(reference.Backward, "step", step)
-    monkeypatch.setattr(reference, "forward", logged(reference.forward))
-    ring = Ring(64, OnDevice(1, 4, CPU.noise(16)), strategy="ring")
+    monkeypatch.setattr(reference.Backward, "step", log("kernel", reference.Backward.step))
+    monkeypatch.setattr(reference, "forward", log("kernel", reference.forward))
+    call = measure.RingCase(16, strategy="ring").call(CPU, OnDevice(1, 4, CPU.loopback(16)))
+    call()
+    events.clear()
     with torch.autograd.profiler.profile() as profile:
-        CPU.step(CPU.tensors(16), ring=ring)
-    assert "".join(events) == "(s)(s)(s)k" + "()(s)(s)(s)(s)"
+        call()
+    first, later = ["kernel", "check", "post", "wait"], ["post", "kernel", "wait"]
+    assert events == [*first, *later * 2, "kernel", *first, *later * 4]
     ranges = {f"ring_attention {way} step {i}" for way in ("forward", "backward") for i in range(4)}
     assert ranges <= {event.name for event in profile.function_events}
 
 
 def test_layers_share_a_plan_that_dies_with_its_ring(monkeypatch):
-    bands, make_plan = [], planner.make_plan
+    bands, plan_rank = [], preparation.plan_rank
 
-    def watched(*args):
-        plan = make_plan(*args)
-        bands.append(weakref.ref(plan.steps[0].band))
+    def watched(*args, **options):
+        plan = plan_rank(*args, **options)
+        bands.append(weakref.ref(plan.steps[0].parts[0].band))
         return plan
 
-    monkeypatch.setattr(planner, "make_plan", watched)
-    ring = Ring(64, Emulated(1, 4, CPU.noise(16)))
+    monkeypatch.setattr(preparation, "plan_rank", watched)
+    ring = Ring(64, Emulated(1, 4, CPU.loopback(16)))
     for scale in (0.1, 0.1, 0.2):
         CPU.step(CPU.tensors(16), ring=ring, scale=scale)
     assert len(bands) == 1
@@ -122,20 +146,11 @@ def test_error_does_not_grow_with_the_ring():
 @pytest.mark.parametrize(("strategy", "sizes"), [("ring", (4, 24)), ("gather", (33, 65))])
 def test_memory_does_not_grow_with_the_ring(strategy, sizes):
     wide = CPU._replace(head_size=256)
-    few, many = (measure.peak_bytes(wide, measure.Case(8), size, strategy) for size in sizes)
+    few, many = (
+        measure.peak_bytes(wide, measure.RingCase(8, strategy=strategy), size) for size in sizes
+    )
     assert 0 < many <= 1.1 * few
 
 
 def test_sampled_rows():
     check_sampled_rows(1024, 4, "cpu", rows=8)
-
-
-def test_the_critical_path_counts_waiting_for_a_slower_rank():
-    def exchange(senders, receivers):
-        return Exchange(senders, receivers, None, None, None)
-
-    # Rank 1 needs what rank 0 posts at 5, which takes 2 to arrive; then it works for 4 more.
-    turns = [[(5, 1, 0), (0, 0, 0)], [(0, 1, 2), (1, 3, 0)]]
-    logs = [[exchange(set(), {1}), exchange(set(), set())]]
-    logs.append([exchange({0}, set()), exchange(set(), set())])
-    assert measure.critical_path([[measure.Turn(*t) for t in row] for row in turns], logs) == 11

@@ -1,0 +1,176 @@
+"""What the programs of both passes share: slots that rotate, the K/V transfers, and a turn."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from ring_attention.planning.fabric import Fabric, Transfer
+from ring_attention.planning.program import (
+    AwaitCheck,
+    AwaitExchange,
+    Instruction,
+    Join,
+    Launch,
+    Mark,
+    Pack,
+    Parcel,
+    Post,
+    Program,
+    Region,
+    RowBytes,
+    Turn,
+)
+from ring_attention.planning.steps import Message, Step
+
+_SLOT_ALIGNMENT = 512  # Bytes, as PyTorch's allocator aligns tensors.
+
+
+class Target(NamedTuple):
+    """What a plan is lowered for."""
+
+    rank: int
+    size: int
+    rows: RowBytes
+    fabric: Fabric | None = None  # `None` if transfers do not run on the GPU's multiprocessors.
+
+    def transfers(self, sends: Iterable[Parcel], receives: Iterable[Parcel]) -> list[Transfer]:
+        return [
+            *(Transfer(self.rank, peer, region.nbytes) for peer, region in sends),
+            *(Transfer(peer, self.rank, region.nbytes) for peer, region in receives),
+        ]
+
+
+class Slots:
+    """Hands out the slots of a workspace. Each ends up as large as the most that it ever holds."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._free: dict[int, list[int]] = {}  # By the size of a row, so that like follows like.
+
+    def take(self, rows: int, row_bytes: int) -> Region:
+        """The free slot that fits best, or else a new one."""
+        needed, free = rows * row_bytes, self._free.setdefault(row_bytes, [])
+        if not free:
+            free.append(len(self._sizes))
+            self._sizes.append(0)
+        slot = min(free, key=lambda s: (self._sizes[s] < needed, abs(self._sizes[s] - needed)))
+        free.remove(slot)
+        self._sizes[slot] = max(self._sizes[slot], needed)
+        return Region(slot, 0, rows, row_bytes)
+
+    def release(self, region: Region | None) -> None:
+        """Let later instructions overwrite the slot of `region`."""
+        if region is not None:
+            self._free[region.row_bytes].append(region.slot)
+
+    def bounds(self) -> list[int]:
+        """Where each slot begins, and where the last one ends."""
+        padded = (-(-size // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for size in self._sizes)
+        return list(accumulate(padded, initial=0))
+
+
+class Builder:
+    """Writes a program turn by turn. A turn posts one exchange, launches beside it, and waits."""
+
+    def __init__(self, steps: Sequence[Step], target: Target) -> None:
+        self.slots, self.target = Slots(), target
+        self.sends: list[Parcel] = []  # Of the exchange that the next `overlap` posts.
+        self.receives: list[Parcel] = []
+        self._steps = steps
+        self._turns: list[tuple[int, list[Instruction]]] = []
+        self._checked = False
+        self._leaving: list[Region] = []  # These are free once that exchange is over.
+
+        # Own keys are packed once, for all the steps that send from them.
+        serving = [i for i, step in enumerate(steps) if step.kv_out and not step.relayed]
+        spans = [span for i in serving for message in steps[i].kv_out for span in message.spans]
+        self._last_serving = max(serving, default=None)
+        self._served = range(
+            min((span.start for span in spans), default=0),
+            max((span.stop for span in spans), default=0),
+        )
+        self._packed: Region | None = None
+
+    def begin_turn(self, step: int) -> None:
+        self._turns.append((step, []))
+
+    def emit(self, *instructions: Instruction) -> None:
+        _, current = self._turns[-1]
+        current += instructions
+
+    def release_after_exchange(self, region: Region | None) -> None:
+        if region is not None:
+            self._leaving.append(region)
+
+    def fetch(self, index: int, in_hand: Region | None) -> Region | None:
+        """Queue the K/V transfers of step `index`, and return where its block arrives."""
+        if index >= len(self._steps):
+            return None
+        step = self._steps[index]
+        if step.kv_out:
+            source = in_hand if step.relayed else self._own_block()
+            assert source is not None
+            self.sends += [self._parcel(source, message) for message in step.kv_out]
+        if index == self._last_serving:
+            self.release_after_exchange(self._packed)
+        if not step.keys:
+            return None
+        block = self.slots.take(step.keys, self.target.rows.keys)
+        self.receives += parcels(block, step.kv_in)
+        return block
+
+    def overlap(self, launches: Sequence[Launch]) -> None:
+        """Post what is queued, run `launches` beside it, and wait for it."""
+        post, fabric = Post(self.sends, self.receives), self.target.fabric
+        self.sends, self.receives = [], []
+        if post.sends or post.receives:
+            spare = 0 if fabric is None else fabric.blocks(self.target.transfers(*post))
+            launches = [launch._replace(spare_sms=spare) for launch in launches]
+            if self._checked:
+                self.emit(post, *launches)
+            elif fabric is not None and launches:
+                # A GPU starts on the keys that it has while the host waits for the other ranks.
+                self.emit(Mark(), *launches, AwaitCheck(), post)
+            else:
+                self.emit(AwaitCheck(), post, *launches)
+            self._checked = True
+            self.emit(AwaitExchange())
+        else:
+            self.emit(*launches)
+        while self._leaving:
+            self.slots.release(self._leaving.pop())
+
+    def finish(self, direction: str) -> Program:
+        if not self._checked:
+            self.emit(AwaitCheck())
+        launches = [
+            (instructions, index)
+            for _, instructions in self._turns
+            for index, instruction in enumerate(instructions)
+            if isinstance(instruction, Launch)
+        ]
+        for instructions, index in launches[-1:]:
+            instructions[index] = instructions[index]._replace(last=True)  # type: ignore[call-arg]
+        turns = [Turn(step, instructions) for step, instructions in self._turns if instructions]
+        *offsets, end = self.slots.bounds()
+        return Program(direction, turns, len(launches), offsets, end)
+
+    def _own_block(self) -> Region:
+        """The packed own keys, as a region that counts rows from the shard's first key."""
+        if self._packed is None:
+            self._packed = self.slots.take(len(self._served), self.target.rows.keys)
+            self.emit(Pack(self._served, self._packed))
+        return self._packed._replace(first=-self._served.start)
+
+    def _parcel(self, source: Region, message: Message) -> Parcel:
+        if len(message.spans) == 1:
+            return Parcel(message.peer, source.cut(message.spans[0]))
+        joined = self.slots.take(message.keys, source.row_bytes)
+        self.emit(Join([source.cut(span) for span in message.spans], joined))
+        self.release_after_exchange(joined)
+        return Parcel(message.peer, joined)
+
+
+def parcels(block: Region, messages: Iterable[Message]) -> list[Parcel]:
+    """The parts of `block` that `messages` name, each of which has one span."""
+    return [Parcel(peer, block.cut(span)) for peer, (span,) in messages]

@@ -1,0 +1,109 @@
+"""Runs the program of a pass. One device is a ring of one, whose program is a single launch."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from ring_attention import torch_internals
+from ring_attention.planning.program import (
+    Add,
+    AwaitCheck,
+    AwaitExchange,
+    Join,
+    Launch,
+    Mark,
+    Pack,
+    Post,
+    Program,
+    Round,
+    Zero,
+)
+from ring_attention.runtime.workspace import KeyGradients, Keys, Workspace
+from ring_attention.transport import LostPeerError, Transport
+from ring_attention.transport.base import Wait
+from ring_kernels.contract import Block
+
+_NOTHING = nullcontext()
+
+
+RunLaunch = Callable[[Launch, Block, KeyGradients | None], None]
+RunRound = Callable[[range, KeyGradients | None], None]
+
+
+def run(
+    program: Program,
+    own: Keys,
+    transport: Transport,
+    await_check: Wait,
+    launch: RunLaunch,
+    round_sums: RunRound | None = None,
+) -> None:
+    """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
+    # A program without slots has no instruction that reads this.
+    space: Workspace = Workspace(program, own) if program.offsets else None  # type: ignore[assignment]
+    profiling, mark = torch_internals.profiler_is_on(), None
+    for step, instructions in program.turns:
+        with _label(program, step) if profiling else _NOTHING:
+            for instruction in instructions:
+                match instruction:
+                    case Launch(keys, band, spare_sms, _, sums):
+                        block = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
+                        into = None if sums is None else space.gradients(sums)
+                        launch(instruction, Block(*block, band, spare_sms), into)
+                    case AwaitCheck():
+                        await_check()
+                    case Post(sends, receives):
+                        with _Located(program, step), _NOTHING if mark is None else _behind(mark):
+                            wait = transport.exchange(
+                                space.messages(sends), space.messages(receives)
+                            )
+                        mark = None
+                    case AwaitExchange():
+                        with _Located(program, step):
+                            wait()
+                    case Add(source, target):
+                        space.sums(target).add_(space.sums(source))
+                    case Zero(target):
+                        space.sums(target).zero_()
+                    case Round(keys, sums):
+                        assert round_sums is not None
+                        round_sums(keys, None if sums is None else space.gradients(sums))
+                    case Pack(keys, target):
+                        space.pack(own.cut(keys), target)
+                    case Join(sources, target):
+                        torch.cat([space.bytes(x) for x in sources], out=space.bytes(target))
+                    case Mark() if own.k.is_cuda:
+                        mark = torch.accelerator.current_stream(own.k.device).record_event()
+
+
+def _behind(mark: torch.Event) -> torch.Stream:
+    """A stream that is only as far as `mark`. NCCL starts behind the stream that posts."""
+    stream = _side_stream(mark.device)
+    stream.wait_event(mark)
+    return stream
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def _label(program: Program, step: int) -> AbstractContextManager[object]:
+    return torch.profiler.record_function(f"ring_attention {program.direction} step {step}")
+
+
+class _Located:
+    """Adds the step to the error about a lost peer."""
+
+    def __init__(self, program: Program, step: int) -> None:
+        self._direction, self._step = program.direction, step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, LostPeerError):
+            where = f"At step {self._step} of the {self._direction} pass"
+            raise LostPeerError(f"{where}: {error}") from error.__cause__

@@ -1,0 +1,69 @@
+"""A NCCL communicator of the ring's own, set up so that its transfers run beside the kernels."""
+
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ring_attention import torch_internals
+from ring_attention.planning.fabric import CHANNELS
+from ring_attention.transport.base import Messages, Trade
+
+
+def can_make_communicator() -> bool:
+    """Whether this PyTorch has all that `Communicator` uses."""
+    return dist.is_nccl_available() and torch_internals.can_drive(dist.ProcessGroupNCCL)
+
+
+class Communicator:
+    """`size` ranks that meet in `store`. Only they take part in making it, at any time.
+
+    `new_group` would not do: it names a group by counting the groups that the process has made,
+    and ranks may have made different numbers.
+    """
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, channels: int = CHANNELS
+    ) -> None:
+        # With priority, a transfer takes the first SMs that a kernel's blocks leave.
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        # By default NCCL launches clusters of four blocks, which need four free SMs in one GPC.
+        # The SMs that a kernel leaves spare are scattered, so the transfer would wait for its end.
+        options.config.cga_cluster_size = 1
+        # Planning must know how many SMs a transfer takes. See `planning.fabric`.
+        options.config.min_ctas = options.config.max_ctas = channels
+        torch_internals.set_timeout(options, timeout)
+        self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        self._devices: set[torch.device] = set()
+
+    def connect(self, device: torch.device) -> None:
+        """Set NCCL up on `device`. All ranks do so together, so that later only some need to."""
+        if device not in self._devices:
+            self._backend.eager_connect_single_device(device)
+            self._devices.add(device)
+
+    def exchange(self, sends: Messages, receives: Messages) -> dist.Work:
+        """Start all the messages in one kernel, behind the work on the current stream."""
+        backend = self._backend
+        torch_internals.start_coalescing(backend)
+        for peer, buffer in receives:
+            backend.recv([buffer], peer, 0)  # type: ignore[attr-defined]
+        for peer, buffer in sends:
+            backend.send([buffer], peer, 0)  # type: ignore[attr-defined]
+        return torch_internals.end_coalescing(backend)
+
+    def trade(self, trade: Trade) -> dist.Work:
+        """Start an all-to-all among all the ranks, behind the work on the current stream."""
+        return self._backend.alltoall_base(  # type: ignore[attr-defined]
+            trade.received, trade.sent, trade.received_sizes, trade.sent_sizes
+        )
+
+    def close(self) -> None:
+        """Free NCCL's memory and threads, without waiting for another rank to do the same."""
+        # At exit the main thread has ended. Then nothing reads the results, and a transfer may be
+        # waiting for a rank that died.
+        if threading.main_thread().is_alive():
+            for device in self._devices:
+                torch.cuda.synchronize(device)
+        self._backend.abort()

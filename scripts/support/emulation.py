@@ -1,0 +1,274 @@
+"""A ring's time, from one device that plays each rank in turn.
+
+An emulated rank makes the product's own calls. Its messages go through the ring's NCCL
+communicator, in a group of one that sends to itself, so NCCL's kernels, host time and hold on
+memory are real. What one device cannot show is added afterwards, by `critical_path`: no transfer
+starts before its peers have posted it, or ends sooner than real links would carry it.
+"""
+
+import multiprocessing
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer, fabric_of
+from ring_attention.transport import connect
+from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
+from ring_attention.transport.nccl import Communicator
+
+NODE = 8  # The ranks that share a node.
+_TIMEOUT = timedelta(minutes=30)
+_SAME, _STOP = b"s" * 32, b"stop"
+
+
+class Loopback:
+    """Delivers noise in place of a peer's message. Times and memory are right, results are not."""
+
+    def __init__(self, noise: Tensor) -> None:
+        self.device = noise.device
+        self._noise = noise.view(torch.uint8)  # 16-bit noise is as plausible when read as fp32.
+        self._sink = torch.empty_like(self._noise)
+        self._communicators: dict[int, Communicator] = {}
+
+    def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
+        """A send and a receive for each message of the busier direction, on up to `blocks` SMs."""
+        pairs = [(self._noise[: len(x)], x) for _, x in receives]
+        pairs += [(x, self._sink[: len(x)]) for _, x in sends[len(receives) :]]
+        if self.device.type != "cuda":
+            for source, target in pairs:
+                target.copy_(source)
+            return no_wait
+        outgoing, incoming = ([(0, x) for x in side] for side in zip(*pairs, strict=True))
+        return _waiter(self._communicator(blocks).exchange(outgoing, incoming))
+
+    def trade(self, trade: Trade, blocks: int) -> Wait:
+        """The shards must be equal, so that what is sent can come back."""
+        if self.device.type != "cuda":
+            trade.received.copy_(trade.sent)
+            return no_wait
+        sizes = [len(trade.sent)]
+        alone = Trade(range(1), trade.sent, sizes, trade.received, sizes)
+        return _waiter(self._communicator(blocks).trade(alone))
+
+    def close(self) -> None:
+        for communicator in self._communicators.values():
+            communicator.close()
+        self._communicators.clear()
+
+    def _communicator(self, blocks: int) -> Communicator:
+        # A message to oneself takes all of a communicator's channels, which are a power of two.
+        channels = 2 ** (blocks.bit_length() - 1)
+        if channels not in self._communicators:
+            self._communicators[channels] = Communicator(dist.HashStore(), 0, 1, _TIMEOUT, channels)
+            self._communicators[channels].connect(self.device)
+        return self._communicators[channels]
+
+
+def _waiter(work: dist.Work) -> Wait:
+    def wait() -> None:
+        work.wait()
+
+    return wait
+
+
+class Moment:
+    """A point in the work queued on a device's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self.event is not None:
+            self.event.record()
+        self._host = time.perf_counter()
+
+    def since(self, earlier: "Moment") -> float:
+        """Seconds, once the device has passed both."""
+        if earlier.event is None or self.event is None:
+            return self._host - earlier._host
+        return earlier.event.elapsed_time(self.event) / 1e3
+
+
+class Route(NamedTuple):
+    """What a real ring would make of one exchange or trade."""
+
+    senders: Sequence[int]
+    receivers: Sequence[int]
+    seconds: float  # On real links.
+    blocks: int  # The SMs that NCCL takes.
+    is_trade: bool = False  # Trades have their own communicator, and no SMs are spared for them.
+
+
+class Event(NamedTuple):
+    """A rank posts a transfer, or goes on after waiting for it."""
+
+    transfer: int  # Counted on this rank.
+    posts: bool
+
+
+class Timeline(NamedTuple):
+    """One call on one rank, as the device alone ran it."""
+
+    routes: Sequence[Route]
+    events: Sequence[Event]
+    times: Sequence[float]  # Of each event since the call began, and then of its end.
+
+
+class Emulated:
+    """One rank by itself. Pass it to `Ring` as its group.
+
+    `check` is what it waits for in the ranks' check. See `checking_peers`.
+    """
+
+    def __init__(
+        self, rank: int, size: int, loopback: Loopback, check: Callable[[], Collect] | None = None
+    ) -> None:
+        self.rank, self.size, self._loopback, self._check = rank, size, loopback, check
+        self._fabric = fabric_of(r // NODE for r in range(size))
+        self._routes: dict[object, Route] = {}
+        self.recording = False
+        self.routes: list[Route] = []
+        self.events: list[tuple[Event, Moment]] = []
+
+    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+        if device.type != "cuda":
+            return None
+        return self._fabric if members is None else fabric_of(r // NODE for r in members)
+
+    def announce(self, message: bytes) -> Collect:
+        collect = None if self._check is None else self._check()
+
+        def agreed() -> list[bytes]:
+            if collect is not None:
+                collect()
+            return [message] * self.size
+
+        return agreed
+
+    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+        transfers = (
+            *((self.rank, peer, x.nbytes) for peer, x in sends),
+            *((peer, self.rank, x.nbytes) for peer, x in receives),
+        )
+        if transfers not in self._routes:
+            senders, receivers = ([peer for peer, _ in side] for side in (receives, sends))
+            seconds, blocks = _cost(self._fabric, self.rank, list(map(Transfer._make, transfers)))
+            self._routes[transfers] = Route(senders, receivers, seconds, blocks)
+        route = self._routes[transfers]
+        return self._logged(route, lambda: self._loopback.exchange(sends, receives, route.blocks))
+
+    def trade(self, trade: Trade) -> Wait:
+        key = members, nbytes = trade.members, trade.sent_sizes[0]
+        if key not in self._routes:
+            fabric, own = fabric_of(r // NODE for r in members), members.index(self.rank)
+            others = [index for index in range(len(members)) if index != own]
+            transfers = [Transfer(own, other, nbytes) for other in others]
+            transfers += [Transfer(other, own, nbytes) for other in others]
+            seconds, blocks = _cost(fabric, own, transfers)
+            blocks += fabric.channels(nbytes)  # NCCL copies the part that a rank keeps, too.
+            peers = [members[other] for other in others]
+            self._routes[key] = Route(peers, peers, seconds, min(blocks, CHANNELS), is_trade=True)
+        route = self._routes[key]
+        return self._logged(route, lambda: self._loopback.trade(trade, route.blocks))
+
+    def _logged(self, route: Route, start: Callable[[], Wait]) -> Wait:
+        if not self.recording:
+            return start()
+        number, device = len(self.routes), self._loopback.device
+        self.routes.append(route)
+        self.events.append((Event(number, posts=True), Moment(device)))
+        started = start()
+
+        def wait() -> None:
+            started()
+            self.events.append((Event(number, posts=False), Moment(device)))
+
+        return wait
+
+
+def _cost(fabric: Fabric, rank: int, transfers: Sequence[Transfer]) -> tuple[float, int]:
+    return fabric.seconds(transfers, rank), fabric.blocks(transfers)
+
+
+# One end of a message: if it is a trade's, its sender, its receiver, its number, and whose end.
+_End = tuple[bool, int, int, int, int]
+
+
+def critical_path(timelines: Sequence[Timeline], multiprocessors: int) -> float:
+    """When the last rank of a real ring would be done."""
+    posted: dict[_End, float] = {}
+    ranks = [_replay(r, timeline, posted, multiprocessors) for r, timeline in enumerate(timelines)]
+    ends: list[float] = []
+    while ranks:
+        before, states = len(posted), [(rank, next(rank)) for rank in ranks]
+        ends += [end for _, end in states if end is not None]
+        ranks = [rank for rank, end in states if end is None]
+        if len(ranks) == len(states) and len(posted) == before:
+            raise RuntimeError("The ranks wait for messages that none of them posts.")
+    return max(ends)
+
+
+def _replay(
+    rank: int, timeline: Timeline, posted: dict[_End, float], multiprocessors: int
+) -> Iterator[float | None]:
+    """Yields `None` while this rank needs a peer to go on, and at last its end."""
+    delay = 0.0  # How far the real ring is behind the measurement.
+    counts: Counter[tuple[bool, int, int]] = Counter()  # Messages between two ranks match in order.
+    starts: dict[int, tuple[float, list[_End]]] = {}
+    free = {False: 0.0, True: 0.0}  # When each communicator has finished its previous transfer.
+    for (transfer, posts), measured in zip(timeline.events, timeline.times, strict=False):
+        route = timeline.routes[transfer]
+        if posts:
+            pairs = [(route.is_trade, sender, rank) for sender in route.senders]
+            pairs += [(route.is_trade, rank, receiver) for receiver in route.receivers]
+            counts.update(pairs)
+            posted.update({(*pair, counts[pair], rank): measured + delay for pair in pairs})
+            peers = [*route.senders, *route.receivers]
+            ends = [(*pair, counts[pair], peer) for pair, peer in zip(pairs, peers, strict=True)]
+            starts[transfer] = measured + delay, ends
+            continue
+        start, other_ends = starts.pop(transfer)
+        while not all(end in posted for end in other_ends):
+            yield None
+        start = max(start, free[route.is_trade], *(posted[end] for end in other_ends))
+        landed = free[route.is_trade] = start + route.seconds
+        if route.is_trade:  # A kernel beside it is without NCCL's SMs for as long as it lasts.
+            delay += route.seconds * route.blocks / multiprocessors
+        delay = max(delay, landed - measured)
+    yield timeline.times[-1] + delay
+
+
+@contextmanager
+def checking_peers(size: int) -> Iterator[Callable[[], Collect]]:
+    """`size - 1` processes that join every ranks' check, over the product's own host channel."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    context = multiprocessing.get_context("spawn")
+    peers = [
+        context.Process(target=_keep_checking, args=(store.port, rank, size), daemon=True)
+        for rank in range(1, size)
+    ]
+    for peer in peers:
+        peer.start()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=size, timeout=_TIMEOUT)
+    transport = connect(None)
+    try:
+        yield lambda: transport.announce(_SAME)
+    finally:
+        transport.announce(_STOP)()
+        for peer in peers:
+            peer.join()
+        dist.destroy_process_group()
+
+
+def _keep_checking(port: int, rank: int, size: int) -> None:
+    store = dist.TCPStore("127.0.0.1", port, timeout=_TIMEOUT)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    transport = connect(None)
+    while _STOP not in transport.announce(_SAME)():
+        pass
+    dist.destroy_process_group()

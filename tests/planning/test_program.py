@@ -1,0 +1,167 @@
+"""Seeded properties of lowered programs: their messages pair up, and no slot is used twice."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ring_attention.masks import make_mask
+from ring_attention.planning import program as ir
+from ring_attention.planning.cost import make_load
+from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.layouts import deal
+from ring_attention.planning.planner import plan_rank
+from ring_attention.planning.program_builder import Target
+from ring_attention.planning.program_lowering import lower_backward, lower_forward
+
+
+def lower(lowering, size, length, layout="zigzag", strategy="ring", **options):
+    """Every rank's program, for 32 heads on 8 of 128 in 16 bits."""
+    window, documents = options.get("window", (None, 0)), options.get("documents")
+    mask = make_mask(length, length, False, window, documents, None)
+    positions = deal(layout, length, size, documents)
+    rows = ir.row_bytes(1, 8, 128, 128, 2, options.get("masked", False))
+    fabric = Fabric(size) if options.get("on_gpu", True) else None
+    how = {"head_split": 1, "strategy": strategy, "load": make_load(1, 32, 8, 128, 128, 2)}
+    plans = (plan_rank(mask, positions, positions, rank=r, **how) for r in range(size))
+    return [lowering(plan, Target(r, size, rows, fabric)) for r, plan in enumerate(plans)]
+
+
+def flat(program, kind=object):
+    return [x for turn in program.turns for x in turn.instructions if isinstance(x, kind)]
+
+
+@st.composite
+def rings(draw):
+    length = draw(st.integers(1, 90))
+    cuts = sorted(draw(st.lists(st.integers(0, length), max_size=4)))
+    side = st.none() | st.integers(-3, 30)
+    return lower(
+        draw(st.sampled_from([lower_forward, lower_backward])),
+        draw(st.sampled_from([2, 3, 4, 5, 8, 12])),
+        length,
+        draw(st.sampled_from(["contiguous", "striped", "zigzag", "balanced"])),
+        draw(st.sampled_from(["ring", "gather"])),
+        window=(draw(side), draw(side)),
+        documents=((0, *cuts, length),),
+        masked=draw(st.booleans()),
+        on_gpu=draw(st.booleans()),
+    )
+
+
+@settings(max_examples=60)
+@given(rings())
+def test_a_peer_gets_one_message_a_turn_and_expects_it_then(programs):
+    sent, expected = Counter(), Counter()
+    for rank, program in enumerate(programs):
+        for index, turn in enumerate(program.turns):
+            posts = [x for x in turn.instructions if isinstance(x, ir.Post)]
+            assert len(posts) <= 1
+            # Step 0 of a backward pass has two turns. The first only fetches step 1's block.
+            for sends, receives in posts:
+                assert len({peer for peer, _ in sends}) == len(sends)
+                assert len({peer for peer, _ in receives}) == len(receives)
+                sent.update((turn.step, rank, peer, x.rows, x.row_bytes) for peer, x in sends)
+                expected.update(
+                    (turn.step, peer, rank, x.rows, x.row_bytes) for peer, x in receives
+                )
+            assert index == 0 or turn.step == 0 or turn.step > program.turns[index - 1].step
+    assert sent == expected
+
+
+def _accesses(instruction):
+    """The regions that `instruction` reads, and those that it writes."""
+    match instruction:
+        case ir.Launch(keys=keys, sums=sums, add=add):
+            return [keys, sums if add else None], [sums]
+        case ir.Post(sends, receives):
+            return [x.region for x in sends], [x.region for x in receives]
+        case ir.Pack(target=target) | ir.Zero(target):
+            return [], [target]
+        case ir.Join(sources, target):
+            return sources, [target]
+        case ir.Add(source, target):
+            return [source, target], [target]
+        case ir.Round(sums=sums):
+            return [sums], []
+    return [], []
+
+
+def check_slots(program):
+    def rows(regions):
+        spans = [x for x in regions if isinstance(x, ir.Region)]
+        ends = [*program.offsets[1:], program.workspace_bytes]
+        for slot, first, count, row_bytes in spans:
+            assert first >= 0
+            assert program.offsets[slot] + (first + count) * row_bytes <= ends[slot]
+        return {(x.slot, row) for x in spans for row in range(x.first, x.first + x.rows)}
+
+    defined, leaving, arriving, checks = set(), set(), set(), 0
+    for instruction in flat(program):
+        read, written = map(rows, _accesses(instruction))
+        assert read <= defined, f"{instruction} reads what nothing wrote"
+        assert not (read | written) & arriving, f"{instruction} meets a message that is arriving"
+        assert not written & leaving, f"{instruction} overwrites a message that is leaving"
+        defined |= written
+        checks += isinstance(instruction, ir.AwaitCheck)
+        if isinstance(instruction, ir.Post):
+            assert checks == 1
+            assert not read & written
+            leaving, arriving = read, written
+        elif isinstance(instruction, ir.AwaitExchange):
+            leaving, arriving = set(), set()
+    assert (checks, leaving, arriving) == (1, set(), set())
+    assert [x.last for x in flat(program, ir.Launch)] == [
+        index == program.launches - 1 for index in range(program.launches)
+    ]
+
+
+@settings(max_examples=60)
+@given(rings())
+def test_nothing_touches_a_message_in_flight(programs):
+    for program in programs:
+        check_slots(program)
+
+
+def test_that_check_notices_a_missing_wait():
+    program = lower(lower_forward, 4, 64)[1]
+    turns = [
+        turn._replace(
+            instructions=[x for x in turn.instructions if type(x) is not ir.AwaitExchange]
+        )
+        for turn in program.turns
+    ]
+    with pytest.raises(AssertionError, match="arriving"):
+        check_slots(program._replace(turns=turns))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "forward", "backward"),
+    [("ring", [4] * 7 + [0], [4, 4, *[8] * 5, 4, 4]), ("gather", [28, 0], [28, 0, 28])],
+)
+def test_a_launch_spares_the_sms_that_nccl_takes(strategy, forward, backward):
+    for lowering, expected in ((lower_forward, forward), (lower_backward, backward)):
+        options = {"layout": "striped", "window": (None, None)} if strategy == "ring" else {}
+        program = lower(lowering, 8, 8 * 2048, strategy=strategy, **options)[3]
+        assert [x.spare_sms for x in flat(program, ir.Launch)] == expected
+
+
+def test_a_gpu_starts_on_own_keys_before_the_check_and_a_cpu_posts_first():
+    def order(on_gpu, lowering):
+        kinds = (ir.Launch, ir.AwaitCheck, ir.Post)
+        return [type(x) for x in flat(lower(lowering, 4, 64, on_gpu=on_gpu)[1], kinds)[:3]]
+
+    for lowering in (lower_forward, lower_backward):
+        assert order(True, lowering) == [ir.Launch, ir.AwaitCheck, ir.Post]
+        assert order(False, lowering) == [ir.AwaitCheck, ir.Post, ir.Launch]
+
+
+def test_a_causal_ring_has_a_fixed_workspace_and_few_instructions_a_step():
+    tokens, rows = 16, ir.row_bytes(1, 8, 128, 128, 2, False)
+    limits = {lower_forward: 2 * rows.keys, lower_backward: 2 * rows.keys + 4 * rows.gradients}
+    for (lowering, limit), size in itertools.product(limits.items(), (4, 8, 32)):
+        for program in lower(lowering, size, size * tokens):
+            assert program.workspace_bytes <= limit * tokens
+            assert len(flat(program)) <= 3 * size + 20

@@ -1,0 +1,62 @@
+"""The ring's benchmarks, and the arithmetic of its emulation."""
+
+import pytest
+from click.testing import CliRunner
+
+import bench_host
+import bench_ring
+from support import ring_measures as measure
+from support.emulation import Event, Route, Timeline, critical_path
+
+TINY = "--device cpu --tokens 32 --heads 2 --kv-heads 2 --head-size 8 --draws 1 --seconds 0.001"
+ONCE = [Event(0, posts=True), Event(0, posts=False)]
+
+
+def test_a_transfer_waits_for_its_slower_end_and_for_the_link():
+    # Rank 1 needs what rank 0 posts at 5, which takes 2 to arrive. Then it works for 4 more.
+    sender = Timeline([Route([], [1], 2, 4)], ONCE, [5, 6, 6])
+    receiver = Timeline([Route([0], [], 2, 4)], ONCE, [0, 1, 5])
+    assert critical_path([sender, receiver], 132) == 11
+
+
+def test_a_transfer_that_a_kernel_hides_costs_nothing_unless_it_takes_that_kernels_sms():
+    def seconds(is_trade):
+        routes = ([Route([peer], [peer], 2, 33, is_trade)] for peer in (1, 0))
+        return critical_path([Timeline(x, ONCE, [0, 10, 11]) for x in routes], 132)
+
+    assert (seconds(is_trade=False), seconds(is_trade=True)) == (11, 11.5)
+
+
+def test_transfers_on_one_communicator_follow_each_other():
+    events = [Event(0, True), Event(1, True), Event(0, False), Event(1, False)]
+    ranks = [Timeline([Route([peer], [peer], 3, 4)] * 2, events, [0] * 5) for peer in (1, 0)]
+    assert critical_path(ranks, 132) == 6
+
+
+def test_a_message_that_nobody_sends_is_an_error():
+    ranks = [Timeline([Route([peer], [], 1, 4)], ONCE, [0, 1, 1]) for peer in (1, 0)]
+    with pytest.raises(RuntimeError, match="none of them posts"):
+        critical_path(ranks, 132)
+
+
+def test_the_benchmark_emulates_and_outlives_a_failure(monkeypatch):
+    monkeypatch.setattr(measure, "errors", None)
+    parts = "--only error --only small --only short --only window --only split"
+    result = CliRunner().invoke(bench_ring.main, f"--emulate 2 {TINY} {parts}")
+    assert result.output.count("=> efficiency") == 4
+    assert result.exit_code == 1
+    assert "Failed: error" in result.output
+
+
+def _output(main, arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False).output
+
+
+def _real_benchmarks():
+    host = _output(bench_host.main, "--device cpu --only host --host-tokens 4 --calls 1")
+    return _output(bench_ring.main, f"{TINY} --only causal") + host
+
+
+def test_the_benchmarks_time_a_real_ring(ranks):
+    output = ranks.run(2, _real_benchmarks)[0]
+    assert (output.count("transfers alone"), output.count("host time")) == (2, 2)
