@@ -1,6 +1,5 @@
 """Setting a process up, alone or under torchrun: its device, its process group, its teardown."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
+
+from ring_attention.transport import agreement
+from ring_attention.transport.groups import data_group, ring_group
+from ring_attention.transport.hosts import Hosts
+from ring_attention.transport.lifetime import per_group
+from ring_attention.transport.meeting import Member, meet
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
@@ -29,47 +34,38 @@ class World:
             print(message, flush=True)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which must suit JSON. PyTorch's own way needs NumPy and pickle."""
-        if self.size == 1:
-            return [value]
-        data = json.dumps(value).encode()
-        length = torch.tensor(len(data), device=self.device)
-        dist.all_reduce(length, dist.ReduceOp.MAX)
-        own = torch.tensor(list(data.ljust(int(length))), dtype=torch.uint8, device=self.device)
-        gathered = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(gathered, own)
-        return [json.loads(bytes(row)) for row in torch.stack(gathered).tolist()]
+        """Every rank's `value`, which must suit JSON. It does not wait for the device."""
+        return self._gather("World.gather()", value)
 
     def agree(self, **values: Any) -> None:
         """Raise a `ValueError` on every rank unless all pass the same `values`."""
-        first, *others = self.gather(values)
+        first, *others = self._gather("World.agree()", values)
         for rank, theirs in enumerate(others, 1):
-            for name in first:
-                if theirs[name] != first[name]:
+            for name in first | theirs:
+                if theirs.get(name) != first.get(name):
                     raise ValueError(
-                        f"Ranks disagree on {name}: rank 0 has {first[name]} and rank {rank} has "
-                        f"{theirs[name]}. Give every rank the same options and the same files."
+                        f"Ranks disagree on {name}: rank 0 has {first.get(name)} and rank {rank} "
+                        f"has {theirs.get(name)}. Give every rank the same options and the same "
+                        "files."
                     )
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """Raise on every rank a `ValueError` that any raises in this block, so that none hangs."""
-        own = None
         try:
             yield
         except ValueError as error:
-            own = error
-        messages = self.gather(own and str(own))
-        if own:
-            raise own
-        for rank, message in enumerate(messages):
+            self._gather("World.together()", str(error))
+            raise
+        for rank, message in enumerate(self._gather("World.together()", None)):
             if message is not None:
                 raise ValueError(f"On rank {rank}: {message}")
 
     def mesh(self, ring_size: int | None = None) -> DeviceMesh | None:
         """The ranks as data-parallel rings, with dimensions `"data"` and `"ring"`.
 
-        Neighbouring ranks share a ring, and by default all do. One process has no mesh: `None`.
+        Neighbouring ranks share a ring, and by default all do. The groups keep the world's timeout.
+        One process has no mesh: `None`.
         """
         ring_size = self.size if ring_size is None else ring_size
         if ring_size < 1 or self.size % ring_size:
@@ -79,16 +75,40 @@ class World:
             )
         if self.size == 1:
             return None
-        shape = (self.size // ring_size, ring_size)
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "ring"))
+        ranks = torch.arange(self.size, device="cpu").view(-1, ring_size)
+        groups = [data_group(ring_size), ring_group(ring_size)]
+        return DeviceMesh.from_group(
+            groups, self.device.type, ranks, mesh_dim_names=("data", "ring")
+        )
+
+    def flat_mesh(self) -> DeviceMesh | None:
+        """All ranks in one dimension, as FSDP wants them, on the world's own group and timeout.
+
+        One process has no mesh: `None`.
+        """
+        if self.size == 1:
+            return None
+        assert dist.group.WORLD is not None
+        return DeviceMesh.from_group(dist.group.WORLD, self.device.type)
+
+    def _gather(self, operation: str, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        assert dist.group.WORLD is not None
+        return agreement.gather(_world_hosts(dist.group.WORLD), operation, value)
+
+
+# These announcements are apart from those of rings, so that they can report a ring's failure.
+_world_hosts = per_group(lambda group: Hosts(group, "world"), Hosts.close)
 
 
 @contextmanager
 def launch(device: str = "auto", timeout: timedelta | None = None) -> Iterator[World]:
     """Pick this process's device and, under torchrun, join the job: NCCL on GPUs, otherwise gloo.
 
-    With fewer GPUs than ranks, ranks share them, which is correct but slow. A process group that
-    already exists is used as it is, and left standing.
+    A rank takes the visible GPU of its local rank, or its only one. With fewer GPUs than ranks,
+    ranks share them, which is correct but slow. A process group that already exists is used as it
+    is, and left standing.
 
     Args:
         device: One of `DEVICES`; `"auto"` is a CUDA device if there is one, and else the CPU.
@@ -100,10 +120,10 @@ def launch(device: str = "auto", timeout: timedelta | None = None) -> Iterator[W
         raise ValueError(f"PyTorch finds no {device} device here. Use the device 'auto' or 'cpu'.")
 
     joining = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if joining:
-        if device == "cuda":
-            _claim_gpu()
-        dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timeout)
+    if joining and device == "cuda":
+        _join_on_gpu(timeout)
+    elif joining:
+        _join("gloo", timeout)
     chosen = torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
     if dist.is_available() and dist.is_initialized():
         yield World(chosen, dist.get_rank(), dist.get_world_size())
@@ -115,13 +135,28 @@ def launch(device: str = "auto", timeout: timedelta | None = None) -> Iterator[W
         dist.destroy_process_group()
 
 
-def _claim_gpu() -> None:
+def _join(backend: str, timeout: timedelta | None) -> None:
+    patience = timeout or dist.default_pg_timeout
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    # After a restart, torchrun's store still has the addresses of the ranks that it stopped, and
+    # PyTorch would try to connect to those.
+    member = Member(rank, size, patience.total_seconds())
+    fresh = meet(dist.PrefixStore("ring_attention/launch", store), member)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
+
+
+def _join_on_gpu(timeout: timedelta | None) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)) % gpus)
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if local_size > gpus:
+    index = int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    # NCCL does not read its environment before a group's first operation.
+    _join("nccl", timeout)
+
+    # A count of visible GPUs cannot tell a shared one from a launcher that shows each rank its own.
+    gpu = str(torch.cuda.get_device_properties(index).uuid)
+    gpus = World(torch.device("cuda", index), rank, size).gather(gpu)
+    if gpus.count(gpu) > 1:
         # NCCL lets two ranks share a GPU only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
-        if local_size == size:
-            os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if len(set(gpus)) < size and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == size:
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

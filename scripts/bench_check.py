@@ -1,9 +1,10 @@
-"""What `Ring(check=True)` costs: one emulated rank, whose peers are processes on a real store."""
+"""What the ranks' check costs among real processes, alone and inside a rank's two passes."""
 
 import multiprocessing
 import statistics
 import time
 from datetime import timedelta
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -12,45 +13,136 @@ import torch.distributed as dist
 from ring_attention import Ring
 from ring_attention.cli.ring_speed import mean_seconds
 from ring_attention.launch import World
+from ring_attention.transport import Transport, agreement, connect
 from ring_attention.transport.base import Collect
-from ring_attention.transport.board import Board
 from support.emulation import Emulated
 from support.ring_measures import Bench
 
-_HOST, _PATIENCE, _STOP = "127.0.0.1", timedelta(seconds=120), b"stop"
+_HOST, _PATIENCE = "127.0.0.1", timedelta(seconds=120)
+_PERIOD = 0.004  # Seconds from one timed check to the next.
+_FIRST_LAUNCH = 0.0003  # Seconds of other host work between announcing and waiting.
+_STOP = b"stop"
+
+
+class _CountingStore(dist.Store):
+    """A store that counts the requests that it passes on."""
+
+    def __init__(self, inner: dist.Store) -> None:
+        super().__init__()
+        self.requests = 0
+        for name in ("set", "get", "add", "append", "check", "wait", "delete_key", "compare_set"):
+            setattr(self, name, self._counted(getattr(inner, name)))
+
+    def _counted(self, request: Any) -> Any:
+        def counted(*args: Any) -> Any:
+            self.requests += 1
+            return request(*args)
+
+        return counted
+
+    def clone(self) -> "_CountingStore":
+        return self
+
+
+class _Times(NamedTuple):
+    """One rank's measurements, in seconds. All processes read the same monotonic clock."""
+
+    arrivals: list[float]
+    exits: list[float]
+    announcing: float  # The median time in `begin`, which precedes a rank's first kernel.
+    cpu: float  # The calling thread's mean CPU time, when checks follow each other at once.
+    blocked: float  # The median time in `begin` and its wait, with other work between them.
+    requests: tuple[int, int]  # To the store: during set-up, and during all warm checks.
+
+
+def _spin_until(moment: float) -> None:
+    while time.monotonic() < moment:  # Waking from a sleep would be less punctual.
+        pass
+
+
+def _time_checks(transport: Transport, store: _CountingStore, checks: int) -> _Times:
+    terms = agreement.Terms({"batch": 1})
+
+    def begin() -> Any:
+        identity = {"turn": agreement.turn(transport)}
+        return agreement.begin(transport, "the forward pass", terms, identity)
+
+    before = store.requests
+    for _ in range(20):
+        begin()()
+    warm = store.requests
+
+    start = max(agreement.gather(transport, "the start", time.monotonic())) + 0.05
+    arrivals, announcing, exits = [], [], []
+    for index in range(checks):
+        _spin_until(start + index * _PERIOD)
+        arrivals.append(time.monotonic())
+        wait = begin()
+        announcing.append(time.monotonic() - arrivals[-1])
+        wait()
+        exits.append(time.monotonic())
+
+    blocked = []
+    for _ in range(checks):
+        began, wait = time.monotonic(), begin()
+        _spin_until(time.monotonic() + _FIRST_LAUNCH)
+        wait()
+        blocked.append(time.monotonic() - began - _FIRST_LAUNCH)
+
+    began = time.thread_time()  # Some systems count it in ticks of 10 ms, so it is read rarely.
+    for _ in range(4 * checks):
+        begin()()
+    cpu = (time.thread_time() - began) / (4 * checks)
+    requests = warm - before, store.requests - warm
+    median = statistics.median
+    return _Times(arrivals, exits, median(announcing), cpu, median(blocked), requests)
+
+
+def _join_and_time(port: int, rank: int, size: int, checks: int) -> list[_Times]:
+    torch.set_num_threads(1)
+    store = _CountingStore(dist.TCPStore(_HOST, port, timeout=_PATIENCE))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    own = _time_checks(connect(None), store, checks)
+    return [_Times(*times) for times in agreement.gather(connect(None), "the times", own)]
+
+
+def _peer(port: int, rank: int, size: int, checks: int) -> None:
+    """Take part in the timed checks, and then answer each announcement of rank 0."""
+    _join_and_time(port, rank, size, checks)
+    while _STOP not in connect(None).announce(bytes(32))():
+        pass
+    dist.destroy_process_group()
+
+
+def _report(ranks: list[_Times]) -> None:
+    last_arrivals = map(max, zip(*(rank.arrivals for rank in ranks), strict=True))
+    last_exits = map(max, zip(*(rank.exits for rank in ranks), strict=True))
+    latencies = [left - came for came, left in zip(last_arrivals, last_exits, strict=True)]
+    worst = {
+        "from the last arrival to the last exit, median": statistics.median(latencies),
+        "the same, 90th percentile": statistics.quantiles(latencies, n=10)[-1],
+        "announcing, before the first kernel": max(rank.announcing for rank in ranks),
+        "announcing and waiting, around 0.3 ms of work": max(rank.blocked for rank in ranks),
+        "CPU time of the calling thread": max(rank.cpu for rank in ranks),
+    }
+    click.echo(f"A warm check among {len(ranks)} processes, on the slowest of them")
+    for name, seconds in worst.items():
+        click.echo(f"  {name:48}{seconds * 1e3:7.3f} ms")
+    set_up, warm = map(sum, zip(*(rank.requests for rank in ranks), strict=True))
+    click.echo(f"  store requests of all ranks: {set_up} to set up, {warm} when warm")
 
 
 class _Announcing(Emulated):
     """Its announcements really travel, and its peers' answers count as equal to its own."""
 
-    board: Board
-
     def announce(self, message: bytes) -> Collect:
-        collect = self.board.announce(message)
+        collect = connect(None).announce(message)
         return lambda: [message] * len(collect())
 
 
-def _peer(port: int, rank: int, size: int) -> None:
-    board = Board(dist.TCPStore(_HOST, port, timeout=_PATIENCE), rank, size, _PATIENCE)
-    while _STOP not in board.announce(bytes(32))():
-        pass
-
-
-@click.command(context_settings={"show_default": True})
-@click.option("--ranks", type=click.IntRange(2), default=8)
-@click.option("--tokens", type=click.IntRange(1), default=8192, help="On each rank.")
-@click.option("--seconds", default=0.25, help="Of each timed run.")
-@click.option("--rounds", type=click.IntRange(2), default=16, help="Pairs of timed runs.")
-@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
-def main(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> None:
-    """Time a causal forward and backward pass with and without the check, and the check alone."""
-    store = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
-    for rank in range(1, ranks):
-        spawn = multiprocessing.get_context("spawn")
-        spawn.Process(target=_peer, args=(store.port, rank, ranks), daemon=True).start()
+def _time_passes(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> None:
     bench = Bench(32, 8, 128, torch.bfloat16, torch.device(where), "auto", seconds)
     transport, tensors = _Announcing(0, ranks, bench.loopback(tokens)), bench.tensors(tokens)
-    transport.board = Board(store, 0, ranks, _PATIENCE)
     rings = {check: Ring(tokens * ranks, transport, check=check) for check in (False, True)}
 
     def step(check: bool) -> float:
@@ -71,13 +163,35 @@ def main(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> No
     plain, checked = (statistics.mean(x[check] for x in pairs) for check in (False, True))
     error = statistics.stdev(x[True] - x[False] for x in pairs) / rounds**0.5
     added = host(True) - host(False)
-    transport.board.announce(_STOP)()
-    for peer in multiprocessing.active_children():
-        peer.join()
     click.echo(f"One emulated rank of {ranks}, {tokens} tokens a rank, forward and backward")
     click.echo(f"unchecked {plain * 1e3:.2f} ms, checked {checked * 1e3:.2f} ms")
     click.echo(f"cost {checked / plain - 1:.2%}, with a standard error of {error / plain:.2%}")
     click.echo(f"both checks: {added * 1e3:.2f} ms of host time, {added / plain:.2%} if none hides")
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--ranks", type=click.IntRange(2), default=8, help="Each needs a core of its own.")
+@click.option("--checks", type=click.IntRange(2), default=500, help="How many checks to time.")
+@click.option("--passes/--no-passes", default=True, help="Also time the check inside two passes.")
+@click.option("--tokens", type=click.IntRange(1), default=8192, help="Tokens on each rank.")
+@click.option("--seconds", default=0.25, help="The length of each timed run of the passes.")
+@click.option("--rounds", type=click.IntRange(2), default=16, help="Pairs of timed runs.")
+@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
+def main(
+    ranks: int, checks: int, passes: bool, tokens: int, seconds: float, rounds: int, where: str
+) -> None:
+    """Time the check alone, then a causal forward and backward pass with and without it."""
+    server = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
+    spawn = multiprocessing.get_context("spawn")
+    for rank in range(1, ranks):
+        spawn.Process(target=_peer, args=(server.port, rank, ranks, checks), daemon=True).start()
+    _report(_join_and_time(server.port, 0, ranks, checks))
+    if passes:
+        _time_passes(ranks, tokens, seconds, rounds, where)
+    connect(None).announce(_STOP)()
+    for peer in multiprocessing.active_children():
+        peer.join()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

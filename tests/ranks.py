@@ -35,7 +35,7 @@ class Ranks:
             self._workers.append((process, here))
         end = time.monotonic() + deadline
         if size != self._size:
-            self._call(self._size, _leave, (), {}, end)
+            self.leave()
             self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             self._call(size, _join, (self.backend, self._store.port, size), {}, end)
             self._size = size
@@ -43,6 +43,11 @@ class Ranks:
         if last_dies:
             self.close()
         return answers
+
+    def leave(self):
+        """Destroy the default process group, so that the next `run` starts with a new one."""
+        self._call(self._size, _leave, (), {}, time.monotonic() + 120)
+        self._size = 0
 
     def close(self):
         for process, _ in self._workers:
@@ -97,4 +102,5 @@ def _join(backend, port, size):
 
 
 def _leave():
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,7 +1,7 @@
 """ring-attention-pytorch's errors, head pairing, token orders and rings, in our terms."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,10 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_attention.ring import Ring
+from ring_attention.transport.groups import ring_group
+from ring_attention.transport.lifetime import per_group
+
+_RINGS_KEPT = 16
 
 
 class UsageError(ValueError, AssertionError):
@@ -68,25 +72,25 @@ def ring_place(ring_size: int | None) -> tuple[int, int]:
 
 def find_ring(tokens: int, ring_size: int | None, stripe_size: int | None) -> Ring | None:
     """The `Ring` whose ranks each hold `tokens` tokens, or `None` for a ring of one."""
-    _, size = ring_place(ring_size)
-    return None if size == 1 else _ring(_world(), size, tokens, stripe_size)
+    world, (_, size) = _world(), ring_place(ring_size)
+    return None if world is None or size == 1 else _rings_of(world)(size, tokens, stripe_size)
 
 
-def _world() -> Any:
+def _world() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
-# The world is part of each key, so that nothing outlives the process group it was made for.
-@functools.lru_cache(maxsize=16)
-def _ring(world: Any, size: int, tokens: int, stripe_size: int | None) -> Ring:
-    group = world if size == world.size() else _own_group(world, size)
-    if stripe_size is None:
-        return Ring(tokens * size, group, layout="contiguous")
-    slot_owners = torch.arange(size, device="cpu").repeat_interleave(tokens)
-    return Ring(tokens * size, group, layout=unstripe(slot_owners[None], stripe_size)[0])
+@per_group
+def _rings_of(world: dist.ProcessGroup) -> Callable[[int, int, int | None], Ring]:
+    """The maker of one world's rings. It caches them and their groups until that world ends."""
+    group_of = functools.cache(ring_group)
 
+    @functools.lru_cache(maxsize=_RINGS_KEPT)
+    def make_ring(size: int, tokens: int, stripe_size: int | None) -> Ring:
+        group = world if size == world.size() else group_of(size)
+        if stripe_size is None:
+            return Ring(tokens * size, group, layout="contiguous")
+        slot_owners = torch.arange(size, device="cpu").repeat_interleave(tokens)
+        return Ring(tokens * size, group, layout=unstripe(slot_owners[None], stripe_size)[0])
 
-@functools.cache
-def _own_group(world: Any, size: int) -> Any:
-    """This rank's group of `size`. `world` is a cache key, so that a new world gets new groups."""
-    return dist.new_subgroups(size)[0]
+    return make_ring

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ring_attention.compat.conventions import UsageError, ring_place
-from ring_attention.transport import all_to_all, connect
+from ring_attention.transport import agreement, all_to_all, connect
 
 
 def get_rank() -> int:
@@ -54,13 +54,13 @@ def all_gather(x: Tensor, dim: int = 0, sizes: Tensor | None = None) -> tuple[Te
     """
     x = x.movedim(dim, 0)
     if sizes is None:
-        shapes = torch.stack(all_gather_same_dim(torch.tensor(x.shape, device=x.device)))
-        if (shapes[:, 1:] != shapes[0, 1:]).any():
+        shapes = agreement.gather(connect(None), "all_gather()", tuple(x.shape))
+        if any(shape[1:] != shapes[0][1:] for shape in shapes):
             raise UsageError(
-                f"The ranks' tensors have shapes {shapes.tolist()}, with dim {dim} moved first. "
+                f"The ranks' tensors have shapes {shapes}, with dim {dim} moved first. "
                 "Make them agree in every other dimension."
             )
-        sizes = shapes[:, 0]
+        sizes = torch.tensor([shape[0] for shape in shapes], device=x.device)
     return _Gather.apply(x, sizes.tolist()).movedim(0, dim), sizes
 
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from ring_attention.compat.conventions import UsageError, stripe, unstripe
 from ring_attention.compat.distributed import (
     all_gather,
-    all_gather_same_dim,
     get_rank,
     get_world_size,
     split_by_rank,
 )
+from ring_attention.transport import agreement, connect
 
 
 def pad_at_dim(t: Tensor, pad: Sequence[int], *, dim: int = -1, value: float = 0.0) -> Tensor:
@@ -63,7 +63,8 @@ def sharded_batch_to_sharded_seq(
     ring, member = divmod(get_rank(), ring_size)
     own = slice(ring, None, rings), slice(member * seq_size, (member + 1) * seq_size)
     mask = None if mask is None else all_gather(mask, sizes=sizes)[0][own]
-    return (x[own].clone(), mask), sizes, rings  # A view would keep all the batches alive.
+    # The shard is copied, because a view would keep every rank's batch alive.
+    return (x[own].clone(), mask), sizes, rings
 
 
 def sharded_seq_to_sharded_batch(
@@ -106,12 +107,15 @@ class AutoShard:
 
 
 def _any_rank_masks(x: Tensor, mask: Tensor | None) -> bool:
-    """Whether any rank has a mask. All ranks refuse lengths that differ and masks that misfit."""
+    """Whether any rank has a mask. All ranks raise if lengths differ or a mask does not fit."""
     misfit = mask is not None and mask.shape != x.shape[:2]
-    facts = torch.tensor([x.shape[1], mask is not None, misfit], device=x.device)
-    lengths, masked, misfits = torch.stack(all_gather_same_dim(facts)).T.tolist()
+    facts = x.shape[1], mask is not None, misfit
+    held = agreement.gather(connect(None), "auto_shard_seq", facts)
+    lengths, masked, misfits = map(list, zip(*held, strict=True))
     if len(set(lengths)) > 1:
         raise UsageError(f"The ranks' sequences have lengths {lengths}. Pad them to one length.")
     if any(misfits):
-        raise UsageError(f"mask has the wrong shape on rank {misfits.index(1)}. Pass (batch, n).")
+        raise UsageError(
+            f"mask has the wrong shape on rank {misfits.index(True)}. Pass (batch, n)."
+        )
     return any(masked)

@@ -19,7 +19,7 @@ __all__ = ["RingTrainer", "enable", "shard_batch", "shard_batches"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "RingTrainer":  # On demand, since nothing else needs accelerate.
+    if name == "RingTrainer":  # It is imported on first use, because only it needs accelerate.
         from ring_attention.hf.trainer import RingTrainer
 
         return RingTrainer

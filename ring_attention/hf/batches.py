@@ -3,19 +3,28 @@
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.hf.models import any_enabled
 from ring_attention.hf.tokens import IGNORE, LABELS, Sequences, read_batch
 from ring_attention.ring import Ring
-from ring_attention.transport import Group
+from ring_attention.transport import Group, agreement, connect
 
-_TINY_SHARD = 64  # Below this many tokens, balancing documents might leave a rank none.
+# With fewer tokens than this for each rank, the balanced layout might leave some rank none.
+_TINY_SHARD = 64
+
+
+class _Report(NamedTuple):
+    """What one rank tells all those whose losses are averaged with its own."""
+
+    type_error: str | None
+    value_error: str | None
+    disagreement: str | None  # How the batches of this rank's ring differ.
+    labelled: int  # The number of tokens with a label, in the whole ring's batches.
 
 
 def shard_batch(
@@ -53,18 +62,18 @@ def shard_batches(
     **ring_options: Any,
 ) -> list[dict[str, Any]]:
     """`shard_batch` for the micro-batches of one step, whose losses then add up to the mean."""
-    wholes, fault = [], None
-    try:
+    wholes, type_error, value_error = [], None, None
+    try:  # An error is raised further down, once no rank is left waiting for this one.
         wholes = [read_batch(batch) for batch in batches]
-    except (TypeError, ValueError) as error:
-        fault = error  # Raised below, once no rank is left waiting for this one.
-    summaries = gather([_summary(whole) for whole in wholes], group)
+    except TypeError as error:
+        type_error = str(error)
+    except ValueError as error:
+        value_error = str(error)
+    summaries = _gather([_summary(whole) for whole in wholes], group)
     labelled = sum(int((whole.tokens["shift_labels"] != IGNORE).sum()) for whole in wholes)
-    reports = gather((fault, _disagreement(summaries), labelled), loss_group)
-    faults, disagreements, counts = zip(*reports, strict=True)
-    for problem in (*faults, *disagreements):
-        if problem is not None:
-            raise problem
+    own = _Report(type_error, value_error, _disagreement(summaries), labelled)
+    reports = [_Report(*report) for report in _gather(own, loss_group)]
+    _raise_first_problem(reports)
 
     size = len(summaries)
     if size > 1 and not any_enabled():
@@ -74,26 +83,34 @@ def shard_batches(
             stacklevel=2,
         )
 
-    # Each rank counted its whole ring's labels. The divisor is no tensor, because FSDP2 would
-    # round that to the weights' dtype.
-    divisor = max(sum(counts) / size, 1) / len(counts)
+    # Each rank counted its whole ring's labels, so the sum has every label `size` times. The
+    # divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
+    divisor = max(sum(report.labelled for report in reports) / size, 1) / len(reports)
     return [
         {**_shard(whole, group, size, ring_options), "num_items_in_batch": divisor}
         for whole in wholes
     ]
 
 
-def gather(value: Any, group: Group) -> list[Any]:
+def _gather(value: Any, group: Group) -> list[Any]:
     """`value` from every rank of `group`, which may be a mesh of any shape."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
     values = [value]
     for members in group.get_all_groups() if isinstance(group, DeviceMesh) else [group]:
-        if (size := dist.get_world_size(members)) > 1:
-            parts: list[Any] = [None] * size
-            dist.all_gather_object(parts, values, group=members)
-            values = [x for part in parts for x in part]
+        parts = agreement.gather(connect(members), "hf.shard_batch()", values)
+        values = [x for part in parts for x in part]
     return values
+
+
+def _raise_first_problem(reports: list[_Report]) -> None:
+    """An invalid batch comes first, since it also makes the batches of its ring differ."""
+    for report in reports:
+        if report.type_error is not None:
+            raise TypeError(report.type_error)
+        if report.value_error is not None:
+            raise ValueError(report.value_error)
+    for report in reports:
+        if report.disagreement is not None:
+            raise ValueError(report.disagreement)
 
 
 def _summary(whole: Sequences) -> dict[str, Any]:
@@ -105,12 +122,12 @@ def _summary(whole: Sequences) -> dict[str, Any]:
     }
 
 
-def _disagreement(summaries: list[list[dict[str, Any]]]) -> ValueError | None:
+def _disagreement(summaries: list[list[dict[str, Any]]]) -> str | None:
     for rank, summary in enumerate(summaries):
         if summary != summaries[0]:
             pairs = zip(summaries[0], summary, strict=False)
             names = {name for a, b in pairs for name in a | b if a.get(name) != b.get(name)}
-            return ValueError(
+            return (
                 f"Ranks 0 and {rank} of a ring hold different batches: they differ in "
                 f"{', '.join(sorted(names)) or 'number'}. Give all ranks of a ring the same batch: "
                 "sample, shuffle and seed by the data-parallel rank."
@@ -120,7 +137,9 @@ def _disagreement(summaries: list[list[dict[str, Any]]]) -> ValueError | None:
 
 def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -> dict[str, Any]:
     given = whole.tokens["input_ids"].shape[1]
-    length = max(given, size)  # Models cannot run on no tokens, and no token sees later ones.
+    # A model cannot run on an empty shard. Padding at the end is harmless, since no real token
+    # attends to a later one.
+    length = max(given, size)
     cu_seqlens = whole.cu_seqlens
     if cu_seqlens is not None:
         cu_seqlens = cu_seqlens.masked_fill(cu_seqlens == given, length)

@@ -11,7 +11,8 @@ from ring_attention.functional import attention
 from ring_attention.hf.tokens import boundaries
 from ring_attention.ring import Ring
 
-# Keywords that would change the result. All others that are unknown are meant for other layers.
+# A layer that passes one of these keywords expects it to change the result, so it is refused. Other
+# unknown keywords are ignored: transformers hands every keyword of the model to every layer.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices")
 
 
@@ -25,7 +26,7 @@ class LayerMask(NamedTuple):
 
     @property
     def ndim(self) -> int:
-        """As for a finished mask, so that transformers hands it on unchanged."""
+        """transformers takes a 4-D mask to be finished, and hands it to the layers unchanged."""
         return 4
 
 
@@ -43,7 +44,7 @@ def describe_mask(
     **_: Any,
 ) -> LayerMask:
     """The entry in `AttentionMaskInterface`. `attention_mask` is `(batch, tokens so far)`."""
-    if isinstance(attention_mask, LayerMask):  # `generate` made it ahead of time.
+    if isinstance(attention_mask, LayerMask):  # `generate` has already called this function.
         return attention_mask
     if use_vmap:
         raise ValueError(
@@ -56,8 +57,8 @@ def describe_mask(
     if mask_function is causal_mask_function or keys != q_length or keys < 2:
         return LayerMask(keys, None, local_size, None)
 
-    # transformers may have found packed documents. Each starts with a token that cannot see the
-    # one before it.
+    # If transformers has found packed documents, only `mask_function` knows them. A document starts
+    # at each token that the function does not let see the token before it.
     rows, tokens = torch.arange(batch_size, device=device), torch.arange(keys, device=device)
     follows = mask_function(rows[:, None], 0, tokens, (tokens - 1).clamp(min=0)) & (tokens > 0)
     return LayerMask(keys, None, local_size, boundaries(~follows.expand(batch_size, -1)))
@@ -81,7 +82,9 @@ def attend(
     _check_call(module, attention_mask, ring, options)
     keys, key_mask, window, cu_seqlens = attention_mask
     if ring is not None:
-        cu_seqlens = None  # The jumps in a shard's positions are no documents. The ring has those.
+        # transformers takes each jump in a shard's positions for a new document. The ring knows the
+        # true documents.
+        cu_seqlens = None
     elif cu_seqlens is None:
         cu_seqlens = cu_seq_lens_q
     if keys < key.shape[2]:

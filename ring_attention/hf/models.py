@@ -5,10 +5,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from ring_attention.hf.layers import attend, attend_in_ring, describe_mask
 
-# transformers refuses a name that contains "flash".
+# The names avoid the word "flash", which transformers reserves for its own implementations.
 IMPLEMENTATIONS = {"ring_attention": attend, "ring_attention_required": attend_in_ring}
 
-# What configurations do not tell, by model type.
+# These traits cannot be read from a model's configuration, so they are listed by model type.
 _DROPS_KEYWORDS = ("nemotron",)
 _OWN_MASKS = ("doge", "hrm_text", "moshi")
 _PLAIN_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
@@ -40,7 +40,7 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
     AttentionInterface.register(name, IMPLEMENTATIONS[name])
     AttentionMaskInterface.register(name, describe_mask)
     inner.set_attn_implementation(name)
-    if inner.config._attn_implementation != name:  # transformers only warns.
+    if inner.config._attn_implementation != name:  # transformers only warns when it cannot switch.
         raise ValueError(
             f"{type(inner).__name__} does not let its attention be replaced. Use a model that "
             "calls transformers' AttentionInterface."
@@ -53,6 +53,7 @@ def any_enabled() -> bool:
 
 
 def _refusal(model: PreTrainedModel) -> str | None:
+    """Why a ring would change what `model` computes, and what to do about it, or else `None`."""
     config = model.config
     if config.is_encoder_decoder or config.get_text_config() is not config:
         return "it has an encoder. Load its language model alone, such as Gemma3ForCausalLM"
@@ -78,7 +79,8 @@ def _refusal(model: PreTrainedModel) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if not rope and config.model_type not in _PLAIN_LEARNED_POSITIONS:
         return "it may number its positions in its own way. Use a model with rotary positions"
-    for parameters in (rope, *rope.values()):  # One set for the model, or one for each layer type.
+    # A configuration has one set of rotary parameters, or one set for each type of layer.
+    for parameters in (rope, *rope.values()):
         kind = parameters.get("rope_type", "") if isinstance(parameters, dict) else ""
         if "dynamic" in kind or kind == "longrope":
             return (

@@ -22,12 +22,12 @@ _REFUSED = {
 
 
 class Sequences(NamedTuple):
-    """A batch in which nothing depends on a token's neighbours any more."""
+    """A batch that can be sharded: each token carries its own position and its shifted label."""
 
     tokens: dict[str, Tensor]  # Each `(batch, length, ...)`, on the CPU.
     cu_seqlens: Tensor | None
-    rest: dict[str, Any]
-    device: torch.device
+    rest: dict[str, Any]  # The entries without a value for each token, which all ranks get whole.
+    device: torch.device  # Where `input_ids` came from, and where the shards go.
 
 
 def read_batch(batch: Mapping[str, Any]) -> Sequences:
@@ -108,7 +108,8 @@ def _document_starts(batch: Mapping[str, Any], tokens: dict[str, Tensor], real: 
     elif "seq_idx" in tokens:
         starts[:, 1:] = tokens["seq_idx"].diff() != 0
     elif "position_ids" in tokens:
-        # Positions may count padding or skip it, and the padding's own mean nothing.
+        # A document continues while positions rise by one. Across padding they may also rise by the
+        # number of slots, since some collators count padding. The padding's own are ignored.
         positions, index = tokens["position_ids"], torch.arange(real.shape[1], device="cpu")
         last_real = torch.where(real, index, -1).cummax(1).values[:, :-1]
         step = positions[:, 1:] - positions.gather(1, last_real.clamp(min=0))

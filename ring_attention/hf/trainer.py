@@ -1,8 +1,9 @@
 """`RingTrainer`: transformers' `Trainer`, with each sequence spread over a ring."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from ring_attention.hf.batches import gather, shard_batches
+from ring_attention.hf.batches import shard_batches
 from ring_attention.hf.models import IMPLEMENTATIONS, enable
 from ring_attention.hf.tokens import IGNORE, LABELS
+from ring_attention.ring import Ring
+from ring_attention.transport import agreement, connect
+from ring_attention.transport.groups import data_group, ring_group
 
 
 class RingTrainer(Trainer):
@@ -28,10 +32,22 @@ class RingTrainer(Trainer):
 
     Args:
         ring_size: The number of ranks in a ring, which divides the number of processes. The
-            default is all of them. The other arguments are `Trainer`'s.
+            default is all of them.
+        ring_options: Keywords for each batch's `Ring`, in training and evaluation alike, such as
+            `{"head_split": 2, "strategy": "ring"}`. Its length, group and documents come from the
+            batch and from `ring_size`.
+
+    The other arguments are `Trainer`'s.
     """
 
-    def __init__(self, *args: Any, ring_size: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        ring_size: int | None = None,
+        ring_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.ring_options = _checked_ring_options(ring_options)
         super().__init__(*args, **kwargs)
         world = self.args.world_size
         self.ring_size = world if ring_size is None else ring_size
@@ -46,9 +62,8 @@ class RingTrainer(Trainer):
         self._ring_group: Any = None
         self._data_group: Any = None
         if world > 1:
-            ranks = torch.arange(world, device="cpu").view(self._rings, self.ring_size)
-            self._ring_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
-            self._data_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
+            self._ring_group = ring_group(self.ring_size)
+            self._data_group = data_group(self.ring_size)
         _enabled(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +83,7 @@ class RingTrainer(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """One micro-batch's passes. The loss is a scalar, the same on all ranks."""
-        # `Trainer` takes what it has not yet logged from this rank alone.
+        # `Trainer` averages the logged losses over ranks, but not those after the last log.
         return self.accelerator.reduce(super().training_step(*args, **kwargs), "mean")
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,9 +152,10 @@ class RingTrainer(Trainer):
 
     def _shard(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
         batches = [_for_model(batch) for batch in batches]
-        if self.ring_size > 1 and batches:  # A collator may be random.
+        if self.ring_size > 1 and batches:
+            # A collator may be random, so all ranks of a ring take the first one's batches.
             dist.broadcast_object_list(batches, group=self._ring_group, group_src=0)
-        return shard_batches(batches, self._ring_group)
+        return shard_batches(batches, self._ring_group, **self.ring_options)
 
     def _labelled(self, shard: dict[str, Any]) -> Tensor:
         """All rings' labelled tokens. `Trainer` itself multiplies the loss by the world's size."""
@@ -148,8 +164,16 @@ class RingTrainer(Trainer):
 
     def _gather_samples(self, x: Tensor) -> Tensor:
         """The rows of this step's evaluation results, once from each ring that had samples."""
-        parts = gather((x if self._share.own else x[:0]).cpu(), self._data_group)
-        return torch.cat(parts)[: self._share.total].to(x.device)
+        own = x if self._share.own else x[:0]
+        if self._rings == 1:
+            return own[: self._share.total]
+        counts = agreement.gather(connect(self._data_group), "RingTrainer's evaluation", len(own))
+        padded = own.new_zeros((max(counts), *own.shape[1:]), device=self.args.device)
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded, group=self._data_group)
+        rows = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return rows[: self._share.total].to(x.device)
 
     def _check_options(self) -> None:
         args, parallelism = self.args, self.accelerator.parallelism_config
@@ -178,10 +202,21 @@ class RingTrainer(Trainer):
 
 
 class _Share(NamedTuple):
-    """How many samples a step has."""
+    """How many samples of a step this ring has, and how many all rings have together."""
 
     own: int
     total: int
+
+
+def _checked_ring_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"ring_options is {options!r}. Pass a dict, such as {{'head_split': 2}}.")
+    given = dict(options or {})
+    decided = ("seq_len", "group", "cu_seqlens")
+    known = [name for name in inspect.signature(Ring).parameters if name not in decided]
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"ring_options has {unknown}. Use only {known}.")
+    return given
 
 
 def _collate_share(
@@ -193,6 +228,7 @@ def _collate_share(
 
 
 def _for_model(batch: dict[str, Any]) -> dict[str, Any]:
+    """`batch` without its share. A batch that only fills a gap gets no labels, and so no loss."""
     batch = dict(batch)
     if not batch.pop("share").own:
         batch["shift_labels"] = torch.full_like(batch["input_ids"], IGNORE, dtype=torch.int64)

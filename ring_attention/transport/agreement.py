@@ -11,16 +11,26 @@ import hashlib
 import json
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from typing import Any, Protocol
 
-from ring_attention.transport.base import Collect, LostPeerError, Transport, Wait, name_ranks
+from ring_attention.transport.base import Collect, LostPeerError, Wait
+from ring_attention.transport.differences import describe_differences
 
 _REFUSED = b"refused: "
 _FAILED = b"failed: "
-_SHOWN = 80  # How many characters of a value an error shows.
+_VALUE = b"value: "
+
+
+class Announcer(Protocol):
+    """The part of a `Transport` that the check needs."""
+
+    rank: int
+    size: int
+
+    def announce(self, message: bytes) -> Collect: ...
 
 
 class DisagreementError(ValueError):
@@ -44,11 +54,11 @@ class _History:
     lock: "threading.RLock" = field(default_factory=threading.RLock)
 
 
-_histories: weakref.WeakKeyDictionary[Transport, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[Announcer, _History] = weakref.WeakKeyDictionary()
 
 
 def begin(
-    transport: Transport, operation: str, terms: Terms, identity: Mapping[str, object]
+    transport: Announcer, operation: str, terms: Terms, identity: Mapping[str, object]
 ) -> Wait:
     """Announce a call, and return the wait that raises on every rank unless all make that call.
 
@@ -61,28 +71,39 @@ def begin(
 
     def wait() -> None:
         answers = _answers(transport, operation, collect)
-        if answers.count(digest) == len(answers):
-            return
-        fields = {"what to run": operation, **terms.fields, **identity}
-        own = json.dumps({name: str(value) for name, value in fields.items()}).encode()
-        held = _answers(transport, operation, transport.announce(own))
-        raise DisagreementError(_differences([json.loads(x) for x in held]))
+        if answers.count(digest) != len(answers):
+            raise _disagreement(transport, operation, {**terms.fields, **identity})
 
     return wait
 
 
-def agree(transport: Transport, operation: str, fields: Mapping[str, object]) -> None:
+def agree(transport: Announcer, operation: str, fields: Mapping[str, object]) -> None:
     """Raise on every rank unless all give the same arguments, and none calls `refuse` instead."""
     with exclusively(transport):
         begin(transport, operation, Terms(fields), {})()
 
 
-def turn(transport: Transport) -> int:
+def gather(transport: Announcer, operation: str, value: Any) -> list[Any]:
+    """Every rank's `value`, which must suit JSON. Like `agree`, it raises on every rank if some
+    rank is in another `operation`, has refused or has failed.
+    """
+    label = _VALUE + _digest(operation).encode()
+    with exclusively(transport):
+        refuse_if_failed(transport)
+        with refusing(transport):
+            own = label + json.dumps(value).encode()
+        answers = _answers(transport, operation, _take_turn(transport, own))
+        if not all(answer.startswith(label) for answer in answers):
+            raise _disagreement(transport, operation, {})
+    return [json.loads(answer.removeprefix(label)) for answer in answers]
+
+
+def turn(transport: Announcer) -> int:
     """How many checks this group has begun. A refusal counts as one, so all ranks count alike."""
     return _history(transport).turn
 
 
-def exclusively(transport: Transport) -> "threading.RLock":
+def exclusively(transport: Announcer) -> "threading.RLock":
     """The lock to hold from `begin` to a call's last transfer, if threads may share the group.
 
     Without it, two calls that pass their checks could still interleave their messages.
@@ -90,14 +111,14 @@ def exclusively(transport: Transport) -> "threading.RLock":
     return _history(transport).lock
 
 
-def refuse(transport: Transport, error: Exception) -> None:
+def refuse(transport: Announcer, error: Exception) -> None:
     """Make the other ranks raise in the call in which this one met `error`. It does not wait."""
     if _history(transport).failure is None:
         _take_turn(transport, _REFUSED + _encode(str(error)))
 
 
 @contextmanager
-def refusing(transport: Transport) -> Iterator[None]:
+def refusing(transport: Announcer) -> Iterator[None]:
     """`refuse` any error that is raised inside."""
     try:
         yield
@@ -106,7 +127,7 @@ def refusing(transport: Transport) -> Iterator[None]:
         raise
 
 
-def fail(transport: Transport, error: BaseException) -> None:
+def fail(transport: Announcer, error: BaseException) -> None:
     """This rank met `error` inside a pass: make every later call on the group raise, on all ranks.
 
     Its peers are left with messages that it will never match, so the group is beyond repair. The
@@ -117,7 +138,7 @@ def fail(transport: Transport, error: BaseException) -> None:
         _give_up(transport, f"rank {transport.rank} failed inside an earlier call ({cause})")
 
 
-def refuse_if_failed(transport: Transport) -> None:
+def refuse_if_failed(transport: Announcer) -> None:
     """Raise if this rank knows that the group has failed. It asks no other rank."""
     if (failure := _history(transport).failure) is not None:
         raise LostPeerError(
@@ -126,18 +147,18 @@ def refuse_if_failed(transport: Transport) -> None:
         )
 
 
-def _history(transport: Transport) -> _History:
+def _history(transport: Announcer) -> _History:
     return _histories.get(transport) or _histories.setdefault(transport, _History())
 
 
-def _take_turn(transport: Transport, message: bytes) -> Collect:
+def _take_turn(transport: Announcer, message: bytes) -> Collect:
     history = _history(transport)
     with history.lock:
         history.turn += 1
         return transport.announce(message)
 
 
-def _give_up(transport: Transport, failure: str) -> None:
+def _give_up(transport: Announcer, failure: str) -> None:
     history = _history(transport)
     if history.failure is not None:
         return
@@ -148,7 +169,7 @@ def _give_up(transport: Transport, failure: str) -> None:
         abort()
 
 
-def _answers(transport: Transport, operation: str, collect: Collect) -> list[bytes]:
+def _answers(transport: Announcer, operation: str, collect: Collect) -> list[bytes]:
     """Every rank's message, or an error if some rank is lost, has failed or has refused."""
     try:
         answers = collect()
@@ -167,36 +188,23 @@ def _answers(transport: Transport, operation: str, collect: Collect) -> list[byt
     return answers
 
 
+def _disagreement(
+    transport: Announcer, operation: str, fields: Mapping[str, object]
+) -> DisagreementError:
+    """The error that says what differs. All ranks call this together, to exchange their fields."""
+    own = {name: str(value) for name, value in {"what to run": operation, **fields}.items()}
+    answers = _answers(transport, operation, transport.announce(json.dumps(own).encode()))
+    differences = describe_differences([json.loads(answer) for answer in answers])
+    return DisagreementError(
+        f"The ranks of a ring disagree on {differences or 'the kinds of their arguments'}. Give "
+        "them all the same batch and options, and run every forward and backward pass on all of "
+        "them, in the same order."
+    )
+
+
 def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
 def _digest(text: str) -> str:
     return hashlib.blake2b(_encode(text), digest_size=16).hexdigest()
-
-
-def _differences(held: Sequence[Mapping[str, str]]) -> str:
-    found = []
-    for name in held[0]:
-        if not all(name in fields for fields in held):  # Some rank runs something else.
-            continue
-        holders: dict[str, list[int]] = {}
-        for rank, fields in enumerate(held):
-            holders.setdefault(fields[name], []).append(rank)
-        if len(holders) > 1:
-            columns = enumerate(zip_longest(*holders))
-            same = next(index for index, letters in columns if len(set(letters)) > 1)
-            values = (f"{_excerpt(x, same)} on {name_ranks(ranks)}" for x, ranks in holders.items())
-            found.append(f"{name} ({'; '.join(values)})")
-    return (
-        f"The ranks of a ring disagree on {' and on '.join(found)}. Give them all the same batch "
-        "and options, and run every forward and backward pass on all of them."
-    )
-
-
-def _excerpt(value: str, same: int) -> str:
-    """`value`, or if it is long, the part around the end of its first `same` characters."""
-    start = max(0, min(same - _SHOWN // 2, len(value) - _SHOWN))
-    return (
-        "..." * (start > 0) + value[start : start + _SHOWN] + "..." * (start + _SHOWN < len(value))
-    )

@@ -1,66 +1,69 @@
-"""Messages between hosts, through a key-value store."""
+"""Announcements through a key-value store, for hosts that have no direct connections."""
 
 import hashlib
 from collections.abc import Iterable
-from datetime import timedelta
+from contextlib import suppress
 
 import torch.distributed as dist
 
-from ring_attention.transport.base import Collect, lost_peer
+from ring_attention.transport.meeting import Member
 
 
 class Board:
-    """`announce` on a key-value store, in a few small requests a rank while all messages are equal.
+    """An all-gather of messages, in a few small requests a rank while all messages are equal.
 
     All ranks of a job share one server, which would take seconds if a thousand read each other's
-    messages. So each adds its message's checksum to one total, whose remainder counts the ranks.
+    messages. So each adds `1 + (size + 1) * checksum` of its message to one total. The total's
+    remainder by `size + 1` counts the ranks that have arrived, and the messages are equal if the
+    total is `size` times a rank's own share. With 3 ranks and a checksum of 5, each adds 21: the
+    totals 21, 42 and 63 leave remainders 1, 2 and 3, and 63 is 3 times 21.
+
+    No one else may have used `store`.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
-        # An earlier group of the same name may have left its last keys in this store.
-        self._prefix = f"ring_attention/{(store.add('ring_attention/joined', 1) - 1) // size}"
-        self._turn, self._stale = 0, rank  # Ranks take turns to delete old keys.
+    def __init__(self, store: dist.Store, member: Member) -> None:
+        self._store, self._member = store, member
+        self._turn = 0
+        self._stale = member.rank  # The next turn whose keys this rank deletes.
 
-    def announce(self, message: bytes) -> Collect:
-        store, size, turn = self._store, self._size, self._turn
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every rank's message, once all have given theirs."""
+        store, size, turn = self._store, self._member.size, self._turn
         self._turn += 1
-        log, total, complete = self._keys(turn)
-        store.append(log, f"{self._rank} {message.hex()}\n")  # type: ignore[attr-defined]
+        log, total = _keys(turn)
+        store.append(log, f"{self._member.rank} {message.hex()}\n")  # type: ignore[attr-defined]
         share = self._share(message)
         added = store.add(total, share)
-        if last := added % (size + 1) == size:
-            store.set(complete, "yes")
 
-        def collect() -> list[bytes]:
-            try:
-                if not last:
-                    store.wait([complete], self._timeout)
-                equal = (added if last else store.add(total, 0)) == size * share
-            except RuntimeError as error:
-                raise lost_peer(self._rank, self._absent(log), error) from error
-            while self._stale < turn:  # Every rank is now past those.
-                for key in self._keys(self._stale):
+        def complete() -> bool:
+            nonlocal added
+            if added % (size + 1) < size:
+                added = store.add(total, 0)
+            return added % (size + 1) == size
+
+        self._member.poll(complete, lambda: self._absent(log))
+        while self._stale < turn:  # Every rank has finished the earlier turns.
+            for key in _keys(self._stale):
+                with suppress(RuntimeError):  # Not every store can delete.
                     store.delete_key(key)
-                self._stale += size
-            return [message] * size if equal else [x for _, x in sorted(self._read(log).items())]
-
-        return collect
-
-    def _keys(self, turn: int) -> list[str]:
-        return [f"{self._prefix}/{turn}/{name}" for name in ("log", "total", "complete")]
+            self._stale += size
+        if added == size * share:
+            return [message] * size
+        return [theirs for _, theirs in sorted(self._read(log).items())]
 
     def _share(self, message: bytes) -> int:
-        """1, plus `size + 1` times as long a checksum as an int64 total has room for."""
+        """What this rank adds, with as long a checksum as an int64 total has room for."""
+        base = self._member.size + 1
         checksum = int.from_bytes(hashlib.sha256(message).digest(), "big")
-        return 1 + (self._size + 1) * (checksum % (2**63 // (self._size + 1) ** 2))
+        return 1 + base * (checksum % (2**63 // base**2))
 
     def _read(self, log: str) -> dict[int, bytes]:
         lines = (line.split(" ") for line in self._store.get(log).decode().splitlines())
         return {int(rank): bytes.fromhex(message) for rank, message in lines}
 
     def _absent(self, log: str) -> Iterable[int]:
-        try:
-            return range(self._size) - self._read(log).keys()
-        except RuntimeError:  # The store has died with the rank that held it.
-            return []
+        return range(self._member.size) - self._read(log).keys()
+
+
+def _keys(turn: int) -> tuple[str, str]:
+    return f"{turn}/log", f"{turn}/total"

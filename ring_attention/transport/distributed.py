@@ -1,7 +1,5 @@
 """The transport over a PyTorch process group."""
 
-import threading
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ring_attention.planning.fabric import Fabric
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
 from ring_attention.transport.hosts import Hosts
-from ring_attention.transport.lifetime import when_destroyed
+from ring_attention.transport.lifetime import per_group
 from ring_attention.transport.links import Links
 
 Group = dist.ProcessGroup | DeviceMesh | None
@@ -47,8 +45,7 @@ class Distributed:
         self._hosts.close()
 
 
-_transports: dict[dist.ProcessGroup, Distributed] = {}
-_connecting = threading.RLock()
+_transport_of = per_group(Distributed, Distributed.close)
 
 
 def connect(group: Group | Transport) -> Transport:
@@ -69,10 +66,4 @@ def connect(group: Group | Transport) -> Transport:
         raise TypeError(
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
-    if group.size() == 1:
-        return Alone()
-    with _connecting:
-        if group not in _transports:
-            _transports[group] = Distributed(group)
-            when_destroyed(group, lambda: _transports.pop(group).close())
-        return _transports[group]
+    return _transport_of(group) if group.size() > 1 else Alone()

@@ -1,9 +1,31 @@
 """Freeing what was made for a process group when that group is destroyed."""
 
+import threading
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+def per_group(
+    make: Callable[[dist.ProcessGroup], Value],
+    close: Callable[[Value], object] = lambda value: None,
+) -> Callable[[dist.ProcessGroup], Value]:
+    """`make`, cached for each group. When a group is destroyed, its value is closed and dropped."""
+    values: dict[dist.ProcessGroup, Value] = {}
+    lock = threading.RLock()
+
+    def value_of(group: dist.ProcessGroup) -> Value:
+        with lock:
+            if group not in values:
+                values[group] = make(group)
+                when_destroyed(group, lambda: close(values.pop(group)))
+            return values[group]
+
+    return value_of
 
 
 def when_destroyed(group: dist.ProcessGroup, action: Callable[[], object]) -> None:

@@ -1,6 +1,8 @@
 """`hf.RingTrainer` against transformers' own `Trainer` in one process."""
 
 import functools
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ import transformers
 
 from gradients import assert_same
 from ring_attention import hf
+from ring_attention.hf import batches
+from ring_attention.torch_internals import group_timeout
 from tiny_models import as_under_torchrun, make_model, tokens
 
 # With batches of four, the last has one sample, which leaves a second ring none.
@@ -121,9 +125,29 @@ def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, tmp_pat
     assert found[0] == found[1] != found[2] == found[3]
 
 
+def _options_and_timeouts(folder):
+    options = {"layout": "striped", "head_split": 2}
+    trainer = _make(hf.RingTrainer, folder, 2, ring_size=2, ring_options=options)
+    with mock.patch.object(batches, "Ring", wraps=batches.Ring) as made:
+        (shard,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
+        trainer.evaluate(SAMPLES[:4])
+    assert made.call_count == 2
+    assert all(options.items() <= call.kwargs.items() for call in made.call_args_list)
+    ring = shard["ring"]
+    assert ring.positions.tolist() == list(range(ring.rank, ring.seq_len, 2))
+    return [group_timeout(group) for group in (trainer._ring_group, trainer._data_group)]
+
+
+def test_rings_get_the_options_and_groups_keep_the_worlds_timeout(ranks, tmp_path):
+    found = ranks.run(4, as_under_torchrun, _options_and_timeouts, tmp_path)
+    assert found == [[timedelta(seconds=120)] * 2] * 4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"ring_options": {"headsplit": 2}}, r"has \['headsplit'\]. Use only .*'head_split'"),
+        ({"ring_options": {"cu_seqlens": [0, 4]}}, "has .'cu_seqlens'"),
         ({"ring_size": 2}, "ring_size is 2"),
         ({"settings": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
         ({"compute_loss_func": print}, "compute_loss_func"),

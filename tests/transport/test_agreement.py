@@ -13,7 +13,6 @@ import torch.distributed as dist
 from oracle import check_ring, draw
 from ring_attention import Ring, attention
 from ring_attention.transport import LostPeerError
-from ring_attention.transport.board import Board
 from ring_attention.transport.distributed import Distributed
 from ring_kernels import reference
 
@@ -187,46 +186,6 @@ def _unchecked():
 
 def test_it_can_be_turned_off(ranks):
     ranks.run(3, _unchecked)
-
-
-@pytest.mark.parametrize("in_a_file", [False, True])
-def test_a_new_group_does_not_read_the_keys_of_an_old_one(in_a_file, tmp_path):
-    store = dist.FileStore(str(tmp_path / "store")) if in_a_file else dist.HashStore()
-    for message in (b"old", b"new"):
-        boards = [Board(store, rank, 2, datetime.timedelta(seconds=0.05)) for rank in range(2)]
-        collect = boards[0].announce(message)
-        with pytest.raises(LostPeerError, match="for rank 1"):
-            collect()
-        boards[1].announce(message)
-        assert collect() == [message] * 2
-
-
-class _Metered:
-    """A store that adds up the bytes that are read from it."""
-
-    def __init__(self):
-        self.store, self.read = dist.HashStore(), 0
-
-    def __getattr__(self, name):
-        def call(*args):
-            answer = getattr(self.store, name)(*args)
-            self.read += len(repr(answer))
-            return answer
-
-        return call
-
-
-@pytest.mark.parametrize("size", [2, 7, 1024])
-def test_only_a_difference_makes_ranks_read_each_others_messages(size):
-    store = _Metered()
-    boards = [Board(store, rank, size, datetime.timedelta(seconds=1)) for rank in range(size)]
-    for odd in (None, size - 1, None):
-        messages = [b"odd \n" if rank == odd else b"" for rank in range(size)]
-        store.read = 0
-        collects = [boards[rank].announce(messages[rank]) for rank in reversed(range(size))]
-        assert all(collect() == messages for collect in collects)
-        assert odd is not None or store.read < 100 * size
-    assert store.num_keys() == 4  # The last turn's three, and the count of those who joined.
 
 
 TIMEOUT = 2

@@ -1,0 +1,118 @@
+"""Announcements that pass from host to host, in a number of rounds logarithmic in the ranks.
+
+Up to eight ranks tell each other directly. In a larger group, each eight neighbours form a team
+whose first rank leads it, each eight leaders form a team in turn, and so on. Messages climb to the
+top team, whose members tell each other, and all that they know then descends again.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from ring_attention.transport.base import Collect, lost_peer
+from ring_attention.transport.meeting import Member
+
+TEAM_SIZE = 8
+
+# Each distinct message, with a bit set for each rank that gave it. While all ranks agree, this has
+# one entry, however many they are.
+Heard = dict[bytes, int]
+
+
+class Wires(Protocol):
+    """Connections to a few other hosts. Packets between two hosts arrive in order."""
+
+    def send(self, peers: Sequence[int], packet: bytes) -> None:
+        """Start sending. A peer that is gone is noticed only by `receive`."""
+
+    def receive(self, peer: int, deadline: float) -> bytes:
+        """The next packet from `peer`, or a `RuntimeError` by the monotonic time `deadline`."""
+
+    def flush(self, deadline: float) -> None:
+        """Wait until all packets have left."""
+
+    def cut(self) -> None:
+        """Break all connections, which ends any waiting on both sides."""
+
+
+class Round(NamedTuple):
+    """A rank sends all that it has heard to some ranks, and then hears from some."""
+
+    tell: list[int]
+    hear: list[int]
+
+
+def teams(rank: int, size: int) -> list[range]:
+    """The teams that `rank` belongs to, lowest first. It leads all but perhaps the last."""
+    found, stride = [], 1
+    while stride < size and rank % stride == 0:
+        span = stride * TEAM_SIZE
+        leader = rank - rank % span
+        found.append(range(leader, min(leader + span, size), stride))
+        stride = span
+    return [team for team in found if len(team) > 1]
+
+
+def rounds(rank: int, size: int) -> list[Round]:
+    """The rounds after which `rank` has heard of every rank's message."""
+    up: list[Round] = []
+    down: list[Round] = []
+    for team in teams(rank, size):
+        others = [peer for peer in team if peer != rank]
+        if team.step * TEAM_SIZE >= size:  # The top team.
+            up.append(Round(tell=others, hear=others))
+        elif rank == team.start:
+            up.append(Round(tell=[], hear=others))
+            down.insert(0, Round(tell=others, hear=[]))
+        else:
+            up.append(Round(tell=[team.start], hear=[team.start]))
+    return up + down
+
+
+class Relay:
+    """An all-gather of messages over `wires`, which reach the other members of a rank's teams."""
+
+    def __init__(self, wires: Wires, member: Member) -> None:
+        self.wires, self._member = wires, member
+        self._rounds = rounds(member.rank, member.size)
+
+    def start(self, message: bytes) -> Collect:
+        """Send what can be sent at once. Call the result before starting another announcement."""
+        heard = {message: 1 << self._member.rank}
+        self.wires.send(self._rounds[0].tell, _pack(heard))
+        return lambda: self._finish(heard)
+
+    def _finish(self, heard: Heard) -> list[bytes]:
+        wires, size = self.wires, self._member.size
+        deadline = time.monotonic() + self._member.timeout
+        for index, (tell, hear) in enumerate(self._rounds):
+            if index > 0:
+                wires.send(tell, _pack(heard))
+            for peer in hear:
+                try:
+                    _merge(heard, wires.receive(peer, deadline))
+                except RuntimeError as error:
+                    wires.cut()  # Other ranks may be waiting for this one to pass the news on.
+                    raise lost_peer(self._member.rank, [peer], error) from error
+        wires.flush(deadline)
+        if len(heard) == 1:
+            return [*heard] * size
+        messages = [b""] * size
+        for message, holders in heard.items():
+            while holders:
+                rank = holders.bit_length() - 1
+                messages[rank] = message
+                holders ^= 1 << rank
+        return messages
+
+
+def _pack(heard: Heard) -> bytes:
+    return b"".join(b"%x %x %b" % (holders, len(x), x) for x, holders in heard.items())
+
+
+def _merge(heard: Heard, packet: bytes) -> None:
+    while packet:
+        holders, length, rest = packet.split(b" ", 2)
+        end = int(length, 16)
+        message, packet = rest[:end], rest[end:]
+        heard[message] = heard.get(message, 0) | int(holders, 16)

@@ -1,0 +1,109 @@
+"""`launch()` and its `World`."""
+
+import os
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ring_attention import Ring
+from ring_attention.launch import launch
+from ring_attention.torch_internals import group_timeout
+from ring_attention.transport import agreement, connect
+
+
+def _comparisons():
+    with launch("cpu") as world:
+        rank = world.rank
+        assert world.gather((rank, "é" * 300 * rank)) == [[r, "é" * 300 * r] for r in range(3)]
+        world.agree(**dict([("a", 1.0 if rank else 1), ("b", (2, 3))][:: 1 if rank else -1]))
+        with pytest.raises(ValueError, match="disagree on b: rank 0 has 0 and rank 1 has 1"):
+            world.agree(a=1, b=rank % 2)
+        with pytest.raises(ValueError, match="rank 0 has 1 and rank 1 has None"):
+            world.agree(**{"a" if rank else "b": 1})
+        # A ring's refusal travels apart from the world's, so it is still there to be heard.
+        words = "^seq_len is -1" if rank == 1 else "^On rank 1: seq_len is -1"
+        with pytest.raises(ValueError, match=words), world.together():
+            Ring(-1 if rank == 1 else 6)
+        if rank != 1:
+            with pytest.raises(ValueError, match="rank 1 was refused"):
+                agreement.agree(connect(None), "a pass", {})
+        with world.together():
+            assert world.gather(rank) == [0, 1, 2]
+
+
+def test_ranks_gather_compare_and_raise_together(ranks):
+    ranks.run(3, _comparisons)
+
+
+def _meshes(device):
+    with launch(device) as world:
+        mesh, rank = world.mesh(2), world.rank
+        groups = mesh["data"].get_group(), mesh["ring"].get_group(), world.flat_mesh().get_group()
+        members = [dist.get_process_group_ranks(group) for group in groups]
+        assert members == [[rank % 2, rank % 2 + 2], [rank & 2, rank | 1], [0, 1, 2, 3]]
+        assert list(mesh.get_coordinate()) == [rank // 2, rank % 2]
+        ring, x = Ring(24, mesh["ring"]), torch.arange(24, device=device) * (1 + rank // 2)
+        assert torch.equal(ring.unshard(ring.shard(x, 0), 0), x)
+        return [group_timeout(group) for group in groups]
+
+
+def test_meshes_keep_the_worlds_timeout(ranks):
+    assert ranks.run(4, _meshes, "cpu") == [[timedelta(seconds=120)] * 3] * 4
+
+
+@pytest.mark.gpu
+def test_nccl_meshes_do_too(nccl_ranks):
+    assert nccl_ranks.run(4, _meshes, "cuda") == [[timedelta(seconds=120)] * 3] * 4
+
+
+def _launch_on_mock_gpus(folder, visible, local_size):
+    """The device and NCCL's settings, where each rank sees the GPUs `visible[rank]`."""
+    rank, join = dist.get_rank(), dist.init_process_group
+    gpus, current, store = visible[rank], [], dist.FileStore(f"{folder}/store")
+    dist.barrier()
+    dist.destroy_process_group()
+
+    def join_on_gloo(backend, **options):
+        assert backend == "nccl"
+        join("gloo", **options)
+
+    place = {"RANK": rank, "WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": local_size}
+    place["LOCAL_RANK"] = rank % local_size
+    cuda = {
+        "is_available": lambda: True,
+        "device_count": lambda: len(gpus),
+        "set_device": current.append,
+        "current_device": lambda: current[-1],
+        "get_device_properties": lambda index: SimpleNamespace(uuid=gpus[index]),
+    }
+    with (
+        mock.patch.dict(os.environ, {name: str(x) for name, x in place.items()}),
+        mock.patch.object(dist, "rendezvous", return_value=iter([(store, rank, 3)])),
+        mock.patch.object(dist, "init_process_group", join_on_gloo),
+        mock.patch.multiple(torch.cuda, **cuda),
+    ):
+        for name in ("NCCL_HOSTID", "NCCL_SOCKET_IFNAME"):
+            os.environ.pop(name, None)
+        with launch() as world:
+            return world.device.index, os.getenv("NCCL_HOSTID"), os.getenv("NCCL_SOCKET_IFNAME")
+
+
+@pytest.mark.parametrize(
+    ("visible", "local_size", "expected"),
+    [
+        (["abc", "abc", "abc"], 3, [(0, None, None), (1, None, None), (2, None, None)]),
+        (["a", "b", "c"], 3, [(0, None, None)] * 3),
+        (["a", "a", "a"], 3, [(0, f"rank{rank}", "lo") for rank in range(3)]),
+        (["ab", "ab", "ab"], 3, [(0, "rank0", "lo"), (1, None, "lo"), (0, "rank2", "lo")]),
+        (["a", "a", "b"], 2, [(0, "rank0", None), (0, "rank1", None), (0, None, None)]),
+    ],
+)
+def test_only_ranks_on_one_gpu_count_as_sharing(ranks, tmp_path, visible, local_size, expected):
+    try:
+        assert ranks.run(3, _launch_on_mock_gpus, tmp_path, visible, local_size) == expected
+    finally:
+        ranks.leave()
