@@ -84,8 +84,9 @@ def agree(transport: Announcer, operation: str, fields: Mapping[str, object]) ->
 
 
 def gather(transport: Announcer, operation: str, value: Any) -> list[Any]:
-    """Every rank's `value`, which must suit JSON. Like `agree`, it raises on every rank if some
-    rank is in another `operation`, has refused or has failed.
+    """Every rank's `value`, which must suit JSON.
+
+    Like `agree`, it raises on every rank if one is in another `operation`, refuses or has failed.
     """
     label = _VALUE + _digest(operation).encode()
     with exclusively(transport):

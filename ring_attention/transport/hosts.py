@@ -11,7 +11,6 @@ stopped never returns. So does the rest of an announcement that its caller does 
 import logging
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from ring_attention.transport.base import Collect, LostPeerError, lost_peer
 from ring_attention.transport.board import Board
 from ring_attention.transport.meeting import Member, meet
 from ring_attention.transport.relay import Relay
-from ring_attention.transport.wires import connect_wires
 
 _GRACE = 2.0  # Seconds that a background thread gets to finish, or to find out who is missing.
 
@@ -63,27 +61,34 @@ class Hosts:
             latest.finish_in_background()
             latest.join(_GRACE)
         self._member.leaving.set()
-        if latest is not None and not latest.finished:
-            if self._relay is not None:
-                self._relay.wires.cut()
+        if self._relay is not None:
+            self._relay.wires.cut()
+        if latest is not None:
             latest.join(_GRACE)
         self._board = self._relay = self._latest = None
 
     def _gather(self, message: bytes) -> list[bytes]:
         if self._board is None:
-            room = meet(self._store, self._member)
-            self._board = Board(room, self._member)
-            wires = connect_wires(room, self._member, self._board)
-            if not isinstance(wires, str):
-                self._relay = Relay(wires, self._member)
-            elif self.rank == 0:
-                logging.getLogger(__name__).warning(
-                    "The ranks' check will go through the group's store, which is slower, because "
-                    "the hosts could not connect: %s. Set GLOO_SOCKET_IFNAME to a network "
-                    "interface that joins them.",
-                    wires,
-                )
+            self._set_up()
+        assert self._board is not None
         return self._board.gather(message) if self._relay is None else self._relay.start(message)()
+
+    def _set_up(self) -> None:
+        room = meet(self._store, self._member)
+        self._board, relay, problem = Board(room, self._member), Relay(self._member), ""
+        try:
+            relay.wires.connect(room, self._member, relay.peers)
+        except OSError as error:
+            problem = f"rank {self.rank}: {error!r}"
+        problems = [theirs.decode() for theirs in self._board.gather(problem.encode()) if theirs]
+        if not problems:
+            self._relay = relay
+        elif self.rank == 0:
+            logging.getLogger(__name__).warning(
+                "The ranks' check will go through the group's store, which is slower, because the "
+                "hosts could not connect to each other by TCP (%s).",
+                "; ".join(problems[:3]),
+            )
 
 
 class _Announcement:
@@ -146,8 +151,10 @@ class _Announcement:
 
 
 class _Receipt:
-    """The wait for an announcement. Other ranks may depend on this one to pass messages on, so
-    dropping the receipt, as a rank does that refuses its input, leaves that to a thread.
+    """The wait for an announcement.
+
+    Other ranks may depend on this one to pass messages on. So if the receipt is dropped unused, as
+    it is by a rank that refuses its input, a background thread does that.
     """
 
     def __init__(self, announcement: _Announcement) -> None:
@@ -160,7 +167,7 @@ class _Receipt:
         self._announcement.finish_in_background()
 
 
-def _raiser(message: str) -> Callable[[], list[bytes]]:
+def _raiser(message: str) -> Collect:
     def collect() -> list[bytes]:
         raise RuntimeError(message)
 

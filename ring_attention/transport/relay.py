@@ -6,33 +6,17 @@ top team, whose members tell each other, and all that they know then descends ag
 """
 
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ring_attention.transport.base import Collect, lost_peer
 from ring_attention.transport.meeting import Member
+from ring_attention.transport.wires import Wires
 
 TEAM_SIZE = 8
 
 # Each distinct message, with a bit set for each rank that gave it. While all ranks agree, this has
 # one entry, however many they are.
 Heard = dict[bytes, int]
-
-
-class Wires(Protocol):
-    """Connections to a few other hosts. Packets between two hosts arrive in order."""
-
-    def send(self, peers: Sequence[int], packet: bytes) -> None:
-        """Start sending. A peer that is gone is noticed only by `receive`."""
-
-    def receive(self, peer: int, deadline: float) -> bytes:
-        """The next packet from `peer`, or a `RuntimeError` by the monotonic time `deadline`."""
-
-    def flush(self, deadline: float) -> None:
-        """Wait until all packets have left."""
-
-    def cut(self) -> None:
-        """Break all connections, which ends any waiting on both sides."""
 
 
 class Round(NamedTuple):
@@ -70,11 +54,12 @@ def rounds(rank: int, size: int) -> list[Round]:
 
 
 class Relay:
-    """An all-gather of messages over `wires`, which reach the other members of a rank's teams."""
+    """An all-gather of messages, once its `wires` are connected to its `peers`."""
 
-    def __init__(self, wires: Wires, member: Member) -> None:
-        self.wires, self._member = wires, member
-        self._rounds = rounds(member.rank, member.size)
+    def __init__(self, member: Member) -> None:
+        self._member, self._rounds = member, rounds(member.rank, member.size)
+        self.peers = {peer for tell, hear in self._rounds for peer in tell + hear}
+        self.wires = Wires()
 
     def start(self, message: bytes) -> Collect:
         """Send what can be sent at once. Call the result before starting another announcement."""
@@ -83,27 +68,39 @@ class Relay:
         return lambda: self._finish(heard)
 
     def _finish(self, heard: Heard) -> list[bytes]:
-        wires, size = self.wires, self._member.size
         deadline = time.monotonic() + self._member.timeout
         for index, (tell, hear) in enumerate(self._rounds):
             if index > 0:
-                wires.send(tell, _pack(heard))
-            for peer in hear:
-                try:
-                    _merge(heard, wires.receive(peer, deadline))
-                except RuntimeError as error:
-                    wires.cut()  # Other ranks may be waiting for this one to pass the news on.
-                    raise lost_peer(self._member.rank, [peer], error) from error
-        wires.flush(deadline)
-        if len(heard) == 1:
-            return [*heard] * size
-        messages = [b""] * size
-        for message, holders in heard.items():
-            while holders:
-                rank = holders.bit_length() - 1
-                messages[rank] = message
-                holders ^= 1 << rank
-        return messages
+                self.wires.send(tell, _pack(heard))
+            self._hear(heard, hear, deadline)
+        self.wires.flush(deadline)
+        return _by_rank(heard, self._member.size)
+
+    def _hear(self, heard: Heard, peers: list[int], deadline: float) -> None:
+        lost: dict[int, OSError] = {}
+        for peer in peers:
+            try:
+                _merge(heard, self.wires.receive(peer, deadline))
+            except TimeoutError as error:  # Looking at the other peers too now takes no time.
+                lost[peer] = error
+            except OSError as error:
+                lost[peer] = error
+                break
+        if lost:
+            self.wires.cut()  # Other ranks may be waiting for this one to pass messages on.
+            raise lost_peer(self._member.rank, lost, lost[min(lost)])
+
+
+def _by_rank(heard: Heard, size: int) -> list[bytes]:
+    if len(heard) == 1:
+        return [*heard] * size
+    messages = [b""] * size
+    for message, holders in heard.items():
+        while holders:
+            rank = holders.bit_length() - 1
+            messages[rank] = message
+            holders ^= 1 << rank
+    return messages
 
 
 def _pack(heard: Heard) -> bytes:

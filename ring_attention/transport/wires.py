@@ -1,121 +1,171 @@
-"""Connections between hosts, on gloo groups that the check keeps to itself."""
+"""TCP connections from this host to the few that it exchanges announcements with.
 
+gloo would be the obvious carrier, but a check on it takes several times as long (docs/errors.md has
+the figures), since each of its messages needs three writes and a hand-over between two threads. It
+also needs a network interface that an NCCL-only cluster may not have named.
+"""
+
+import json
+import os
+import secrets
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from ring_attention.transport.board import Board
 from ring_attention.transport.meeting import Member
-from ring_attention.transport.relay import teams
 
-# A receiver must know a message's size. So a packet travels as a head of fixed size, which starts
-# with the packet's length, and if it does not fit there, as a tail too.
-_HEAD_BYTES, _LENGTH_BYTES = 512, 8
-_HEAD, _TAIL, _NEVER_SENT = range(3)  # gloo's tags.
+_LENGTH_BYTES = 8  # Each packet follows its length.
+_READ_BYTES = 1 << 16
+_KEY_BYTES = 16
 _LONGEST_CONNECTING = 30.0  # Seconds. All ranks are present by then.
-_AN_INSTANT = timedelta(milliseconds=1)  # To gloo, zero means no limit.
-
-
-def connect_wires(store: dist.Store, member: Member, board: Board) -> "GlooWires | str":
-    """This rank's wires if all ranks get theirs. Otherwise all ranks return the reason why not."""
-    wires = GlooWires()
-    # A rank whose gloo finds no interface says so before any other starts waiting for it.
-    for attempt in (_find_interface, lambda: wires.connect(store, member)):
-        problem = ""
-        try:
-            attempt()
-        except (AttributeError, RuntimeError, ValueError) as error:
-            problem = repr(error)
-        for rank, theirs in enumerate(board.gather(problem.encode())):
-            if theirs:
-                return f"rank {rank} met {theirs.decode()}"
-    return wires
-
-
-def _find_interface() -> None:
-    dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=_LONGEST_CONNECTING))
+_SPIN, _LONGEST_NAP = 3e-4, 2e-3  # Seconds.
 
 
 class _Wire:
-    """The connection to one peer. A receive is always posted, so that the peer never waits."""
+    """One connection that never blocks, with the bytes that are on their way in and out."""
 
-    def __init__(self, team: Any, index: int) -> None:
-        self.team, self.index = team, index
-        self.head = bytearray(_HEAD_BYTES)
-        self._tensors = _tensors(self.head)
-        self.listen()
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connection = connection
+        self.incoming, self.outgoing = bytearray(), bytearray()
 
-    def listen(self) -> None:
-        self.arrival: Any = None
-        with suppress(RuntimeError):  # The peer may have exited after its last check.
-            self.arrival = self.team.recv(self._tensors, self.index, _HEAD)
+    def push(self) -> None:
+        """Write as much as the connection takes now."""
+        try:
+            del self.outgoing[: self.connection.send(self.outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:  # The peer is gone, which matters only if a packet is missing from it.
+            self.outgoing.clear()
+
+    def pull(self) -> bytes | None:
+        """The next packet, if all of it has arrived."""
+        while True:
+            end = _LENGTH_BYTES + int.from_bytes(self.incoming[:_LENGTH_BYTES], "little")
+            if len(self.incoming) >= end:
+                packet = bytes(self.incoming[_LENGTH_BYTES:end])
+                del self.incoming[:end]
+                return packet
+            try:
+                data = self.connection.recv(_READ_BYTES)
+            except BlockingIOError:
+                return None
+            if not data:
+                raise ConnectionError("The connection was closed")
+            self.incoming += data
 
 
-class GlooWires:
-    """One gloo group for each team. One for all ranks would connect every pair of them."""
+class Wires:
+    """This rank's connections. Packets between two ranks arrive in order.
+
+    A deadline is a reading of `time.monotonic`. All errors are `OSError`s.
+    """
 
     def __init__(self) -> None:
         self._wires: dict[int, _Wire] = {}
-        self._sending: list[Any] = []
 
-    def connect(self, store: dist.Store, member: Member) -> None:
-        timeout = timedelta(seconds=min(member.timeout / 4, _LONGEST_CONNECTING))
-        # gloo blocks the store while it waits, and another thread may be setting up another group.
-        with suppress(RuntimeError):  # A store of the user's own need not have `clone`.
-            store = store.clone()
-        for team in teams(member.rank, member.size):
-            own = dist.PrefixStore(f"team/{team.start}/{team.step}", store)
-            group = dist.ProcessGroupGloo(own, team.index(member.rank), len(team), timeout)
-            for index, peer in enumerate(team):
-                if peer != member.rank:
-                    self._wires[peer] = _Wire(group, index)
+    def __del__(self) -> None:
+        for wire in self._wires.values():
+            wire.connection.close()
 
     def send(self, peers: Sequence[int], packet: bytes) -> None:
+        """Start sending. `receive` and `flush` send whatever does not fit at once."""
         framed = len(packet).to_bytes(_LENGTH_BYTES, "little") + packet
-        parts = [(_HEAD, _tensors(bytearray(framed[:_HEAD_BYTES].ljust(_HEAD_BYTES))))]
-        if len(framed) > _HEAD_BYTES:
-            parts.append((_TAIL, _tensors(bytearray(framed[_HEAD_BYTES:]))))
         for peer in peers:
             wire = self._wires[peer]
-            with suppress(RuntimeError):
-                for tag, tensors in parts:
-                    self._sending.append(wire.team.send(tensors, wire.index, tag))
+            wire.outgoing += framed
+            wire.push()
 
     def receive(self, peer: int, deadline: float) -> bytes:
-        wire = self._wires[peer]
-        if wire.arrival is None:
-            raise RuntimeError("The connection is closed")
-        wire.arrival.wait(_until(deadline))
-        length = _LENGTH_BYTES + int.from_bytes(wire.head[:_LENGTH_BYTES], "little")
-        packet = bytes(wire.head[_LENGTH_BYTES:length])
-        wire.listen()
-        if length > _HEAD_BYTES:
-            tail = bytearray(length - _HEAD_BYTES)
-            wire.team.recv(_tensors(tail), wire.index, _TAIL).wait(_until(deadline))
-            packet += tail
+        """The next packet from `peer`."""
+        wire, began = self._wires[peer], time.monotonic()
+        while (packet := wire.pull()) is None:
+            self._pause(began, deadline)
         return packet
 
     def flush(self, deadline: float) -> None:
-        for work in self._sending:
-            with suppress(RuntimeError):
-                work.wait(_until(deadline))
-        self._sending.clear()
+        """Wait until all packets have left, or else until `deadline`."""
+        began = time.monotonic()
+        with suppress(TimeoutError):  # The peer that does not read is missed in the next check.
+            while any(wire.outgoing for wire in self._wires.values()):
+                self._pause(began, deadline)
 
     def cut(self) -> None:
-        # gloo has no call for this, but it closes a group's connections when a wait times out.
+        """End all connections, so that any thread that waits on them raises, here or at a peer."""
         for wire in self._wires.values():
-            with suppress(RuntimeError):
-                wire.team.recv(_tensors(bytearray(1)), wire.index, _NEVER_SENT).wait(_AN_INSTANT)
+            with suppress(OSError):
+                wire.connection.shutdown(socket.SHUT_RDWR)
+
+    def connect(self, store: dist.Store, member: Member, peers: Collection[int]) -> None:
+        """Connect to `peers`, which do likewise. No one else may have used `store` for this.
+
+        A rank calls the higher ranks, and is called by the lower. That way round, it does no harm
+        if the first node knows its own name only as a loopback address. The port is open only
+        until all have called, and a caller must give a key that it read from the store.
+        """
+        deadline = time.monotonic() + min(member.timeout / 4, _LONGEST_CONNECTING)
+        key = secrets.token_bytes(_KEY_BYTES)
+        callers = {peer for peer in peers if peer < member.rank}
+        family, host = _own_address(store)
+        with socket.create_server((host, 0), family=family, backlog=64) as server:
+            port = server.getsockname()[1]
+            store.set(f"address/{member.rank}", json.dumps([host, port, key.hex()]))
+            for peer in set(peers) - callers:
+                self._call(store, member.rank, peer, deadline)
+            while not callers <= self._wires.keys():
+                server.settimeout(_remaining(deadline))
+                self._answer(server.accept()[0], key, deadline)
+
+    def _call(self, store: dist.Store, rank: int, peer: int, deadline: float) -> None:
+        while not store.check([f"address/{peer}"]):
+            time.sleep(min(0.002, _remaining(deadline)))
+        host, port, key = json.loads(store.get(f"address/{peer}"))
+        connection = socket.create_connection((host, port), _remaining(deadline))
+        connection.sendall(bytes.fromhex(key) + rank.to_bytes(_LENGTH_BYTES, "little"))
+        self._wires[peer] = _Wire(connection)
+
+    def _answer(self, connection: socket.socket, key: bytes, deadline: float) -> None:
+        connection.settimeout(_remaining(deadline))
+        greeting = connection.recv(_KEY_BYTES + _LENGTH_BYTES)
+        if secrets.compare_digest(greeting[:-_LENGTH_BYTES], key):
+            self._wires[int.from_bytes(greeting[_KEY_BYTES:], "little")] = _Wire(connection)
+        else:
+            connection.close()
+
+    def _pause(self, began: float, deadline: float) -> None:
+        """Let a little time pass in a wait that started at `began`, and write what is unsent.
+
+        This spins and then naps, and never blocks on a socket. Linux tends to wake a blocked
+        reader on the writer's core, and there the writer, which goes on launching kernels, can
+        keep it waiting for a whole scheduler tick of several milliseconds.
+        """
+        remaining, waited = _remaining(deadline), time.monotonic() - began
+        if waited > _SPIN:
+            time.sleep(min(waited / 16, _LONGEST_NAP, remaining))
+        for wire in self._wires.values():
+            if wire.outgoing:
+                wire.push()
 
 
-def _tensors(memory: bytearray) -> list[torch.Tensor]:
-    return [torch.frombuffer(memory, dtype=torch.uint8)]
+def _remaining(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError("Timed out")
+    return seconds
 
 
-def _until(deadline: float) -> timedelta:
-    return max(timedelta(seconds=deadline - time.monotonic()), _AN_INSTANT)
+def _own_address(store: dist.Store) -> tuple[socket.AddressFamily, str]:
+    """The address by which this host reaches the store's server, as every host must somehow."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    server = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
+    routes = socket.getaddrinfo(server or socket.gethostname(), 1, type=socket.SOCK_DGRAM)
+    for family, kind, _, _, address in routes:
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)  # This only chooses a route. It sends nothing.
+            return family, probe.getsockname()[0]
+    raise OSError(f"No route to {server}")

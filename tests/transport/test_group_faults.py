@@ -21,7 +21,7 @@ from oracle import check_ring, draw
 from ring_attention import Ring, attention
 from ring_attention.compat import ring_flash_attn
 from ring_attention.launch import launch
-from ring_attention.transport import LostPeerError, agreement, connect, wires
+from ring_attention.transport import LostPeerError, agreement, connect
 from ring_attention.transport.agreement import Terms, agree, begin
 from ring_attention.transport.hosts import Hosts
 
@@ -70,14 +70,10 @@ def test_announcing_waits_for_no_one(ranks):
     ranks.run(3, _announce_alone, deadline=40)
 
 
-def _without_gloo(fault, where):
+def _unconnected(fault, where):
     group = _new_group(8)
     ring, store = Ring(N, group), group.get_group_store()
-    faults = {
-        "no interface": mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"),
-        "no route": mock.patch.object(wires.GlooWires, "connect", side_effect=RuntimeError),
-    }
-    with faults[fault] if ring.rank in where else contextlib.nullcontext():
+    with mock.patch(fault, side_effect=OSError) if ring.rank in where else contextlib.nullcontext():
         agree(connect(group), "the set-up", {})
     assert connect(group)._hosts._relay is None
     check_ring(ring, *draw(n=N), causal=True)
@@ -97,10 +93,26 @@ def _without_gloo(fault, where):
 
 
 @pytest.mark.parametrize(
-    ("fault", "where"), [("no interface", [0, 1, 2]), ("no interface", [1]), ("no route", [2])]
+    ("fault", "where"),
+    [
+        ("socket.getaddrinfo", [0, 1, 2]),
+        ("socket.create_server", [1]),
+        ("socket.create_connection", [0]),
+    ],
 )
 def test_hosts_that_cannot_connect_all_keep_to_the_store(ranks, fault, where):
-    ranks.run(3, _without_gloo, fault, where)
+    ranks.run(3, _unconnected, fault, where)
+
+
+def _without_gloo():
+    transport = connect(_new_group())
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"):
+        agree(transport, "a pass", {})
+    assert transport._hosts._relay is not None
+
+
+def test_hosts_connect_where_gloo_finds_no_interface(ranks):
+    ranks.run(3, _without_gloo)
 
 
 def _two_threads():

@@ -33,6 +33,7 @@ def _on_each(ranks, function):
 def make_hosts(monkeypatch):
     """`make_hosts(size, timeout)`: every rank's `Hosts`, set up, in teams of three."""
     monkeypatch.setattr(relay, "TEAM_SIZE", 3)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     made = []
 
     def make(size, timeout=30):
@@ -42,6 +43,7 @@ def make_hosts(monkeypatch):
             place = {"rank": lambda rank=rank: rank, "size": lambda: size}
             made.append(hosts.Hosts(SimpleNamespace(**place, get_group_store=lambda: store)))
         assert _on_each(made, lambda host: host.announce(b"")()) == [[b""] * size] * size
+        assert all(host._relay is not None for host in made)
         return made
 
     yield make
@@ -72,8 +74,8 @@ def test_every_rank_hears_of_all_in_few_rounds(size):
 @pytest.mark.parametrize("size", [2, 3, 4, 11])
 def test_messages_of_any_length_arrive(make_hosts, size):
     ranks = make_hosts(size)
-    for lengths in ([0], [5], [0, 1, 5], range(494, 502), range(498, 506), [100_000, 3]):
-        messages = [(b" 1\n\0" * 25_000)[: lengths[r % len(lengths)]] for r in range(size)]
+    for lengths in ([0], [5], [0, 1, 5], [3_000_000, 3, 2_000_000]):
+        messages = [(b" 1\n\0" * 750_000)[: lengths[r % len(lengths)]] for r in range(size)]
         found = _on_each(ranks, lambda host, given=messages: host.announce(given[host.rank])())
         assert found == [messages] * size
 
