@@ -19,7 +19,7 @@ LAYERS = {
         "planning",
         "masks torch_internals",
     ],
-    "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides tables"],
+    "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides tables tile_order launch_cache"],
 }
 DEPTHS = {
     (package, name): depth

@@ -7,6 +7,7 @@ import itertools
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -16,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 import ring_kernels.triton as backend
 from ring_kernels.band import Band
 from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
+from ring_kernels.triton import targets
 
 # Each target, and the bytes of shared memory that one program may use there.
 TARGETS = {
@@ -28,13 +30,22 @@ TARGETS = {
 }
 
 
+class Launched(NamedTuple):
+    metadata: Any  # The binary's.
+    programs: int
+    arguments: tuple
+
+
 @contextmanager
 def compiling_for(name):
-    """Turn launches into compilations. Yields the list that collects the binaries."""
-    target, binaries = TARGETS[name][0], []
+    """Compile for that target, and yield a list that collects the launches in place of a GPU."""
+    target, launches = TARGETS[name][0], []
 
-    def compile_only(kernel, programs, device, **arguments):
-        binaries.append(kernel.warmup(grid=(programs,), **arguments))
+    def skip_loading(binary):
+        def launch(programs, y, z, stream, function, packed, lazy, enter, leave, *arguments):
+            launches.append(Launched(binary.metadata, programs, arguments))
+
+        binary._run = launch
 
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -43,10 +54,10 @@ def compiling_for(name):
     )
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(backend, "_launch", compile_only),
-        mock.patch.object(backend, "_gpu", return_value=backend.Gpu(target.arch, 100)),
+        mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", skip_loading),
+        mock.patch.object(targets, "target_of", return_value=targets.Target(target.arch, 100)),
     ):
-        yield binaries
+        yield launches
 
 
 def run_step(dtype, d, n=256, *, masked=False, softcap=None, group=4):
@@ -62,10 +73,11 @@ def run_step(dtype, d, n=256, *, masked=False, softcap=None, group=4):
 
 def shared_memory_over(name, dtype, d):
     """The kernels that need more shared memory than the target has, with every option on."""
-    with compiling_for(name) as binaries:
+    with compiling_for(name) as launches:
         run_step(dtype, d, masked=True, softcap=5.0)
-    assert len(binaries) == 4
-    return {b.name: b.metadata.shared for b in binaries if b.metadata.shared > TARGETS[name][1]}
+    needs = {launch.metadata.name: launch.metadata.shared for launch in launches}
+    assert len(needs) == 5
+    return {kernel: size for kernel, size in needs.items() if size > TARGETS[name][1]}
 
 
 if __name__ == "__main__":

@@ -63,44 +63,15 @@ def tile_spans(ranges: Tensor, tile: int) -> Tensor:
     return torch.stack([ranges[:, 0, first], ranges[:, 1, last]], dim=1)
 
 
+def band_stride(ranges: Tensor) -> int:
+    """From one batch row's ranges to the next one's, in contiguous `ranges` that all may share."""
+    return 2 * ranges.shape[-1] if len(ranges) > 1 else 0
+
+
 def visible_pairs(band: Band) -> float:
     """How many scores a batch row has, on average."""
     start, end = band.ranges.unbind(1)
     return int((end - start).sum()) / len(start)
-
-
-def schedule(
-    band: Band,
-    side: Callable[[Band], Tensor],
-    tile: int,
-    batch: int,
-    heads: int,
-    workers: int,
-    section: int = 1,
-) -> Tensor:
-    """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
-
-    Heads are taken `section` at a time, so that few share the L2 cache, and within a section costly
-    tiles go first. The last section is large enough for `workers` to end together on cheap ones.
-    """
-    units, tiles = batch * heads, -(-band.memo(side).shape[-1] // tile)
-    if not band.ranges.is_cpu:  # Such a band serves one launch, which sorting would not repay.
-        return torch.arange(units * tiles, dtype=torch.int32, device=band.ranges.device)
-    start, end = tile_spans(band.memo(side), tile).unbind(1)
-    costs = (end - start)[:, None].expand(batch, heads, tiles).flatten()
-    last = max(section, min(units, -(-2 * workers // tiles)))
-    sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
-    by_section_then_cost = sections.repeat_interleave(tiles) * 2**32 - costs
-    return torch.argsort(by_section_then_cost, stable=True)
-
-
-def section_size(tiles: int, units: int, workers: int) -> int:
-    """A `section` that gives each of `workers` about three tiles, and that divides `units`.
-
-    It suits programs that each pass more queries than the L2 cache holds, and so must move in step.
-    """
-    enough = min(units, -(-3 * workers // tiles))
-    return next(size for size in range(enough, units + 1) if units % size == 0)
 
 
 def clip(band: Band, key_mask: Tensor) -> Band:

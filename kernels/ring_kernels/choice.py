@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import warnings
 from typing import cast
 
 import torch
 
-from ring_kernels.contract import Backend
+from ring_kernels.contract import Backend, LoadFailure
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
 
@@ -17,11 +18,7 @@ def choose(
 ) -> Backend:
     """The backend called `name`, or for `"auto"` the fastest that can do the call."""
     if name == "auto":
-        # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
-        candidates = BACKENDS if device.type == "cuda" else ("reference",)
-        name = next(
-            n for n in candidates if not refusal(n, device, dtype, head_size, deterministic)
-        )
+        name = _fastest(device, dtype, head_size, deterministic)
     elif name not in BACKENDS:
         raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {BACKENDS}.")
     elif reason := refusal(name, device, dtype, head_size, deterministic):
@@ -36,8 +33,32 @@ def refusal(
     try:
         backend = _load(name)
     except ImportError as error:
-        return f"it failed to import ({error})"
+        return LoadFailure(f"it failed to import ({error}), so install or repair that package")
     return backend.refusal(device, dtype, head_size, deterministic)
+
+
+def _fastest(device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool) -> str:
+    # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
+    if device.type != "cuda":
+        return "reference"
+    for name in BACKENDS[:-1]:
+        reason = refusal(name, device, dtype, head_size, deterministic)
+        if reason is None:
+            return name
+        # A backend that did not import cannot say that the call is beyond every GPU kernel.
+        if isinstance(reason, LoadFailure) and dtype != torch.float64 and head_size <= 256:
+            _warn_once(name, reason)
+    return "reference"
+
+
+@functools.cache
+def _warn_once(name: str, reason: str) -> None:
+    warnings.warn(
+        f"backend='auto' uses a slower backend than {name!r}, because {reason}. "
+        "To silence this, name the backend that you want.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _load(name: str) -> Backend:

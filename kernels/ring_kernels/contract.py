@@ -34,12 +34,15 @@ class Block(NamedTuple):
 
     k: Tensor
     v: Tensor
-    key_mask: Tensor | None  # Bool `(batch, keys)`. K and V are zero where it is false.
+    key_mask: Tensor | None  # Bool `(batch, keys)`, any strides. K and V are 0 where it is false.
     band: Band
     spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers meanwhile.
 
     def unpadded_band(self) -> Band:
-        """The band less the key mask's padding, which tiles then skip as they skip the rest."""
+        """The band without the key mask's leading and trailing padding.
+
+        The GPU backends skip that padding. Each finds this band with one small kernel of its own.
+        """
         return self.band if self.key_mask is None else clip(self.band, self.key_mask)
 
 
@@ -96,6 +99,10 @@ class Backward(Protocol):
 
     def finish(self) -> Tensor:
         """Contiguous dQ in the input's dtype, after the step marked `last`."""
+
+
+class LoadFailure(str):
+    """A refusal by a backend that suits the call, but lacks something that can be installed."""
 
 
 class Backend(Protocol):

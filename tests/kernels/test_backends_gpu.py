@@ -89,9 +89,9 @@ def few_multiprocessors(monkeypatch):
     """Then small calls take the paths of large ones: a head group to a sweep, and waves."""
     if reason := refusal("cuda", torch.device("cuda", 0), torch.bfloat16, 64, False):
         pytest.skip(reason)
-    from ring_kernels.cuda.driver import gpu
+    from ring_kernels.cuda.driver import context_of
 
-    monkeypatch.setattr(gpu(0), "multiprocessors", 16)
+    monkeypatch.setattr(context_of(0), "multiprocessors", 16)
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])
@@ -179,7 +179,7 @@ def test_200_forwards_are_bit_identical(backend):
 def test_steps_that_skip_many_tiles_are_bit_identical(backend, d):
     """As in a ring over short documents: blocks race through empty tiles while their stores queue.
 
-    With one slot in the CUDA backend's `Mailbox`, about one step in sixty loses a tile at d = 128.
+    It takes many runs to show a race between the two blocks of a cluster.
     """
     q, k, v = draw(1, 8192, 32, d, m=128, kv_heads=8, **BF16)
     ends = torch.where(torch.arange(8192) < 4096, 0, 128)

@@ -9,10 +9,9 @@ from ring_kernels.band import (
     clip,
     key_ranges,
     query_ranges,
-    schedule,
-    section_size,
     visible_pairs,
 )
+from ring_kernels.tile_order import section_size, tile_order
 
 
 @st.composite
@@ -46,15 +45,18 @@ def test_clipping_drops_exactly_the_padding(band, first, stop):
 @given(
     bands(), st.sampled_from([key_ranges, query_ranges]), *[st.integers(1, 7)] * 3, st.booleans()
 )
-def test_a_schedule_runs_every_tile_once(band, side, tile, heads, workers, in_sections):
+def test_an_order_has_every_tile_once(band, side, tile, heads, workers, in_sections):
     batch, _, length = side(band).shape
     tiles = -(-length // tile)
     section = section_size(tiles, batch * heads, workers) if in_sections else 1
-    order = schedule(band, side, tile, batch, heads, workers, section)
+    order = tile_order(band, side, tile, batch, heads, workers, section)
     assert sorted(order.tolist()) == list(range(batch * heads * tiles))
 
 
-def test_a_schedule_takes_heads_in_turn_and_ends_on_the_cheapest_tiles():
-    causal = Band(torch.tensor([[[0, 0, 0], [1, 2, 3]]], dtype=torch.int32), 3)
-    order = schedule(causal, key_ranges, tile=1, batch=1, heads=4, workers=3)
-    assert order.tolist() == [2, 1, 0, 5, 4, 3, 8, 11, 7, 10, 6, 9]
+@given(st.integers(2, 9), st.integers(1, 6), st.integers(1, 9))
+def test_each_heads_costly_tiles_come_before_its_cheap_ones(tiles, heads, workers):
+    ends = torch.arange(1, tiles + 1, dtype=torch.int32)
+    causal = Band(torch.stack([0 * ends, ends])[None], tiles)
+    order = tile_order(causal, key_ranges, 1, 1, heads, workers)
+    for head in range(heads):
+        assert (order[order // tiles == head] % tiles).tolist() == list(range(tiles))[::-1]

@@ -1,6 +1,8 @@
 """The CUDA backend without a GPU: that it compiles well, and that its cache is robust."""
 
+import ctypes
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,14 +13,15 @@ from ring_attention import attention
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
-from ring_kernels.cuda import compiler
-from ring_kernels.cuda.variants import (
+from ring_kernels.cuda import compiler, structs
+from ring_kernels.cuda.key_mask import clip_variant
+from ring_kernels.cuda.sm90 import argument_structs
+from ring_kernels.cuda.sm90.variants import (
+    ARCHITECTURE,
     Features,
-    Sharing,
-    backward_program,
-    choose_tilings,
-    forward_program,
-    macros,
+    backward_kernel,
+    forward_kernel,
+    row_kernel,
 )
 
 TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]
@@ -30,7 +33,7 @@ VARIANTS = [
     Features(False, 96, 96),
 ]
 SMALL = Features(True, 64, 64)
-ROWS = ("backward_rows.cu", macros(SMALL, choose_tilings(SMALL).padding))
+ROWS = row_kernel(SMALL, "round_dq")
 
 
 def faults(log):
@@ -42,15 +45,86 @@ def faults(log):
 @pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(str(int(x)) for x in f))
 def test_no_spills_and_no_serialised_products(features):
     group = 1 if features.key_mask else 4
-    for program in (forward_program(features, group), backward_program(features)):
-        assert not faults(compiler.build(program.file, program.macros).log), program.file
+    for main in (forward_kernel(features, group), backward_kernel(features)):
+        assert not faults(compiler.build(main.variant).log), main.variant.file
+
+
+@pytest.mark.parametrize(("key_mask", "group"), [(False, 2), (True, 2), (True, 4)])
+def test_nor_with_other_head_groups(key_mask, group):
+    main = forward_kernel(Features(True, 128, 128, key_mask=key_mask), group)
+    assert not faults(compiler.build(main.variant).log)
 
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
-    features = Features(True, 256, 256)
-    padding, tiling, _ = choose_tilings(features)
-    options = macros(features, padding, tiling._replace(step=128, stages=1), Sharing(1, False))
-    assert faults(compiler.build("forward.cu", options).log)
+    variant = forward_kernel(Features(True, 256, 256), 1).variant
+    larger = {"-DKEY_TILE=80": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
+    options = tuple(larger.get(option, option) for option in variant.macros)
+    assert faults(compiler.build(variant._replace(macros=options)).log)
+
+
+def test_the_shared_sources_need_nothing_of_hopper():
+    ampere = ARCHITECTURE._replace(target="sm_80", folder="no headers")
+    assert not faults(compiler.build(clip_variant(ampere)).log)
+
+
+def layout_checks(struct):
+    """C++ that compiles only if the struct of that name has the same fields in the same places."""
+    name = struct.__name__
+    scalars = {ctypes.c_int32: "is_int", ctypes.c_int64: "is_int", ctypes.c_float: "is_float"}
+    yield f'static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "{name}");'
+    fields = {field: kind for field, kind in struct._fields_ if field != "_padding"}
+    yield f"void has_no_more_fields({name}& x) {{ auto& [{', '.join(fields)}] = x; }}"
+    for field, kind in fields.items():
+        place, member = getattr(struct, field), f"(({name}*)0)->{field}"
+        holds = f"__INTADDR__(&{member}) == {place.offset} && sizeof({member}) == {place.size}"
+        if kind in scalars:
+            holds += f" && {scalars[kind]}<decltype({member})>"
+        yield f'static_assert({holds}, "{name}.{field}");'
+        if issubclass(kind, structs.Struct):
+            yield from layout_checks(kind)
+
+
+def build_with_checks(variant, struct):
+    traits = (
+        "template <class T> constexpr bool is_float = T(0.5f) != T(0);"
+        "template <class T> constexpr bool is_int = !is_float<T>;"
+    )
+    return compiler.build(variant, "\n".join([traits, *dict.fromkeys(layout_checks(struct))]))
+
+
+@pytest.mark.parametrize(
+    ("variant", "struct"),
+    [
+        (forward_kernel(SMALL, 1).variant, argument_structs.ForwardArguments),
+        (backward_kernel(SMALL).variant, argument_structs.BackwardArguments),
+        (ROWS, argument_structs.StatisticsArguments),
+        (ROWS, argument_structs.RoundingArguments),
+        (clip_variant(ARCHITECTURE), structs.ClipArguments),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_python_and_cpp_agree_on_every_argument(variant, struct):
+    assert build_with_checks(variant, struct).binary
+
+
+def test_python_and_cpp_agree_on_the_ways_to_write():
+    names = {way: way.name.title().replace("_", "") for way in argument_structs.Write}
+    checks = "".join(f"static_assert(k{name} == {way.value});" for way, name in names.items())
+    assert compiler.build(ROWS, checks).binary
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"padded_n": ctypes.c_int32, "n": ctypes.c_int32},
+        {"n": ctypes.c_float, "padded_n": ctypes.c_int32},
+    ],
+    ids=["swapped", "mistyped"],
+)
+def test_a_wrong_field_is_noticed(wrong):
+    fields = structs.fields(data=ctypes.c_void_p, **wrong, heads=ctypes.c_int32)
+    with pytest.raises(RuntimeError, match=r'failed with "DqSums\.n"'):
+        build_with_checks(ROWS, type("DqSums", (structs.Struct,), {"_fields_": fields}))
 
 
 @pytest.fixture
@@ -63,40 +137,41 @@ def builds(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_keyed_by_options_source_and_compiler(builds, monkeypatch, tmp_path):
-    first = compiler.cached_binary(*ROWS)
+    first = compiler.cached_binary(ROWS)
     assert first.startswith(b"\x7fELF")
-    assert compiler.cached_binary(*ROWS) == first
+    assert compiler.cached_binary(ROWS) == first
     assert len(builds) == 1
 
-    compiler.cached_binary(ROWS[0], (*ROWS[1], "-DANOTHER=1"))
+    compiler.cached_binary(ROWS._replace(macros=(*ROWS.macros, "-DANOTHER=1")))
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
-    compiler.cached_binary(*ROWS)
-    for source in compiler.SOURCES.glob("*.cu*"):
-        (tmp_path / source.name).write_text(source.read_text() + "\n" * (source.name == "ptx.cuh"))
-    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
-    compiler.cached_binary(*ROWS)
-    assert len(builds) == 4
+    compiler.cached_binary(ROWS)
+    monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "copy"))
+    for name in ("ptx.cuh", "sm90/tiles.cuh", ROWS.file):
+        with (compiler.SOURCES / name).open("a") as source:
+            source.write("\n")
+        compiler.cached_binary(ROWS)
+    assert len(builds) == 6
 
 
 @pytest.mark.parametrize("kept", [0, 10, 1000])
 def test_a_truncated_binary_is_rebuilt(builds, kept):
-    whole = compiler.cached_binary(*ROWS)
+    whole = compiler.cached_binary(ROWS)
     [path] = compiler.cache_folder().iterdir()
     path.write_bytes(path.read_bytes()[:kept])
-    assert compiler.cached_binary(*ROWS) == compiler.cached_binary(*ROWS) == whole
+    assert compiler.cached_binary(ROWS) == compiler.cached_binary(ROWS) == whole
     assert len(builds) == 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(builds):
     compiler.cache_folder().write_text("A file in the way stops even root.")
-    assert compiler.cached_binary(*ROWS).startswith(b"\x7fELF")
+    assert compiler.cached_binary(ROWS).startswith(b"\x7fELF")
 
 
 def test_racing_ranks_leave_one_whole_file(builds):
     with ThreadPoolExecutor(4) as pool:
-        binaries = set(pool.map(lambda _: compiler.cached_binary(*ROWS), range(4)))
+        binaries = set(pool.map(lambda _: compiler.cached_binary(ROWS), range(4)))
     builds.clear()
-    assert binaries == {compiler.cached_binary(*ROWS)}
+    assert binaries == {compiler.cached_binary(ROWS)}
     assert not builds
     assert len(list(compiler.cache_folder().iterdir())) == 1
 

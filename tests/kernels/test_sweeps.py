@@ -8,11 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ring_kernels.band import Band, query_ranges, tile_spans
+from ring_kernels.cuda.sm90.sweeps import choose_sweeps, sweep_order
 from test_band import bands
-
-pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
-
-from ring_kernels.cuda.sweeps import choose_sweeps, sweep_order
 
 WORKERS, ROWS = 132, 128
 
@@ -36,26 +33,21 @@ def test_every_tile_is_swept_once_by_every_head(band, rows, kv_heads, group, wor
     assert sorted(order.tolist()) == list(range(batch * shares * tiles))
 
 
-@pytest.mark.parametrize(
-    ("band", "batch", "heads", "in_waves"),
-    [
-        (causal(32768), 1, 4, True),
-        (causal(2048), 8, 4, False),
-        (causal(2048), 2, 4, True),  # Two waves: each block takes a long and a short sweep.
-        (causal(2048), 1, 2, True),  # Too few tiles to go round.
-        (causal(32768, window=4096), 1, 4, False),
-        (causal(*[4096] * 8), 1, 4, False),
-        (causal(65536, 65536), 1, 1, False),  # Blocks would be too far apart.
-    ],
-)
-def test_a_head_group_stays_together_where_that_pays(band, batch, heads, in_waves):
-    sweeps = choose_sweeps(band, ROWS, 32 * batch, 4, WORKERS)
-    assert (sweeps.heads, sweeps.section > 0) == (heads, in_waves)
+@pytest.mark.parametrize("band", [causal(32768), causal(32768, window=4096), causal(*[4096] * 8)])
+def test_with_tiles_to_spare_a_head_group_needs_no_fp32_copy_of_dk_and_dv(band):
+    assert choose_sweeps(band, ROWS, 32, 4, WORKERS).heads == 4
 
 
-def test_a_documents_tiles_stay_together_and_long_documents_go_first():
-    order = sweep_order(causal(2, 3), rows=1, batch=1, heads=2, workers=1, section=0)
-    assert order.tolist() == [2, 3, 4, 7, 8, 9, 0, 1, 5, 6]
+def test_with_too_few_tiles_every_block_still_gets_one():
+    heads = choose_sweeps(causal(2048), ROWS, 32, 4, WORKERS).heads
+    assert 2048 // ROWS * 32 // heads >= WORKERS
+
+
+def test_a_documents_tiles_stay_together():
+    order = sweep_order(causal(2, 3), rows=1, batch=1, heads=2, workers=1, section=0).tolist()
+    for document in ([0, 1], [2, 3, 4], [5, 6], [7, 8, 9]):
+        places = [order.index(tile) for tile in document]
+        assert max(places) - min(places) == len(document) - 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The Triton backend without a GPU: its results in the interpreter, and its builds for each GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,10 +9,16 @@ import interpreter
 from cases import CASES, make_case
 from oracle import check, dense, draw, error
 from ring_attention import Ring, attention
+from ring_kernels.band import Band, clip, key_ranges, query_ranges
+from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
 from support.stand_ins import run_threads
 
 pytest.importorskip("triton")
 
+import triton
+
+import ring_kernels.triton as backend
+from ring_kernels.triton.step_launches import bind_clip
 from triton_targets import compiling_for, run_step, shared_memory_over
 
 interpreted = interpreter.interpreted
@@ -100,8 +108,59 @@ def test_compiles_within_shared_memory(target, dtype, d):
 
 
 def test_a_new_length_compiles_nothing():
-    with compiling_for("sm_90") as binaries:
+    with compiling_for("sm_90") as launches:
         for n in (256, 1, 17, 1000):
             run_step(torch.bfloat16, 16, n, masked=True)
-    assert len(binaries) == 16
-    assert len({binary.hash for binary in binaries}) == 4
+    assert len(launches) == 4 * 7
+    assert len({launch.metadata.hash for launch in launches}) == 5
+
+
+def _summary(x):
+    """An argument without the addresses of its tensors."""
+    if isinstance(x, tuple):
+        return tuple(map(_summary, x))
+    if hasattr(x, "block_shape"):
+        return x.base.dtype, x.shape, x.strides, x.block_shape
+    return (x.dtype, x.shape) if torch.is_tensor(x) else x
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_a_warm_step_skips_tritons_dispatch_and_launches_the_same(target):
+    q, lse = torch.empty(1, 64, 4, 16, dtype=torch.bfloat16), torch.empty(1, 4, 64)
+    k, key_mask = q[:, :, :1], torch.ones(1, 64, dtype=torch.bool)
+    block, settings = Block(k, k, key_mask, Band(torch.zeros(1, 2, 64).int(), 64)), Settings(0.1)
+
+    def both_passes():
+        backend.forward(q, block, settings, Carry(), Partial(q, lse))
+        backend.Backward(Saved(q, q, lse, q, None), settings).step(block, q.dtype, last=True)
+        found = [(x.metadata.hash, x.programs, _summary(x.arguments)) for x in launches]
+        launches.clear()
+        return found
+
+    with compiling_for(target) as launches:
+        cold = both_passes()
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+            assert both_passes() == cold
+        # A binary may assume a pointer's dtype and alignment.
+        for out in (q, q.float(), q.new_empty(q.numel() + 1)[1:].view_as(q)):
+            backend.forward(q, block, settings, Carry(), Partial(out, lse))
+    assert len({x.metadata.hash for x in launches if x.metadata.name == "fold_keys"}) == 3
+
+
+def _check_clipping():
+    torch.manual_seed(0)
+    for n, m, rows in ((7, 9, 1), (9000, 50, 4), (30, 9000, 4)):
+        band = Band(torch.randint(m + 1, (rows, 2, n)).sort(-1).values.sort(1).values.int(), m)
+        key_mask = (torch.rand(m, 4) < 0.7).T
+        key_mask[0, : m // 2], key_mask[1, m // 3 :], key_mask[2] = False, False, False
+        for side in (key_ranges, query_ranges):
+            expected, kept = side(clip(band, key_mask)), torch.empty(4, m, dtype=torch.bool)
+            clipped = torch.empty_like(expected)
+            kernel = bind_clip(side(band), 4, n, m, side is query_ranges, key_mask.stride())
+            kernel.start({}, mask=key_mask, kept=kept, clipped=clipped)
+            assert torch.equal(kept, key_mask)
+            assert torch.equal(clipped, expected)
+
+
+def test_the_key_masks_kernel_clips_as_specified(interpreted):
+    interpreted(_check_clipping)

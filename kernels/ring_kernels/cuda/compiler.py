@@ -7,12 +7,16 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cuda.bindings import nvrtc
+from ring_kernels.cuda.architecture import Variant
+from ring_kernels.cuda.bindings import nvrtc
 
 SOURCES = Path(__file__).parent
-HEADERS = ("ptx.cuh", "tiles.cuh", "work.cuh", "backward.cuh")
-OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "-default-device", "--ptxas-options=-v")
+OPTIONS = ("--std=c++17", "-default-device", "--ptxas-options=-v")
 DIGEST_SIZE = hashlib.sha256().digest_size
+_FIX = (
+    "The usual cause is an NVRTC from another CUDA installation on LD_LIBRARY_PATH. "
+    "Let PyTorch's own be found first, or pass backend='triton'."
+)
 
 
 class Build(NamedTuple):
@@ -20,24 +24,24 @@ class Build(NamedTuple):
     log: str  # Holds ptxas's report of registers, spills and serialised wgmma.
 
 
-def cached_binary(name: str, macros: tuple[str, ...]) -> bytes:
-    """The binary of the source file `name`. A damaged or read-only cache only costs time."""
-    sources = [(SOURCES / file).read_bytes() for file in (name, *HEADERS)]
-    key = hashlib.sha256(repr((sources, OPTIONS, macros, version())).encode()).hexdigest()
-    path = cache_folder() / f"{Path(name).stem}-{key[:32]}.bin"
+def cached_binary(variant: Variant) -> bytes:
+    """The binary of `variant`. A damaged or read-only cache only costs time."""
+    recipe = _source(variant), _headers(variant), _options(variant), version()
+    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    path = cache_folder() / f"{Path(variant.file).stem}-{key[:32]}.bin"
 
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[DIGEST_SIZE:]).digest() == stored[:DIGEST_SIZE]:
             return stored[DIGEST_SIZE:]
 
-    binary = build(name, macros).binary
+    binary = build(variant).binary
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
-            draft.replace(path)  # Atomic, since ranks race.
+            draft.replace(path)  # Ranks race to write it, and a rename is atomic.
     return binary
 
 
@@ -54,22 +58,40 @@ def version() -> tuple[int, ...]:
     return tuple(_checked(nvrtc.nvrtcVersion()))
 
 
-def build(name: str, macros: tuple[str, ...]) -> Build:
-    """Compile the source file `name`. This needs no GPU."""
-    source, *headers = [(SOURCES / file).read_bytes() for file in (name, *HEADERS)]
-    names = [header.encode() for header in HEADERS]
+def build(variant: Variant, appendix: str = "") -> Build:
+    """Compile `variant`, with `appendix` after its source. This needs no GPU."""
+    source, headers = _source(variant) + appendix.encode(), _headers(variant)
     [program] = _checked(
-        nvrtc.nvrtcCreateProgram(source, name.encode(), len(names), headers, names)
+        nvrtc.nvrtcCreateProgram(
+            source, variant.file.encode(), len(headers), list(headers.values()), list(headers)
+        )
     )
     try:
-        options = [option.encode() for option in (*OPTIONS, *macros)]
+        options = [option.encode() for option in _options(variant)]
         [failure] = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if failure:
-            raise RuntimeError(f"NVRTC could not compile {name} with {' '.join(macros)}:\n{log}")
+            raise RuntimeError(
+                f"NVRTC {version()} could not compile {variant.file} with "
+                f"{' '.join(variant.macros)}. {_FIX}\n{log}"
+            )
         return Build(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _source(variant: Variant) -> bytes:
+    return (SOURCES / variant.file).read_bytes()
+
+
+def _headers(variant: Variant) -> dict[bytes, bytes]:
+    folders = SOURCES, SOURCES / variant.architecture.folder
+    paths = [path for folder in folders for path in sorted(folder.glob("*.cuh"))]
+    return {path.name.encode(): path.read_bytes() for path in paths}
+
+
+def _options(variant: Variant) -> tuple[str, ...]:
+    return (f"--gpu-architecture={variant.architecture.target}", *OPTIONS, *variant.macros)
 
 
 def _read(program: Any, get_size: Any, get: Any) -> bytes:
@@ -80,5 +102,5 @@ def _read(program: Any, get_size: Any, get: Any) -> bytes:
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     if result[0]:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}.")
+        raise RuntimeError(f"NVRTC failed with {result[0].name}. {_FIX}")
     return result[1:]

@@ -1,35 +1,20 @@
 """The step contract in Triton, for any GPU that Triton supports."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ring_kernels.band import Band, key_ranges, query_ranges, schedule, section_size
 from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings, new_gradients
 from ring_kernels.strides import aligned, row_alignment, row_strides
-from ring_kernels.triton.backward_kernels import key_gradients, query_gradients, row_statistics
-from ring_kernels.triton.forward_kernel import fold_keys
-from ring_kernels.triton.tiles import LARGEST_TILE, Tile, Tiles, choose_tiles
+from ring_kernels.triton import targets
+from ring_kernels.triton.backward_kernels import row_statistics
+from ring_kernels.triton.bound_kernel import BoundKernel
+from ring_kernels.triton.step_launches import PerQuery, describe, find_launch
+from ring_kernels.triton.tiles import LARGEST_TILE
 
-
-class Gpu(NamedTuple):
-    arch: int | str  # 90 for sm_90, or an AMD name.
-    multiprocessors: int
-
-    @property
-    def has_tma(self) -> bool:
-        return isinstance(self.arch, int) and self.arch >= 90
-
-
-class Math(NamedTuple):
-    precision: str | None  # Of products of fp32 matrices.
-    hardware_tanh: bool
+_STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
 
 
 def refusal(
@@ -43,7 +28,7 @@ def refusal(
         return "Triton's interpreter miscomputes bfloat16" if dtype == torch.bfloat16 else None
     if device.type != "cuda":
         return f"the tensors are on {device}, not on a GPU"
-    arch = _gpu(device).arch
+    arch = targets.target_of(device).arch
     if isinstance(arch, int) and arch < 80:
         return f"it needs compute capability 8.0, and this GPU has {arch / 10}"
     return None
@@ -54,204 +39,100 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
-    q, block = aligned(q), _aligned_block(block)
-    tile = _tiles(q, block.v).forward
-    _step(
-        fold_keys,
-        tile,
-        key_ranges,
+    launch = find_launch(
+        "forward",
         q,
         block,
         settings,
-        carry=result.lse if carry.out is None else carry.out,  # Any fp32 pointer, if unread.
-        out=result.out,
-        lse=result.lse,
         carries_out=int(carry.out is not None),
         carries_lse=int(carry.lse is not None),
         in_place=int(carry.out is result.out),
-        HOLD=tile.hold,
     )
+    # Without a carry, the kernel still needs an fp32 pointer, which it does not read.
+    carried = result.lse if carry.out is None else carry.out
+    launch.start(aligned(q), _aligned_block(block), carry=carried, out=result.out, lse=result.lse)
 
 
 class Backward:
     def __init__(self, saved: Saved, settings: Settings) -> None:
-        self._q, self._dout, self._settings = aligned(saved.q), aligned(saved.dout), settings
+        self._q, self._settings = aligned(saved.q), settings
         self._dq: Tensor | None = None
+        out, dout = aligned(saved.out), aligned(saved.dout)
         batch, heads, n = saved.lse.shape
-        padded_n = triton.cdiv(n, LARGEST_TILE) * LARGEST_TILE
-        shifts, deltas = saved.lse.new_empty((2, batch, heads, padded_n))
-        self._shifts, self._deltas = shifts.flatten(0, 1), deltas.flatten(0, 1)
-        self.delta = deltas[..., :n]
-        rows = 32
-        _launch(
-            row_statistics,
-            batch * heads * padded_n // rows,
-            saved.q.device,
-            **_sources(Out=(aligned(saved.out), rows), DOut=(self._dout, rows)),
-            lse=saved.lse,
-            dlse=None if saved.dlse is None else saved.dlse.contiguous(),
-            n=n,
-            heads=heads,
-            DV=saved.out.shape[-1],
-            shifts=shifts,
-            deltas=deltas,
-            padded_n=padded_n,
-        )
+        padded_n = -(-n // LARGEST_TILE) * LARGEST_TILE
+        shifts, deltas = (saved.lse.new_empty((batch * heads, padded_n)) for _ in range(2))
+        self._per_query = PerQuery(dout, shifts, deltas)
+        self.delta = deltas.as_strided((batch, heads, n), (heads * padded_n, padded_n, 1))
+
+        target = targets.target_of(out.device)
+        sources = {
+            "Out": describe(out, _STATISTICS_ROWS),
+            "DOut": describe(dout, _STATISTICS_ROWS),
+            "bases": (None, None) if target.has_tma else (out, dout),
+        }
+        kernel = _bind_statistics(out.device, target, (out.dtype, dout.dtype), out.shape, padded_n)
+        dlse = None if saved.dlse is None else saved.dlse.contiguous()
+        kernel.start(sources, lse=saved.lse, dlse=dlse, shifts=shifts, deltas=deltas)
 
     def step(
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
         q, block, settings = self._q, _aligned_block(block), self._settings
-        tiles = _tiles(q, block.v)
 
         dk, dv, add = new_gradients(block, dtype) if into is None else into
-        _step(
-            key_gradients,
-            tiles.dkv,
-            query_ranges,
-            q,
-            block,
-            settings,
-            **_destination("dk", dk),
-            **_destination("dv", dv),
-            ADD=add,
-            **self._per_query(tiles.dkv.step),
-        )
+        launch = find_launch("dkv", q, block, settings, ADD=add, **_row_layouts(dk, dv))
+        launch.start(q, block, self._per_query, dk=dk, dv=dv)
 
         carry, dq_dtype = self._dq, q.dtype if last else torch.float32
-        if carry is None or carry.dtype != dq_dtype:
-            self._dq = q.new_empty(q.shape, dtype=dq_dtype)
-        _step(
-            query_gradients,
-            tiles.dq,
-            key_ranges,
-            q,
-            block,
-            settings,
-            carry=self._shifts if carry is None else carry,
-            dq=self._dq,
-            carries=int(carry is not None),
-            in_place=int(carry is self._dq),
-            HOLD=tiles.dq.hold,
-            **self._per_query(tiles.dq.rows),
+        in_place = carry is not None and carry.dtype == dq_dtype
+        dq = self._dq = (
+            carry if carry is not None and in_place else q.new_empty(q.shape, dtype=dq_dtype)
         )
+        launch = find_launch(
+            "dq", q, block, settings, carries=int(carry is not None), in_place=int(in_place)
+        )
+        carried = self._per_query.shifts if carry is None else carry
+        launch.start(q, block, self._per_query, carry=carried, dq=dq)
         return dk, dv
 
     def finish(self) -> Tensor:
         assert self._dq is not None
         return self._dq
 
-    def _per_query(self, tokens: int) -> dict[str, Any]:
-        return {
-            "dout": self._dout,
-            "Shifts": TensorDescriptor.from_tensor(self._shifts, [1, tokens]),
-            "Deltas": TensorDescriptor.from_tensor(self._deltas, [1, tokens]),
-            "scale": self._settings.scale,
-        }
 
-
-def _step(
-    kernel: Any,
-    tile: Tile,
-    side: Callable[[Band], Tensor],
-    q: Tensor,
-    block: Block,
-    settings: Settings,
-    dout: Tensor | None = None,
-    **arguments: Any,
-) -> None:
-    """Launch `kernel` with a program for each tile of the queries, or of the keys."""
-    batch, n, heads, _ = q.shape
-    _, m, kv_heads, _ = block.k.shape
-    by_query = side is key_ranges
-    q_rows, k_rows = (tile.rows, tile.step) if by_query else (tile.step, tile.rows)
-    tensors = {"Q": (q, q_rows), "K": (block.k, k_rows), "V": (block.v, k_rows)}
-    if dout is not None:
-        tensors["DOut"] = (dout, q_rows)
-    logit_scale, tanh_scale = settings.base_two_scales()
-    workers = 2 * _gpu(q.device).multiprocessors  # Most tiles leave room for two programs on each.
-    if by_query:
-        order = block.band.table(q.device, schedule, side, tile.rows, batch, heads, workers)
-    else:
-        section = section_size(triton.cdiv(m, tile.rows), batch * kv_heads, workers)
-        order = block.band.table(
-            q.device, schedule, side, tile.rows, batch, kv_heads, workers, section
-        )
-    ranges = block.unpadded_band().table(q.device, side)
-    _launch(
-        kernel,
-        len(order),
-        q.device,
-        **_sources(**tensors),
-        key_mask=None if block.key_mask is None else block.key_mask.contiguous(),
-        ranges=ranges,
-        schedule=order,
+@functools.lru_cache(maxsize=256)
+def _bind_statistics(
+    device: torch.device,
+    target: targets.Target,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    out_shape: torch.Size,
+    padded_n: int,
+) -> BoundKernel:
+    """The `dtypes` of the output and its gradient are here because each pair has its own binary."""
+    batch, n, heads, dv = out_shape
+    programs = batch * heads * padded_n // _STATISTICS_ROWS
+    return BoundKernel(
+        row_statistics,
+        programs,
+        device,
+        target.is_nvidia,
         n=n,
-        m=m,
+        padded_n=padded_n,
         heads=heads,
-        band_stride=ranges.stride(0) if len(ranges) > 1 else 0,
-        logit_scale=logit_scale,
-        tanh_scale=None if settings.softcap is None else tanh_scale,
-        GROUP=heads // kv_heads,
-        D=q.shape[-1],
-        DV=block.v.shape[-1],
-        MATH=_math(q),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **arguments,
+        DV=dv,
     )
 
 
-def _launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel[programs,](**arguments)
-
-
-def _sources(**tensors: tuple[Tensor, int]) -> dict[str, Any]:
-    """The arguments for `load_tile`, from each tensor and the number of tokens in its tiles."""
-    arguments: dict[str, Any] = {"bases": ()}
-    for name, (x, tokens) in tensors.items():
-        size = max(16, triton.next_power_of_2(x.shape[-1]))  # The smallest side of a `tl.dot`.
-        arguments[name] = TensorDescriptor.from_tensor(x.transpose(1, 2), [1, 1, tokens, size])
-        arguments["bases"] += (None if _gpu(x.device).has_tma else x,)
-    return arguments
-
-
-def _destination(name: str, x: Tensor) -> dict[str, Any]:
-    """The arguments for `write_rows`. Strides count vectors, which proves the rows aligned."""
-    vector = row_alignment(x)
-    batch, token, head = (stride // vector for stride in row_strides(x))
-    return {
-        name: x,
-        f"{name}_batch": batch,
-        f"{name}_token": token,
-        f"{name}_head": head,
-        f"{name.upper()}_VECTOR": vector,
-    }
+def _row_layouts(dk: Tensor, dv: Tensor) -> dict[str, int]:
+    """Where the rows of dK and dV lie. Strides count vectors, which proves the rows aligned."""
+    layouts = {}
+    for name, x in (("dk", dk), ("dv", dv)):
+        vector = layouts[f"{name.upper()}_VECTOR"] = row_alignment(x)
+        for side, stride in zip(("batch", "token", "head"), row_strides(x), strict=True):
+            layouts[f"{name}_{side}"] = stride // vector
+    return layouts
 
 
 def _aligned_block(block: Block) -> Block:
-    return block._replace(k=aligned(block.k), v=aligned(block.v))
-
-
-def _tiles(q: Tensor, v: Tensor) -> Tiles:
-    return choose_tiles(_gpu(q.device).arch, q.element_size(), max(q.shape[-1], v.shape[-1]))
-
-
-def _math(q: Tensor) -> Math:
-    nvidia = isinstance(_gpu(q.device).arch, int)
-    if q.dtype != torch.float32:
-        return Math(None, hardware_tanh=nvidia)
-    if not nvidia:
-        return Math("ieee", hardware_tanh=False)
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Math("tf32" if tf32 else "tf32x3", hardware_tanh=False)
-
-
-@functools.cache
-def _gpu(device: torch.device) -> Gpu:
-    if triton.knobs.runtime.interpret:
-        return Gpu("interpreter", 1)
-    with torch.cuda.device(device):
-        arch = triton.runtime.driver.active.get_current_target().arch
-    return Gpu(arch, torch.cuda.get_device_properties(device).multi_processor_count)
+    k, v = aligned(block.k), aligned(block.v)
+    return block if k is block.k and v is block.v else block._replace(k=k, v=v)

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from ring_kernels.triton.steps import (
+from ring_kernels.triton.primitives import (
     INF,
     LOG2_E,
     count_tiles,
     find_tiles,
     in_band,
     in_registers,
-    key_counts,
+    is_kept,
     load_tile,
     next_work,
     nth_tile,
@@ -74,7 +74,7 @@ def query_gradients(
     bases: tl.tuple,
     key_mask: tl.tensor,
     ranges: tl.tensor,
-    schedule: tl.tensor,
+    order: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
@@ -96,13 +96,13 @@ def query_gradients(
 ) -> None:
     """One program holds a tile of one head's queries, and the keys stream past."""
     ROWS: tl.constexpr = Q.block_shape[2]
-    STEP: tl.constexpr = K.block_shape[2]
+    COLUMNS: tl.constexpr = K.block_shape[2]
     PADDED_D: tl.constexpr = Q.block_shape[3]
     Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
-    batch, head, first = next_work(schedule, n, heads, ROWS)
+    batch, head, first = next_work(order, n, heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
-    tiles = find_tiles(ranges, first, n, ROWS, STEP)
+    tiles = find_tiles(ranges, first, n, ROWS, COLUMNS)
     if (tiles[0] == tiles[3]) & (in_place != 0):
         return
 
@@ -114,8 +114,8 @@ def query_gradients(
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     for EDGE in tl.static_range(2):
         for index in tl.range(count_tiles(tiles, EDGE)):
-            key = nth_tile(tiles, index, EDGE) * STEP
-            keys = key + tl.arange(0, STEP)
+            key = nth_tile(tiles, index, EDGE) * COLUMNS
+            keys = key + tl.arange(0, COLUMNS)
             k, v = (
                 load_tile(Ks, batch, key, head // GROUP),
                 load_tile(Vs, batch, key, head // GROUP),
@@ -126,7 +126,7 @@ def query_gradients(
             if EDGE:
                 p = tl.where(in_band(ranges, rows, n, keys), p, 0.0)
             if key_mask is not None:
-                p = tl.where(key_counts(key_mask, batch, keys, m)[None, :], p, 0.0)
+                p = tl.where(is_kept(key_mask, batch, keys, m)[None, :], p, 0.0)
             ds = score_gradients(s, p, dp, delta, tanh_scale)
             acc = tl.dot(ds.to(k.dtype), k, acc, input_precision=MATH.precision)
 
@@ -171,7 +171,7 @@ def key_gradients(
     bases: tl.tuple,
     key_mask: tl.tensor,
     ranges: tl.tensor,
-    schedule: tl.tensor,
+    order: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
@@ -202,15 +202,15 @@ def key_gradients(
     Scores are transposed, keys by queries, so that they feed both sums without another transpose.
     """
     ROWS: tl.constexpr = K.block_shape[2]
-    STEP: tl.constexpr = Q.block_shape[2]
+    COLUMNS: tl.constexpr = Q.block_shape[2]
     PADDED_D: tl.constexpr = K.block_shape[3]
     PADDED_DV: tl.constexpr = V.block_shape[3]
     Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
     kv_heads = heads // GROUP
-    batch, kv_head, first = next_work(schedule, m, kv_heads, ROWS)
+    batch, kv_head, first = next_work(order, m, kv_heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
-    tiles = find_tiles(ranges, first, m, ROWS, STEP)
+    tiles = find_tiles(ranges, first, m, ROWS, COLUMNS)
     if ADD:  # noqa: SIM102 (Triton decides this when it compiles, and the next when it runs.)
         if tiles[0] == tiles[3]:
             return
@@ -221,13 +221,13 @@ def key_gradients(
     for EDGE in tl.static_range(2):
         count = count_tiles(tiles, EDGE)
         for index in tl.range(count * GROUP):
-            # Last to first: under a causal mask all programs then share their reads of Q.
-            query = nth_tile(tiles, count - 1 - index // GROUP, EDGE) * STEP
-            queries = query + tl.arange(0, STEP)
+            # Going from last to first lets all programs share their reads of Q under a causal mask.
+            query = nth_tile(tiles, count - 1 - index // GROUP, EDGE) * COLUMNS
+            queries = query + tl.arange(0, COLUMNS)
             head = kv_head * GROUP + index % GROUP
             q, dout = load_tile(Qs, batch, query, head), load_tile(DOuts, batch, query, head)
-            shift = Shifts.load([batch * heads + head, query]).reshape(STEP)
-            delta = Deltas.load([batch * heads + head, query]).reshape(STEP)
+            shift = Shifts.load([batch * heads + head, query]).reshape(COLUMNS)
+            delta = Deltas.load([batch * heads + head, query]).reshape(COLUMNS)
 
             s = scores(k, q, tanh_scale, MATH)
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)
@@ -239,8 +239,8 @@ def key_gradients(
             dk_acc = tl.dot(ds.to(q.dtype), q, dk_acc, input_precision=MATH.precision)
 
     if key_mask is not None:  # No row reads another, so masked keys are simply dropped here.
-        counts = key_counts(key_mask, batch, rows, m)[:, None]
-        dk_acc, dv_acc = tl.where(counts, dk_acc, 0.0), tl.where(counts, dv_acc, 0.0)
+        kept = is_kept(key_mask, batch, rows, m)[:, None]
+        dk_acc, dv_acc = tl.where(kept, dk_acc, 0.0), tl.where(kept, dv_acc, 0.0)
     batch, keys, kv_head = batch.to(tl.int64), rows.to(tl.int64), kv_head.to(tl.int64)
     starts = (batch * dk_batch + keys * dk_token + kv_head * dk_head) * DK_VECTOR
     write_rows(dk_acc * scale, dk, starts, rows < m, D, ADD)

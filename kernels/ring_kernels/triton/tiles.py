@@ -1,24 +1,24 @@
-"""Tile shapes. They depend on the GPU, the dtype and the head size, and never on a length."""
+"""TileShape shapes. They depend on the GPU, the dtype and the head size, and never on a length."""
 
 from typing import Any, NamedTuple
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     rows: int  # The tokens that one program holds.
-    step: int  # The tokens that stream past them at a time.
+    columns: int  # The tokens that stream past them at a time.
     warps: int
     stages: int
     hold: bool = False  # Whether Q, and for dQ also dO, stay in registers.
 
 
-class Tiles(NamedTuple):
-    forward: Tile
-    dq: Tile
-    dkv: Tile
+class TileShapes(NamedTuple):
+    forward: TileShape
+    dq: TileShape
+    dkv: TileShape
 
 
-def _tiles(*shapes: tuple[Any, ...]) -> Tiles:
-    return Tiles(*(Tile(*shape) for shape in shapes))
+def _tiles(*shapes: tuple[Any, ...]) -> TileShapes:
+    return TileShapes(*(TileShape(*shape) for shape in shapes))
 
 
 # By bytes an element and the largest head size served. Measured on an H100, but for the last two.
@@ -44,7 +44,7 @@ PORTABLE = {
 LARGEST_TILE = 128
 
 
-def choose_tiles(arch: int | str, element_size: int, head_size: int) -> Tiles:
+def choose_tiles(arch: int | str, element_size: int, head_size: int) -> TileShapes:
     """The tiles for a GPU as Triton names it (`90`, `"gfx942"`). `head_size` is `max(d, dv)`."""
     table = HOPPER if arch == 90 else PORTABLE
     return table[element_size, next(size for size in (64, 128, 256) if head_size <= size)]

@@ -6,11 +6,11 @@
 static_assert(ROWS == 64);
 
 struct Shared : Buffers {
-  float4 slopes[kStep / 8][kWarpgroup];
+  float4 slopes[kQueryTile / 8][kWarpgroup];
   Pipe<1> slope_pipe;
 };
 
-// The loop of each consumer: `sum(sweep)` for a sweep that has steps, and then `end(sweep)`.
+// The loop of each consumer: `sum(sweep)` for a sweep that has turns, and then `end(sweep)`.
 template <class Sum, class End>
 DEVICE void consume(Shared& shared, Sum sum, End end) {
   for (u32 taken = 0, key_use = 0; shared.queue.front(taken).exists(); ++taken) {
@@ -26,12 +26,12 @@ DEVICE void consume(Shared& shared, Sum sum, End end) {
 // d += a b in two halves. With four warpgroups, ptxas allows an instruction at most 128 registers.
 template <int kColumns>
 DEVICE void add_a_b(float (&d)[kColumns / 2], const PackedScores& a,
-                    const Tile<kStep, kColumns>& b) {
+                    const Tile<kQueryTile, kColumns>& b) {
   start_add_a_b((float (&)[64])d[0], a, b.at());
   if constexpr (kColumns > 128) start_add_a_b((float (&)[kColumns / 2 - 64]) d[64], a, b.at(0, 2));
 }
 
-DEVICE void value_gradients(const Arguments& args, Shared& shared) {
+DEVICE void value_gradients(const BackwardArguments& args, Shared& shared) {
   float dv[PADDED_DV / 2] = {};
   u32 use = 0;
   const auto fold = [&](const Edges& edges, int query) {
@@ -40,12 +40,12 @@ DEVICE void value_gradients(const Arguments& args, Shared& shared) {
     shared.query_pipe.wait_full(use);
     start_scores(s, shared, use, 0);
     finish(s);
-    apply_softcap(s, args.step);
+    apply_softcap(s, args.inputs);
     edges.hide(s, query, 0);
     shared.slope_pipe.wait_empty(use);
-    probabilities(s, slope, args.step, shared.statistics[use]);
+    probabilities(s, slope, args.inputs, shared.statistics[use]);
     pack(p, s);
-    UNROLL for (int i = 0; i < kStep / 2; i += 4) {
+    UNROLL for (int i = 0; i < kQueryTile / 2; i += 4) {
       shared.slopes[i / 4][threadIdx.x % kWarpgroup] = {slope[i], slope[i + 1], slope[i + 2],
                                                         slope[i + 3]};
     }
@@ -55,8 +55,8 @@ DEVICE void value_gradients(const Arguments& args, Shared& shared) {
     shared.query_pipe.mark_empty(use++);
   };
   const auto sum = [&](const Sweep& sweep) {
-    const Edges edges(args.step, shared, sweep, 0);
-    sweep.for_each_step(args, [&](int query, int) { fold(edges, query); });
+    const Edges edges(args.inputs, shared, sweep, 0);
+    sweep.for_each_turn(args, [&](int query, int) { fold(edges, query); });
   };
   consume(shared, sum, [&](const Sweep& sweep) {
     write_gradients<DV>(args.dv, dv, 1, args, sweep, 0);
@@ -64,7 +64,7 @@ DEVICE void value_gradients(const Arguments& args, Shared& shared) {
   });
 }
 
-DEVICE void key_gradients(const Arguments& args, Shared& shared) {
+DEVICE void key_gradients(const BackwardArguments& args, Shared& shared) {
   float dk[PADDED_D / 2] = {};
   u32 use = 0;
   const auto fold = [&](int, int) {
@@ -74,7 +74,7 @@ DEVICE void key_gradients(const Arguments& args, Shared& shared) {
     start_dp(dp, shared, use, 0);
     finish(dp);
     shared.slope_pipe.wait_full(use);
-    UNROLL for (int i = 0; i < kStep / 2; i += 4)
+    UNROLL for (int i = 0; i < kQueryTile / 2; i += 4)
         unpack(slope + i, shared.slopes[i / 4][threadIdx.x % kWarpgroup]);
     score_gradients(dp, slope, shared.statistics[use]);
     pack(ds, dp);
@@ -87,34 +87,34 @@ DEVICE void key_gradients(const Arguments& args, Shared& shared) {
     finish(dk);
     shared.query_pipe.mark_empty(use++);
   };
-  const auto sum = [&](const Sweep& sweep) { sweep.for_each_step(args, fold); };
+  const auto sum = [&](const Sweep& sweep) { sweep.for_each_turn(args, fold); };
   consume(shared, sum, [&](const Sweep& sweep) {
     write_gradients<D>(args.dk, dk, args.scale, args, sweep, 0);
     UNROLL for (float& x : dk) x = 0;
   });
 }
 
-DEVICE void query_gradients(const Arguments& args, Shared& shared) {
+DEVICE void query_gradients(const BackwardArguments& args, Shared& shared) {
   u32 use = 0;
   const auto fold = [&](int place) {
     shared.ds_pipe.wait_full(use);
-    UNROLL for (int piece = 0; 64 * piece < D; ++piece) {
-      Piece dq;
-      start_dq(dq, shared, use, piece);
+    UNROLL for (int panel = 0; 64 * panel < D; ++panel) {
+      DqPanel dq;
+      start_dq(dq, shared, use, panel);
       finish(dq);
-      if (64 * (piece + 1) >= D) shared.ds_pipe.mark_empty(use);
-      add_dq(dq, args, place, piece);
+      if (64 * (panel + 1) >= D) shared.ds_pipe.mark_empty(use);
+      add_dq(dq, args, place, panel);
     }
     ++use;
   };
   const auto sum = [&](const Sweep& sweep) {
-    sweep.for_each_step(args, [&](int query, int head) { fold(sweep.place(args, query, head)); });
+    sweep.for_each_turn(args, [&](int query, int head) { fold(sweep.place(args, query, head)); });
   };
   consume(shared, sum, [](const Sweep&) {});
 }
 
 extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
-    fold_queries(const __grid_constant__ Arguments args) {
+    fold_queries(const __grid_constant__ BackwardArguments args) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.key_pipe.init(1, 12);
@@ -134,6 +134,10 @@ extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
     query_gradients(args, shared);
   } else {
     ptx::grow_registers<208>();
-    role == 1 ? value_gradients(args, shared) : key_gradients(args, shared);
+    if (role == 1) {
+      value_gradients(args, shared);
+    } else {
+      key_gradients(args, shared);
+    }
   }
 }

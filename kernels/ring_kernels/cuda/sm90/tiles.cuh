@@ -1,28 +1,15 @@
-// What the kernels share: tiles in shared memory and in registers, products and pipelines.
+// What Hopper's kernels share: tiles in shared memory, products and pipelines.
 //
-// The launcher defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
+// `variants.py` defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
 // PADDED_D and PADDED_DV, and the fields of the kernel's tiling.
 #pragma once
 
-#include "ptx.cuh"
+#include "fragments.cuh"
+#include "hopper_ptx.cuh"
 
 #ifndef CLUSTER
 #define CLUSTER 1
 #endif
-#define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
-#define INFINITY __int_as_float(0x7f800000)
-
-constexpr float kLog2E = 1.4426950408889634f;
-constexpr u32 kAllLanes = 0xffffffff;
-constexpr int kWarpgroup = 128;  // Threads.
-
-// The same value, but known to the compiler to be one per warp, which frees a register.
-DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
-DEVICE int lane() { return threadIdx.x % 32; }
-DEVICE int warpgroup() { return uniform(threadIdx.x / kWarpgroup); }
-DEVICE bool is_first_warp() { return uniform(threadIdx.x / 32) == 0; }
-DEVICE int ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
 
 template <class Shared>
 DEVICE Shared& shared_memory() {
@@ -66,10 +53,10 @@ struct alignas(1024) Tile {
       constexpr u64 kSwizzle = 1ull << 62, kEightRows = u64(1024 / 16) << 32;
       return kSwizzle | kEightRows | (start + bytes / 16);
     }
-    DEVICE u64 columns(int step) const {
-      return descriptor(step / 4 * 128 * kRows + step % 4 * 32);
+    DEVICE u64 columns(int slice) const {
+      return descriptor(slice / 4 * 128 * kRows + slice % 4 * 32);
     }
-    DEVICE u64 rows(int step) const { return descriptor(step * 16 * 128); }
+    DEVICE u64 rows(int slice) const { return descriptor(slice * 16 * 128); }
   };
 
   DEVICE Operand at(int row = 0, int panel = 0) const {
@@ -101,7 +88,7 @@ struct alignas(1024) Tile {
 template <int kColumns>
 struct Held {
   u32 pairs[kColumns / 4];
-  DEVICE const u32* columns(int step) const { return pairs + 4 * step; }
+  DEVICE const u32* columns(int slice) const { return pairs + 4 * slice; }
 };
 
 // ---- Products. Each starts one asynchronous batch; `finish` waits for it.
@@ -114,9 +101,10 @@ DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
   ptx::wgmma_commit();
 }
 
-// The same, and column j gains the sum of the first (`which` = 0) or last four bf16 in `terms[j]`.
-// The tensor cores add them, as a product with rows of ones and zeros. If each thread fetched its
-// columns' addends, that would take a tenth of all that shared memory can deliver.
+// d = a b^T as above, and column j also gains the sum of the first (`which` = 0) or last four bf16
+// in `terms[j]`. The tensor cores add them, as a product with rows of ones and zeros. If each
+// thread fetched its columns' addends, that would take a tenth of all that shared memory can
+// deliver.
 template <int kDepth, class A, class B>
 DEVICE void start_a_bt_plus(float (&d)[32], A a, B b, const uint4 (&terms)[64], int which) {
   // A product is 16 deep. With a leading offset of 0 it reads the eight terms again, against zeros.
@@ -155,38 +143,7 @@ DEVICE void finish(float (&d)[kCount]) {
   ptx::pin(d);
 }
 
-// ---- Fragments: a warpgroup's 64 rows in registers.
-//
-// A thread holds two rows, 8 apart, and two of every eight columns. Element i is in row
-// `fragment_row() + 8 * half(i)` and column `fragment_column() + column(i)`.
-
-DEVICE int fragment_row() { return threadIdx.x % kWarpgroup / 32 * 16 + lane() / 4; }
-DEVICE int fragment_column() { return lane() % 4 * 2; }
-DEVICE constexpr int half(int i) { return i / 2 % 2; }
-DEVICE constexpr int column(int i) { return i / 4 * 8 + i % 2; }
-
-// Rounds to 16 bits. The result is laid out as wgmma takes its first operand.
-template <int kCount>
-DEVICE void pack(u32 (&pairs)[kCount / 2], const float (&x)[kCount]) {
-  UNROLL for (int i = 0; i < kCount / 2; ++i) pairs[i] = ptx::pack(x[2 * i], x[2 * i + 1]);
-}
-
-DEVICE void unpack(float* x, float4 four) {
-  x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
-}
-
-// Four neighbouring lanes swap values, so that lane l's j-th becomes lane j's l-th.
-DEVICE void transpose_quad(u32 (&x)[4]) {
-  UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = lane() & bit;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const u32 arrived = __shfl_xor_sync(kAllLanes, upper ? x[i] : x[i + bit], bit);
-      x[i] = upper ? arrived : x[i];
-      x[i + bit] = upper ? x[i + bit] : arrived;
-    }
-  }
-}
+// ---- The backward pass's workspace
 
 // The fp32 sums of dQ: for a tile of queries, `kDqRuns` runs of one float4 from each thread.
 constexpr int kQueryTile = 64;  // `QUERY_TILE` in `variants.py`.
@@ -195,98 +152,6 @@ constexpr int kDqRuns = (D + 7) / 8;
 // Whether the backward pass subtracts its statistics by `start_a_bt_plus`. A softcap must come
 // before that, and wide heads have too few scores for it to pay.
 constexpr bool kShiftInProducts = !SOFTCAP && PADDED_D <= 128;
-
-enum Write : int { kRounded, kFloat, kAddFloat };
-
-// The strides of a (batch, length, heads, size) tensor whose rows are contiguous, in elements.
-struct Strides {
-  i64 batch, token, head;
-};
-
-// Where a thread's two rows lie in a (batch, length, heads, kSize) tensor.
-template <int kSize>
-struct GlobalRows {
-  i64 offset[2];
-  bool exists[2];
-
-  DEVICE GlobalRows(int batch, int first, int head, int length, const Strides& strides) {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const int token = first + fragment_row() + 8 * r;
-      offset[r] = batch * strides.batch + token * strides.token + head * strides.head;
-      exists[r] = token < length;
-    }
-  }
-
-  // For a contiguous tensor.
-  DEVICE GlobalRows(int batch, int first, int head, int length, int heads) {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const int token = first + fragment_row() + 8 * r;
-      offset[r] = ((i64(batch) * length + token) * heads + head) * kSize;
-      exists[r] = token < length;
-    }
-  }
-
-  // Calls `visit(i, offset)` for the elements that exist, or for every `kEvery`-th of them.
-  template <int kCount, int kEvery, class Visit>
-  DEVICE void for_each(Visit visit) const {
-    UNROLL for (int r = 0; r < 2; ++r) {
-      if (!exists[r]) continue;
-      UNROLL for (int i = 0; i < kCount; i += kEvery) {
-        const int at = fragment_column() + column(i);
-        if (half(i) == r && (column(i) + 6 < kSize || at < kSize)) visit(i, offset[r] + at);
-      }
-    }
-  }
-
-  // x += weight * the fp32 rows of `from`.
-  template <int kCount>
-  DEVICE void add_to(float (&x)[kCount], const float* from, const float (&weight)[2]) const {
-    for_each<kCount, kPair>([&](int i, i64 at) {
-      const float2 old = kPair == 2 ? *(const float2*)(from + at) : float2{from[at], 0};
-      x[i] += weight[half(i)] * old.x;
-      if (kPair == 2) x[i + 1] += weight[half(i)] * old.y;
-    });
-  }
-
-  template <int kCount>
-  DEVICE void write(void* to, Write how, const float (&x)[kCount]) const {
-    float* wide = static_cast<float*>(to);
-    if (how == kRounded) {
-      write_rounded(static_cast<u16*>(to), x);
-    } else if (how == kFloat) {
-      for_each<kCount, kPair>([&](int i, i64 at) {
-        kPair == 2 ? void(*(float2*)(wide + at) = {x[i], x[i + 1]}) : void(wide[at] = x[i]);
-      });
-    } else {
-      for_each<kCount, kPair>([&](int i, i64 at) {
-        kPair == 2 ? ptx::add(wide + at, x[i], x[i + 1]) : void(atomicAdd(wide + at, x[i]));
-      });
-    }
-  }
-
- private:
-  static constexpr int kPair = kSize % 2 ? 1 : 2;  // Elements in one aligned access.
-
-  template <int kCount>
-  DEVICE void write_rounded(u16* to, const float (&x)[kCount]) const {
-    if constexpr (kSize % 8) {
-      for_each<kCount, 1>([&](int i, i64 at) { to[at] = u16(ptx::pack(x[i], 0)); });
-    } else {  // Gather eight columns in each lane, for 16-byte stores.
-      UNROLL for (int first = 0; first < kSize; first += 32) {
-        UNROLL for (int r = 0; r < 2; ++r) {
-          u32 pairs[4];
-          const float* from = x + first / 2 + 2 * r;
-          UNROLL for (int j = 0; j < 4; ++j) pairs[j] = ptx::pack(from[4 * j], from[4 * j + 1]);
-          transpose_quad(pairs);
-          const int at = first + lane() % 4 * 8;
-          if (exists[r] && at < kSize) {
-            *(uint4*)(to + offset[r] + at) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-          }
-        }
-      }
-    }
-  }
-};
 
 // ---- Pipelines
 

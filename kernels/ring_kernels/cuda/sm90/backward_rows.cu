@@ -8,18 +8,18 @@
 // off a score and off dP, and otherwise the two floats themselves.
 #include "tiles.cuh"
 
-struct Strided {
+struct StridedInput {
   const u16* data;
-  i64 batch_stride, token_stride, head_stride;
+  Strides strides;
 
   DEVICE uint4 eight(int batch, int token, int head, int first) const {
-    return *(const uint4*)(data + batch * batch_stride + token * token_stride + head * head_stride +
-                           first);
+    return *(const uint4*)(data + batch * strides.batch + token * strides.token +
+                           head * strides.head + first);
   }
 };
 
-struct Rows {
-  float4* sums;
+struct DqSums {
+  float4* data;
   int n, padded_n, heads;
 };
 
@@ -28,26 +28,24 @@ struct Place {
   i64 unit;  // batch * heads + head
   float4* sums;
 
-  DEVICE explicit Place(const Rows& rows) {  // Heads vary fastest, as they do in memory.
-    const u32 tiles = rows.padded_n / kQueryTile, index = blockIdx.x / rows.heads;
-    batch = index / tiles, first = index % tiles * kQueryTile, head = blockIdx.x % rows.heads;
-    unit = i64(batch) * rows.heads + head;
-    sums = rows.sums + (unit * rows.padded_n + first) * 2 * kDqRuns;
+  DEVICE explicit Place(const DqSums& dq_sums) {  // Heads vary fastest, as they do in memory.
+    const u32 tiles = dq_sums.padded_n / kQueryTile, index = blockIdx.x / dq_sums.heads;
+    batch = index / tiles, first = index % tiles * kQueryTile, head = blockIdx.x % dq_sums.heads;
+    unit = i64(batch) * dq_sums.heads + head;
+    sums = dq_sums.data + (unit * dq_sums.padded_n + first) * 2 * kDqRuns;
   }
 };
 
-struct Before {
-  Rows rows;
-  Strided out, dout;
+struct StatisticsArguments {
+  DqSums dq_sums;
+  StridedInput out, dout;
   const float *lse, *dlse;  // `dlse` is null for zeros.
   uint4* statistics;
   float* deltas;  // (batch, heads, n)
   float logit_scale;
 };
 
-static_assert(sizeof(Before) == 128, "Keep `_BEFORE` in `__init__.py` in step.");
-
-// Three bf16 that add up to exactly `x`, and a zero.
+// Returns three bf16 that add up to exactly `x`, and a zero.
 DEVICE uint2 split(float x) {
   const auto top = [](float y) { return __float_as_uint(y) & 0xffff0000; };
   const float rest = x - __uint_as_float(top(x)), last = rest - __uint_as_float(top(rest));
@@ -63,9 +61,9 @@ DEVICE uint4 encode(float shift, float delta, float logit_scale) {
 }
 
 // Zeroes dQ, and finds the statistics.
-extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before args) {
-  const Place place(args.rows);
-  const int token = place.first + threadIdx.x / 8, n = args.rows.n;  // Eight lanes to a query.
+extern "C" __global__ void __launch_bounds__(512) row_statistics(const StatisticsArguments args) {
+  const Place place(args.dq_sums);
+  const int token = place.first + threadIdx.x / 8, n = args.dq_sums.n;  // Eight lanes to a query.
   float delta = 0;
   UNROLL for (int panel = 0; panel < DV; panel += 64) {
     const int first = panel + lane() % 8 * 8;
@@ -86,26 +84,25 @@ extern "C" __global__ void __launch_bounds__(512) row_statistics(const Before ar
   const float lse = token < n ? args.lse[place.unit * n + token] : -INFINITY;
   if (token < n && args.dlse) delta -= args.dlse[place.unit * n + token];
   const float shift = lse == -INFINITY ? INFINITY : lse * kLog2E;
-  args.statistics[place.unit * args.rows.padded_n + token] = encode(shift, delta, args.logit_scale);
+  args.statistics[place.unit * args.dq_sums.padded_n + token] =
+      encode(shift, delta, args.logit_scale);
   if (token < n) args.deltas[place.unit * n + token] = delta;
 }
 
-struct After {
-  Rows rows;
+struct RoundingArguments {
+  DqSums dq_sums;
   u16* dq;
   float scale;
 };
 
-static_assert(sizeof(After) == 40, "Keep `_AFTER` in `__init__.py` in step.");
-
 // Scales and rounds dQ, and puts it in order.
-extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const After args) {
-  const Place place(args.rows);
+extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const RoundingArguments args) {
+  const Place place(args.dq_sums);
   float dq[PADDED_D / 2] = {};
   UNROLL for (int i = 0; i < kDqRuns; ++i) {
     unpack(dq + 4 * i, place.sums[i * kWarpgroup + threadIdx.x]);
   }
   UNROLL for (float& x : dq) x *= args.scale;
-  GlobalRows<D>(place.batch, place.first, place.head, args.rows.n, args.rows.heads)
+  GlobalRows<D>(place.batch, place.first, place.head, args.dq_sums.n, args.dq_sums.heads)
       .write(args.dq, kRounded, dq);
 }

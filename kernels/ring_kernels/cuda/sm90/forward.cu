@@ -1,14 +1,14 @@
 // The forward step. A persistent block takes tiles of queries from a queue. One thread loads; each
-// of WARPGROUPS consumers holds 64 queries, and the keys stream past STEP at a time, last to first.
-// With ACROSS_HEADS, the consumers hold the same queries of different heads, so that less of a tile
-// lies outside the band. With CLUSTER = 2, a pair of blocks takes the same queries of twice the
-// heads, and shares its loads of K and V.
+// of WARPGROUPS consumers holds 64 queries, and the keys stream past KEY_TILE at a time, last to
+// first. With ACROSS_HEADS, the consumers hold the same queries of different heads, so that less of
+// a tile lies outside the band. With CLUSTER = 2, a pair of blocks takes the same queries of twice
+// the heads, and shares its loads of K and V.
 #include "work.cuh"
 
 constexpr int kHeads = ACROSS_HEADS ? WARPGROUPS : 1, kRows = 64 * WARPGROUPS / kHeads;
 
-struct Arguments {
-  Step step;
+struct ForwardArguments {
+  Inputs inputs;
   const float* carry;  // Null for zeros.
   void* out;
   float* lse;
@@ -16,11 +16,9 @@ struct Arguments {
   Write write;
 };
 
-static_assert(sizeof(Arguments) == 576, "Keep `_FORWARD` in `__init__.py` in step.");
-
 using QueryTile = Tile<64, PADDED_D>;
-using KeyTile = Tile<STEP, PADDED_D>;
-using ValueTile = Tile<STEP, PADDED_DV>;
+using KeyTile = Tile<KEY_TILE, PADDED_D>;
+using ValueTile = Tile<KEY_TILE, PADDED_DV>;
 
 struct Shared {
   Stages<QueryTile[WARPGROUPS], Q_STAGES> q;
@@ -37,18 +35,19 @@ DEVICE int first_query(const Work& work, int consumer) {
   return work.first + consumer / kHeads * 64;
 }
 DEVICE int query_head(const Work& work, int consumer) { return work.head + consumer % kHeads; }
-DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * STEP; }
-DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, STEP); }
+DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * KEY_TILE; }
+DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, KEY_TILE); }
 
 // ---- The producer
 
-DEVICE void produce(const Arguments& args, Shared& shared) {
-  const Step& step = args.step;
+DEVICE void produce(const ForwardArguments& args, Shared& shared) {
+  const Inputs& inputs = args.inputs;
   for (u32 drawn = 0, taken = 0, q_use = 0, use = 0;;) {
-    const u32 index = shared.mailbox.draw_shared(step, drawn++);
-    Work work = find_work<kRows>(step, index, step.n, u32(step.heads) / (CLUSTER * kHeads));
+    const u32 index = shared.mailbox.draw_shared(inputs, drawn++);
+    Work work = find_work<kRows>(inputs, index, inputs.n, u32(inputs.heads) / (CLUSTER * kHeads));
     work.head = kHeads * (CLUSTER > 1 ? CLUSTER * work.head + ptx::cluster_rank() : work.head);
-    if (work.exists() && work.is_empty() && args.carry == args.out) continue;  // Nothing to change.
+    if (work.exists() && work.is_empty() && args.carry == args.out)
+      continue;  // The output is already right.
     shared.queue.push(taken++, work);
     if (!work.exists()) {
       shared.k_pipe.drain(use);
@@ -59,79 +58,82 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     const auto load = [&](auto& pipe, auto& tiles, u32 use, auto& map, int token, int head) {
       tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), work.batch, token, head);
     };
-    const int kv_head = u32(work.head) / step.group, count = count_tiles(work);
+    const int kv_head = u32(work.head) / inputs.group, count = count_tiles(work);
     UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      QueryTile::prefetch(step.q, work.batch, first_query(work, i), query_head(work, i));
+      QueryTile::prefetch(inputs.q, work.batch, first_query(work, i), query_head(work, i));
     }
-    load(shared.k_pipe, shared.k, use, step.k, first_key(work, 0), kv_head);
+    load(shared.k_pipe, shared.k, use, inputs.k, first_key(work, 0), kv_head);
     u64& q_full = shared.q_pipe.expect(q_use, WARPGROUPS * sizeof(QueryTile));
     UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      shared.q[q_use][i].load(step.q, q_full, work.batch, first_query(work, i),
+      shared.q[q_use][i].load(inputs.q, q_full, work.batch, first_query(work, i),
                               query_head(work, i));
     }
     ++q_use;
     // K runs a tile ahead of V, as the consumers take them.
     NO_UNROLL for (int tile = 0; tile < count; ++tile, ++use) {
       const int key = first_key(work, tile);
-      if (tile + 1 < count) load(shared.k_pipe, shared.k, use + 1, step.k, key - STEP, kv_head);
-      load(shared.v_pipe, shared.v, use, step.v, key, kv_head);
+      if (tile + 1 < count)
+        load(shared.k_pipe, shared.k, use + 1, inputs.k, key - KEY_TILE, kv_head);
+      load(shared.v_pipe, shared.v, use, inputs.v, key, kv_head);
     }
   }
 }
 
 // ---- The consumers
 
-using Scores = float[STEP / 2];
-using Weights = u32[STEP / 4];
+using Scores = float[KEY_TILE / 2];
+using Weights = u32[KEY_TILE / 4];
 using Output = float[PADDED_DV / 2];
 
 // 0 in place of an empty row's -inf, so that subtracting it gives no NaN.
 DEVICE float finite(float logit) { return logit == -INFINITY ? 0 : logit; }
 
-// Over the four lanes that share a row.
-DEVICE float row_max(float x) {
+// These two reduce over the four lanes that share a row.
+DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }
 
-DEVICE float row_sum(float x) {
+DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
-// The running softmax of a thread's two rows.
-struct Softmax {
-  // `top` follows the largest logit only when that passes it by `kSlack`. Weights then stay within
-  // fp16's range, and most tiles need neither rescale the output nor find their largest logit.
+// The online softmax of a thread's two rows.
+struct OnlineSoftmax {
+  // `row_max` follows the largest logit only when that passes it by `kSlack`. Weights then stay
+  // within fp16's range, and most tiles need neither rescale the output nor find their largest
+  // logit.
   static constexpr float kSlack = 12, kLargestWeight = 4000;  // Just under 2^kSlack.
 
-  float top[2] = {-INFINITY, -INFINITY};
-  float total[2] = {};  // Of exp2(logit - top), over this thread's columns.
-  float decay[2];       // What the last move of `top` multiplies earlier sums by.
+  float row_max[2] = {-INFINITY, -INFINITY};
+  float row_sum[2] = {};  // Sums exp2(logit - row_max) over this thread's columns.
+  float decay[2];         // What the last move of `row_max` multiplies earlier sums by.
 
   // Turns scores into weights.
   DEVICE void absorb(Scores& s, float logit_scale) {
     float largest[2] = {-INFINITY, -INFINITY};
-    UNROLL for (int i = 0; i < STEP / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float logit = logit_scale * row_max(largest[r]);
-      const bool moves = logit > top[r] + kSlack;
-      decay[r] = moves ? ptx::exp2(top[r] - logit) : 1;
-      top[r] = moves ? logit : top[r];
+      const float logit = logit_scale * quad_max(largest[r]);
+      const bool moves = logit > row_max[r] + kSlack;
+      decay[r] = moves ? ptx::exp2(row_max[r] - logit) : 1;
+      row_max[r] = moves ? logit : row_max[r];
     }
     float sum[2];
-    weigh(s, sum, s, logit_scale, {finite(top[0]), finite(top[1])});
-    UNROLL for (int r = 0; r < 2; ++r) total[r] = fmaf(total[r], decay[r], sum[r]);
+    weigh(s, sum, s, logit_scale, {finite(row_max[0]), finite(row_max[1])});
+    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] = fmaf(row_sum[r], decay[r], sum[r]);
   }
 
-  // The same bits as from `absorb`, if that would leave `top` alone. Returns false if it might not.
+  // Gives the same bits as `absorb` if that would leave `row_max` alone, without finding the
+  // largest logit. Returns false, and changes no sum, if `row_max` might have to move.
   DEVICE bool try_absorb(Weights& p, const Scores& s, float logit_scale) {
     Scores weights;
     float sum[2];
-    weigh(weights, sum, s, logit_scale, top);
+    weigh(weights, sum, s, logit_scale, row_max);
     pack(p, weights);
     if (!__all_sync(kAllLanes, sum[0] < kLargestWeight && sum[1] < kLargestWeight)) return false;
-    UNROLL for (int r = 0; r < 2; ++r) total[r] += sum[r];
+    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] += sum[r];
     return true;
   }
 
@@ -142,7 +144,7 @@ struct Softmax {
 
   static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s, float logit_scale,
                            const float (&shift)[2]) {
-    UNROLL for (int i = 0; i < STEP / 2; ++i) {
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
       weights[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
       sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
     }
@@ -150,14 +152,14 @@ struct Softmax {
 };
 
 // The key mask of one tile. Bit w of lane l says that key 32 w + l is padding.
-struct Padding {
+struct MaskedKeys {
   u32 bits = 0;
 
-  DEVICE Padding(const Step& step, int batch, int first) {
-    const u8* counts = step.key_mask + i64(batch) * step.m;
-    UNROLL for (int w = 0; 32 * w < STEP; ++w) {
-      const int key = first + min(32 * w + lane(), STEP - 1);
-      if (KEY_MASK) bits |= u32(!counts[max(key, 0)]) << w;
+  DEVICE MaskedKeys(const Inputs& inputs, int batch, int first) {
+    const u8* kept = inputs.key_mask + i64(batch) * inputs.m;
+    UNROLL for (int w = 0; 32 * w < KEY_TILE; ++w) {
+      const int key = first + min(32 * w + lane(), KEY_TILE - 1);
+      if (KEY_MASK) bits |= u32(!kept[max(key, 0)]) << w;
     }
   }
 
@@ -165,7 +167,7 @@ struct Padding {
 
   DEVICE void hide(Scores& s) const {
     u32 word;
-    UNROLL for (int i = 0; i < STEP / 2; ++i) {
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
       if (i % 16 == 0) word = __ballot_sync(kAllLanes, bits >> i / 16 & 1) >> fragment_column();
       if (word >> column(i) % 32 & 1) s[i] = -INFINITY;
     }
@@ -184,7 +186,7 @@ struct Turns {
 };
 
 struct Consumer {
-  const Arguments& args;
+  const ForwardArguments& args;
   Shared& shared;
   const Turns turns;
   u32 q_use = 0, use = 0;
@@ -194,20 +196,20 @@ struct Consumer {
       const Work work = shared.queue.front(taken);
       if (!work.exists()) return;
       Output o = {};
-      Softmax softmax;
+      OnlineSoftmax softmax;
       if (args.carry) prefetch_carry(work);
       if (!work.is_empty()) attend(work, softmax, o);
       merge_and_store(shared.queue.pop(taken), softmax, o);
     }
   }
 
-  // Q as an operand: in registers where they have room, which spares shared memory's bandwidth.
+  // Returns Q as an operand. Holding it in registers spares shared memory's bandwidth.
   DEVICE auto take_queries() {
     shared.q_pipe.wait_full(q_use);
     if constexpr (HOLD_Q) {
       Held<PADDED_D> q;
       shared.q[q_use][turns.me].fetch(0, q.pairs);
-      ptx::fence_async();  // Before TMA may overwrite what was just read.
+      ptx::fence_async();  // The reads must end before TMA may overwrite the buffer.
       shared.q_pipe.mark_empty(q_use);
       return q;
     } else {
@@ -216,23 +218,23 @@ struct Consumer {
   }
 
   // Each tile's scores are formed beside the previous tile's product with V.
-  DEVICE void attend(const Work& work, Softmax& softmax, Output& o) {
-    const Step& step = args.step;
+  DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Output& o) {
+    const Inputs& inputs = args.inputs;
     const auto q = take_queries();
     const int count = count_tiles(work);
     Weights p;
 
-    const auto finish_scores = [&](Scores& s, int tile, bool is_edge, const Padding& padding) {
+    const auto finish_scores = [&](Scores& s, int tile, bool is_edge, const MaskedKeys& masked) {
       shared.k_pipe.mark_empty(use);
       if (!HOLD_Q && tile == count - 1) shared.q_pipe.mark_empty(q_use);
-      const bool is_padded = padding.any();
-      apply_softcap(s, step);
+      const bool any_masked = masked.any();
+      apply_softcap(s, inputs);
       if (is_edge) shared.visible.of(64 * turns.me).hide_outside(s, first_key(work, tile));
-      if (is_padded) padding.hide(s);
+      if (any_masked) masked.hide(s);
     };
 
     const auto fold = [&](int tile, bool is_edge) {
-      const Padding padding(step, work.batch, first_key(work, tile));
+      const MaskedKeys masked(inputs, work.batch, first_key(work, tile));
       Scores s;
       shared.k_pipe.wait_full(use);
       turns.wait();
@@ -240,35 +242,41 @@ struct Consumer {
       start_values(o, p);
       turns.pass();
       // Beside a held Q there are no registers for weights until the last ones have been used.
-      HOLD_Q && !is_edge ? finish<0>(s) : finish<1>(s);
-      finish_scores(s, tile, is_edge, padding);
+      if (HOLD_Q && !is_edge) {
+        finish<0>(s);
+      } else {
+        finish<1>(s);
+      }
+      finish_scores(s, tile, is_edge, masked);
 
-      const bool hopeful = !is_edge && PADDED_DV < 256;  // At 256, trying twice would spill.
-      if (hopeful) finish_values(o);
-      if (!hopeful || !softmax.try_absorb(p, s, step.logit_scale)) {
-        softmax.absorb(s, step.logit_scale);
-        if (!hopeful) finish_values(o);
+      // At a head size of 256, code for a second attempt would spill registers.
+      const bool try_without_rescale = !is_edge && PADDED_DV < 256;
+      if (try_without_rescale) finish_values(o);
+      if (!try_without_rescale || !softmax.try_absorb(p, s, inputs.logit_scale)) {
+        softmax.absorb(s, inputs.logit_scale);
+        if (!try_without_rescale) finish_values(o);
         pack(p, s);
         softmax.rescale(o);
       }
       ++use;
     };
 
-    const Visible visible(step, work.batch, first_query(work, turns.me), step.n);
-    const Padding padding(step, work.batch, first_key(work, 0));
+    const Visible visible(inputs, work.batch, first_query(work, turns.me), inputs.n);
+    const MaskedKeys masked(inputs, work.batch, first_key(work, 0));
     Scores s;
     shared.k_pipe.wait_full(use);
     start_a_bt<D>(s, q, shared.k[use].at());
     shared.visible.keep(64 * turns.me, visible);
     finish(s);
-    finish_scores(s, 0, true, padding);
-    softmax.absorb(s, step.logit_scale);
+    finish_scores(s, 0, true, masked);
+    softmax.absorb(s, inputs.logit_scale);
     pack(p, s);
     ++use;
 
-    // The band's right edge, its inside, then its left edge, in two copies of the loop.
-    const int inner_begin = min(ceil_div(work.end - work.inner_end, STEP), count);
-    const int inner_end = (work.end - work.inner_begin) / STEP;
+    // The outer loop makes two passes, so that both edges share one copy of the masked code. The
+    // first takes the band's right edge and its inside, and the second takes its left edge.
+    const int inner_begin = min(ceil_div(work.end - work.inner_end, KEY_TILE), count);
+    const int inner_end = (work.end - work.inner_begin) / KEY_TILE;
     NO_UNROLL for (int tile = 1, edge_end = inner_begin; tile < count; edge_end = count) {
       NO_UNROLL for (; tile < edge_end; ++tile) fold(tile, true);
       NO_UNROLL for (; tile < inner_end; ++tile) fold(tile, false);
@@ -288,28 +296,34 @@ struct Consumer {
     shared.v_pipe.mark_empty(use - 1);
   }
 
-  // Normalises. The carry counts as one more logit.
-  DEVICE void merge_and_store(const Work& work, const Softmax& softmax, Output& o) {
-    const Step& step = args.step;
+  // Normalises the output and stores it. The carry is merged in as if it were one more logit.
+  DEVICE void merge_and_store(const Work& work, const OnlineSoftmax& softmax, Output& o) {
+    const Inputs& inputs = args.inputs;
     const GlobalRows<DV> rows = output_rows(work);
-    float* lse = args.lse + (i64(work.batch) * step.heads + query_head(work, turns.me)) * step.n +
+    float* lse = args.lse +
+                 (i64(work.batch) * inputs.heads + query_head(work, turns.me)) * inputs.n +
                  first_query(work, turns.me) + fragment_row();
     float share[2], old_share[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
-      const float top = fmaxf(softmax.top[r], old);
-      share[r] = ptx::exp2(softmax.top[r] - finite(top));
-      old_share[r] = ptx::exp2(old - finite(top));
+      const float row_max = fmaxf(softmax.row_max[r], old);
+      share[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
+      old_share[r] = ptx::exp2(old - finite(row_max));
       // The shuffles also keep the write below behind every lane's read of `old`.
-      const float total = old_share[r] + row_sum(softmax.total[r] * share[r]);
-      const float inverse = total == 0 ? 0 : __fdividef(1, total);
+      const float row_sum = old_share[r] + quad_sum(softmax.row_sum[r] * share[r]);
+      const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
       share[r] *= inverse;
       old_share[r] *= inverse;
-      if (rows.exists[r] && lane() % 4 == 0) lse[8 * r] = (top + __log2f(total)) * (1 / kLog2E);
+      if (rows.exists[r] && lane() % 4 == 0)
+        lse[8 * r] = (row_max + __log2f(row_sum)) * (1 / kLog2E);
     }
     UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= share[half(i)];
     if (args.carry) rows.add_to(o, args.carry, old_share);
-    args.write == kRounded ? rows.write(args.out, kRounded, o) : rows.write(args.out, kFloat, o);
+    if (args.write == kRounded) {
+      rows.write(args.out, kRounded, o);
+    } else {
+      rows.write(args.out, kFloat, o);
+    }
   }
 
   DEVICE void prefetch_carry(const Work& work) const {
@@ -322,8 +336,8 @@ struct Consumer {
   }
 
   DEVICE GlobalRows<DV> output_rows(const Work& work) const {
-    return {work.batch, first_query(work, turns.me), query_head(work, turns.me), args.step.n,
-            args.step.heads};
+    return {work.batch, first_query(work, turns.me), query_head(work, turns.me), args.inputs.n,
+            args.inputs.heads};
   }
 };
 
@@ -332,7 +346,7 @@ extern "C" __global__ void
 __cluster_dims__(CLUSTER)
 #endif
     __launch_bounds__((WARPGROUPS + 1) * kWarpgroup, 1)
-        fold_keys(const __grid_constant__ Arguments args) {
+        fold_keys(const __grid_constant__ ForwardArguments args) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_pipe.init(1, 4 * WARPGROUPS);
@@ -341,7 +355,8 @@ __cluster_dims__(CLUSTER)
     shared.queue.init(4 * WARPGROUPS);
     shared.mailbox.pipe.init(1, 1);
   }
-  CLUSTER > 1 ? ptx::cluster_sync() : __syncthreads();
+  if (CLUSTER > 1) ptx::cluster_sync();
+  if (CLUSTER == 1) __syncthreads();
 
   const int role = warpgroup();
   if (role == 0) {

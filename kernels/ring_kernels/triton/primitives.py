@@ -1,4 +1,4 @@
-"""Steps that the Triton kernels share. Logits are in base 2, so that `exp2` takes them directly."""
+"""Functions that the Triton kernels share. Logits are in base 2, which `exp2` takes directly."""
 
 import math
 
@@ -11,10 +11,10 @@ INF = tl.constexpr(math.inf)
 
 @triton.jit
 def next_work(
-    schedule: tl.tensor, length: tl.tensor, heads: tl.tensor, TILE: tl.constexpr
+    order: tl.tensor, length: tl.tensor, heads: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's batch row, head and first token."""
-    work = tl.load(schedule + tl.program_id(0))
+    work = tl.load(order + tl.program_id(0))
     tiles = tl.cdiv(length, TILE)
     return work // tiles // heads, work // tiles % heads, work % tiles * TILE
 
@@ -41,7 +41,9 @@ def load_tile(source: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.ten
 
 @triton.jit
 def in_registers(tile: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The same tile. Triton keeps a loaded operand in shared memory, and a computed one not."""
+    """Return `tile`. Triton keeps a loaded operand in shared memory, but a computed one in
+    registers.
+    """
     return tl.where(rows[:, None] < length, tile, 0.0)
 
 
@@ -63,18 +65,22 @@ def tile_offsets(
 
 @triton.jit
 def find_tiles(
-    ranges: tl.tensor, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
+    ranges: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The tiles of `STEP` columns that `ROWS` rows of a band touch.
+    """The tiles of `COLUMNS` columns that `ROWS` rows of a band touch.
 
     Returns `(begin, inner_begin, inner_end, end)`; the inner tiles need no mask.
     """
     last = tl.minimum(first + ROWS, length) - 1
     first_start, last_end = tl.load(ranges + first), tl.load(ranges + length + last)
-    begin = first_start // STEP
-    end = tl.where(first_start < last_end, tl.cdiv(last_end, STEP), begin)
-    inner_begin = tl.minimum(tl.cdiv(tl.load(ranges + last), STEP), end)
-    inner_end = tl.maximum(tl.load(ranges + length + first) // STEP, inner_begin)
+    begin = first_start // COLUMNS
+    end = tl.where(first_start < last_end, tl.cdiv(last_end, COLUMNS), begin)
+    inner_begin = tl.minimum(tl.cdiv(tl.load(ranges + last), COLUMNS), end)
+    inner_end = tl.maximum(tl.load(ranges + length + first) // COLUMNS, inner_begin)
     return begin, inner_begin, inner_end, end
 
 
@@ -102,7 +108,7 @@ def in_band(ranges: tl.tensor, rows: tl.tensor, length: tl.tensor, columns: tl.t
 
 
 @triton.jit
-def key_counts(key_mask: tl.tensor, batch: tl.tensor, keys: tl.tensor, m: tl.tensor) -> tl.tensor:
+def is_kept(key_mask: tl.tensor, batch: tl.tensor, keys: tl.tensor, m: tl.tensor) -> tl.tensor:
     return tl.load(key_mask + batch.to(tl.int64) * m + keys, keys < m, other=0) != 0
 
 

@@ -5,22 +5,21 @@
 
 // ---- Work
 
-// The arguments of both main kernels. `launch.py` packs them in this order.
-struct Step {
+// The arguments that both main kernels have. `arguments.py` mirrors every struct of arguments.
+struct Inputs {
   TensorMap q, k, v;
-  const u8* key_mask;
-  const int* ranges;    // The band, by query in forward and by key in backward.
-  const int* schedule;  // See `band.schedule`.
-  u32* counter;         // The next index into `schedule`. Zero before and after each launch.
-  i64 band_stride;
-  int works, n, m, heads, group;
+  const u8* key_mask;  // Contiguous (batch, m), and 0 for padding.
+  const int* ranges;   // The band: by query in the forward pass, and by key in the backward pass.
+  const int* order;    // The works, as `tile_order.py` numbers and sorts them.
+  u32* counter;        // The next index into `order`. It is zero before and after each launch.
+  i64 band_stride;     // Between the ranges of two batch rows.
+  int works, n, m, heads, group;  // There are n queries, m keys, and `group` heads to a K/V head.
   float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
   float tanh_scale;
 };
 
-static_assert(sizeof(Step) == 512, "Keep `_STEP` in `launch.py` in step.");
-
-// One tile of a band's rows, and the columns that it touches.
+// A work is what one block does at a time: one tile of a band's rows,
+// and the columns that it touches.
 struct Work {
   int batch;  // Negative when no work is left.
   int head, first;
@@ -31,10 +30,10 @@ struct Work {
   DEVICE bool is_empty() const { return begin >= end; }
 };
 
-// For one thread: the next index into the schedule that no block has drawn.
-DEVICE u32 draw(const Step& step) {
+// Returns the next index into the order that no block has drawn. One thread calls this.
+DEVICE u32 draw(const Inputs& inputs) {
   // Every cluster draws one index too many, and the last of those wraps the counter to zero.
-  return atomicInc(step.counter, step.works + gridDim.x / CLUSTER - 1);
+  return atomicInc(inputs.counter, inputs.works + gridDim.x / CLUSTER - 1);
 }
 
 // Lets the first block of a pair draw for both.
@@ -44,10 +43,10 @@ struct Mailbox {
   // next has been acknowledged, by when it has been acted on.
   Stages<u32, 2> indices;
 
-  DEVICE u32 draw_shared(const Step& step, u32 use) {
-    if (CLUSTER == 1) return draw(step);
+  DEVICE u32 draw_shared(const Inputs& inputs, u32 use) {
+    if (CLUSTER == 1) return draw(inputs);
     if (ptx::cluster_rank() == 0) {
-      const u32 drawn = draw(step);
+      const u32 drawn = draw(inputs);
       ptx::send(1, indices[use], drawn, pipe.full[0]);
       pipe.wait_empty(use + 1);
       return drawn;
@@ -60,14 +59,14 @@ struct Mailbox {
   }
 };
 
-// The tile of `kRows` rows at `index` in the schedule.
+// The tile of `kRows` rows at `index` in the order.
 template <int kRows>
-DEVICE Work find_work(const Step& step, u32 index, int length, int heads) {
-  if (index >= step.works) return {-1};
-  const u32 id = step.schedule[index], tiles = ceil_div(length, kRows);
+DEVICE Work find_work(const Inputs& inputs, u32 index, int length, int heads) {
+  if (index >= inputs.works) return {-1};
+  const u32 id = inputs.order[index], tiles = ceil_div(length, kRows);
   const int batch = id / tiles / heads, first = id % tiles * kRows;
   const int last = min(first + kRows, length) - 1;
-  const int *starts = step.ranges + batch * step.band_stride, *ends = starts + length;
+  const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + length;
   return {batch,      int(id / tiles % heads), first, starts[first], ends[last], starts[last],
           ends[first]};
 }
@@ -109,8 +108,8 @@ struct alignas(16) Visible {
   int start[2], end[2];
 
   Visible() = default;
-  DEVICE Visible(const Step& step, int batch, int first, int length) {
-    const int* starts = step.ranges + batch * step.band_stride;
+  DEVICE Visible(const Inputs& inputs, int batch, int first, int length) {
+    const int* starts = inputs.ranges + batch * inputs.band_stride;
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = first + fragment_row() + 8 * r;
       start[r] = row < length ? starts[row] : 0;
@@ -156,6 +155,6 @@ class VisibleRows {
 };
 
 template <int kCount>
-DEVICE void apply_softcap(float (&s)[kCount], const Step& step) {
-  if (SOFTCAP) UNROLL for (float& x : s) x = ptx::tanh(x * step.tanh_scale);
+DEVICE void apply_softcap(float (&s)[kCount], const Inputs& inputs) {
+  if (SOFTCAP) UNROLL for (float& x : s) x = ptx::tanh(x * inputs.tanh_scale);
 }

@@ -1,0 +1,28 @@
+"""What the compiler and the driver need to know about a family of GPUs and about a kernel."""
+
+from typing import NamedTuple
+
+
+class Architecture(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    target: str  # As NVRTC names it.
+    folder: str  # Holds its sources. They can also include the headers of the folder above.
+    least_nvrtc: tuple[int, int]
+    shared_memory: int  # The most bytes that a block may have.
+
+
+class Variant(NamedTuple):
+    """One kernel, compiled with one set of macros."""
+
+    architecture: Architecture
+    file: str  # From the `cuda` folder.
+    name: str
+    macros: tuple[str, ...]
+    threads: int
+    shared_memory: int = 0
+
+
+def macros(*parts: NamedTuple) -> tuple[str, ...]:
+    """The compiler options that define each field of `parts` as a macro of its name."""
+    return tuple(f"-D{name.upper()}={int(x)}" for p in parts for name, x in p._asdict().items())

@@ -1,0 +1,101 @@
+"""The arguments of Hopper's kernels. The C++ structs of the same names explain the fields."""
+
+import enum
+from ctypes import c_float, c_int32, c_int64, c_void_p
+
+from ring_kernels.cuda.structs import Strides, Struct, TensorMap, fields
+
+_TENSOR_MAP_ALIGNMENT = 64
+
+
+class Write(enum.IntEnum):
+    ROUNDED = 0
+    FLOAT = 1
+    ADD_FLOAT = 2
+
+
+class Inputs(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _TENSOR_MAP_ALIGNMENT,
+        q=TensorMap,
+        k=TensorMap,
+        v=TensorMap,
+        key_mask=c_void_p,
+        ranges=c_void_p,
+        order=c_void_p,
+        counter=c_void_p,
+        band_stride=c_int64,
+        works=c_int32,
+        n=c_int32,
+        m=c_int32,
+        heads=c_int32,
+        group=c_int32,
+        logit_scale=c_float,
+        tanh_scale=c_float,
+    )
+
+
+class ForwardArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _TENSOR_MAP_ALIGNMENT,
+        inputs=Inputs,
+        carry=c_void_p,
+        out=c_void_p,
+        lse=c_void_p,
+        carries_lse=c_int32,
+        write=c_int32,
+    )
+
+
+class Gradient(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class BackwardArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _TENSOR_MAP_ALIGNMENT,
+        inputs=Inputs,
+        dout=TensorMap,
+        statistics=c_void_p,
+        dq=c_void_p,
+        dk=Gradient,
+        dv=Gradient,
+        padded_n=c_int32,
+        heads_per_work=c_int32,
+        period=c_int32,
+        scale=c_float,
+        write=c_int32,
+    )
+
+
+class StridedInput(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class DqSums(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, n=c_int32, padded_n=c_int32, heads=c_int32)
+
+
+class StatisticsArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        dq_sums=DqSums,
+        out=StridedInput,
+        dout=StridedInput,
+        lse=c_void_p,
+        dlse=c_void_p,
+        statistics=c_void_p,
+        deltas=c_void_p,
+        logit_scale=c_float,
+    )
+
+
+class RoundingArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(dq_sums=DqSums, dq=c_void_p, scale=c_float)

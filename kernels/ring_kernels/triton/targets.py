@@ -1,0 +1,43 @@
+"""What Triton compiles for: the GPU, and the arithmetic that suits it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Target(NamedTuple):
+    arch: int | str  # 90 for sm_90, or an AMD name.
+    multiprocessors: int
+
+    @property
+    def is_nvidia(self) -> bool:
+        return isinstance(self.arch, int)
+
+    @property
+    def has_tma(self) -> bool:
+        return isinstance(self.arch, int) and self.arch >= 90
+
+
+class Math(NamedTuple):
+    precision: str | None  # How products of fp32 matrices are formed.
+    hardware_tanh: bool
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if triton.knobs.runtime.interpret:
+        return Target("interpreter", 1)
+    with torch.cuda.device(device):
+        arch = triton.runtime.driver.active.get_current_target().arch
+    return Target(arch, torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def choose_math(target: Target, dtype: torch.dtype) -> Math:
+    if dtype != torch.float32:
+        return Math(None, hardware_tanh=target.is_nvidia)
+    if not target.is_nvidia:
+        return Math("ieee", hardware_tanh=False)
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Math("tf32" if tf32 else "tf32x3", hardware_tanh=False)

@@ -1,0 +1,70 @@
+"""Which backend "auto" takes on a GPU, and when it warns, with a stand-in for the GPU."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+from ring_kernels import choice
+from ring_kernels.cuda import bindings, compiler
+
+pytest.importorskip("triton")
+
+from ring_kernels.triton import targets
+
+
+@pytest.fixture(autouse=True)
+def hopper(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(90, 132))
+    monkeypatch.setattr(bindings, "import_error", None)
+    monkeypatch.setattr(compiler, "version", lambda: (13, 0))
+    choice._warn_once.cache_clear()
+
+
+def auto(dtype=torch.bfloat16, head_size=128, deterministic=False, device="cuda:0"):
+    """The chosen backend's name, and the warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        uncached = choice.choose.__wrapped__
+        backend = uncached("auto", torch.device(device), dtype, head_size, deterministic)
+    return backend.__name__.split(".")[-1], [str(warning.message) for warning in caught]
+
+
+def _no_library():
+    raise RuntimeError("libnvrtc.so.13 was not found")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "cause"),
+    [
+        (bindings, "import_error", ImportError("no cuda"), "pip install cuda-bindings"),
+        (compiler, "version", _no_library, "libnvrtc.so.13"),
+        (compiler, "version", lambda: (12, 1), "12.3 or later, not 12.1"),
+    ],
+)
+def test_it_warns_once_and_only_where_the_backend_would_run(
+    monkeypatch, owner, name, broken, cause
+):
+    assert auto() == ("cuda", [])
+    monkeypatch.setattr(owner, name, broken)
+    assert auto(torch.float32) == auto(deterministic=True) == ("triton", [])
+    assert auto(device="cpu") == auto(head_size=300) == ("reference", [])
+    with monkeypatch.context() as ampere:
+        ampere.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+        assert auto() == ("triton", [])
+    chosen, [warning] = auto()
+    assert chosen == "triton"
+    assert cause in warning
+    assert auto(torch.float16, 64) == ("triton", [])
+
+
+def test_a_missing_triton_warns_unless_it_is_not_needed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ring_kernels.triton", None)
+    assert auto() == ("cuda", [])
+    assert auto(torch.float64) == ("reference", [])
+    chosen, [warning] = auto(torch.float32)
+    assert chosen == "reference"
+    assert "'triton', because it failed to import" in warning

@@ -1,0 +1,210 @@
+"""What the CUDA backend hands to the driver, recorded by a stand-in for it."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from ring_kernels.band import Band, query_ranges
+from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
+from ring_kernels.launch_cache import LAUNCHES_PER_BAND, LaunchCache
+
+pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
+
+from fake_gpu import MULTIPROCESSORS, Described, fake_cuda, read_ints, real
+from ring_kernels.cuda import driver, sm90
+from ring_kernels.cuda.sm90 import binding
+from ring_kernels.cuda.sm90.argument_structs import Write
+
+SETTINGS = Settings(0.25)
+BF16 = {"dtype": torch.bfloat16}
+
+
+@pytest.fixture
+def gpu():
+    with fake_cuda() as fake:
+        yield fake
+
+
+class Call:
+    """Uninitialised tensors, with K and V in one token-first buffer, and a full band."""
+
+    def __init__(self, n=200, m=300, heads=8, kv_heads=2, d=128, dv=64, batch=2, **block):
+        self.q = torch.empty(batch, n, heads, d, **BF16)
+        self.shape = m, batch, kv_heads, d + dv
+        k, v = self.packed(torch.bfloat16)
+        band = Band(torch.tensor([[[0] * n, [m] * n]], dtype=torch.int32), m)
+        self.block = Block(k, v, None, band)._replace(**block)
+        out, lse = torch.empty(batch, n, heads, dv, **BF16), torch.empty(batch, heads, n)
+        self.result, self.saved = Partial(out, lse), Saved(self.q, out, lse, out.clone(), None)
+
+    def packed(self, dtype, offset=0):
+        *rows, size = self.shape
+        buffer = torch.full((*rows, size + offset), 3, dtype=dtype)[..., offset:]
+        return buffer.transpose(0, 1).tensor_split([self.q.shape[-1]], -1)
+
+    def forward(self, settings=SETTINGS, carry=None):
+        sm90.forward(self.q, self.block, settings, carry or Carry(), self.result)
+
+    def step(self, dtype, into=None):
+        return sm90.Backward(self.saved, SETTINGS).step(self.block, dtype, True, into)
+
+
+def assert_describes(tensor_map, x, tokens):
+    found = Described.from_buffer_copy(tensor_map)
+    assert found.address == x.data_ptr()
+    assert list(found.sizes) == [x.shape[i] for i in (3, 1, 2, 0)]
+    assert list(found.strides) == [2 * x.stride(i) for i in (1, 2, 0)]
+    assert list(found.box) == [64, tokens, 1, 1]
+
+
+def assert_points_to(field, x):
+    strides = field.strides.batch, field.strides.token, field.strides.head
+    assert (field.data, strides) == (x.data_ptr(), x.stride()[:3])
+
+
+def test_a_forward_launch(gpu):
+    call = Call()
+    carry = Carry(call.result.out.float(), call.result.lse)
+    call.forward(Settings(0.25, softcap=4.0), carry)
+    call.forward()
+    first, second = gpu.launches
+    arguments, inputs = first.arguments, first.arguments.inputs
+    assert (first.stream, first.blocks) == (gpu.stream, 2 * inputs.works)
+    assert (inputs.works, inputs.n, inputs.m, inputs.heads, inputs.group) == (16, 200, 300, 8, 4)
+    assert sorted(read_ints(inputs.order, 16)) == list(range(16))
+    assert read_ints(inputs.ranges, 400) == [0] * 200 + [300] * 200
+    assert (inputs.band_stride, inputs.key_mask, read_ints(inputs.counter, 1)) == (0, None, [0])
+    assert (inputs.logit_scale, inputs.tanh_scale) == pytest.approx((5.770780, 1 / 16))
+    assert "-DSOFTCAP=1" in first.variant.macros
+    for name, x in (("q", call.q), ("k", call.block.k), ("v", call.block.v)):
+        assert_describes(getattr(inputs, name), x, 64)
+    assert (arguments.out, arguments.lse) == tuple(x.data_ptr() for x in call.result)
+    assert (arguments.carry, arguments.carries_lse) == (carry.out.data_ptr(), 1)
+    assert (second.arguments.carry, second.arguments.carries_lse) == (None, 0)
+    assert arguments.write == Write.ROUNDED
+
+
+def test_a_backward_pass(gpu):
+    call = Call(kv_heads=8)
+    backward = sm90.Backward(call.saved._replace(dlse=call.saved.lse.clone()), SETTINGS)
+    dk, dv = backward.step(call.block, torch.bfloat16, True)
+    dq = backward.finish()
+    before, main, after = (launch.arguments for launch in gpu.launches)
+    assert [launch.blocks for launch in gpu.launches] == [64, 48, 64]
+    assert_points_to(before.out, call.saved.out)
+    assert_points_to(before.dout, call.saved.dout)
+    assert (before.lse, before.deltas) == (call.saved.lse.data_ptr(), backward.delta.data_ptr())
+    assert before.dlse not in (None, before.lse)
+    assert before.dq_sums.data == main.dq == after.dq_sums.data
+    assert (before.dq_sums.n, before.dq_sums.padded_n, before.dq_sums.heads) == (200, 256, 8)
+    assert (main.statistics, main.padded_n, main.scale) == (before.statistics, 256, 0.25)
+    assert read_ints(main.inputs.ranges, 600) == query_ranges(call.block.band).flatten().tolist()
+    assert_describes(main.dout, call.saved.dout, 64)
+    assert_describes(main.inputs.k, call.block.k, 128)
+    assert_points_to(main.dk, dk)
+    assert_points_to(main.dv, dv)
+    assert (main.write, after.dq, after.scale) == (Write.ROUNDED, dq.data_ptr(), 0.25)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "dtype", "add", "offset", "write", "direct", "left"),
+    [
+        (8, torch.float32, True, 0, Write.ADD_FLOAT, True, 3),
+        (8, torch.float32, False, 0, Write.FLOAT, True, 3),
+        (8, torch.bfloat16, False, 0, Write.ROUNDED, True, 3),
+        (8, torch.bfloat16, False, 4, Write.ROUNDED, False, None),
+        (8, torch.float32, True, 1, Write.FLOAT, False, None),
+        # So few tiles are swept by one head at a time, and each head adds its share.
+        (2, torch.float32, True, 0, Write.ADD_FLOAT, True, 3),
+        (2, torch.float32, False, 0, Write.ADD_FLOAT, True, 0),
+        (2, torch.float32, True, 1, Write.ADD_FLOAT, False, 3),
+        (2, torch.bfloat16, False, 0, Write.ADD_FLOAT, False, 0),
+    ],
+)
+def test_where_gradients_go(gpu, kv_heads, dtype, add, offset, write, direct, left):
+    """`into` starts as threes, and holds `left` after a kernel that does nothing."""
+    call = Call(kv_heads=kv_heads)
+    into = Gradients(*call.packed(dtype, offset), add)
+    dk, dv = call.step(dtype, into)
+    arguments = gpu.launches[-1].arguments
+    assert dk is into.dk
+    assert dv is into.dv
+    assert arguments.write == write
+    assert (arguments.dk.data == dk.data_ptr()) == direct
+    if direct:
+        assert_points_to(arguments.dk, dk)
+        assert_points_to(arguments.dv, dv)
+    assert left is None or ((dk == left).all() and (dv == left).all())
+
+
+def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
+    key_mask = torch.ones(300, 5, dtype=torch.bool)[:, :2].T
+    call = Call(key_mask=key_mask)
+    call.forward()
+    call.step(torch.float32)
+    forward_clip, forward, _, backward_clip, backward = (x.arguments for x in gpu.launches)
+    for clip, main, rows in ((forward_clip, forward, 200), (backward_clip, backward, 300)):
+        assert (clip.mask, clip.mask_batch_stride, clip.mask_key_stride) == (
+            key_mask.data_ptr(),
+            1,
+            5,
+        )
+        assert (clip.n, clip.m, clip.by_key, clip.band_stride) == (200, 300, rows == 300, 0)
+        assert (main.inputs.key_mask, main.inputs.ranges) == (clip.kept, clip.clipped)
+        assert main.inputs.band_stride == 2 * rows
+        assert clip.kept - clip.clipped == 2 * 2 * rows * 4
+
+
+@pytest.mark.parametrize("spare_sms", [0, 4, 7, 28, 1000])
+def test_spare_multiprocessors_get_no_block(gpu, spare_sms):
+    call = Call(n=2048, m=2048, d=8, dv=8, spare_sms=spare_sms)
+    call.forward()
+    call.step(torch.float32)
+    left = max(2, MULTIPROCESSORS - spare_sms)
+    assert gpu.launches[0].blocks == left // 2 * 2
+    assert left * 0.9 < gpu.launches[-1].blocks <= left
+
+
+@pytest.mark.parametrize("key_mask", [None, torch.ones(2, 300, dtype=torch.bool)])
+def test_a_launch_is_prepared_once_for_each_stream_and_anew_for_a_graph(gpu, key_mask):
+    call = Call(key_mask=key_mask)
+    with mock.patch.object(binding, "Launch", wraps=binding.Launch) as made:
+        for gpu.stream, gpu.capturing in [(1, False), (2, False), (1, False), (1, True), (1, True)]:
+            call.forward()
+    assert made.call_count == 4
+    mains = [launch for launch in gpu.launches if launch.variant.name == "fold_keys"]
+    assert [launch.stream for launch in mains] == [1, 2, 1, 1, 1]
+    first, other, again, captured, _ = (launch.arguments.inputs.counter for launch in mains)
+    assert first == again
+    assert len({first, other, captured}) == 3
+
+
+def test_launches_are_bounded_and_do_not_keep_their_band(gpu):
+    call, prepared = Call(), []
+    call.forward()
+    band = weakref.ref(call.block.band)
+    cache = LaunchCache(lambda band, key: prepared.append(key) or [key])
+    for key in (*range(LAUNCHES_PER_BAND + 1), 1, 0):
+        assert cache.get(band(), key) == [key]
+    assert prepared == [*range(LAUNCHES_PER_BAND + 1), 0]
+    del call
+    gc.collect()
+    assert band() is None
+
+
+def test_a_misspelt_argument_is_an_error():
+    with pytest.raises(AttributeError, match="cary"):
+        binding.ForwardArguments().cary = 0
+
+
+def test_a_drivers_error_says_what_failed_and_what_to_do(gpu):
+    failure = (real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+    with (
+        mock.patch.object(driver.driver, "cuModuleLoadData", return_value=failure),
+        pytest.raises(RuntimeError, match=r"load fold_keys: .*OUT_OF_MEMORY.*empty_cache"),
+    ):
+        Call().forward()
+    assert gpu.depth == 0
