@@ -28,10 +28,10 @@ class Band:
 
     def memo(self, make: Callable[..., T], *args: Hashable) -> T:
         """`make(self, *args)`, made once."""
-        found = self._memos.get((make, args))
-        if found is None:
-            found = self._memos[make, args] = make(self, *args)
-        return found
+        key = make, args
+        if key not in self._memos:
+            self._memos[key] = make(self, *args)
+        return self._memos[key]
 
     def table(self, device: torch.device, make: Callable[..., Tensor], *args: Hashable) -> Tensor:
         """`make(self, *args)` on `device`: made once, and uploaded without a synchronisation."""

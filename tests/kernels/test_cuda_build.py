@@ -14,12 +14,14 @@ from ring_attention import attention
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
 from ring_kernels.cuda import compiler, structs
+from ring_kernels.cuda.cuts import Cut
 from ring_kernels.cuda.key_mask import clip_variant
 from ring_kernels.cuda.sm90 import argument_structs
 from ring_kernels.cuda.sm90.variants import (
     ARCHITECTURE,
     Features,
     backward_kernel,
+    can_split_kv,
     forward_kernel,
     row_kernel,
 )
@@ -53,6 +55,16 @@ def test_no_spills_and_no_serialised_products(features):
 def test_nor_with_other_head_groups(key_mask, group):
     main = forward_kernel(Features(True, 128, 128, key_mask=key_mask), group)
     assert not faults(compiler.build(main.variant).log)
+
+
+SPLIT_KV = [(f, group) for f in VARIANTS[:8] for group in (1, 4) if can_split_kv(f, group)]
+
+
+@pytest.mark.parametrize(
+    ("features", "group"), SPLIT_KV, ids=[f"{f.d}-{f.key_mask}-{group}" for f, group in SPLIT_KV]
+)
+def test_nor_with_split_kv(features, group):
+    assert not faults(compiler.build(forward_kernel(features, group, split_kv=True).variant).log)
 
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
@@ -105,6 +117,12 @@ def build_with_checks(variant, struct):
 )
 def test_python_and_cpp_agree_on_every_argument(variant, struct):
     assert build_with_checks(variant, struct).binary
+
+
+def test_python_and_cpp_agree_on_a_cut():
+    fields = structs.fields(**dict.fromkeys(Cut._fields, ctypes.c_int32))
+    struct = type("Cut", (structs.Struct,), {"_fields_": fields})
+    assert build_with_checks(backward_kernel(SMALL).variant, struct).binary
 
 
 def test_python_and_cpp_agree_on_the_ways_to_write():

@@ -15,6 +15,7 @@ pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
 
 from fake_gpu import MULTIPROCESSORS, Described, fake_cuda, read_ints, real
 from ring_kernels.cuda import driver, sm90
+from ring_kernels.cuda.cuts import Cut
 from ring_kernels.cuda.sm90 import binding
 from ring_kernels.cuda.sm90.argument_structs import Write
 
@@ -166,6 +167,24 @@ def test_spare_multiprocessors_get_no_block(gpu, spare_sms):
     left = max(2, MULTIPROCESSORS - spare_sms)
     assert gpu.launches[0].blocks == left // 2 * 2
     assert left * 0.9 < gpu.launches[-1].blocks <= left
+
+
+def test_a_step_with_an_idle_last_round_is_cut(gpu):
+    call = Call(4096, 8192, 32, 8, d=128, dv=8, batch=1, spare_sms=8)
+    call.forward()
+    dk, _ = call.step(torch.float32, Gradients(*call.packed(torch.float32), add=False))
+    forward, _, backward = gpu.launches
+    for launch in (forward, backward):
+        inputs = launch.arguments.inputs
+        assert inputs.works > len(set(read_ints(inputs.order, inputs.works))) == 512
+        last = Cut(*read_ints(inputs.cuts, 5 * inputs.works)[-5:])
+        assert last.skip
+        assert not last.take
+    assert "-DSPLIT_KV=1" in forward.variant.macros
+    assert forward.arguments.partials
+    assert not any(read_ints(forward.arguments.arrivals, 16))
+    assert backward.arguments.write == Write.ADD_FLOAT
+    assert not dk.any()
 
 
 @pytest.mark.parametrize("key_mask", [None, torch.ones(2, 300, dtype=torch.bool)])

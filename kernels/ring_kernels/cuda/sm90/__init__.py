@@ -47,6 +47,9 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         if carry.out is not None:
             arguments.carry = carry.out.data_ptr()
         arguments.carries_lse = carry.lse is not None
+        if launch.partial_floats:
+            partials = result.lse.new_empty(launch.partial_floats)
+            arguments.partials = partials.data_ptr()
         launch.start(arguments, aligned(q), block)
 
 

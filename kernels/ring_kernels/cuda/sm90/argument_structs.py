@@ -33,6 +33,7 @@ class Inputs(Struct):
         group=c_int32,
         logit_scale=c_float,
         tanh_scale=c_float,
+        cuts=c_void_p,
     )
 
 
@@ -46,6 +47,8 @@ class ForwardArguments(Struct):
         lse=c_void_p,
         carries_lse=c_int32,
         write=c_int32,
+        partials=c_void_p,
+        arrivals=c_void_p,
     )
 
 

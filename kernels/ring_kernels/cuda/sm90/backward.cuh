@@ -20,10 +20,10 @@ struct BackwardArguments {
   float4* dq;
   Gradient dk, dv;
   int padded_n;
-  int heads_per_work;  // It divides the group. If it is smaller, `write` must be `kAddFloat`.
+  int heads_per_work;  // It divides the group.
   int period;          // The works after which the waves of `take_sweep` start anew.
   float scale;
-  Write write;
+  Write write;  // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
 };
 
 using KeyTile = Tile<ROWS, PADDED_D>;
@@ -100,8 +100,15 @@ DEVICE Sweep take_sweep(const BackwardArguments& args) {
   const Work work =
       find_work<ROWS>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
   const int head = work.head * args.heads_per_work, kv_head = u32(head) / inputs.group;
-  const int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
-  const int tiles = work.is_empty() ? 0 : u32(last - first) / kQueryTile + 1;
+  int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
+  int tiles = work.is_empty() ? 0 : u32(last - first) / kQueryTile + 1;
+  if (inputs.cuts && tiles) {
+    const Cut& cut = inputs.cuts[index];
+    tiles = max(0, tiles - cut.skip);
+    if (cut.take) tiles = min(tiles, cut.take);
+    last -= cut.skip * kQueryTile;
+    first = last - (tiles - 1) * kQueryTile;
+  }
   const bool odd_wave = index % args.period / gridDim.x % 2;
   // Under a window, the last key's queries end up to a tile later than the first key's.
   const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= ROWS;

@@ -1,5 +1,6 @@
 """Binds all of a persistent kernel's launch that does not depend on the addresses of tensors."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +23,13 @@ from ring_kernels.cuda.sm90.variants import (
     Features,
     MainKernel,
     backward_kernel,
+    can_split_kv,
     forward_kernel,
     padded_queries,
+    slot_size,
 )
+from ring_kernels.cuda.sm90.work_lists import cut_backward, cut_forward, forward_order
 from ring_kernels.strides import aligned
-from ring_kernels.tile_order import tile_order
 
 
 class LaunchKey(NamedTuple):
@@ -62,7 +65,10 @@ class Launch:
         key: LaunchKey,
         main: MainKernel,
         order: Tensor,
+        cuts: Tensor | None,
         arguments: ForwardArguments | BackwardArguments,
+        arrivals: Tensor | None = None,
+        partial_floats: int = 0,
     ) -> None:
         context, (batch, n, heads, _), (_, m, kv_heads, _) = key.context, key.q_shape, key.v_shape
         by_key = isinstance(arguments, BackwardArguments)
@@ -89,9 +95,11 @@ class Launch:
             group=heads // kv_heads,
             logit_scale=logit_scale,
             tanh_scale=tanh_scale,
+            cuts=None if cuts is None else cuts.data_ptr(),
         )
         self._arguments = arguments
-        self._tables = [ranges, order, counter]  # The arguments point into these.
+        self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
+        self.partial_floats = partial_floats  # The workspace that a forward step needs.
 
     def new_arguments(self) -> Any:
         """A copy of the arguments for one step to fill in, so that threads can share a launch."""
@@ -110,26 +118,47 @@ class Launch:
 
 
 def prepare_forward(band: Band, key: LaunchKey) -> Launch:
-    (batch, _, heads, _), kv_heads = key.q_shape, key.v_shape[2]
-    main = forward_kernel(key.features, heads // kv_heads)
-    workers = key.multiprocessors // main.cluster
-    recipe = tile_order, key_ranges, main.rows, batch, heads // main.heads, workers
-    order = band.table(key.context.device, *recipe)
-    return Launch(band, key, main, order, ForwardArguments(write=key.write))
+    (batch, _, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
+    features, group = key.features, heads // kv_heads
+    main = forward_kernel(features, group)
+    works = main.rows, batch, heads // main.heads, key.multiprocessors // main.cluster
+    arguments = ForwardArguments(write=key.write)
+    cut = band.memo(cut_forward, main.columns, *works) if can_split_kv(features, group) else None
+    if cut is None:
+        return Launch(band, key, main, band.table(device, forward_order, *works), None, arguments)
+
+    main = forward_kernel(features, group, split_kv=True)
+    counters, floats = slot_size(features, main)
+    arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
+    arguments.arrivals = arrivals.data_ptr()
+    order, cuts = cut.order.on(device), cut.cuts.on(device)
+    return Launch(band, key, main, order, cuts, arguments, arrivals, cut.slots * floats)
 
 
 def prepare_backward(band: Band, key: LaunchKey) -> Launch:
     """The launch adds to dK and dV, whatever was asked, if several works share a tile of them."""
-    (batch, n, heads, _), kv_heads = key.q_shape, key.v_shape[2]
+    (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     main, group, workers = backward_kernel(key.features), heads // kv_heads, key.multiprocessors
     sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers)
-    recipe = sweep_order, main.rows, batch, heads // sweeps.heads, workers, sweeps.section
-    order = band.table(key.context.device, *recipe)
+    works = main.rows, batch, heads // sweeps.heads, workers
+    write = Write.ADD_FLOAT if sweeps.heads < group else key.write
+    cut = band.memo(cut_backward, sweeps, _bytes_to_add(key, write), *works)
+    if cut is None:
+        order, cuts = band.table(device, sweep_order, *works, sweeps.section), None
+    else:
+        order, cuts, write = cut.order.on(device), cut.cuts.on(device), Write.ADD_FLOAT
     arguments = BackwardArguments(
         padded_n=padded_queries(n),
         heads_per_work=sweeps.heads,
         period=sweeps.period,
         scale=key.settings.scale,
-        write=Write.ADD_FLOAT if sweeps.heads < group else key.write,
+        write=write,
     )
-    return Launch(band, key, main, order, arguments)
+    return Launch(band, key, main, order, cuts, arguments)
+
+
+def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:
+    """The traffic of each pass over dK and dV that adding in fp32 needs, and `write` does not."""
+    elements = math.prod(key.v_shape[:3]) * (key.q_shape[-1] + key.v_shape[-1])
+    zero, round_off = 4 * elements, (4 + 2) * elements
+    return {Write.ADD_FLOAT: (), Write.FLOAT: (zero,), Write.ROUNDED: (zero, round_off)}[write]

@@ -3,6 +3,8 @@
 // first. With ACROSS_HEADS, the consumers hold the same queries of different heads, so that less of
 // a tile lies outside the band. With CLUSTER = 2, a pair of blocks takes the same queries of twice
 // the heads, and shares its loads of K and V.
+//
+// With SPLIT_KV, the keys of some works are cut into pieces for several blocks.
 #include "work.cuh"
 
 constexpr int kHeads = ACROSS_HEADS ? WARPGROUPS : 1, kRows = 64 * WARPGROUPS / kHeads;
@@ -14,6 +16,8 @@ struct ForwardArguments {
   float* lse;
   int carries_lse;
   Write write;
+  float4* partials;  // With SPLIT_KV, the results of the pieces.
+  u32* arrivals;     // And how many of a work's pieces are done. Zero before and after each launch.
 };
 
 using QueryTile = Tile<64, PADDED_D>;
@@ -40,6 +44,17 @@ DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin
 
 // ---- The producer
 
+#if SPLIT_KV
+// Narrows `work` to one piece. Pieces end at whole tiles from the work's end, so they need no mask.
+DEVICE void narrow(Work& work, const Cut& cut) {
+  work.end -= cut.skip * KEY_TILE;
+  if (cut.take) work.begin = max(work.begin, work.end - cut.take * KEY_TILE);
+  work.inner_begin = max(work.inner_begin, work.begin);
+  work.inner_end = min(work.inner_end, work.end);
+  work.pieces = cut.pieces, work.first_slot = cut.first_slot, work.slot = cut.slot;
+}
+#endif
+
 DEVICE void produce(const ForwardArguments& args, Shared& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 drawn = 0, taken = 0, q_use = 0, use = 0;;) {
@@ -48,6 +63,9 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
     work.head = kHeads * (CLUSTER > 1 ? CLUSTER * work.head + ptx::cluster_rank() : work.head);
     if (work.exists() && work.is_empty() && args.carry == args.out)
       continue;  // The output is already right.
+#if SPLIT_KV
+    if (work.exists()) narrow(work, inputs.cuts[index]);
+#endif
     shared.queue.push(taken++, work);
     if (!work.exists()) {
       shared.k_pipe.drain(use);
@@ -199,9 +217,64 @@ struct Consumer {
       OnlineSoftmax softmax;
       if (args.carry) prefetch_carry(work);
       if (!work.is_empty()) attend(work, softmax, o);
-      merge_and_store(shared.queue.pop(taken), softmax, o);
+      const Work done = shared.queue.pop(taken);
+#if SPLIT_KV
+      if (done.pieces && !join_pieces(done, softmax, o)) continue;
+#endif
+      merge_and_store(done, softmax, o);
     }
   }
+
+#if SPLIT_KV
+  // Each warp stores its piece's result. The warp that does so last merges all pieces, and returns
+  // true. No warp waits for another, and the merge has a fixed order, so reruns give the same bits.
+  DEVICE bool join_pieces(const Work& work, OnlineSoftmax& softmax, Output& o) const {
+    constexpr int kRuns = PADDED_DV / 8;  // Each is a float4 from every lane. The softmax follows.
+    constexpr int kWarps = CLUSTER * WARPGROUPS * 4;
+    const int block = CLUSTER > 1 ? ptx::cluster_rank() : 0;
+    const int warp = (block * WARPGROUPS + turns.me) * 4 + threadIdx.x % kWarpgroup / 32;
+    const auto partial = [&](int slot) {
+      return args.partials + (slot * kWarps + warp) * (kRuns + 1) * 32 + lane();
+    };
+
+    float4* mine = partial(work.slot);
+    UNROLL for (int i = 0; i < kRuns; ++i) {
+      mine[32 * i] = {o[4 * i], o[4 * i + 1], o[4 * i + 2], o[4 * i + 3]};
+    }
+    mine[32 * kRuns] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0],
+                        softmax.row_sum[1]};
+    __threadfence();
+    __syncwarp();
+    u32* arrivals = args.arrivals + work.first_slot * kWarps + warp;
+    const int earlier = lane() == 0 ? atomicInc(arrivals, work.pieces - 1) : 0;  // Wraps to zero.
+    if (uniform(earlier) != work.pieces - 1) return false;
+    __syncwarp();
+    __threadfence();
+
+    softmax = {};
+    UNROLL for (float& x : o) x = 0;
+    NO_UNROLL for (int piece = 0; piece < work.pieces; ++piece) {
+      const float4* theirs = partial(work.first_slot + piece);
+      float state[4], weight[2];  // Two row maxima, then two row sums.
+      unpack(state, __ldcg(theirs + 32 * kRuns));
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const float row_max = fmaxf(softmax.row_max[r], state[r]);
+        softmax.decay[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
+        weight[r] = ptx::exp2(state[r] - finite(row_max));
+        softmax.row_max[r] = row_max;
+        softmax.row_sum[r] = softmax.row_sum[r] * softmax.decay[r] + state[2 + r] * weight[r];
+      }
+      UNROLL for (int i = 0; i < kRuns; ++i) {
+        float x[4];
+        unpack(x, __ldcg(theirs + 32 * i));
+        UNROLL for (int j = 0; j < 4; ++j) {
+          o[4 * i + j] = o[4 * i + j] * softmax.decay[half(j)] + x[j] * weight[half(j)];
+        }
+      }
+    }
+    return true;
+  }
+#endif
 
   // Returns Q as an operand. Holding it in registers spares shared memory's bandwidth.
   DEVICE auto take_queries() {

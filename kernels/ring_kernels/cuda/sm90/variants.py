@@ -40,10 +40,11 @@ class ForwardTiling(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """How the forward kernel spreads a group's query heads, which all read the same K and V."""
+    """How the forward kernel spreads a group's query heads, and their keys, over blocks."""
 
     cluster: int  # The blocks that share their loads of K and V.
     across_heads: bool  # Whether a block's two warpgroups hold different heads.
+    split_kv: bool  # Whether several blocks may share the keys of one work.
 
 
 class BackwardTiling(NamedTuple):
@@ -88,11 +89,11 @@ class MainKernel(NamedTuple):
 
 
 @functools.cache
-def forward_kernel(features: Features, group: int) -> MainKernel:
+def forward_kernel(features: Features, group: int, split_kv: bool = False) -> MainKernel:
     padded, tiling, _ = choose_tilings(features)
     cluster, consumers = 1 if group % 2 else 2, tiling.warpgroups
     # Three consumers keep to one head, because head groups seldom divide by three.
-    sharing = Sharing(cluster, across_heads=consumers == 2 and group % 4 == 0)
+    sharing = Sharing(cluster, consumers == 2 and group % 4 == 0, split_kv)
     heads = consumers if sharing.across_heads else 1
     options = macros(features, padded, tiling, sharing)
     return MainKernel(
@@ -103,6 +104,19 @@ def forward_kernel(features: Features, group: int) -> MainKernel:
         cluster=cluster,
         heads=cluster * heads,
     )
+
+
+def can_split_kv(features: Features, group: int) -> bool:
+    """Whether the forward kernel has registers to spare for merging pieces."""
+    padded = choose_tilings(features).padded
+    tight = padded.padded_d == 128 and features.key_mask and group % 2 == 1
+    return padded.padded_dv < 256 and not tight
+
+
+def slot_size(features: Features, main: MainKernel) -> tuple[int, int]:
+    """The counters and the floats of one piece of a work, as `join_pieces` lays them out."""
+    warps = main.rows * main.heads // 16
+    return warps, warps * 32 * (choose_tilings(features).padded.padded_dv // 2 + 4)
 
 
 @functools.cache

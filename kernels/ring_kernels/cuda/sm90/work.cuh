@@ -5,7 +5,16 @@
 
 // ---- Work
 
-// The arguments that both main kernels have. `arguments.py` mirrors every struct of arguments.
+// The piece of a work that one entry of the order stands for. `cuts.py` says why works are cut.
+struct Cut {
+  int skip;    // The piece leaves this many of the work's last tiles of columns to other pieces.
+  int take;    // It takes this many of the tiles before those, or with 0 all of them.
+  int pieces;  // The work has this many, or 0 if it is whole.
+  int first_slot, slot;  // The work's pieces have consecutive slots for their partial results.
+};
+
+// The arguments that both main kernels have. `argument_structs.py` mirrors every struct of
+// arguments.
 struct Inputs {
   TensorMap q, k, v;
   const u8* key_mask;  // Contiguous (batch, m), and 0 for padding.
@@ -16,6 +25,7 @@ struct Inputs {
   int works, n, m, heads, group;  // There are n queries, m keys, and `group` heads to a K/V head.
   float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
   float tanh_scale;
+  const Cut* cuts;  // One for each entry of `order`, or null if all works are whole.
 };
 
 // A work is what one block does at a time: one tile of a band's rows,
@@ -25,6 +35,9 @@ struct Work {
   int head, first;
   int begin, end;
   int inner_begin, inner_end;  // Every row sees these columns.
+#if SPLIT_KV
+  int pieces, first_slot, slot;  // As in `Cut`.
+#endif
 
   DEVICE bool exists() const { return batch >= 0; }
   DEVICE bool is_empty() const { return begin >= end; }
