@@ -131,8 +131,9 @@ class Backend(Protocol):
 
 def new_gradients(block: Block, dtype: torch.dtype) -> Gradients:
     """Contiguous, uninitialised tensors for `block`'s dK and dV."""
-    k, v = block.k, block.v
-    return Gradients(k.new_empty(k.shape, dtype=dtype), v.new_empty(v.shape, dtype=dtype), False)
+    dk = torch.empty_like(block.k, dtype=dtype, memory_format=torch.contiguous_format)
+    dv = torch.empty_like(block.v, dtype=dtype, memory_format=torch.contiguous_format)
+    return Gradients(dk, dv, add=False)
 
 
 def deliver(dk: Tensor, dv: Tensor, into: Gradients) -> tuple[Tensor, Tensor]:

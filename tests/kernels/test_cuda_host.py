@@ -88,6 +88,19 @@ def test_a_forward_launch(gpu):
     assert arguments.write == Write.ROUNDED
 
 
+def test_each_call_describes_its_own_tensors(gpu):
+    call = Call()
+    first, misaligned = call.q, torch.empty(2, 200, 8, 129, **BF16)[..., 1:]
+    heads_first = first.view(2, 8, 200, 128).transpose(1, 2)
+    for call.q in (first, first.clone(), heads_first, first):
+        call.forward()
+        assert_describes(gpu.launches[-1].arguments.inputs.q, call.q, 64)
+    with mock.patch.object(binding, "aligned", wraps=binding.aligned) as aligned:
+        for call.q in (first, misaligned, misaligned):
+            call.forward()
+    assert aligned.call_count == 2 * 3  # A copy is made anew each time.
+
+
 def test_a_backward_pass(gpu):
     call = Call(kv_heads=8)
     backward = sm90.Backward(call.saved._replace(dlse=call.saved.lse.clone()), SETTINGS)

@@ -1,5 +1,7 @@
 """The step contract on Hopper."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ring_kernels.contract import (
     deliver,
     new_gradients,
 )
-from ring_kernels.cuda.driver import Context, context_of, stream_handle, tensor_map
+from ring_kernels.cuda.driver import Context, Kernel, context_of, stream_handle, tensor_map
 from ring_kernels.cuda.sm90.argument_structs import (
     DqSums,
     RoundingArguments,
@@ -42,7 +44,7 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
     write = Write.ROUNDED if result.out.dtype == q.dtype else Write.FLOAT
     with context_of(q.get_device()) as context:
         launch = _forward_launches.get(block.band, _key(context, q, block, settings, write))
-        arguments = launch.new_arguments()
+        arguments, _copies = launch.fill(q, block)
         arguments.out, arguments.lse = result.out.data_ptr(), result.lse.data_ptr()
         if carry.out is not None:
             arguments.carry = carry.out.data_ptr()
@@ -50,7 +52,7 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         if launch.partial_floats:
             partials = result.lse.new_empty(launch.partial_floats)
             arguments.partials = partials.data_ptr()
-        launch.start(arguments, aligned(q), block)
+        launch.start(arguments, block.key_mask)
 
 
 class Backward:
@@ -78,7 +80,9 @@ class Backward:
             deltas=self.delta.data_ptr(),
             logit_scale=settings.base_two_scales()[0],
         )
-        self._launch_by_rows("row_statistics", arguments)
+        with self._context:
+            self._dout_map = tensor_map(self._dout, QUERY_TILE)
+            self._launch_by_rows("row_statistics", arguments)
 
     def step(
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
@@ -90,7 +94,7 @@ class Backward:
         with self._context as context:
             key = _key(context, q, block, self._settings, write)
             launch = _backward_launches.get(block.band, key)
-            arguments = launch.new_arguments()
+            arguments, _copies = launch.fill(q, block)
             # The launch may have to add where a store was asked for, and then needs fp32 zeros.
             needs_zeros = arguments.write != write
             sum_dtype = torch.float32 if needs_zeros else dtype
@@ -100,9 +104,9 @@ class Backward:
                 dk.zero_()
                 dv.zero_()
             arguments.dk, arguments.dv = _strided(dk), _strided(dv)
-            arguments.dout = tensor_map(self._dout, QUERY_TILE)
+            arguments.dout = self._dout_map
             arguments.statistics, arguments.dq = self._statistics.data_ptr(), self._dq_sums.data
-            launch.start(arguments, q, block)
+            launch.start(arguments, block.key_mask)
         if into is not None and not direct:
             return deliver(dk, dv, into)
         if sum_dtype != dtype:
@@ -111,16 +115,25 @@ class Backward:
         return dk, dv
 
     def finish(self) -> Tensor:
-        dq, scale = self._q.new_empty(self._q.shape), self._settings.scale
+        dq, scale = (
+            torch.empty_like(self._q, memory_format=torch.contiguous_format),
+            self._settings.scale,
+        )
         arguments = RoundingArguments(dq_sums=self._dq_sums, dq=dq.data_ptr(), scale=scale)
-        self._launch_by_rows("round_dq", arguments)
+        with self._context:
+            self._launch_by_rows("round_dq", arguments)
         return dq
 
     def _launch_by_rows(self, name: str, arguments: Struct) -> None:
-        with self._context as context:
-            stream = stream_handle(current_stream(context.index))
-            kernel = context.kernel(row_kernel(self._features, name))
-            kernel.launch(self._row_blocks, stream, arguments)
+        stream = stream_handle(current_stream(self._context.index))
+        _load_row_kernel(self._context, self._features, name).launch(
+            self._row_blocks, stream, arguments
+        )
+
+
+@functools.cache
+def _load_row_kernel(context: Context, features: Features, name: str) -> Kernel:
+    return context.kernel(row_kernel(features, name))
 
 
 def _key(context: Context, q: Tensor, block: Block, settings: Settings, write: Write) -> LaunchKey:

@@ -1,6 +1,7 @@
 """Binds all of a persistent kernel's launch that does not depend on the addresses of tensors."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ from ring_kernels.cuda.sm90.variants import (
 )
 from ring_kernels.cuda.sm90.work_lists import cut_backward, cut_forward, forward_order
 from ring_kernels.strides import aligned
+
+_MOST_LAYOUTS = 256  # A launch remembers about this many layers' addresses of Q, K and V.
 
 
 class LaunchKey(NamedTuple):
@@ -98,21 +101,35 @@ class Launch:
             cuts=None if cuts is None else cuts.data_ptr(),
         )
         self._arguments = arguments
+        self._filled: dict[Hashable, Any] = {}
         self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
 
-    def new_arguments(self) -> Any:
-        """A copy of the arguments for one step to fill in, so that threads can share a launch."""
-        return type(self._arguments).from_buffer_copy(self._arguments)
+    def fill(self, q: Tensor, block: Block) -> tuple[Any, list[Tensor]]:
+        """New arguments that describe `q`, K and V, and the copies to keep until `start`.
 
-    def start(self, arguments: Any, q: Tensor, block: Block) -> None:
-        """Fill in aligned `q` and `block`, and launch."""
-        k, v, inputs = aligned(block.k), aligned(block.v), arguments.inputs
-        inputs.q = tensor_map(q, QUERY_TILE)
-        inputs.k = tensor_map(k, self._keys_per_copy)
-        inputs.v = tensor_map(v, self._keys_per_copy)
-        if self._clipper is not None and block.key_mask is not None:
-            clipped = self._clipper.start(block.key_mask, self._stream)
+        The allocator hands out the same few addresses, so most descriptions are found again.
+        """
+        k, v, copies = block.k, block.v, []
+        layout = q.data_ptr(), k.data_ptr(), v.data_ptr(), q.stride(), k.stride(), v.stride()
+        filled = self._filled.get(layout)
+        if filled is None:
+            filled = type(self._arguments).from_buffer_copy(self._arguments)
+            inputs, keys = filled.inputs, self._keys_per_copy
+            for name, x, tokens in (("q", q, QUERY_TILE), ("k", k, keys), ("v", v, keys)):
+                readable = aligned(x)
+                setattr(inputs, name, tensor_map(readable, tokens))
+                if readable is not x:
+                    copies.append(readable)
+            if not copies:
+                if len(self._filled) >= _MOST_LAYOUTS:
+                    self._filled.clear()
+                self._filled[layout] = filled
+        return type(filled).from_buffer_copy(filled), copies  # Threads may share a launch.
+
+    def start(self, arguments: Any, key_mask: Tensor | None) -> None:
+        if self._clipper is not None and key_mask is not None:
+            clipped, inputs = self._clipper.start(key_mask, self._stream), arguments.inputs
             inputs.ranges, inputs.key_mask = clipped.ranges, clipped.key_mask
         self._kernel.launch(self._blocks, self._stream, arguments)
 

@@ -127,7 +127,6 @@ def backward_kernel(features: Features) -> MainKernel:
     return MainKernel(variant, tiling.rows, QUERY_TILE, keys_per_copy=tiling.rows)
 
 
-@functools.cache
 def row_kernel(features: Features, name: str) -> Variant:
     """`row_statistics` or `round_dq`, which run before and after a backward pass."""
     options = macros(features, choose_tilings(features).padded)
