@@ -55,7 +55,9 @@ def compiling_for(name):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", skip_loading),
-        mock.patch.object(targets, "target_of", return_value=targets.Target(target.arch, 100)),
+        mock.patch.object(
+            targets, "target_of", return_value=targets.TritonTarget(target.arch, 100)
+        ),
     ):
         yield launches
 

@@ -41,31 +41,37 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
             out = (
                 queries.new_zeros(shape) if carry.out is None else _heads_first(carry.out[:, rows])
             )
-            top = out.new_full(shape[:-1], -math.inf) if carry.lse is None else carry.lse[..., rows]
-            total = torch.ones_like(top)  # Of exp(score - top). The carry counts as one score.
+            row_max = (
+                out.new_full(shape[:-1], -math.inf) if carry.lse is None else carry.lse[..., rows]
+            )
+            # An online softmax: `row_sum` sums exp(score - row_max). The carry counts as one score.
+            row_sum = torch.ones_like(row_max)
 
             for columns, hidden in tiles:
                 k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
                 scores = _hide(_scores(queries, k, settings), hidden)
-                new_top = torch.maximum(top, scores.amax(-1))
-                shift = _finite(new_top)
-                weights, decay = (scores - shift[..., None]).exp(), (top - shift).exp()
-                total = total * decay + weights.sum(-1)
+                new_max = torch.maximum(row_max, scores.amax(-1))
+                shift = _finite(new_max)
+                weights, decay = (scores - shift[..., None]).exp(), (row_max - shift).exp()
+                row_sum = row_sum * decay + weights.sum(-1)
                 out = out * decay[..., None] + _grouped_product(weights, v)
-                top = new_top
+                row_max = new_max
 
-            total = total.masked_fill(total == 0, 1)
-            result.out[:, rows] = (out / total[..., None]).transpose(1, 2)
-            result.lse[..., rows] = top + total.log()
+            row_sum = row_sum.masked_fill(row_sum == 0, 1)
+            result.out[:, rows] = (out / row_sum[..., None]).transpose(1, 2)
+            result.lse[..., rows] = row_max + row_sum.log()
 
 
 class Backward:
     def __init__(self, saved: Saved, settings: Settings) -> None:
         self._saved, self._settings = saved, settings
-        wide = saved.lse.dtype
-        self._dq = saved.q.new_zeros(saved.q.shape, dtype=wide)
-        with _without_autocast(self._dq.device):  # A product like dP, so that their errors cancel.
-            self.delta = torch.einsum("bnhd,bnhd->bhn", saved.dout.to(wide), saved.out.to(wide))
+        sum_dtype = saved.lse.dtype
+        self._dq = saved.q.new_zeros(saved.q.shape, dtype=sum_dtype)
+        # Delta is formed by a matrix product, as dP is, so that their rounding errors cancel.
+        with _without_autocast(self._dq.device):
+            self.delta = torch.einsum(
+                "bnhd,bnhd->bhn", saved.dout.to(sum_dtype), saved.out.to(sum_dtype)
+            )
         if saved.dlse is not None:
             self.delta = self.delta - saved.dlse
 

@@ -1,4 +1,4 @@
-"""How every benchmark here times GPU work.
+"""How the kernels' benchmarks time contenders on one GPU.
 
 An H100 is limited by power, so work timed right after slower work looks up to 20% faster. Each
 contender therefore first runs untimed for as long as it is then timed, in shuffled rounds.

@@ -18,7 +18,7 @@ from ring_kernels.triton import targets
 def hopper(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(90, 132))
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(90, 132))
     monkeypatch.setattr(bindings, "import_error", None)
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
     choice._warn_once.cache_clear()

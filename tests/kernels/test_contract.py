@@ -6,12 +6,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-import interpreter
+import triton_interpreter
 from ring_kernels.band import Band
 from ring_kernels.choice import choose, refusal
 from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
 
-interpreted = interpreter.interpreted
+interpreted = triton_interpreter.interpreted
 SETTINGS = Settings(0.2)
 
 

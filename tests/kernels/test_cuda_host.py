@@ -203,7 +203,7 @@ def test_a_step_with_an_idle_last_round_is_cut(gpu):
 @pytest.mark.parametrize("key_mask", [None, torch.ones(2, 300, dtype=torch.bool)])
 def test_a_launch_is_prepared_once_for_each_stream_and_anew_for_a_graph(gpu, key_mask):
     call = Call(key_mask=key_mask)
-    with mock.patch.object(binding, "Launch", wraps=binding.Launch) as made:
+    with mock.patch.object(binding, "BoundLaunch", wraps=binding.BoundLaunch) as made:
         for gpu.stream, gpu.capturing in [(1, False), (2, False), (1, False), (1, True), (1, True)]:
             call.forward()
     assert made.call_count == 4

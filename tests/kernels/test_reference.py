@@ -48,7 +48,8 @@ class _Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_it_needs_nothing_that_mps_lacks(dtype):
+def test_it_needs_neither_fp64_nor_a_private_operator(dtype):
+    """Apple's MPS lacks fp64, and any device may lack a private operator."""
     tensors, options = make_case("everything", 40, dtype=dtype)
     with _Watch() as watch:
         results(attention, *tensors, backend="reference", return_lse=True, **options)

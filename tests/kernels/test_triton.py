@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-import interpreter
+import triton_interpreter
 from cases import CASES, make_case
 from oracle import check, dense, draw, error
 from ring_attention import Ring, attention
@@ -21,7 +21,7 @@ import ring_kernels.triton as backend
 from ring_kernels.triton.step_launches import bind_clip
 from triton_targets import compiling_for, run_step, shared_memory_over
 
-interpreted = interpreter.interpreted
+interpreted = triton_interpreter.interpreted
 
 
 def _check_case(name, dtype, n, d, dv):

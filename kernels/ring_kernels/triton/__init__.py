@@ -103,7 +103,7 @@ class Backward:
 @functools.lru_cache(maxsize=256)
 def _bind_statistics(
     device: torch.device,
-    target: targets.Target,
+    target: targets.TritonTarget,
     dtypes: tuple[torch.dtype, torch.dtype],
     out_shape: torch.Size,
     padded_n: int,

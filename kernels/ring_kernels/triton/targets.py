@@ -7,7 +7,7 @@ import torch
 import triton
 
 
-class Target(NamedTuple):
+class TritonTarget(NamedTuple):
     arch: int | str  # 90 for sm_90, or an AMD name.
     multiprocessors: int
 
@@ -26,15 +26,15 @@ class Math(NamedTuple):
 
 
 @functools.cache
-def target_of(device: torch.device) -> Target:
+def target_of(device: torch.device) -> TritonTarget:
     if triton.knobs.runtime.interpret:
-        return Target("interpreter", 1)
+        return TritonTarget("interpreter", 1)
     with torch.cuda.device(device):
         arch = triton.runtime.driver.active.get_current_target().arch
-    return Target(arch, torch.cuda.get_device_properties(device).multi_processor_count)
+    return TritonTarget(arch, torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def choose_math(target: Target, dtype: torch.dtype) -> Math:
+def choose_math(target: TritonTarget, dtype: torch.dtype) -> Math:
     if dtype != torch.float32:
         return Math(None, hardware_tanh=target.is_nvidia)
     if not target.is_nvidia:

@@ -59,7 +59,7 @@ class LaunchKey(NamedTuple):
         return max(2, self.context.multiprocessors - self.spare_sms)  # A cluster needs two.
 
 
-class Launch:
+class BoundLaunch:
     """A kernel, its grid, and its arguments with the tensors of a step left blank."""
 
     def __init__(
@@ -134,7 +134,7 @@ class Launch:
         self._kernel.launch(self._blocks, self._stream, arguments)
 
 
-def prepare_forward(band: Band, key: LaunchKey) -> Launch:
+def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     (batch, _, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     features, group = key.features, heads // kv_heads
     main = forward_kernel(features, group)
@@ -142,17 +142,19 @@ def prepare_forward(band: Band, key: LaunchKey) -> Launch:
     arguments = ForwardArguments(write=key.write)
     cut = band.memo(cut_forward, main.columns, *works) if can_split_kv(features, group) else None
     if cut is None:
-        return Launch(band, key, main, band.table(device, forward_order, *works), None, arguments)
+        return BoundLaunch(
+            band, key, main, band.table(device, forward_order, *works), None, arguments
+        )
 
     main = forward_kernel(features, group, split_kv=True)
     counters, floats = slot_size(features, main)
     arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
     order, cuts = cut.order.on(device), cut.cuts.on(device)
-    return Launch(band, key, main, order, cuts, arguments, arrivals, cut.slots * floats)
+    return BoundLaunch(band, key, main, order, cuts, arguments, arrivals, cut.slots * floats)
 
 
-def prepare_backward(band: Band, key: LaunchKey) -> Launch:
+def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     """The launch adds to dK and dV, whatever was asked, if several works share a tile of them."""
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     main, group, workers = backward_kernel(key.features), heads // kv_heads, key.multiprocessors
@@ -171,7 +173,7 @@ def prepare_backward(band: Band, key: LaunchKey) -> Launch:
         scale=key.settings.scale,
         write=write,
     )
-    return Launch(band, key, main, order, cuts, arguments)
+    return BoundLaunch(band, key, main, order, cuts, arguments)
 
 
 def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:
