@@ -3,6 +3,7 @@
 import multiprocessing
 import statistics
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ring_attention import Ring
 from ring_attention.cli.ring_speed import mean_seconds
 from ring_attention.launch import World
 from ring_attention.transport import Transport, agreement, connect
-from ring_attention.transport.base import Collect
+from ring_attention.transport.base import Collect, Wait
 from support.emulation import Emulated
 from support.ring_measures import Bench
 
@@ -47,8 +48,7 @@ class _CountingStore(dist.Store):
 class _Times(NamedTuple):
     """One rank's measurements, in seconds. All processes read the same monotonic clock."""
 
-    arrivals: list[float]
-    exits: list[float]
+    spans: dict[str, list[tuple[float, float]]]  # Each arrival and exit, for each way to compare.
     announcing: float  # The median time in `begin`, which precedes a rank's first kernel.
     cpu: float  # The calling thread's mean CPU time, when checks follow each other at once.
     blocked: float  # The median time in `begin` and its wait, with other work between them.
@@ -60,10 +60,40 @@ def _spin_until(moment: float) -> None:
         pass
 
 
+def _time_together(start: Callable[[], Wait], count: int) -> list[tuple[float, float, float]]:
+    """When this rank arrives, has started and is done, each time that all arrive together."""
+    first = max(agreement.gather(connect(None), "the start", time.monotonic())) + 0.05
+    moments = []
+    for index in range(count):
+        _spin_until(first + index * _PERIOD)
+        arrived, wait, started = time.monotonic(), start(), time.monotonic()
+        wait()
+        moments.append((arrived, started, time.monotonic()))
+    return moments
+
+
+def _bare_gloo(rank: int, size: int) -> dict[str, Callable[[], Any]]:
+    """The least that a check on gloo would have to do, in three ways."""
+    world: Any = dist.group.WORLD
+    digest, digests, arrived = torch.zeros(8), torch.zeros(8 * size), torch.zeros(8 * size)
+
+    def double() -> None:
+        for distance in (2**i for i in range((size - 1).bit_length())):
+            sent = world.send([digest], (rank + distance) % size, 0)
+            world.recv([arrived[:8]], (rank - distance) % size, 0).wait()
+            sent.wait()
+
+    return {
+        "a bare all-reduce on gloo": lambda: world.allreduce([digest]).wait,
+        "a bare all-to-all on gloo": lambda: world.alltoall_base(arrived, digests, [], []).wait,
+        "recursive doubling on gloo": lambda: double,
+    }
+
+
 def _time_checks(transport: Transport, store: _CountingStore, checks: int) -> _Times:
     terms = agreement.Terms({"batch": 1})
 
-    def begin() -> Any:
+    def begin() -> Wait:
         identity = {"turn": agreement.turn(transport)}
         return agreement.begin(transport, "the forward pass", terms, identity)
 
@@ -72,15 +102,10 @@ def _time_checks(transport: Transport, store: _CountingStore, checks: int) -> _T
         begin()()
     warm = store.requests
 
-    start = max(agreement.gather(transport, "the start", time.monotonic())) + 0.05
-    arrivals, announcing, exits = [], [], []
-    for index in range(checks):
-        _spin_until(start + index * _PERIOD)
-        arrivals.append(time.monotonic())
-        wait = begin()
-        announcing.append(time.monotonic() - arrivals[-1])
-        wait()
-        exits.append(time.monotonic())
+    ways = {"the check": begin, **_bare_gloo(transport.rank, transport.size)}
+    moments = {name: _time_together(start, checks) for name, start in ways.items()}
+    spans = {name: [(came, left) for came, _, left in x] for name, x in moments.items()}
+    announcing = statistics.median(started - came for came, started, _ in moments["the check"])
 
     blocked = []
     for _ in range(checks):
@@ -94,8 +119,7 @@ def _time_checks(transport: Transport, store: _CountingStore, checks: int) -> _T
         begin()()
     cpu = (time.thread_time() - began) / (4 * checks)
     requests = warm - before, store.requests - warm
-    median = statistics.median
-    return _Times(arrivals, exits, median(announcing), cpu, median(blocked), requests)
+    return _Times(spans, announcing, cpu, statistics.median(blocked), requests)
 
 
 def _join_and_time(port: int, rank: int, size: int, checks: int) -> list[_Times]:
@@ -115,17 +139,18 @@ def _peer(port: int, rank: int, size: int, checks: int) -> None:
 
 
 def _report(ranks: list[_Times]) -> None:
-    last_arrivals = map(max, zip(*(rank.arrivals for rank in ranks), strict=True))
-    last_exits = map(max, zip(*(rank.exits for rank in ranks), strict=True))
-    latencies = [left - came for came, left in zip(last_arrivals, last_exits, strict=True)]
+    click.echo(f"{len(ranks)} processes, from the last arrival to the last exit: median, 90%")
+    for name in ranks[0].spans:
+        rounds = zip(*(rank.spans[name] for rank in ranks), strict=True)
+        latencies = [max(left for _, left in x) - max(came for came, _ in x) for x in rounds]
+        median, slow = statistics.median(latencies), statistics.quantiles(latencies, n=10)[-1]
+        click.echo(f"  {name:48}{median * 1e3:7.3f}{slow * 1e3:7.3f} ms")
     worst = {
-        "from the last arrival to the last exit, median": statistics.median(latencies),
-        "the same, 90th percentile": statistics.quantiles(latencies, n=10)[-1],
         "announcing, before the first kernel": max(rank.announcing for rank in ranks),
         "announcing and waiting, around 0.3 ms of work": max(rank.blocked for rank in ranks),
         "CPU time of the calling thread": max(rank.cpu for rank in ranks),
     }
-    click.echo(f"A warm check among {len(ranks)} processes, on the slowest of them")
+    click.echo("A warm check, on the slowest of them")
     for name, seconds in worst.items():
         click.echo(f"  {name:48}{seconds * 1e3:7.3f} ms")
     set_up, warm = map(sum, zip(*(rank.requests for rank in ranks), strict=True))
@@ -171,7 +196,7 @@ def _time_passes(ranks: int, tokens: int, seconds: float, rounds: int, where: st
 
 @click.command(context_settings={"show_default": True})
 @click.option("--ranks", type=click.IntRange(2), default=8, help="Each needs a core of its own.")
-@click.option("--checks", type=click.IntRange(2), default=500, help="How many checks to time.")
+@click.option("--checks", type=click.IntRange(2), default=300, help="How many checks to time.")
 @click.option("--passes/--no-passes", default=True, help="Also time the check inside two passes.")
 @click.option("--tokens", type=click.IntRange(1), default=8192, help="Tokens on each rank.")
 @click.option("--seconds", default=0.25, help="The length of each timed run of the passes.")

@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.planning.fabric import Fabric
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
+from ring_attention.transport.groups import cut_gloo
 from ring_attention.transport.hosts import Hosts
 from ring_attention.transport.lifetime import per_group
 from ring_attention.transport.links import Links
@@ -38,6 +39,8 @@ class Distributed:
         """Cancel this rank's transfers for good, so that peers stop waiting for them."""
         if abort := getattr(self._links, "abort", None):
             abort()
+        # If all ranks have heard of the failure, none is waiting, and the user's group is spared.
+        self._hosts.unless_answered(lambda: cut_gloo(self.group))
 
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""

@@ -11,7 +11,7 @@ stopped never returns. So does the rest of an announcement that its caller does 
 import logging
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -34,6 +34,7 @@ class Hosts:
         self._board: Board | None = None
         self._relay: Relay | None = None
         self._latest: _Announcement | None = None
+        self._watcher: threading.Thread | None = None
         self._lock = threading.Lock()
         self._process = os.getpid()
 
@@ -52,6 +53,16 @@ class Hosts:
                 self._latest.finish_in_background()
             return _Receipt(self._latest)
 
+    def unless_answered(self, action: Callable[[], None]) -> None:
+        """Run `action` in a moment, unless all ranks have answered the latest announcement."""
+        latest, leaving = self._latest, self._member.leaving
+
+        def watch() -> None:
+            if not leaving.wait(_GRACE) and latest is not None and latest.answers is None:
+                action()
+
+        self._watcher = _start_thread(watch)
+
     def close(self) -> None:
         """End the threads and connections, after a moment in which a last refusal may leave."""
         if os.getpid() != self._process:
@@ -65,6 +76,7 @@ class Hosts:
             self._relay.wires.cut()
         if latest is not None:
             latest.join(_GRACE)
+        _join(self._watcher, _GRACE)
         self._board = self._relay = self._latest = None
 
     def _gather(self, message: bytes) -> list[bytes]:
@@ -123,14 +135,10 @@ class _Announcement:
 
     def finish_in_background(self) -> None:
         if self._thread is None and not self.finished:
-            thread = threading.Thread(target=self._run, name="ring_attention check", daemon=True)
-            with suppress(RuntimeError):  # Python starts no thread while it shuts down.
-                thread.start()
-                self._thread = thread
+            self._thread = _start_thread(self._run)
 
     def join(self, seconds: float) -> None:
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        _join(self._thread, seconds)
 
     def _run(self) -> None:
         with self._lock:
@@ -165,6 +173,20 @@ class _Receipt:
 
     def __del__(self) -> None:
         self._announcement.finish_in_background()
+
+
+def _start_thread(function: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=function, name="ring_attention check", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python starts no thread while it shuts down.
+        return None
+    return thread
+
+
+def _join(thread: threading.Thread | None, seconds: float) -> None:
+    if thread is not None and thread is not threading.current_thread():
+        thread.join(seconds)
 
 
 def _raiser(message: str) -> Collect:

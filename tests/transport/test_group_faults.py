@@ -24,6 +24,7 @@ from ring_attention.launch import launch
 from ring_attention.transport import LostPeerError, agreement, connect
 from ring_attention.transport.agreement import Terms, agree, begin
 from ring_attention.transport.hosts import Hosts
+from ring_kernels import reference
 
 N = 24
 
@@ -157,6 +158,31 @@ def _fail_between_checks(warm):
 @pytest.mark.parametrize("warm", [False, True])
 def test_after_a_failure_every_rank_raises_and_a_new_group_works(ranks, warm):
     ranks.run(3, _fail_between_checks, warm)
+
+
+def _fail_in_a_pass(failing):
+    group = _new_group(100)
+    ring = Ring(N, group, strategy="ring")
+    tensors = [ring.shard(x) for x in draw(n=N)]
+    attention(*tensors, ring=ring)
+    began = time.monotonic()
+    if ring.rank in failing:
+        failure = mock.patch.object(reference, "forward", side_effect=MemoryError)
+        with failure, pytest.raises(MemoryError):
+            attention(*tensors, ring=ring)
+    else:
+        with pytest.raises(LostPeerError):
+            attention(*tensors, ring=ring), attention(*tensors, ring=ring)
+    dist.barrier()  # The ranks that failed live on.
+    assert time.monotonic() - began < 30
+    if len(failing) == ring.size:
+        time.sleep(2.5)
+        dist.barrier(group)
+
+
+@pytest.mark.parametrize("failing", [[1], [0, 1, 2]])
+def test_peers_of_a_failed_rank_do_not_wait_for_the_timeout(ranks, failing):
+    ranks.run(3, _fail_in_a_pass, failing)
 
 
 def _census():
