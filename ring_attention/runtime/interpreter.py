@@ -55,7 +55,10 @@ def run(
                     case AwaitCheck():
                         await_check()
                     case Post(sends, receives):
-                        with _Located(program, step), _NOTHING if mark is None else _behind(mark):
+                        with (
+                            _Located(program, step),
+                            _NOTHING if mark is None else _behind(mark, own.k.device),
+                        ):
                             wait = transport.exchange(
                                 space.messages(sends), space.messages(receives)
                             )
@@ -78,9 +81,9 @@ def run(
                         mark = torch.accelerator.current_stream(own.k.device).record_event()
 
 
-def _behind(mark: torch.Event) -> torch.Stream:
+def _behind(mark: torch.Event, device: torch.device) -> torch.Stream:
     """A stream that is only as far as `mark`. NCCL starts behind the stream that posts."""
-    stream = _side_stream(mark.device)
+    stream = _side_stream(device)
     stream.wait_event(mark)
     return stream
 
