@@ -56,7 +56,7 @@ class Report(NamedTuple):
 @click.option(
     "--seconds",
     type=click.FloatRange(min=0, min_open=True),
-    default=0.2,
+    default=1.0,
     help="Timed, for each contender.",
 )
 def main(

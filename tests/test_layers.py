@@ -19,7 +19,11 @@ LAYERS = {
         "planning",
         "masks torch_internals",
     ],
-    "ring_kernels": ["choice", "reference triton cuda", "__init__ contract band strides tables tile_order launch_cache"],
+    "ring_kernels": [
+        "choice",
+        "reference triton cuda",
+        "__init__ contract band strides tables tile_order launch_cache",
+    ],
 }
 DEPTHS = {
     (package, name): depth

@@ -1,6 +1,7 @@
 """The measurements behind `bench_ring.py`: time, memory, error and planning."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ring_attention import Ring, attention
+from ring_attention.cli.ring_speed import mean_seconds
+from ring_attention.launch import World
 from ring_attention.masks import make_mask
 from ring_attention.masks.boundaries import read_documents
 from ring_attention.planning.cost import make_load
@@ -22,6 +25,7 @@ from support.emulation import Emulated, Loopback, Moment, Timeline, critical_pat
 from support.stand_ins import run_threads
 
 _HOST_SAMPLES = 5
+_HOST_MARGIN = 1.5  # Recording a call's events takes host time too.
 _CALLS_AHEAD = 20  # Memory is read after this many calls without a synchronisation.
 
 
@@ -113,32 +117,24 @@ def emulate(
         ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
         calls, whole = [case.call(bench, rank) for rank in ranks], case.whole_call(bench, size)
         hosts = [_host_seconds(bench, call) for call in calls]
-        whole()
-        bench.settle()
-        began = time.perf_counter()
-        whole()
-        bench.settle()
-        once = time.perf_counter() - began
-
-        # The whole sequence runs between the rounds, in the same thermal state. It also lets the
-        # host get ahead, so that the device's times have no gaps in them.
-        repeats = math.ceil(1.5 * sum(hosts) / once) if bench.device.type == "cuda" else 1
-        count = math.ceil(bench.seconds / (once * (repeats + 1)))
-        rounds = [_round(bench, whole, repeats, ranks, calls) for _ in range(2 * count)][count:]
-        bench.settle()
+        before = _sustained_seconds(bench, whole)
+        # Where the host can hardly keep ahead, the whole sequence runs first in each round. That
+        # lets the host get ahead, so that the device's times have no gaps in them.
+        behind = bench.device.type == "cuda" and _HOST_MARGIN * sum(hosts) > before
+        fillers = [whole] * math.ceil(_HOST_MARGIN * sum(hosts) / before) if behind else []
+        count = math.ceil(bench.seconds / (before * (1 + len(fillers))))
+        rounds = [_round(bench, fillers, ranks, calls, turn) for turn in range(2 * count)][count:]
+        after = _sustained_seconds(bench, whole)
 
     timelines = []
     for index, rank in enumerate(ranks):
-        times = [
-            [x.since(found.ranks[index][0]) for x in found.ranks[index][1:]] for found in rounds
-        ]
+        times = [[x.since(found[index][0]) for x in found[index][1:]] for found in rounds]
         means = torch.tensor(times, dtype=torch.float64).mean(0).tolist()
         timelines.append(Timeline(rank.routes, [event for event, _ in rank.events], means))
-    whole_seconds = statistics.mean(x.ranks[0][0].since(x.began) for x in rounds) / repeats
     cuda = bench.device.type == "cuda"
     sms = torch.cuda.get_device_properties(bench.device).multi_processor_count if cuda else 2**30
     return Emulation(
-        ideal=whole_seconds / size,
+        ideal=(before + after) / 2 / size,
         device=critical_path(timelines, sms),
         alone=statistics.mean(timeline.times[-1] for timeline in timelines),
         host=max(hosts),
@@ -146,37 +142,44 @@ def emulate(
     )
 
 
-class _Round(NamedTuple):
-    began: Moment
-    ranks: list[list[Moment]]  # Each rank's start, events and end.
-
-
 def _round(
     bench: Bench,
-    whole: Callable[[], object],
-    repeats: int,
+    fillers: Sequence[Callable[[], object]],
     ranks: Sequence[Emulated],
     calls: Sequence[Callable[[], object]],
-) -> _Round:
-    found = _Round(Moment(bench.device), [])
-    for _ in range(repeats):
-        whole()
-    for rank, call in zip(ranks, calls, strict=True):
+    turn: int,
+) -> dict[int, list[Moment]]:
+    """Each rank's start, events and end.
+
+    A GPU at its power limit speeds up and slows down in cycles, so the ranks' order changes with
+    each `turn`.
+    """
+    for filler in fillers:
+        filler()
+    found = {}
+    for index in random.Random(turn).sample(range(len(ranks)), len(ranks)):
+        rank = ranks[index]
         rank.recording, rank.routes, rank.events = True, [], []
         start = Moment(bench.device)
-        call()
-        found.ranks.append([start, *(moment for _, moment in rank.events), Moment(bench.device)])
+        calls[index]()
+        found[index] = [start, *(moment for _, moment in rank.events), Moment(bench.device)]
     return found
 
 
+def _sustained_seconds(bench: Bench, call: Callable[[], object]) -> float:
+    return mean_seconds(World(bench.device), call, bench.seconds / 2)
+
+
 def _host_seconds(bench: Bench, call: Callable[[], object]) -> float:
+    """The time to queue `call` straight after another, as for one layer after another."""
     seconds = []
-    for _ in range(1 + _HOST_SAMPLES):  # The first call plans and compiles.
+    for _ in range(_HOST_SAMPLES):
         bench.settle()
+        call()
         began = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds)
 
 
 def peak_bytes(bench: Bench, case: RingCase, size: int) -> int:

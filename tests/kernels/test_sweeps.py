@@ -25,7 +25,7 @@ def causal(*lengths, window=2**30):
 @given(bands(), *[st.integers(1, 7)] * 4)
 def test_every_tile_is_swept_once_by_every_head(band, rows, kv_heads, group, workers):
     batch, tiles = len(band.ranges), -(-band.keys // rows)
-    heads, section, period = choose_sweeps(band, rows, batch * kv_heads * group, group, workers)
+    heads, section, period, _ = choose_sweeps(band, rows, batch * kv_heads * group, group, workers)
     assert group % heads == 0
     assert period > 0
     shares = kv_heads * group // heads
@@ -36,6 +36,14 @@ def test_every_tile_is_swept_once_by_every_head(band, rows, kv_heads, group, wor
 @pytest.mark.parametrize("band", [causal(32768), causal(32768, window=4096), causal(*[4096] * 8)])
 def test_with_tiles_to_spare_a_head_group_needs_no_fp32_copy_of_dk_and_dv(band):
     assert choose_sweeps(band, ROWS, 32, 4, WORKERS).heads == 4
+
+
+def test_the_first_wave_starts_from_the_query_that_all_sweeps_share():
+    index = torch.arange(4096)
+    earlier_shard = Band(torch.stack([index, torch.full_like(index, 4096)])[None].int(), 4096)
+    for band, rises in ((causal(4096), False), (earlier_shard, True)):
+        sweeps = choose_sweeps(band, ROWS, 32, 4, WORKERS)
+        assert (sweeps.section > 0, sweeps.rises_first) == (True, rises)
 
 
 def test_with_too_few_tiles_every_block_still_gets_one():

@@ -70,6 +70,7 @@ class BackwardArguments(Struct):
         padded_n=c_int32,
         heads_per_work=c_int32,
         period=c_int32,
+        first_wave=c_int32,
         scale=c_float,
         write=c_int32,
     )

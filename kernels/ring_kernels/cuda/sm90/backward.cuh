@@ -22,6 +22,7 @@ struct BackwardArguments {
   int padded_n;
   int heads_per_work;  // It divides the group.
   int period;          // The works after which the waves of `take_sweep` start anew.
+  int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
   float scale;
   Write write;  // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
 };
@@ -93,7 +94,8 @@ struct Buffers {
 // Q, dO and dQ stay in the L2 cache only while blocks pass the same queries at the same time.
 // - Under a causal mask, a wave of blocks that starts together from the last query ends one by one,
 //   each at its diagonal. The next starts one by one from its diagonals, and so moves together.
-// - Under a window no end is shared, so neighbours start from the same multiple of its width.
+// - Keys of an earlier shard share their first query under a window, so there the waves swap roles.
+// - Within a window no end is shared, so neighbours start from the same multiple of its width.
 DEVICE Sweep take_sweep(const BackwardArguments& args) {
   const Inputs& inputs = args.inputs;
   const u32 index = draw(inputs);
@@ -109,7 +111,7 @@ DEVICE Sweep take_sweep(const BackwardArguments& args) {
     last -= cut.skip * kQueryTile;
     first = last - (tiles - 1) * kQueryTile;
   }
-  const bool odd_wave = index % args.period / gridDim.x % 2;
+  const bool odd_wave = (index % args.period / gridDim.x + args.first_wave) % 2;
   // Under a window, the last key's queries end up to a tile later than the first key's.
   const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= ROWS;
   int start = last, stride = -kQueryTile;

@@ -170,6 +170,7 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
         padded_n=padded_queries(n),
         heads_per_work=sweeps.heads,
         period=sweeps.period,
+        first_wave=sweeps.rises_first,
         scale=key.settings.scale,
         write=write,
     )

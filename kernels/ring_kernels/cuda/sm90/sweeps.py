@@ -35,24 +35,29 @@ class Sweeps(NamedTuple):
     heads: int  # The query heads of each sweep, a divisor of the group.
     section: int = 0  # As in `tile_order`, or 0 if blocks do not move in waves.
     period: int = 1  # The sweeps after which the waves start anew.
+    rises_first: bool = False  # Whether the first wave starts from the first query, not the last.
 
 
 def choose_sweeps(band: Band, rows: int, units: int, group: int, workers: int) -> Sweeps:
     """The sweeps of tiles of `rows` keys, for `units` query heads in the whole batch."""
     start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
     costs, tiles = (end - start).float(), end.shape[1]
-    # Blocks can move in waves if all sweeps end at the same query, as under a causal mask.
+    # Blocks can move in waves if all sweeps end at the same query, as under a causal mask, or if
+    # all start at the same one, as those of an earlier shard's keys do under a window.
     same_end = not ((costs > 0) & (end < end.amax(1, keepdim=True))).any()
-    in_waves = same_end and (tiles >= _LEAST_TILES_FOR_WAVES or costs.min() == costs.max())
+    same_start = not ((costs > 0) & (start > start.amin(1, keepdim=True))).any()
+    in_line = same_end or same_start
+    in_waves = in_line and (tiles >= _LEAST_TILES_FOR_WAVES or costs.min() == costs.max())
 
     most_heads = _most_heads_for_balance(costs, units, workers)
     if not in_waves:
         most_heads = min(most_heads, _most_heads_for_cache(costs, workers))
     heads = max(h for h in range(1, group + 1) if group % h == 0 and h <= max(1, most_heads))
-    if not (in_waves or (same_end and tiles * units // heads < _FEW_SWEEPS * workers)):
+    if not (in_waves or (in_line and tiles * units // heads < _FEW_SWEEPS * workers)):
         return Sweeps(heads)
     section = section_size(tiles, units // heads, workers) if heads > 1 else 1
-    return Sweeps(heads, section, tiles * (section if section > 1 else units // heads))
+    period = tiles * (section if section > 1 else units // heads)
+    return Sweeps(heads, section, period, rises_first=not same_end)
 
 
 def _most_heads_for_balance(costs: Tensor, units: int, workers: int) -> float:
