@@ -137,3 +137,6 @@ class Program(NamedTuple):
     launches: int
     offsets: Sequence[int]  # Where each slot begins in the workspace, in bytes.
     workspace_bytes: int
+    # Set if all that the program does is one launch on all own keys, as on one device. A call that
+    # short is bound by the host, so the passes make that launch without the interpreter.
+    only_band: Band | None

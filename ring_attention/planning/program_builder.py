@@ -153,7 +153,11 @@ class Builder:
             instructions[index] = instructions[index]._replace(last=True)  # type: ignore[call-arg]
         turns = [Turn(step, instructions) for step, instructions in self._turns if instructions]
         *offsets, end = self.slots.bounds()
-        return Program(direction, turns, len(launches), offsets, end)
+        only_band = None
+        match [instruction for turn in turns for instruction in turn.instructions]:
+            case [Launch(keys, band), AwaitCheck()] if keys == range(self._steps[0].keys):
+                only_band = band
+        return Program(direction, turns, len(launches), offsets, end, only_band)
 
     def _own_block(self) -> Region:
         """The packed own keys, as a region that counts rows from the shard's first key."""

@@ -1,4 +1,4 @@
-"""Runs the program of a pass. One device is a ring of one, whose program is a single launch."""
+"""Runs the program of a pass, forward or backward."""
 
 import functools
 from collections.abc import Callable

@@ -1,13 +1,12 @@
 """The forward and the backward pass: their results, and what their programs' launches do."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.planning.program import Launch, Program
+from ring_attention.planning.program import Launch
 from ring_attention.planning.program_lowering import Programs
 from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.interpreter import run
@@ -15,6 +14,7 @@ from ring_attention.runtime.workspace import KeyGradients, Keys
 from ring_attention.transport.base import Transport, Wait, no_wait
 from ring_kernels.contract import (
     Backend,
+    Backward,
     Block,
     Carry,
     Gradients,
@@ -55,13 +55,18 @@ def forward(
 
     `await_check` is called once, before anything is sent. It raises if the ranks disagree.
     """
-    own = _own_keys(k, v, key_mask)
+    own, result = _own_keys(k, v, key_mask), _new_result(job, q, v)
     if job.split is None:
-        out, lse = _forward(job, q, own, sinks, await_check)
-    else:
-        out, lse = result = _new_result(job, q, v)
-        job.split.forward(partial(_forward, job), q, own, sinks, result, await_check)
-    return out, lse
+        _forward(job, q, own, sinks, result, await_check)
+        return result
+
+    def run_chunk(q: Tensor, own: Keys, sinks: Tensor | None) -> Partial:
+        found = _new_result(job, q, own.v)
+        _forward(job, q, own, sinks, found, no_wait)
+        return found
+
+    job.split.forward(run_chunk, q, own, sinks, result, await_check)
+    return result
 
 
 def backward(
@@ -75,12 +80,11 @@ def backward(
     """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
     own = _own_keys(k, v, key_mask)
     if job.split is None:
-        kernels = _backward(job, saved, own, k.dtype, await_check)
-        return kernels.dq(), *kernels.key_gradients(), kernels.delta()
+        return _backward(job, saved, own, k.dtype, await_check)
 
     def run_chunk(saved: Saved, own: Keys, dtype: torch.dtype) -> tuple[Tensor, KeyGradients]:
-        kernels = _backward(job, saved, own, dtype)
-        return kernels.dq(), kernels.key_gradients()
+        dq, dk, dv, _ = _backward(job, saved, own, dtype, no_wait)
+        return dq, KeyGradients(dk, dv)
 
     delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
     dq, (dk, dv) = job.split.backward(run_chunk, saved, delta, own, await_check)
@@ -95,31 +99,49 @@ def _own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
 
 
 def _new_result(job: Job, q: Tensor, v: Tensor) -> Partial:
-    batch, n, heads, _ = q.shape
-    out = q.new_empty((batch, n, heads, v.shape[3]), dtype=job.backend.output_dtype(q.dtype))
-    return Partial(out, q.new_empty((batch, heads, n), dtype=accumulator_dtype(q.dtype)))
+    (batch, n, heads, _), dtype = q.shape, q.dtype
+    out = q.new_empty(batch, n, heads, v.shape[3], dtype=job.backend.output_dtype(dtype))
+    return Partial(out, q.new_empty(batch, heads, n, dtype=accumulator_dtype(dtype)))
 
 
 def _forward(
-    job: Job, q: Tensor, own: Keys, sinks: Tensor | None, await_check: Wait = no_wait
-) -> Partial:
-    program, result = job.programs.forward, _new_result(job, q, own.v)
+    job: Job, q: Tensor, own: Keys, sinks: Tensor | None, result: Partial, await_check: Wait
+) -> None:
+    program = job.programs.forward
     carry = _NO_CARRY if sinks is None else Carry(lse=result.lse.copy_(sinks[:, None]))
+    if program.only_band is not None:
+        job.backend.forward(q, Block(*own, program.only_band), job.settings, carry, result)
+        await_check()
+        return
     run(program, own, job.transport, await_check, _ForwardKernels(job, q, carry, result).launch)
     if not program.launches:
         result.out.zero_()
         if sinks is None:
             result.lse.fill_(-math.inf)
-    return result
 
 
 def _backward(
-    job: Job, saved: Saved, own: Keys, dtype: torch.dtype, await_check: Wait = no_wait
-) -> "_BackwardKernels":
+    job: Job, saved: Saved, own: Keys, dtype: torch.dtype, await_check: Wait
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `backward`, with dK and dV in `dtype`."""
     program = job.programs.backward
-    kernels = _BackwardKernels(job, program, saved, own, dtype)
-    run(program, own, job.transport, await_check, kernels.launch, kernels.round)
-    return kernels
+    work = job.backend.Backward(saved, job.settings) if program.launches else None
+    if work is not None and program.only_band is not None:
+        dk, dv = work.step(Block(*own, program.only_band), dtype, True)
+        await_check()
+    else:
+        dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
+        kernels = _BackwardKernels(work, result)
+        run(program, own, job.transport, await_check, kernels.launch, kernels.round)
+    if work is not None:
+        return work.finish(), dk, dv, work.delta
+    # No query sees a key, so the output is zero.
+    delta = torch.zeros_like(saved.lse) if saved.dlse is None else -saved.dlse
+    return saved.q.new_zeros(saved.q.shape), dk, dv, delta
+
+
+def _empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 class _ForwardKernels:
@@ -139,43 +161,24 @@ class _ForwardKernels:
         self._job.backend.forward(self._q, block, self._job.settings, carry, result)
 
 
-class _BackwardKernels:
-    """The backend's backward pass, and dK and dV of own keys in `dtype`."""
+class _BackwardKernels(NamedTuple):
+    """The backend's backward pass, and the dK and dV of own keys that it ends in."""
 
-    def __init__(
-        self, job: Job, program: Program, saved: Saved, own: Keys, dtype: torch.dtype
-    ) -> None:
-        self._saved, self._own, self._dtype = saved, own, dtype
-        self._work = job.backend.Backward(saved, job.settings) if program.launches else None
-        self._result: KeyGradients | None = None
+    work: Backward | None
+    result: KeyGradients
 
     def launch(self, launch: Launch, block: Block, sums: KeyGradients | None) -> None:
-        assert self._work is not None
+        assert self.work is not None
         if sums is None:
             assert isinstance(launch.keys, range)
-            sums = self.key_gradients().cut(launch.keys)
-        self._work.step(block, sums.dk.dtype, launch.last, Gradients(*sums, launch.add))
+            sums = self.result.cut(launch.keys)
+        self.work.step(block, sums.dk.dtype, launch.last, Gradients(*sums, launch.add))
 
     def round(self, keys: range, sums: KeyGradients | None) -> None:
-        for index, result in enumerate(self.key_gradients().cut(keys)):
-            if sums is None:
-                result.zero_()
-            else:
-                result.copy_(sums[index])
-
-    def key_gradients(self) -> KeyGradients:
-        if self._result is None:
-            k, v, dtype = self._own.k, self._own.v, self._dtype
-            dk, dv = k.new_empty(k.shape, dtype=dtype), v.new_empty(v.shape, dtype=dtype)
-            self._result = KeyGradients(dk, dv)
-        return self._result
-
-    def dq(self) -> Tensor:
-        q = self._saved.q
-        return q.new_zeros(q.shape) if self._work is None else self._work.finish()
-
-    def delta(self) -> Tensor:
-        if self._work is not None:
-            return self._work.delta
-        dlse = self._saved.dlse  # No query sees a key, so the output is zero.
-        return torch.zeros_like(self._saved.lse) if dlse is None else -dlse
+        dk, dv = self.result.cut(keys)
+        if sums is None:
+            dk.zero_()
+            dv.zero_()
+        else:
+            dk.copy_(sums.dk)
+            dv.copy_(sums.dv)
