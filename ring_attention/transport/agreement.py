@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from ring_attention.transport.base import Collect, LostPeerError, Wait
 from ring_attention.transport.differences import describe_differences
+from ring_attention.transport.untraced import untraced
 
 _REFUSED = b"refused: "
 _FAILED = b"failed: "
@@ -77,12 +78,14 @@ def begin(
     return wait
 
 
+@untraced
 def agree(transport: Announcer, operation: str, fields: Mapping[str, object]) -> None:
     """Raise on every rank unless all give the same arguments, and none calls `refuse` instead."""
     with exclusively(transport):
         begin(transport, operation, Terms(fields), {})()
 
 
+@untraced
 def gather(transport: Announcer, operation: str, value: Any) -> list[Any]:
     """Every rank's `value`, which must suit JSON.
 

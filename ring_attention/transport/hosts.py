@@ -20,6 +20,7 @@ from ring_attention.transport.base import Collect, LostPeerError, lost_peer
 from ring_attention.transport.board import Board
 from ring_attention.transport.meeting import Member, meet
 from ring_attention.transport.relay import Relay
+from ring_attention.transport.untraced import untraced
 
 _GRACE = 2.0  # Seconds that a background thread gets to finish, or to find out who is missing.
 
@@ -38,6 +39,7 @@ class Hosts:
         self._lock = threading.Lock()
         self._process = os.getpid()
 
+    @untraced
     def announce(self, message: bytes) -> Collect:
         """Tell all ranks `message` without blocking, and return the wait for all of theirs."""
         if os.getpid() != self._process:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from ring_attention.transport.untraced import untraced
+
 Value = TypeVar("Value")
 
 
@@ -18,6 +20,7 @@ def per_group(
     values: dict[dist.ProcessGroup, Value] = {}
     lock = threading.RLock()
 
+    @untraced
     def value_of(group: dist.ProcessGroup) -> Value:
         with lock:
             if group not in values:

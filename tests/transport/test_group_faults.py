@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from oracle import check_ring, draw
@@ -69,6 +70,22 @@ def _announce_alone():
 
 def test_announcing_waits_for_no_one(ranks):
     ranks.run(3, _announce_alone, deadline=40)
+
+
+def _first_use_is_compiled():
+    group = _new_group()
+
+    def count(x):
+        return x + sum(agreement.gather(connect(group), "a count", len(x)))
+
+    compiled = torch.compile(count, backend="eager")
+    for _ in range(2):
+        assert compiled(torch.zeros(2)).tolist() == [6, 6]
+    assert agreement.turn(connect(group)) == 2
+
+
+def test_a_group_may_first_be_used_in_compiled_code(ranks):
+    ranks.run(3, _first_use_is_compiled)
 
 
 def _unconnected(fault, where):
