@@ -54,9 +54,11 @@ def checked_stripe_size(tokens: int, bucket_size: int | None) -> int:
 
 def shard_positions(tokens: int, rank: int, size: int, stripe_size: int | None) -> Tensor:
     """The token in each of a rank's slots: striped, or with no `stripe_size` contiguous."""
-    order = torch.arange(tokens * size, device="cpu")[None]
-    order = order if stripe_size is None else stripe(order, stripe_size)
-    return order[0, rank * tokens : (rank + 1) * tokens]
+    slots = torch.arange(rank * tokens, (rank + 1) * tokens, device="cpu")
+    if stripe_size is None:
+        return slots
+    runs = tokens * size // stripe_size
+    return slots % stripe_size * runs + slots // stripe_size
 
 
 def ring_place(ring_size: int | None) -> tuple[int, int]:
