@@ -7,18 +7,23 @@ from itertools import accumulate
 from pathlib import Path
 
 import click
-import torch
 
 from ring_attention.masks import make_mask
-from ring_attention.planning.cost import Speeds
-from ring_attention.planning.forecast import Forecast, Setup, forecast
+from ring_attention.planning.cost import Split
+from ring_attention.planning.fabric import Rates
+from ring_attention.planning.forecast import MAX_SHARD, Forecast, Setup, forecast
+from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents
-from ring_attention.ring import MAX_LENGTH
+from ring_attention.runtime.head_split import choose_chunks
+from ring_attention.runtime.sharding import MAX_LENGTH
 
 _NAMED = tuple(layout for layout in LAYOUTS if layout != "auto")
 _COUNT = click.IntRange(min=1)
-_SPEED = click.FloatRange(min=0, min_open=True)
+_RANKS = click.IntRange(1, 2**14)
+_SIZE = click.IntRange(1, 2**16)
+_SPEED = click.FloatRange(1e-6, 1e9)
+_H100 = Hardware()
 _ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _LABELLED_RANKS = 16
 
@@ -32,10 +37,10 @@ def _tokens(text: str) -> int:
 
 @click.command()
 @click.option("--seq-len", type=_tokens, default="64k", metavar="TOKENS", help="As 4096, 64k, 1M.")
-@click.option("--ranks", type=_COUNT, default=8)
-@click.option("--heads", type=_COUNT, default=32)
-@click.option("--kv-heads", type=_COUNT, default=8)
-@click.option("--head-size", type=_COUNT, default=128)
+@click.option("--ranks", type=_RANKS, default=8)
+@click.option("--heads", type=_SIZE, default=32)
+@click.option("--kv-heads", type=_SIZE, default=8)
+@click.option("--head-size", type=_SIZE, default=128)
 @click.option("--dtype", type=click.Choice(list(_ITEMSIZES)), default="bf16")
 @click.option("--causal/--no-causal", default=True)
 @click.option("--window", type=_tokens, metavar="TOKENS", help="How far a query sees each way.")
@@ -43,8 +48,19 @@ def _tokens(text: str) -> int:
 @click.option("--seed", default=0, help="For drawn documents.")
 @click.option("--head-split", type=_COUNT, default=1)
 @click.option("--layout", "layouts", type=click.Choice(_NAMED), multiple=True, default=_NAMED)
-@click.option("--tflops", type=_SPEED, default=600.0, help="The kernel's speed on one device.")
-@click.option("--link", type=_SPEED, default=400.0, help="A rank's GB/s each way: 400 Gb/s is 50.")
+@click.option(
+    "--tflops",
+    type=_SPEED,
+    default=_H100.forward_flops / 1e12,
+    help="The forward kernel's speed on whole tiles. The backward kernel's follows it.",
+)
+@click.option("--node-size", type=_COUNT, default=NODE_SIZE, help="How many ranks share a node.")
+@click.option(
+    "--link",
+    type=_SPEED,
+    help="A rank's GB/s each way. The default is 300 within a node, and 50 between nodes.",
+)
+@click.option("--network", type=_SPEED, help="The same, only between nodes: 400 Gb/s is 50.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -64,24 +80,37 @@ def plan(
     head_split: int,
     layouts: Sequence[str],
     tflops: float,
-    link: float,
+    node_size: int,
+    link: float | None,
+    network: float | None,
     plot: Path | None,
 ) -> None:
     """Model one layer's forward and backward pass in each layout and strategy."""
     if not 1 <= seq_len <= MAX_LENGTH:
         raise click.UsageError(f"--seq-len is {seq_len}. Use 1 to {MAX_LENGTH}.")
-    if not math.isfinite(tflops + link):
-        raise click.UsageError(f"--tflops is {tflops} and --link is {link}. Use finite speeds.")
+    for name, speed in (("--tflops", tflops), ("--link", link), ("--network", network)):
+        if speed is not None and not math.isfinite(speed):
+            raise click.UsageError(f"{name} is {speed}. Use a finite speed.")
     if heads % kv_heads:
         raise click.UsageError(f"--kv-heads {kv_heads} must divide --heads {heads}.")
     if ranks % head_split or kv_heads % head_split:
         raise click.UsageError(
             f"--head-split {head_split} must divide --ranks {ranks} and --kv-heads {kv_heads}."
         )
+    if (shard := seq_len * head_split // ranks) > MAX_SHARD:
+        raise click.UsageError(
+            f"A rank would attend with {shard:,} queries, and the model takes up to {MAX_SHARD:,}. "
+            "Use more --ranks, or a smaller --seq-len or --head-split."
+        )
     packed = None if documents is None else (tuple(_boundaries(documents, seq_len, seed)),)
     mask = make_mask(seq_len, seq_len, causal, (window, window), packed, None)
-    speeds = Speeds(tflops * 1e12, link * 1e9)
-    setup = Setup(mask, ranks, head_split, heads, kv_heads, head_size, _ITEMSIZES[dtype], speeds)
+    itemsize, split = _ITEMSIZES[dtype], Split()
+    if head_split > 1:
+        q_bytes, in_ring = seq_len // ranks * heads * head_size * itemsize, head_split < ranks
+        chunks = choose_chunks(heads // head_split, kv_heads // head_split, q_bytes, in_ring)
+        split = Split(head_split, len(chunks))
+    machines = node_size, _rates(link, network), _hardware(tflops)
+    setup = Setup(mask, ranks, heads, kv_heads, head_size, itemsize, split, *machines)
     forecasts = [found for layout in layouts for found in forecast(setup, layout)]
 
     click.echo(
@@ -92,12 +121,23 @@ def plan(
         strategy = row.schedule.strategy + "*" * row.automatic
         click.echo(
             f"{row.layout:<12}{strategy:<8}{len(row.schedule.hops):>7}{row.balance:>9.2f}"
-            f"{row.bytes_sent / 1e6:>10,.0f}{row.memory / 1e6:>11,.0f}{row.seconds * 1e3:>11,.2f}"
-            f"{row.efficiency:>12.2f}"
+            f"{row.bytes_sent / 1e6:>10,.0f}{row.memory / 1e6:>11,.0f}"
+            f"{row.prediction.seconds * 1e3:>11,.2f}{row.prediction.efficiency:>12.2f}"
         )
     click.echo("* The choice of strategy='auto'. Bytes and memory are those of the busiest rank.")
     if plot is not None:
         _draw(forecasts, plot)
+
+
+def _rates(link: float | None, network: float | None) -> Rates:
+    rates = Rates() if link is None else Rates(nvlink=link * 1e9, network=link * 1e9)
+    return rates if network is None else rates._replace(network=network * 1e9)
+
+
+def _hardware(tflops: float) -> Hardware:
+    forward = tflops * 1e12
+    backward = forward * _H100.backward_flops / _H100.forward_flops
+    return Hardware(forward_flops=forward, backward_flops=backward)
 
 
 def _boundaries(documents: str, length: int, seed: int) -> list[int]:
@@ -121,20 +161,26 @@ def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
     figure = Figure(figsize=(11, 1.7 * len(forecasts)), layout="constrained")
     panels = figure.subplots(len(forecasts) // 2, 2, squeeze=False)
     for panel, row in zip(panels.flat, forecasts, strict=True):
-        work = torch.tensor(row.schedule.work, dtype=torch.float64).T
-        share = work / work.sum(1).mean().clamp(min=1)
-        image = panel.imshow(share.tolist(), cmap="Blues", aspect="auto", vmin=0)
+        steps, samples = row.schedule.hops, row.samples
+        work = [[sum(sample.pairs[hop] for hop in hops) for hops in steps] for sample in samples]
+        mean = max(sum(map(sum, work)) / len(work), 1)
+        shares = [[pairs / mean for pairs in by_step] for by_step in work]
+        image = panel.imshow(shares, cmap="Blues", aspect="auto", vmin=0)
         figure.colorbar(image, label="work / a rank's mean total")
-        title = f"{row.layout}, {row.schedule.strategy}: modelled efficiency {row.efficiency:.2f}"
+        efficiency = row.prediction.efficiency
+        title = f"{row.layout}, {row.schedule.strategy}: modelled efficiency {efficiency:.2f}"
         panel.set(title=title, xlabel="step (in the cells: whose keys)", ylabel="rank")
         panel.locator_params(integer=True, min_n_ticks=1)
-        if len(work) > _LABELLED_RANKS:
+        ticks = range(0, len(samples), -(-len(samples) // _LABELLED_RANKS))
+        panel.set_yticks(ticks, [str(samples[index].rank) for index in ticks])
+        if len(samples) > _LABELLED_RANKS:  # Otherwise they are all the ranks.
             continue
-        for rank in range(len(work)):
-            for step, hops in enumerate(row.schedule.hops):
-                owners = sorted((rank - hop) % len(work) for hop in hops)
-                label = " ".join(str(owner) for owner in owners if row.demand.keys[owner][rank])
-                colour = "white" if share[rank, step] > share.max() / 2 else "black"
+        dark = max(map(max, shares)) / 2
+        for rank, sample in enumerate(samples):
+            for step, hops in enumerate(steps):
+                read = (hop for hop in hops if sample.fetched[hop] or sample.pairs[hop])
+                label = " ".join(map(str, sorted((rank - hop) % len(samples) for hop in read)))
+                colour = "white" if shares[rank][step] > dark else "black"
                 panel.text(step, rank, label, ha="center", va="center", color=colour, size=8)
     try:
         figure.savefig(path, format=path.suffix[1:] or "png")

@@ -1,125 +1,166 @@
-"""Which keys each rank reads from each other rank. Every rank works out the same answer.
+"""Which keys each rank reads from each other rank. Every rank gets the same answers.
 
-It is found between runs of consecutive tokens, not between tokens, so its cost depends on the
-number of ranks and hardly on the length.
+A rank's needs are a few runs of positions, so those of all ranks are cheap to hold. What one rank
+reads from another is worked out from them only when it is asked for, since a table of all pairs
+would grow with the square of the ring.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_attention.masks import Mask
-from ring_attention.masks.mask import consecutive_runs
+from ring_attention.planning.shards import RunShards, Shards, join_runs
 
-NOWHERE = 2**40  # The start of an empty span, whose stop is 0: neutral when spans are joined.
-_RUNS_A_RANK = 4  # Beyond this, a message for each run would cost more than it saves.
+KEYS_PER_UNREAD_KEY = 16  # A message may grow by one part in this many to become one span.
+_FEW_RANKS = 8  # Asking about every pair of so few is faster than listing their reads.
+_READS_A_RANK = 128  # Reads are listed only while there are at most so many, on average.
 
-# A figure for each pair of ranks. Lists, since so few would not repay a tensor operation.
-Table = Sequence[Sequence[int]]
-
-
-class Runs(NamedTuple):
-    """All shards, cut where their positions jump, in order of owner and then of position."""
-
-    owner: Tensor
-    start: Tensor  # Indices into the owner's shard.
-    stop: Tensor
-    first: Tensor  # Whole-sequence positions.
-    last: Tensor
-    interleaved: bool  # There were too many jumps, so each shard is left whole.
+# Disjoint runs of positions, as `[start, stop, start, stop, ...]` in ascending order.
+Bounds = list[int]
 
 
-class Demand(NamedTuple):
-    """What each rank reads of each run of keys, and of each owner in all."""
+class Tiling(NamedTuple):
+    """The runs of all owners' keys, in order of position."""
 
-    runs: Runs
-    spans: Tensor  # `(runs, readers, 2)`: a start and a stop in the owner's shard.
-    start: Table  # `(owners, readers)`, as are the next three: the span over all the owner's runs.
-    stop: Table
-    keys: Table  # Without the gaps in that span.
-    work: Table  # Visible pairs in a batch row, estimated from samples.
-    shard: int  # The most keys that a rank owns.
+    edges: list[int]  # Where each run begins, and where the last one ends.
+    owners: list[int]
 
 
-def find_demand(
-    mask: Mask,
-    positions: Sequence[Tensor],
-    kv_positions: Sequence[Tensor],
-    head_split: int = 1,
-    samples: int = 16,
-) -> Demand:
-    """The demand under `mask`, when each shard joins those of `head_split` ranks."""
-    size = len(positions)
-    most = _RUNS_A_RANK * size * head_split
-    queries = _runs(positions, most)
-    keys = queries if kv_positions is positions else _runs(kv_positions, most)
+class Reads(NamedTuple):
+    """Rank `readers[i]` reads `keys[i]` keys from one run of another rank, `owners[i]`."""
 
-    start, stop, pairs = _survey(mask, queries, kv_positions, samples * size)
-    start = start.index_select(1, keys.owner).maximum(keys.start[:, None])
-    stop = stop.index_select(1, keys.owner).minimum(keys.stop[:, None])
-    start, stop = _neutral_if_empty(start, stop)
-    start, stop = _join(start.amin(0), stop.amax(0), queries.owner, size, dim=1)
-
-    zeros = start.new_zeros(size, size)
-    read = zeros.index_add(0, keys.owner, (stop - start).clamp_(min=0))
-    work = zeros.index_add(1, queries.owner, pairs)
-    first, last = _join(start, stop, keys.owner, size, dim=0)
-    spans, shard = torch.stack([start, stop], dim=2), max(map(Tensor.numel, kv_positions))
-    return Demand(keys, spans, first.tolist(), last.tolist(), read.tolist(), work.tolist(), shard)
+    readers: Tensor
+    owners: Tensor
+    keys: Tensor
 
 
-def _runs(positions: Sequence[Tensor], most: int) -> Runs:
-    rows: list[tuple[int, ...]] = []
-    for owner, held in enumerate(positions):
-        runs = consecutive_runs(held, most - len(rows))
-        if runs is None:
-            shards = [(r, shard) for r, shard in enumerate(positions) if len(shard)]
-            rows = [(r, 0, len(shard), int(shard[0]), int(shard[-1])) for r, shard in shards]
-            break
-        spans = pairwise(accumulate(map(len, runs), initial=0))
-        rows += [(owner, *span, run[0], run[-1]) for span, run in zip(spans, runs, strict=True)]
-    columns = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 5).unbind(1)
-    return Runs._make((*columns, runs is None))
+class Demand:
+    """What each shard of `queries` reads of each shard of `keys` under `mask`.
 
-
-def _survey(
-    mask: Mask, queries: Runs, kv_positions: Sequence[Tensor], samples: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """What each run of queries sees of each shard, from about `samples` queries in all.
-
-    Returns the start and the stop, `(rows, owners, runs)`, and the pairs, `(owners, runs)`.
+    It may include a key that no query of the reader sees, but misses none that one does.
     """
-    # Each run's first query, the middles of its equal parts, and its last query.
-    parts = -(-samples // max(len(queries.owner), len(kv_positions)))
-    halves = queries.first.new_tensor([0, *range(1, 2 * parts, 2), 2 * parts])[:, None]
-    strides = queries.stop - queries.start - 1
-    index = halves * strides // (2 * parts)  # A whole token, so that stripes are met exactly.
-    points = queries.first + index * (queries.last - queries.first) // strides.clamp(min=1)
 
-    intervals = mask.intervals(points.flatten()).unflatten(2, points.shape)
-    ranges = intervals.new_empty((len(kv_positions), *intervals.shape), dtype=torch.int32)
-    for held, out in zip(kv_positions, ranges.unbind(), strict=True):
-        torch.searchsorted(held, intervals, out_int32=True, out=out)
-    start, stop = ranges.transpose(0, 1).unbind(2)
-    seen = stop[:, :, 1:-1].sub_(start[:, :, 1:-1]).sum((0, 2))
-    pairs = seen * (strides + 1) // (parts * len(intervals))
-    return start[:, :, 0], stop[:, :, -1], pairs
+    def __init__(self, mask: Mask, queries: Shards, keys: Shards) -> None:
+        self.mask, self.queries, self.keys, self.size = mask, queries, keys, len(queries)
+        self._needs = _find_needs(mask, queries)
+        self._spans: dict[tuple[int, int], tuple[range, ...]] = {}
+
+    def spans(self, owner: int, reader: int) -> tuple[range, ...]:
+        """The indices in `owner`'s shard of what `reader` reads, joined across narrow gaps."""
+        spans = self._spans.get((owner, reader))
+        if spans is None:
+            spans = self._spans[owner, reader] = self._find_spans(owner, reader)
+        return spans
+
+    def blocks_held(self, rank: int) -> list[range]:
+        """For each hop of the ring strategy, the span of its owner's shard that `rank` holds.
+
+        That is the shortest span with all that this rank, or any later one on its way, reads.
+        """
+        blocks, needed = [range(0)] * self.size, Bounds()
+        for hop in reversed(range(1, self.size)):  # At each hop less, one more rank is on its way.
+            self._include(needed, (rank + self.size - 1 - hop) % self.size)
+            blocks[hop] = self._hull((rank - hop) % self.size, needed)
+        return blocks
+
+    def blocks_lent(self, owner: int) -> list[range]:
+        """For each hop, the span of `owner`'s shard that `blocks_held` puts that far away."""
+        blocks, needed = [range(0)] * self.size, Bounds()
+        for hop in reversed(range(1, self.size)):
+            self._include(needed, (owner + hop) % self.size)
+            blocks[hop] = self._hull(owner, needed)
+        return blocks
+
+    @cached_property
+    def tiling(self) -> Tiling | None:
+        """Who owns which run of keys, or `None` if the shards are interleaved."""
+        if not isinstance(self.keys, RunShards):
+            return None
+        runs = sorted((run.stop, owner) for owner, own in enumerate(self.keys.runs) for run in own)
+        return Tiling([0, *(stop for stop, _ in runs)], [owner for _, owner in runs])
+
+    @cached_property
+    def reads(self) -> Reads | None:
+        """All reads between ranks, or `None` if they are too many to list or the ring is small."""
+        if self.size <= _FEW_RANKS or self.tiling is None:
+            return None
+        edges, owners = map(_tensor, self.tiling)
+        listed = [(r, need.start, need.stop) for r, own in enumerate(self._needs) for need in own]
+        readers, starts, stops = _tensor(listed).view(-1, 3).T.contiguous()
+        first_runs = torch.searchsorted(edges, starts, right=True) - 1
+        counts = torch.searchsorted(edges, stops) - first_runs
+        if int(counts.sum()) > _READS_A_RANK * self.size:
+            return None
+        # Each need meets consecutive runs. List all those meetings, need by need.
+        need = torch.repeat_interleave(counts)
+        run = torch.arange(len(need), device="cpu") + (first_runs + counts - counts.cumsum(0))[need]
+        keys = edges[run + 1].minimum(stops[need]) - edges[run].maximum(starts[need])
+        meetings = torch.stack([readers[need], owners[run], keys])
+        return Reads(*meetings[:, meetings[0] != meetings[1]])
+
+    @cached_property
+    def hops(self) -> Collection[int]:
+        """The distances at which some rank may read from another."""
+        hops, ranks = range(1, self.size), range(self.size)
+        if self.size <= _FEW_RANKS:
+            return {h for h in hops if any(self.spans(r, (r + h) % self.size) for r in ranks)}
+        if self.reads is None:
+            return hops
+        return set(((self.reads.readers - self.reads.owners) % self.size).tolist())
+
+    def _find_spans(self, owner: int, reader: int) -> tuple[range, ...]:
+        spans, before = [], self.keys.before
+        for need in self._needs[reader]:
+            if span := range(before(owner, need.start), before(owner, need.stop)):
+                spans.append(span)
+        if len(spans) < 2:
+            return tuple(spans)
+        if not isinstance(self.keys, RunShards):  # Interleaved shards are cut only at their ends.
+            return (range(spans[0].start, spans[-1].stop),)
+        gap = sum(map(len, spans)) // (KEYS_PER_UNREAD_KEY * (len(spans) - 1))
+        return tuple(join_runs(spans, gap))
+
+    def _include(self, needed: Bounds, reader: int) -> None:
+        for need in self._needs[reader]:
+            # An odd index lies inside a run, whose own bound then stays.
+            first, last = bisect_left(needed, need.start), bisect_right(needed, need.stop)
+            needed[first:last] = [need.start, need.stop][first % 2 : 2 - last % 2]
+
+    def _hull(self, owner: int, needed: Bounds) -> range:
+        """The shortest span of `owner`'s shard with all of its keys that are `needed`."""
+        start = stop = None
+        for run in self.keys.cover(owner):
+            first, last = bisect_right(needed, run.start), bisect_left(needed, run.stop)
+            if first < last or first % 2:
+                if start is None:
+                    start = run.start if first % 2 else needed[first]
+                stop = run.stop if last % 2 else needed[last - 1]
+        if start is None or stop is None:
+            return range(0)
+        return range(self.keys.before(owner, start), self.keys.before(owner, stop))
 
 
-def _neutral_if_empty(start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
-    empty = start >= stop
-    return start.masked_fill(empty, NOWHERE), stop.masked_fill(empty, 0)
+def _find_needs(mask: Mask, queries: Shards) -> Sequence[Sequence[range]]:
+    """For each rank, the runs of key positions that its queries see in any batch row."""
+    covers = [queries.cover(rank) for rank in range(len(queries))]
+    ends = [position for cover in covers for run in cover for position in (run[0], run[-1])]
+    intervals = mask.intervals(_tensor(ends))
+    # Intervals never fall, so a run needs the keys from its first start to its last stop.
+    rows = [map(range, starts[0::2], stops[1::2]) for starts, stops in intervals.tolist()]
+    needs = map(_across_rows, zip(*rows, strict=True)) if len(rows) > 1 else rows[0]
+    return [join_runs(islice(needs, len(cover))) for cover in covers]
 
 
-def _join(start: Tensor, stop: Tensor, rank: Tensor, size: int, dim: int) -> tuple[Tensor, Tensor]:
-    """For each rank, the shortest span that covers those along `dim` that belong to it."""
-    shape = list(start.shape)
-    shape[dim] = size
-    index = rank.unsqueeze(1 - dim).expand_as(start)
-    return (
-        start.new_full(shape, NOWHERE).scatter_reduce_(dim, index, start, "amin"),
-        stop.new_zeros(shape).scatter_reduce_(dim, index, stop, "amax"),
-    )
+def _across_rows(needs: Sequence[range]) -> range:
+    starts, stops = [need.start for need in needs if need], [need.stop for need in needs if need]
+    return range(min(starts, default=0), max(stops, default=0))
+
+
+def _tensor(numbers: Sequence[object]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")

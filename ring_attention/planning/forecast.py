@@ -1,21 +1,28 @@
 """What the planner would do on a ring that need not exist, and what the cost model makes of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ring_attention.masks import Mask
-from ring_attention.planning.cost import (
-    BACKWARD_WORK,
-    Speeds,
-    choose_schedule,
-    make_load,
-    modelled_seconds,
-)
-from ring_attention.planning.demand import Demand, find_demand
+from ring_attention.planning.cost import Cost, Model, Split, choose_schedule, make_load
+from ring_attention.planning.demand import Demand
+from ring_attention.planning.fabric import Rates, fabric_of
+from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import deal, join
+from ring_attention.planning.program import Post, Program, RowBytes
+from ring_attention.planning.program_builder import Target
+from ring_attention.planning.program_lowering import Programs
+from ring_attention.planning.routes import make_plan
 from ring_attention.planning.schedule import Schedule, make_schedule
+from ring_attention.planning.survey import Sample, sample_ranks, survey, total_pairs
+
+MAX_SHARD = 2**24  # A forecast makes real plans, which take memory in proportion to a shard.
+_SAMPLED_RANKS = 64  # A forecast can afford larger samples than the planner.
+_SAMPLED_QUERIES = 1024  # Of each rank.
+_PLANNED_RANKS = 8
+_PLANNED_QUERIES = 2**22  # Fewer ranks are planned if they would have more than this in all.
 
 
 class Setup(NamedTuple):
@@ -23,74 +30,118 @@ class Setup(NamedTuple):
 
     mask: Mask
     ranks: int
-    head_split: int
     heads: int
     kv_heads: int
     head_size: int
     itemsize: int
-    speeds: Speeds
+    split: Split = Split()
+    node_size: int = NODE_SIZE
+    rates: Rates = Rates()
+    hardware: Hardware = Hardware()
+
+
+class Prediction(NamedTuple):
+    """The modelled time of a forward and a backward pass."""
+
+    strategy: str
+    seconds: float
+    efficiency: float  # One device's time for the whole sequence, over the ranks and `seconds`.
+    forward: Cost
+    backward: Cost
 
 
 class Forecast(NamedTuple):
-    """A forward and a backward pass in one layout, with one strategy."""
+    """A prediction for one layout and one strategy, with what else there is to know of them."""
 
     layout: str
-    demand: Demand
     schedule: Schedule
+    samples: Sequence[Sample]
+    prediction: Prediction
     automatic: bool  # `strategy="auto"` picks it.
     balance: float  # The mean work of a rank over the most.
     bytes_sent: int  # By the rank that sends most.
     memory: int  # Bytes on the rank that needs most, with inputs, results and gradients.
-    seconds: float
-    efficiency: float  # Against equal shares of the work and free transfers.
+
+
+def predict(setup: Setup, layout: str, strategy: str = "auto") -> Prediction:
+    """The time and the efficiency of `setup` in `layout`."""
+    study = _Study(setup, layout)
+    return study.predict(choose_schedule(study.demand, strategy, study.model))
 
 
 def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
     """The forecast of each strategy in `layout`."""
-    mask, width, d, itemsize = setup.mask, setup.head_split, setup.head_size, setup.itemsize
-    positions = join(deal(layout, mask.documents[0][-1], setup.ranks, mask.documents), width)
-    load = make_load(1, setup.heads // width, setup.kv_heads // width, d, d, itemsize)
-    pairs = [int(mask.intervals(held).diff(dim=1).sum()) for held in positions]
-    mean_pairs = sum(pairs) / len(pairs)
-    ideal = mean_pairs * load.pair_flops * (1 + BACKWARD_WORK) / setup.speeds.kernel
-
-    choice = choose_schedule(
-        find_demand(mask, positions, positions, width), "auto", load, setup.ranks
-    )
-    samples = max(16, min(1024, 2**22 // len(positions) ** 2))  # More than the planner can afford.
-    demand = find_demand(mask, positions, positions, width, samples)
-
-    q_numbers = demand.shard * setup.heads // width * d
-    q_bytes, kv_bytes = q_numbers * itemsize, demand.shard * load.key_bytes
-    # A head split moves q, K, V and the output in both passes, and then their gradients.
-    moved = 2 * q_bytes + kv_bytes
-    traded = 3 * moved * (width - 1) // width
-    resident = (2 if width == 1 else 4) * moved + q_numbers * max(itemsize, 4)
-
+    study = _Study(setup, layout)
+    choice, most = choose_schedule(study.demand, "auto", study.model), max(study.pairs)
+    balance = sum(study.pairs) / len(study.pairs) / most if most else 1.0
     for strategy in ("ring", "gather"):
-        schedule = make_schedule(demand, strategy)
-        keys_in, keys_out = torch.tensor([schedule.received, schedule.sent], device="cpu")
-        sent = 2 * keys_out * load.key_bytes + keys_in * load.gradient_bytes
-        seconds = modelled_seconds(schedule, load, setup.speeds) + traded / setup.speeds.link
+        schedule = make_schedule(study.demand, strategy)
+        bytes_sent, memory = study.footprint(schedule)
         yield Forecast(
-            layout,
-            demand,
-            schedule,
+            layout=layout,
+            schedule=schedule,
+            samples=study.samples,
+            prediction=study.predict(schedule),
             automatic=strategy == choice.strategy,
-            balance=mean_pairs / max(pairs) if mean_pairs else 1.0,
-            bytes_sent=int(sent.sum(0).max()) + traded,
-            memory=resident + _buffers(schedule, demand.shard, load.key_bytes, load.gradient_bytes),
-            seconds=seconds,
-            efficiency=ideal / seconds if seconds else 1.0,
+            balance=balance,
+            bytes_sent=bytes_sent,
+            memory=memory,
         )
 
 
-def _buffers(schedule: Schedule, shard: int, key_bytes: int, gradient_bytes: int) -> int:
-    """The most that a backward step holds: two blocks, and gradients made, leaving and arriving."""
-    held, sent = torch.tensor([schedule.received, schedule.sent], device="cpu")
-    coming = held.roll(-1, 0)
-    made = torch.cat([torch.full_like(held[:1], shard), held[1:]])
-    gradients = made + held.roll(1, 0) + sent.roll(1, 0)
-    if schedule.strategy == "gather":  # Own keys stay packed, and their gradients may come early.
-        held, gradients = held + shard, gradients + shard * (len(held) > 2)
-    return int(((held + coming) * key_bytes + gradients * gradient_bytes).max())
+class _Study:
+    """What the forecasts of one layout share."""
+
+    def __init__(self, setup: Setup, layout: str) -> None:
+        mask, (width, chunks), d = setup.mask, setup.split, setup.head_size
+        shards = join(deal(layout, mask.documents[0][-1], setup.ranks, mask.documents), width)
+        heads, kv_heads = setup.heads // (width * chunks), setup.kv_heads // (width * chunks)
+        # Chunks may share a single K/V head.
+        load = make_load(len(mask.documents), heads, max(kv_heads, 1), d, d, setup.itemsize)
+        nodes = fabric_of(rank // setup.node_size for rank in range(setup.ranks))
+        self.model = Model(load, nodes._replace(rates=setup.rates), setup.split, setup.hardware)
+        self.demand = Demand(mask, shards, shards)
+        self.pairs = total_pairs(self.demand, _SAMPLED_QUERIES)
+        ranks = {*sample_ranks(self.demand, _SAMPLED_RANKS), self.pairs.index(max(self.pairs))}
+        self.samples = survey(self.demand, sorted(ranks), _SAMPLED_QUERIES)
+
+        whole = make_load(len(mask.documents), setup.heads, setup.kv_heads, d, d, setup.itemsize)
+        alone = Model(whole, fabric_of([0]), Split(), setup.hardware)
+        self._ideal = alone.seconds_alone(sum(self.pairs), sum(shards.counts)) / setup.ranks
+
+    def predict(self, schedule: Schedule) -> Prediction:
+        forward, backward = self.model.passes(schedule, self.samples)
+        seconds = max(forward) + max(backward)
+        return Prediction(schedule.strategy, seconds, self._ideal / seconds, forward, backward)
+
+    @torch.inference_mode()
+    def footprint(self, schedule: Schedule) -> tuple[int, int]:
+        """The most bytes that a rank sends and that one holds, from the programs of a few."""
+        load, (width, chunks), shard = (
+            self.model.load,
+            self.model.split,
+            max(self.demand.keys.counts),
+        )
+        rows, size = RowBytes(load.key_bytes, load.gradient_bytes), self.model.fabric.size
+        count = max(2, min(_PLANNED_RANKS, _PLANNED_QUERIES // max(shard, 1)))
+        sent = workspace = 0
+        for rank in sample_ranks(self.demand, count):
+            plan = make_plan(self.demand, schedule, rank, range(0, size, width))
+            programs = Programs(plan, Target(rank * width, size, rows, self.model.fabric))
+            passes = programs.forward, programs.backward
+            sent = max(sent, sum(map(_bytes_sent, passes)))
+            workspace = max(workspace, *(program.workspace_bytes for program in passes))
+
+        # A chunk's q, K, V and output. Their gradients are as large, and dQ is summed in fp32.
+        tensors = shard * (load.query_bytes + load.key_bytes + load.output_bytes)
+        memory = 2 * chunks * tensors + shard * load.sum_bytes + workspace
+        if width == 1:
+            return sent, memory
+        # Forward, a head split trades those tensors. Backward, it trades them and dQ, dK and dV.
+        traded = (3 * tensors - shard * load.output_bytes) * (width - 1) // width
+        return chunks * (sent + traded), memory + 2 * tensors
+
+
+def _bytes_sent(program: Program) -> int:
+    posts = (x for turn in program.turns for x in turn.instructions if isinstance(x, Post))
+    return sum(parcel.region.nbytes for post in posts for parcel in post.sends)

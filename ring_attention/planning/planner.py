@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import Mask
-from ring_attention.planning.cost import Load, choose_schedule
-from ring_attention.planning.demand import find_demand
+from ring_attention.planning.cost import Load, Model, Split, choose_schedule
+from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Fabric, fabric_of
+from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import join
-from ring_attention.planning.steps import Plan, make_plan, plan_alone
+from ring_attention.planning.routes import make_plan
+from ring_attention.planning.steps import Part, Plan, Step
+from ring_kernels.band import Band, visible_pairs
 
 
 def plan_device(mask: Mask, queries: int, keys: int) -> Plan:
     """The plan of a call without a ring."""
-    return plan_alone(mask.intervals(torch.arange(queries, device="cpu")), keys)
+    band = Band(mask.intervals(torch.arange(queries, device="cpu")).int(), keys)
+    pairs = visible_pairs(band)
+    return Plan("ring", [Step(keys, [Part(band, 0, pairs)] if pairs else [])], band.ranges.nbytes)
 
 
 @torch.inference_mode()  # Planning is many small operations, which this makes cheaper.
@@ -34,16 +39,15 @@ def plan_rank(
 
     `fabric` connects all the ranks, and must be the same on each. The default is nodes of eight.
     """
-    size = len(positions)
-    if size == 1:
-        return plan_alone(mask.intervals(positions[0]), len(kv_positions[0]))
-
     # With a head split, each group of ranks holds one shard, and has a ring for each member.
-    shard, member = divmod(rank, head_split)
+    size, (shard, member) = len(positions), divmod(rank, head_split)
     queries = join(positions, head_split)
     keys = queries if kv_positions is positions else join(kv_positions, head_split)
-    demand = find_demand(mask, queries, keys, head_split)
-    fabric = fabric or fabric_of(r // 8 for r in range(size))
-    schedule = choose_schedule(demand, strategy, load, size if fabric.nodes else 1)
-    peers = range(member, size, head_split)
-    return make_plan(demand, schedule, mask.intervals(queries[shard]), keys, shard, peers)
+    if len(queries) == 1:
+        return plan_device(mask, queries.counts[0], keys.counts[0])
+
+    fabric = fabric or fabric_of(r // NODE_SIZE for r in range(size))
+    demand = Demand(mask, queries, keys)
+    model = Model(load, fabric, Split(head_split), Hardware())
+    schedule = choose_schedule(demand, strategy, model)
+    return make_plan(demand, schedule, shard, range(member, size, head_split))

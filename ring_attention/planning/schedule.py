@@ -1,4 +1,4 @@
-"""The strategies: at which step each rank gets which keys, for all ranks at once.
+"""The strategies: which hops each step serves. This is all that the ranks must agree on.
 
 Rank `r` is `hop` hops after rank `r - hop`. Step 0 is a rank's own keys, and each later step serves
 a set of hops that is the same on every rank, so that sends and receives always pair up.
@@ -7,87 +7,56 @@ a set of hops that is the same on every rank, so that sends and receives always 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ring_attention.planning.demand import Demand, Table
+import torch
+
+from ring_attention.planning.demand import KEYS_PER_UNREAD_KEY, Demand
 
 STRATEGIES = ("auto", "ring", "gather")
 GATHER_SHARDS = 8  # The most that a rank fetches, or serves, in one step.
 
 
 class Schedule(NamedTuple):
-    """The steps of all ranks, in figures that are each `(steps, ranks)`."""
+    """The hops of each step. A step may be empty on some ranks, or even on all."""
 
     strategy: str
-    hops: list[range]
-    work: Table  # Visible pairs in a batch row.
-    received: Table  # Keys.
-    sent: Table
+    hops: Sequence[range]
 
 
 def make_schedule(demand: Demand, strategy: str) -> Schedule:
     """The schedule of `strategy`, which is `"ring"` or `"gather"`."""
-    size = len(demand.work)
-    nothing = [0] * size  # Own keys do not move.
+    size, used = demand.size, demand.hops
     if strategy == "ring":
-        spans = zip(*travelling_spans(demand), strict=True)
-        held = [[b - a if a < b else 0 for a, b in zip(*span, strict=True)] for span in spans]
-        received = _by_reader([nothing, *held[1:]])
-        sent: Table = [[*row[1:], row[0]] for row in received]
-    else:
-        sent = [nothing, *_by_hop(demand.keys)[1:]]
-        received = _by_reader(sent)
+        return Schedule(strategy, [range(hop, hop + 1) for hop in range(max(used, default=0) + 1)])
 
-    # Interleaved shards, laid end to end, would not be sorted by position, and form no band.
-    count = size - 1
-    if strategy == "gather" and not demand.runs.interleaved and count:
-        count = _fewest_steps(received, sent, GATHER_SHARDS * demand.shard)
-    steps = _dealt(size, count)
-    if strategy == "gather":
-        # Keys go out over a step's hops while the gradients of two steps before go home. Steps with
-        # opposite hops become neighbours, so that those two never go to the same peer.
-        steps.sort(key=lambda step: min(step[0], size - step[-1]))
-    hops = [range(1), *(step for step in steps if any(any(sent[h]) for h in step))]
-    work = _by_reader(_by_hop(demand.work))
-    return Schedule(strategy, hops, *(_by_step(table, hops) for table in (work, received, sent)))
+    # A rank's work comes mostly from a stretch of neighbouring owners. Taking the hops in turn
+    # spreads it over all steps, where stretches of hops would leave ranks waiting for each other.
+    count = _gather_steps(demand)
+    steps = [range(first, size, count) for first in range(1, count + 1)]
+    # Keys go out over a step's hops while the gradients of two steps before go home. Steps with
+    # opposite hops become neighbours, so that those two never go to the same peer.
+    steps.sort(key=lambda step: min(step[0], size - step[-1]))
+    return Schedule(strategy, [range(1), *(s for s in steps if any(hop in used for hop in s))])
 
 
-def travelling_spans(demand: Demand) -> tuple[Table, Table]:
-    """The start and stop, `(hops, owners)`, of what is still read at that hop or a later one."""
-    start, stop = _by_hop(demand.start), _by_hop(demand.stop)
-    for hop in reversed(range(len(start) - 1)):
-        start[hop] = [a if a < b else b for a, b in zip(start[hop], start[hop + 1], strict=True)]
-        stop[hop] = [a if a > b else b for a, b in zip(stop[hop], stop[hop + 1], strict=True)]
-    return start, stop
+def _gather_steps(demand: Demand) -> int:
+    """A number of steps, near the least, in which no rank moves more than `GATHER_SHARDS`."""
+    size = demand.size
+    if demand.tiling is None:  # Interleaved shards laid end to end would form no band.
+        return size - 1
+    enough = -(-(size - 1) // GATHER_SHARDS)  # Then no step has more peers than that.
+    if enough <= 1 or demand.reads is None or not demand.hops:
+        return enough
 
-
-def _fewest_steps(received: Table, sent: Table, limit: int) -> int:
-    """A number of steps, near the least, none of which moves more than `limit` at any rank."""
-    size, count = len(sent), 1
-    keys = [[*a, *b] for a, b in zip(received, sent, strict=True)]
-    while (most := max(map(max, _by_step(keys, _dealt(size, count))))) > limit:
-        count = min(max(count + 1, count * most // limit), size - 1)
-    return count
-
-
-def _dealt(size: int, count: int) -> list[range]:
-    """All hops but 0, dealt in turn to `count` steps.
-
-    A rank's work comes mostly from a stretch of neighbouring owners. Dealing spreads that over all
-    steps, where cutting the hops into stretches would leave ranks waiting for each other.
-    """
-    return [range(first, size, count) for first in range(1, count + 1)]
-
-
-def _by_step(table: Table, hops: list[range]) -> Table:
-    """From `(hops, ranks)` to the sums `(steps, ranks)`."""
-    steps = ([table[hop] for hop in step] for step in hops)
-    return [list(map(sum, zip(*rows, strict=True)) if rows[1:] else rows[0]) for rows in steps]
-
-
-def _by_hop(table: Table) -> list[Sequence[int]]:
-    """From `(owners, readers)` to `(hops, owners)`."""
-    return list(zip(*([*row[r:], *row[:r]] for r, row in enumerate(table)), strict=True))
-
-
-def _by_reader(table: Table) -> Table:
-    """From `(hops, owners)` to `(hops, readers)`."""
-    return [[*row[-hop:], *row[:-hop]] for hop, row in enumerate(table)]
+    shard = max(demand.keys.counts)
+    limit = GATHER_SHARDS * shard * KEYS_PER_UNREAD_KEY // (KEYS_PER_UNREAD_KEY + 1)
+    readers, owners, keys = demand.reads
+    hops, count = (readers - owners) % size, 1
+    while count < enough:
+        most = 0
+        for ranks in (readers, owners):
+            turns, turn = (ranks * count + hops % count).unique(return_inverse=True)
+            most = max(most, int(torch.zeros_like(turns).index_add_(0, turn, keys).max()))
+        if most <= limit:
+            return count
+        count = max(count + 1, count * most // limit)
+    return enough

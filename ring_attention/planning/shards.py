@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -58,13 +58,6 @@ class Shards(Sequence[Tensor]):
         if isinstance(chosen, range):
             return [self[r] for r in chosen]
         return self.positions(chosen, range(self.counts[chosen]))
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: Any, kwargs: Any = None
-    ) -> Any:
-        """Let `torch.cat` take shards, as it takes a tuple of tensors."""
-        return function(*(list(x) if isinstance(x, Shards) else x for x in args), **(kwargs or {}))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Seeded properties of bands, layouts and plans, against dense masks."""
+"""Seeded properties of bands and plans, against dense masks."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,20 +11,20 @@ from hypothesis import strategies as st
 from oracle import visible
 from ring_attention.masks import band, make_mask
 from ring_attention.masks.mask import consecutive_runs
-from ring_attention.planning.cost import choose_schedule, make_load
-from ring_attention.planning.demand import find_demand
-from ring_attention.planning.layouts import LAYOUTS, deal
+from ring_attention.planning import demand
+from ring_attention.planning.cost import make_load
+from ring_attention.planning.layouts import LAYOUTS, deal, join
 from ring_attention.planning.planner import plan_rank
-from ring_attention.planning.schedule import GATHER_SHARDS
+from ring_attention.planning.schedule import GATHER_SHARDS, STRATEGIES
 from ring_attention.planning.steps import Step
-from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from ring_attention.planning.workloads import draw_documents
 from ring_kernels.band import query_ranges
 
 
 @st.composite
-def problems(draw):
+def problems(draw, sizes=range(1, 13)):
     """A mask, its dense form, and each rank's queries and keys."""
-    size, n = draw(st.integers(1, 11)), draw(st.integers(0, 90))
+    size, n = draw(st.sampled_from(sizes)), draw(st.integers(0, 90))
     m = draw(st.just(n) | st.integers(0, 90))
     rows, count = draw(st.integers(1, 2)), draw(st.integers(0, 4))
 
@@ -56,11 +57,28 @@ def _dense(ranges, keys):
     return (ranges[:, 0, :, None] <= index) & (index < ranges[:, 1, :, None])
 
 
-def _plans(mask, positions, kv_positions, strategy):
+def _plan(mask, positions, kv_positions, rank, strategy, head_split=1):
     load = make_load(1, 32, 8, 128, 128, 2)
-    options = {"head_split": 1, "strategy": strategy, "load": load}
-    ranks = range(len(positions))
-    return [plan_rank(mask, positions, kv_positions, rank=r, **options).steps for r in ranks]
+    options = {"rank": rank, "head_split": head_split, "strategy": strategy, "load": load}
+    return plan_rank(mask, positions, kv_positions, **options)
+
+
+def _plans(mask, positions, kv_positions, strategy, head_split=1, member=0):
+    """The steps of each group's `member`, with peers renumbered as groups."""
+
+    def renumbered(messages):
+        assert all(message.peer % head_split == member for message in messages)
+        return [message._replace(peer=message.peer // head_split) for message in messages]
+
+    def in_groups(step):
+        names = "kv_out", "kv_in", "grad_out", "grad_home"
+        step = step._replace(**{name: renumbered(getattr(step, name)) for name in names})
+        return step._replace(grad_in=renumbered([step.grad_in])[0]) if step.grad_in else step
+
+    ranks = range(member, len(positions), head_split)
+    plans = [_plan(mask, positions, kv_positions, rank, strategy, head_split) for rank in ranks]
+    assert len({plan.strategy for plan in plans}) == 1
+    return [list(map(in_groups, plan.steps)) for plan in plans]
 
 
 def _cut(block, message):
@@ -150,8 +168,26 @@ def test_a_band_is_the_dense_mask_between_two_shards(problem):
 @settings(max_examples=200)
 @given(problems(), st.sampled_from(["ring", "gather"]))
 def test_a_plan_covers_each_visible_pair_once(problem, strategy):
-    mask, dense, positions, kv_positions = problem
-    plans = _plans(mask, positions, kv_positions, strategy)
+    _check_plans(*problem, strategy)
+
+
+@settings(max_examples=40)
+@given(problems(sizes=(4, 6, 12)), st.sampled_from(STRATEGIES), st.data())
+def test_each_member_of_a_head_split_has_a_ring_of_its_own(problem, strategy, data):
+    width = data.draw(st.sampled_from([w for w in (2, 3, 4) if len(problem[2]) % w == 0]))
+    _check_plans(*problem, strategy, width, data.draw(st.integers(0, width - 1)))
+
+
+@settings(max_examples=30)
+@given(problems(sizes=range(17, 36)), st.sampled_from(STRATEGIES), st.sampled_from([0, 128]))
+def test_large_rings_agree_whether_or_not_their_reads_are_listed(problem, strategy, listed):
+    with mock.patch.object(demand, "_READS_A_RANK", listed):
+        _check_plans(*problem, strategy)
+
+
+def _check_plans(mask, dense, positions, kv_positions, strategy, head_split=1, member=0):
+    plans = _plans(mask, positions, kv_positions, strategy, head_split, member)
+    positions, kv_positions = (list(join(x, head_split)) for x in (positions, kv_positions))
     _check_exchanges(plans)
     blocks = _deliver(plans, kv_positions)
     covered = torch.zeros(dense.shape, dtype=torch.int64)
@@ -159,13 +195,14 @@ def test_a_plan_covers_each_visible_pair_once(problem, strategy):
     for rank, steps in enumerate(plans):
         assert [(p.start, p.band.keys) for p in steps[0].parts] in ([], [(0, steps[0].keys)])
         for index, step in enumerate(steps):
-            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS * 17 / 16)
+            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
+            assert sum(message.keys for message in step.kv_out) <= shard * GATHER_SHARDS
             assert all(a.start + a.band.keys <= b.start for a, b in itertools.pairwise(step.parts))
             for seen, start, estimate in step.parts:
                 keys = blocks[index][rank][start:][: seen.keys]
                 pairs = _dense(seen.ranges, seen.keys)
                 assert pairs.any()
-                assert estimate > 0
+                assert estimate == pytest.approx(int(pairs.sum()) / len(pairs))
                 assert (seen.ranges.diff() >= 0).all()
                 covered[:, positions[rank][:, None], keys] += pairs
     assert torch.equal(covered, dense.long())
@@ -185,7 +222,7 @@ def test_only_keys_that_are_read_move(layout, window, boundaries):
     blocks = _deliver(_plans(mask, positions, positions, "gather"), positions)
     for rank in range(6):
         held = torch.cat([step[rank] for step in blocks])
-        assert len(held) <= read[rank].sum() * 17 / 16
+        assert len(held) <= read[rank].sum() * 17 / 16  # A few may join two spans.
 
     blocks = _deliver(_plans(mask, positions, positions, "ring"), positions)
     for hop, rank in itertools.product(range(1, len(blocks)), range(6)):
@@ -211,33 +248,26 @@ def test_causal_zigzag_gathers_one_band_and_sends_gradients_home_once_a_chain():
         assert [len(step.grad_home) for step in steps] == [0] * 6 + [1, 1]
 
 
-@given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(0, 2000), st.data())
-def test_a_layout_deals_each_token_once(layout, size, length, data):
-    for n in (length, length - length % (2 * size)):
-        cuts = sorted(data.draw(st.lists(st.integers(0, n), max_size=6)))
-        positions = deal(layout, n, size, ((0, *cuts, n),))
-        assert torch.equal(torch.cat(positions).sort().values, torch.arange(n))
-        assert len(positions) == size
-        assert all((held.diff() > 0).all() for held in positions)
-    assert {len(held) for held in positions} == {n // size}
+def test_sparse_reads_are_gathered_in_few_steps_of_bounded_size():
+    n, size = 8192 * 64, 64
+    documents = (tuple(draw_documents("short", n, seed=0)),)
+    mask, positions = (
+        make_mask(n, n, True, (None, None), documents, None),
+        deal("auto", n, size, documents),
+    )
+    plans = _plans(mask, positions, positions, "gather")
+    _check_exchanges(plans)
+    assert 2 < len(plans[0]) < 1 + 63 / GATHER_SHARDS
+    for step in itertools.chain(*plans):
+        assert max(step.keys, sum(m.keys for m in step.kv_out)) <= 8192 * GATHER_SHARDS
 
 
-@pytest.mark.parametrize("kind", DOCUMENTS)
-def test_balanced_work_is_within_five_percent(kind):
-    for seed in range(40):
-        boundaries = draw_documents(kind, 65536, seed)
-        cost = torch.cat([torch.arange(b - a) + 1 for a, b in itertools.pairwise(boundaries)])
-        positions = deal("auto", 65536, 8, (tuple(boundaries),))
-        work = torch.stack([cost[held].sum() for held in positions]).double()
-        assert (work / work.mean() - 1).abs().max() <= 0.05
-
-
-@pytest.mark.parametrize(("kind", "expected"), [(None, "ring"), ("short", "gather")])
-@pytest.mark.parametrize("size", [4, 8, 64])
-def test_auto_passes_dense_keys_round_and_gathers_sparse_ones(size, kind, expected):
-    n = 8192 * size
-    documents = kind and (tuple(draw_documents(kind, n, seed=0)),)
-    positions = deal("auto", n, size, documents)
-    demand = find_demand(make_mask(n, n, True, (None, None), documents, None), positions, positions)
-    load = make_load(1, 32, 8, 128, 128, 2)
-    assert choose_schedule(demand, "auto", load, size).strategy == expected
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "striped"])
+def test_a_large_causal_ring_has_a_few_bands_of_its_own_queries(layout):
+    n, size = 2**20, 256
+    mask, positions = make_mask(n, n, True, (None, None), None, None), deal(layout, n, size)
+    plan = _plan(mask, positions, positions, 100, "ring")
+    assert len(plan.steps) == size
+    bands = {part.band for step in plan.steps for part in step.parts}
+    assert len(bands) <= 4  # Own keys, earlier and later owners, and zigzag's middle run.
+    assert sum(seen.ranges.nbytes for seen in bands) <= plan.nbytes < n

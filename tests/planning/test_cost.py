@@ -1,0 +1,161 @@
+"""The cost model, against the programs that it summarises."""
+
+import pytest
+
+from ring_attention.masks import make_mask
+from ring_attention.planning import program
+from ring_attention.planning.cost import Model, Split, make_load
+from ring_attention.planning.demand import Demand
+from ring_attention.planning.fabric import Fabric, Rates, fabric_of
+from ring_attention.planning.forecast import Setup, predict
+from ring_attention.planning.hardware import BACKWARD_WORK, Hardware
+from ring_attention.planning.layouts import deal
+from ring_attention.planning.planner import plan_rank
+from ring_attention.planning.program_builder import Target
+from ring_attention.planning.program_lowering import Programs
+from ring_attention.planning.schedule import make_schedule
+from ring_attention.planning.survey import survey
+from ring_attention.planning.workloads import draw_documents
+from support.emulation import Event, Route, Timeline, critical_path
+
+H100, LOAD = Hardware(), make_load(1, 32, 8, 128, 128, 2)
+ROWS = program.RowBytes(LOAD.key_bytes, LOAD.gradient_bytes)
+
+
+def _setup(tokens, ranks=8, documents=None, seed=0, window=None, **options):
+    n = tokens * ranks
+    packed = None if documents is None else (tuple(draw_documents(documents, n, seed)),)
+    mask = make_mask(n, n, True, (window, None), packed, None)
+    return Setup(mask, ranks, 32, 8, 128, 2, **options)
+
+
+def _plan(setup, layout, strategy, rank, fabric):
+    shards = deal(layout, setup.mask.documents[0][-1], setup.ranks, setup.mask.documents)
+    options = {"head_split": 1, "strategy": strategy, "load": LOAD, "fabric": fabric}
+    return plan_rank(setup.mask, shards, shards, rank=rank, **options)
+
+
+def _launch_seconds(launch, direction, first):
+    seen = launch.band.ranges.diff(dim=1)
+    flops = LOAD.pair_flops * int(seen.sum() + H100.edge_keys * seen.count_nonzero())
+    if direction == "forward":
+        sums, seconds = 2 * seen.numel() * LOAD.sum_bytes * (not first), flops / H100.forward_flops
+    else:
+        sums = launch.band.keys * LOAD.gradient_bytes
+        seconds = BACKWARD_WORK * flops / H100.backward_flops
+    seconds += sums / H100.carry_rate + H100.launch_seconds
+    return seconds * H100.multiprocessors / (H100.multiprocessors - launch.spare_sms)
+
+
+def _timeline(lowered, target, tokens):
+    """One pass, with exact pairs and messages, at the model's rates."""
+    around = 2 * tokens * (LOAD.output_bytes + LOAD.sum_bytes) / H100.memory_rate
+    clock, mark, first = around * (lowered.direction == "backward"), None, True
+    routes, events, times = [], [], []
+    for instruction in (x for turn in lowered.turns for x in turn.instructions):
+        match instruction:
+            case program.Launch():
+                clock += _launch_seconds(instruction, lowered.direction, first)
+                first = False
+            case program.Mark():
+                mark = clock
+            case program.Post(sends, receives):
+                transfers = target.transfers(sends, receives)
+                peers = ([parcel.peer for parcel in side] for side in (receives, sends))
+                routes.append(Route(*peers, target.fabric.seconds(transfers, target.rank), 0))
+                events.append(Event(len(routes) - 1, posts=True))
+                times.append(clock if mark is None else mark)
+                mark = None
+            case program.AwaitExchange():
+                events.append(Event(len(routes) - 1, posts=False))
+                times.append(clock)
+            case program.Pack() | program.Join() | program.Zero() | program.Add():
+                passes = {program.Zero: 1, program.Add: 3}.get(type(instruction), 2)
+                clock += passes * instruction.target.nbytes / H100.memory_rate
+            case program.Round(keys):
+                clock += len(keys) * sum(ROWS) / H100.memory_rate
+    return Timeline(routes, events, [*times, clock])
+
+
+def _walked_seconds(setup, layout, strategy):
+    fabric = fabric_of(rank // 8 for rank in range(setup.ranks))
+    tokens, passes = setup.mask.documents[0][-1] // setup.ranks, []
+    for rank in range(setup.ranks):
+        target = Target(rank, setup.ranks, ROWS, fabric)
+        programs = Programs(_plan(setup, layout, strategy, rank, fabric), target)
+        passes.append([_timeline(x, target, tokens) for x in (programs.forward, programs.backward)])
+    return sum(critical_path(ranks, H100.multiprocessors) for ranks in zip(*passes, strict=True))
+
+
+CASES = {
+    "causal": (_setup(8192), "zigzag"),
+    "short shards": (_setup(2048), "zigzag"),
+    "unbalanced": (_setup(8192), "contiguous"),
+    "striped": (_setup(4096, ranks=4), "striped"),
+    "window": (_setup(8192, window=4096), "contiguous"),
+    "two nodes": (_setup(8192, ranks=16), "zigzag"),
+    **{
+        f"{kind} documents {seed}": (_setup(8192, documents=kind, seed=seed), "balanced")
+        for kind in ("short", "long")
+        for seed in range(2)
+    },
+}
+
+
+@pytest.mark.parametrize("strategy", ["ring", "gather"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_model_agrees_with_a_walk_through_every_program(case, strategy):
+    setup, layout = CASES[case]
+    predicted = predict(setup, layout, strategy)
+    modelled = predicted.forward.device + predicted.backward.device
+    assert modelled == pytest.approx(_walked_seconds(setup, layout, strategy), rel=0.05)
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+@pytest.mark.parametrize("case", CASES)
+def test_the_ring_is_never_faster_than_its_quick_bound(case, batch):
+    setup, layout = CASES[case]
+    shards = deal(layout, setup.mask.documents[0][-1], setup.ranks, setup.mask.documents)
+    demand, load = Demand(setup.mask, shards, shards), make_load(batch, 32, 8, 128, 128, 2)
+    model = Model(load, fabric_of(rank // 8 for rank in range(setup.ranks)), Split(), H100)
+    ring, samples = make_schedule(demand, "ring"), survey(demand, range(setup.ranks), 16)
+    assert batch * 1e-4 <= model.least_ring_seconds(ring, samples) <= model.seconds(ring, samples)
+
+
+def test_one_device_is_its_own_ideal():
+    assert predict(_setup(32768, ranks=1), "zigzag").efficiency == pytest.approx(1)
+
+
+def test_a_pass_is_no_faster_than_its_host():
+    ring = predict(_setup(16), "zigzag", "ring")
+    exchanges, launches = 7 * (H100.host_exchange_seconds + H100.host_message_seconds), 8
+    host = H100.host_pass_seconds + exchanges + launches * H100.host_launch_seconds
+    assert ring.forward.host == pytest.approx(host)
+    assert ring.seconds == ring.forward.host + ring.backward.host
+
+
+def test_only_links_between_nodes_feel_a_slow_network():
+    def seconds(**options):
+        setup = _setup(2048, ranks=16, rates=Rates(network=1e9), **options)
+        return predict(setup, "zigzag", "ring").seconds
+
+    assert seconds(node_size=8) > 3 * seconds(node_size=16)
+    assert seconds(node_size=8) > 3 * seconds(node_size=8, split=Split(8))
+
+
+def test_chunks_hide_some_of_a_head_split():
+    whole, halves = (predict(_setup(8192, split=Split(8, n)), "zigzag") for n in (1, 2))
+    assert whole.efficiency < halves.efficiency < 1
+
+
+@pytest.mark.parametrize(("documents", "expected"), [(None, "ring"), ("short", "gather")])
+@pytest.mark.parametrize("ranks", [4, 8, 64])
+def test_auto_passes_dense_keys_round_and_gathers_sparse_ones(ranks, documents, expected):
+    assert _plan(_setup(8192, ranks, documents), "auto", "auto", 1, None).strategy == expected
+
+
+def test_auto_knows_which_ranks_share_a_node():
+    # In one node, each message gets few channels, so it pays to send many at once.
+    fabrics = Fabric(16), fabric_of(rank // 8 for rank in range(16))
+    setup = _setup(8192, ranks=16)
+    assert [_plan(setup, "zigzag", "auto", 0, x).strategy for x in fabrics] == ["gather", "ring"]
