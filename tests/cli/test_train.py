@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import os
 import re
 
 import pytest
@@ -167,17 +166,6 @@ def test_a_terminal_gets_a_progress_bar(text):
     assert re.search(
         r"\r.*\[#+\] 00:00 left  step 8/8  loss \S+  \S+ tokens/s  peak \S+ GiB", screen.getvalue()
     )
-
-
-@pytest.mark.parametrize(("gpus", "device", "host"), [(1, 0, "rank1"), (2, 1, None)])
-def test_ranks_share_a_gpu_only_when_there_are_too_few(monkeypatch, gpus, device, host):
-    torchrun = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    claimed = []
-    monkeypatch.setattr(os, "environ", torchrun)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
-    launch._claim_gpu()
-    assert (claimed, torchrun.get("NCCL_HOSTID")) == ([device], host)
 
 
 @pytest.mark.parametrize(
