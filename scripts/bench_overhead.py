@@ -1,54 +1,52 @@
-"""What one-device `attention()` costs beside its kernels: host time and memory."""
+"""What `attention()` costs on one device beside its kernels: host time, and memory on a GPU."""
 
-import statistics
-import time
+from pathlib import Path
 
 import click
 import torch
 
-from ring_attention import attention
 from ring_kernels.choice import refusal
+from support import host_time
 from support.kernel_cases import CASES, OURS, contender
 
 MEMORY_CASES = ("32k-causal", "32k-window", "8k-half-padding")
 
 
 @click.command(help=__doc__)
-def main() -> None:
-    if not torch.cuda.is_available():
-        raise click.ClickException("This benchmark needs a CUDA device.")
-    for backend in OURS:
-        if refusal(backend, torch.device("cuda", 0), torch.bfloat16, 128, False):
-            continue
-        plain, recorded = (_host_seconds(backend, grad) * 1e6 for grad in (False, True))
-        click.echo(f"{backend}: a warm forward call takes {plain:.0f} us of host time, ", nl=False)
-        click.echo(f"{recorded:.0f} us when its inputs need gradients")
-        for name in MEMORY_CASES:
-            used, allowed = (size / 2**20 for size in _extra_bytes(backend, name))
-            click.echo(f"  {name}: {used:.0f} MiB of workspace, of an allowance of {allowed:.0f}")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Another checkout of the project, whose host time is measured in turns with this one's.",
+)
+@click.option(
+    "--stub",
+    is_flag=True,
+    help="Time only the library's Python, on the CPU, with kernels that do nothing.",
+)
+@click.option(
+    "--rounds", type=click.IntRange(1), default=25, help="How many rounds each median is taken of."
+)
+def main(against: Path | None, stub: bool, rounds: int) -> None:
+    if not stub and not torch.cuda.is_available():
+        raise click.ClickException("This benchmark needs a CUDA device, or --stub.")
+    checkouts = [Path(__file__).resolve().parents[1], *([against] if against else [])]
+    for backend in [host_time.STUB] if stub else _usable_backends():
+        heading = f"{backend}: us of host time a warm call"
+        click.echo(f"{heading:<42}{'this':>9}" + (f"{'other':>9}" if against else ""))
+        for call, times in host_time.compare(checkouts, backend, rounds).items():
+            click.echo(f"  {call:<40}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in times))
+        for name in () if stub else MEMORY_CASES:
+            extra = _extra_bytes(backend, name) / 2**20
+            click.echo(f"  {name}: {extra:.0f} MiB beyond inputs, output and gradients")
 
 
-def _host_seconds(backend: str, grad: bool) -> float:
-    """The kernel is far shorter than the call, so the host never waits for it."""
-    q, k, v = (
-        torch.randn(1, 128, heads, 128, device="cuda", dtype=torch.bfloat16, requires_grad=grad)
-        for heads in (32, 8, 8)
-    )
-    rounds = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(500):
-            attention(q, k, v, causal=True, backend=backend)
-        rounds.append((time.perf_counter() - began) / 500)
-    return statistics.median(rounds)
+def _usable_backends() -> list[str]:
+    device = torch.device("cuda", 0)
+    return [name for name in OURS if not refusal(name, device, torch.bfloat16, 128, False)]
 
 
-def _extra_bytes(backend: str, name: str) -> tuple[int, int]:
-    """The peak beyond inputs, output and gradients, and what the design allows.
-
-    That is fp32 dQ, dK and dV, four fp32 numbers a row and, with a key mask, a copy of K and V.
-    """
+def _extra_bytes(backend: str, name: str) -> int:
+    """The peak memory of a forward and a backward pass, beyond inputs, output and gradients."""
     case = CASES[name]
     attend, (*qkv, dout) = contender(backend, case, "cuda"), case.inputs("cuda")
     q, k, v = (x.requires_grad_() for x in qkv)
@@ -56,9 +54,7 @@ def _extra_bytes(backend: str, name: str) -> tuple[int, int]:
     before = torch.cuda.memory_allocated()
     out = attend(q, k, v)
     results = out, *torch.autograd.grad(out, (q, k, v), dout)
-    used = torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results)
-    allowed = 4 * sum(x.numel() for x in qkv) + 16 * q[..., 0].numel()
-    return used, allowed + (0 if case.real_keys is None else k.nbytes + v.nbytes)
+    return torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results)
 
 
 if __name__ == "__main__":
