@@ -32,8 +32,13 @@ def read_tensors(
 ) -> Tensors:
     """The tensors of a call, checked, and cast to the dtypes that the passes take."""
     check_tensors(q, k, v)
-    q, k, v = _autocast(q, k, v)
-    _check_dtypes(q, k, v)
+    if (dtype := _autocast_dtype(q)) is not None:
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+    if (dtype := q.dtype) not in _DTYPES or k.dtype != dtype or v.dtype != dtype:
+        raise TypeError(
+            f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
+            "Give all three one of bfloat16, float16, float32 and float64."
+        )
     if sinks is not None:
         sinks = _read_sinks(sinks, q)
     if key_mask is not None:
@@ -90,14 +95,14 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
-        if x.dim() != 4:
+        if x.ndim != 4:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}. Pass (batch, tokens, heads, head size)."
             )
     batch, _, heads, d = q.shape
     k_batch, m, kv_heads, k_d = k.shape
     v_batch, v_m, v_heads, dv = v.shape
-    if (k_batch, k_d, v_batch, v_m, v_heads) != (batch, d, batch, m, kv_heads):
+    if not (batch == k_batch == v_batch and d == k_d and m == v_m and kv_heads == v_heads):
         raise ValueError(
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. Pass "
             "(batch, n, heads, d), (batch, m, kv_heads, d) and (batch, m, kv_heads, dv)."
@@ -115,25 +120,18 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """As for PyTorch's attention: under autocast, every float type but fp64 takes its dtype."""
-    q = tensors[0]
+def _autocast_dtype(q: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast takes tensors on `q`'s device, or `None` if it is off."""
     # The two flags answer several times faster than `device.type`.
     device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return tuple(
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
-    )
+        return None
+    return torch.get_autocast_dtype(device)
 
 
-def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
-        raise TypeError(
-            f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
-            "Give all three one of bfloat16, float16, float32 and float64."
-        )
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As in PyTorch's attention, every floating-point type but fp64 is cast."""
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check_no_tangents(*tensors: Tensor | None) -> None:

@@ -24,7 +24,10 @@ MEMORY_CASES = ("32k-causal", "32k-window", "8k-half-padding")
     help="Time only the library's Python, on the CPU, with kernels that do nothing.",
 )
 @click.option(
-    "--rounds", type=click.IntRange(1), default=25, help="How many rounds each median is taken of."
+    "--rounds",
+    type=click.IntRange(1),
+    default=25,
+    help="The number of rounds, of which the best counts.",
 )
 def main(against: Path | None, stub: bool, rounds: int) -> None:
     if not stub and not torch.cuda.is_available():

@@ -1,8 +1,7 @@
 """From a call to the job that runs it, which is worked out once for each signature."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +21,9 @@ from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend
 
+Result = TypeVar("Result")
+Pass = Callable[[Call, Job, Admission], Result]
+
 # Calls without a ring share these two. A ring has its own.
 _jobs, _plans = Cache(), Cache()
 _readings = Cache()
@@ -38,7 +40,7 @@ class _Signature(NamedTuple):
     has_key_mask: bool
     documents: Documents | None
     kv_documents: Documents | None
-    kv_ring: Hashable
+    kv_ring: int | None  # The number in its handle, which is never used again.
     options: Options
     deterministic_mode: bool
 
@@ -57,8 +59,45 @@ class _Prepared(NamedTuple):
     terms: Terms | None  # `None` if the ring does not check.
 
 
-def job_alone(call: Call) -> Job:
-    """The job of a call without a ring."""
+def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = None) -> Result:
+    """Find the job of `call`, announce the call to the other ranks, and give both to `run_pass`.
+
+    With `forward_ticket` it is a backward pass. If any rank's call contradicts its ring or another
+    rank's call, all ranks raise: here, or in the admission's `await_check`.
+    """
+    if call.handles.ring is None:
+        return run_pass(call, _job_alone(call), lockstep.UNCHECKED)
+
+    ring: Sharding = resolve(call.handles.ring)
+    try:
+        kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
+        signature = _signature(call)
+        prepared = ring.jobs.get(signature)
+        if prepared is None:
+            rings = Rings(queries=ring, keys=kv_ring)
+            mask, backend = _ring_mask(call, rings, signature), backend_for(call)
+            terms = _terms(call, rings, signature, backend) if ring.check else None
+        else:
+            terms = prepared.terms
+    except Exception as error:
+        if ring.check:
+            lockstep.tell_peers(ring.transport, error)
+        raise
+    if prepared is not None and ring.transport.size == 1:
+        return run_pass(call, prepared.job, lockstep.UNCHECKED)
+
+    operation = "the forward pass" if forward_ticket is None else "the backward pass"
+    used = [ring] if kv_ring is ring else [ring, kv_ring]
+    with lockstep.taking_part(ring.transport, operation, terms, used, forward_ticket) as admission:
+        if prepared is None:
+            admission.await_check()  # Preparing may connect the ranks, which all must join.
+            admission = Admission(admission.ticket)
+            prepared = _Prepared(_prepare(call, mask, rings, backend, ring.plans), terms)
+            ring.jobs.put(signature, prepared, prepared.job.nbytes)
+        return run_pass(call, prepared.job, admission)
+
+
+def _job_alone(call: Call) -> Job:
     signature = _signature(call)
     job = _jobs.get(signature)
     if job is None:
@@ -69,40 +108,6 @@ def job_alone(call: Call) -> Job:
         job = _prepare(call, mask, None, backend_for(call), _plans)
         _jobs.put(signature, job, job.nbytes)
     return job
-
-
-@contextmanager
-def job_in_ring(call: Call, forward_ticket: int | None = None) -> Iterator[tuple[Job, Admission]]:
-    """The job of a call in a ring, announced to the other ranks. Run its pass inside.
-
-    With `forward_ticket` it is a backward pass. If any rank's call contradicts its ring or another
-    rank's call, all ranks raise: here, or in the admission's `await_check`.
-    """
-    assert call.handles.ring is not None
-    ring: Sharding = resolve(call.handles.ring)
-    try:
-        kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
-        rings, signature = Rings(queries=ring, keys=kv_ring), _signature(call)
-        prepared = ring.jobs.get(signature)
-        if prepared is None:
-            mask, backend = _ring_mask(call, rings, signature), backend_for(call)
-            terms = _terms(call, rings, signature, backend) if ring.check else None
-        else:
-            terms = prepared.terms
-    except Exception as error:
-        if ring.check:
-            lockstep.tell_peers(ring.transport, error)
-        raise
-
-    operation = "the forward pass" if forward_ticket is None else "the backward pass"
-    used = (ring,) if kv_ring is ring else rings
-    with lockstep.taking_part(ring.transport, operation, terms, used, forward_ticket) as admission:
-        if prepared is None:
-            admission.await_check()  # Preparing may connect the ranks, which all must join.
-            admission = lockstep.admitted(admission.ticket)
-            prepared = _Prepared(_prepare(call, mask, rings, backend, ring.plans), terms)
-            ring.jobs.put(signature, prepared, prepared.job.nbytes)
-        yield prepared.job, admission
 
 
 def backend_for(call: Call) -> Backend:

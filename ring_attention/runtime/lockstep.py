@@ -20,20 +20,22 @@ from ring_attention.transport import Transport, agreement
 from ring_attention.transport.agreement import Terms
 from ring_attention.transport.base import Wait
 
-NO_TICKET = 0  # The ticket of every call that is not checked.
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+
+
+def _nothing_to_await() -> None:
+    """Stands for a check that is over, or off."""
 
 
 class Admission(NamedTuple):
     """What a rank holds once it has announced its call."""
 
     ticket: int
-    await_check: Wait  # Raises unless all ranks make this call. Nothing may be sent before it.
+    # This raises unless all ranks make the call. Nothing may be sent before it has returned.
+    await_check: Wait = _nothing_to_await
 
 
-def admitted(ticket: int = NO_TICKET) -> Admission:
-    """The admission of a call whose check is over, or off."""
-    return Admission(ticket, await_check=lambda: None)
+UNCHECKED = Admission(ticket=0)
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def taking_part(
     never be matched. So it ends the use of the group on all ranks.
     """
     if transport.size == 1:
-        yield admitted()
+        yield UNCHECKED
         return
     callers = _callers(transport)
     if callers.process != os.getpid():
@@ -63,7 +65,7 @@ def taking_part(
         agreement.refuse_if_failed(transport)
         try:
             if terms is None:
-                yield admitted()
+                yield UNCHECKED
             elif forward_ticket is None:
                 yield _announce(transport, operation, terms, rings, callers.name_this_thread())
             else:

@@ -5,6 +5,7 @@ no new graph. When nothing watches the dispatcher, a plain autograd function tak
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor
 from ring_attention.runtime import passes, sinks
 from ring_attention.runtime.call import Call, Tensors, flatten, schema, unflatten
 from ring_attention.runtime.handles import resolve
-from ring_attention.runtime.jobs import backend_for, job_alone, job_in_ring
-from ring_attention.runtime.lockstep import Admission, admitted
+from ring_attention.runtime.jobs import backend_for, run_job
+from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import apply_sign
 from ring_attention.runtime.passes import Job
 from ring_attention.torch_internals import dispatcher_is_watched
@@ -22,14 +23,13 @@ from ring_attention.transport.agreement import fail
 from ring_kernels.contract import Saved, accumulator_dtype
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_ALONE = admitted()
 
 
 class _Gradients(NamedTuple):
     dq: Tensor
     dk: Tensor
     dv: Tensor
-    dsinks: Tensor  # Empty without sinks, since an operator cannot return `None`.
+    dsinks: Tensor | None
 
 
 def run(call: Call) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def run(call: Call) -> tuple[Tensor, Tensor]:
     elif call.options.needs_grad:
         out, lse = _Direct.apply(tensors.q, tensors.k, tensors.v, tensors.sinks, call)
     else:
-        out, lse, _ = _run_forward(call)
+        out, lse, _ = run_job(call, _forward_pass)
     return (out if out.dtype == tensors.q.dtype else _round(out, call)), lse
 
 
@@ -66,15 +66,8 @@ def _needs_operator(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
-def _run_forward(call: Call) -> tuple[Tensor, Tensor, int]:
-    """The output, the log-sum-exp, and the ticket by which the backward pass names this one."""
-    if call.handles.ring is None:
-        return _forward_pass(call, job_alone(call), _ALONE)
-    with job_in_ring(call) as (job, admission):
-        return _forward_pass(call, job, admission)
-
-
 def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, Tensor, int]:
+    """The output, the log-sum-exp, and the ticket by which the backward pass names this one."""
     tensors = call.tensors
     q = apply_sign(tensors.q, call.options)
     logits = None if tensors.sinks is None else sinks.bounded(tensors.sinks)
@@ -86,24 +79,14 @@ def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, T
     return out, lse, admission.ticket
 
 
-def _run_backward(call: Call, saved: Saved, ticket: int) -> _Gradients:
-    if call.handles.ring is None:
-        return _backward_pass(call, saved, job_alone(call), _ALONE)
-    with job_in_ring(call, ticket) as (job, admission):
-        return _backward_pass(call, saved, job, admission)
-
-
-def _backward_pass(call: Call, saved: Saved, job: Job, admission: Admission) -> _Gradients:
+def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> _Gradients:
     tensors, options = call.tensors, call.options
     if (q := apply_sign(saved.q, options)) is not saved.q:
         saved = saved._replace(q=q)
     dq, dk, dv, delta = passes.backward(
         job, saved, tensors.k, tensors.v, tensors.key_mask, admission.await_check
     )
-    if tensors.sinks is None:
-        dsinks = saved.lse.new_empty(0)
-    else:
-        dsinks = sinks.gradient(tensors.sinks, saved.lse, delta)
+    dsinks = None if tensors.sinks is None else sinks.gradient(tensors.sinks, saved.lse, delta)
     return _Gradients(apply_sign(dq, options), dk, dv, dsinks)
 
 
@@ -129,7 +112,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
         dq, dk, dv, dsinks = backward(out, lse, dout, dlse, ticket, *flatten(call))
     else:
         saved = Saved(call.tensors.q, out, lse, dout, dlse)
-        dq, dk, dv, dsinks = _run_backward(call, saved, int(ctx.ticket))
+        dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(ctx.ticket))
     return dq, dk, dv, None if call.tensors.sinks is None else dsinks
 
 
@@ -144,7 +127,7 @@ class _Direct(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
     ) -> tuple[Tensor, Tensor]:
-        out, lse, ticket = _run_forward(call)
+        out, lse, ticket = run_job(call, _forward_pass)
         _save(ctx, call, out, lse, ticket)
         return out, lse
 
@@ -157,7 +140,7 @@ class _Direct(torch.autograd.Function):
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, ticket = _run_forward(unflatten(arguments))
+    out, lse, ticket = run_job(unflatten(arguments), _forward_pass)
     return out, lse, _as_tensor(ticket)
 
 
@@ -165,7 +148,9 @@ def _backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, ticket: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
     call = unflatten(arguments)
-    return tuple(_run_backward(call, Saved(call.tensors.q, out, lse, dout, dlse), int(ticket)))
+    saved = Saved(call.tensors.q, out, lse, dout, dlse)
+    dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(ticket))
+    return dq, dk, dv, lse.new_empty(0) if dsinks is None else dsinks  # The schema needs a tensor.
 
 
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,6 @@ So the calls here use only what every release has.
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -35,14 +34,14 @@ _BURST = 20  # Calls between two readings of the clock. A GPU's queue holds them
 
 
 def compare(checkouts: Sequence[Path], backend: str, rounds: int) -> dict[str, list[float]]:
-    """For each of `CALLS`, each checkout's median seconds. The checkouts take turns."""
+    """For each of `CALLS`, each checkout's seconds in its best round. The checkouts take turns."""
     with ExitStack() as stack:
         workers = [stack.enter_context(_start(checkout, backend)) for checkout in checkouts]
-        medians = {}
+        best = {}
         for call in CALLS:
             times = [[_ask(worker, call) for worker in workers] for _ in range(rounds)]
-            medians[call] = [statistics.median(column) for column in zip(*times, strict=True)]
-        return medians
+            best[call] = [min(column) for column in zip(*times, strict=True)]
+        return best
 
 
 def _start(checkout: Path, backend: str) -> "subprocess.Popen[str]":
