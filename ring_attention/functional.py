@@ -91,8 +91,9 @@ def attention(
         kv_cu_seqlens: The keys' boundaries, when they differ. The default is `kv_ring`'s.
         scale: A score is `scale * q.k`. The default is `d ** -0.5`.
         softcap: A score `s` becomes `softcap * tanh(s / softcap)` before it is masked.
-        sinks: `(heads,)`, trainable: one more logit in each row's softmax, with no value. In a
-            ring, each rank's gradient covers its own queries, like any other weight's.
+        sinks: `(heads,)`, trainable: one more logit in each row's softmax, with no value. It may
+            be infinite. In a ring, each rank's gradient covers its own queries, like any other
+            weight's.
         ring: How the queries, and by default the keys, are spread over ranks.
         kv_ring: How the keys are spread, when they have another length.
         backend: `"reference"`, `"triton"`, `"cuda"`, or `"auto"` for the fastest that can do the

@@ -20,6 +20,7 @@ from ring_attention.masks.boundaries import (
 from ring_attention.planning.layouts import deal
 from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.runtime import lockstep
+from ring_attention.runtime.callers import callers_of
 from ring_attention.runtime.handles import make_handle
 from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
 from ring_attention.runtime.unshard import Unshard, upload
@@ -99,7 +100,9 @@ class Ring:
         self._adopt(sharding, on_default_group=group is None)
 
     def _adopt(self, sharding: Sharding, on_default_group: bool) -> None:
-        lockstep.claim(sharding.transport)
+        callers_of(
+            sharding.transport
+        )  # Now, so that a child that is forked later knows what it is.
         self._sharding, self._on_default_group = sharding, on_default_group
         with torch.inference_mode(False):  # Autograd could not save inference tensors.
             self._handle = make_handle(sharding)

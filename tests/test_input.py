@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 
-from oracle import check, draw, results
-from ring_attention import Ring, attention
+from oracle import assert_matches, check, dense, draw, error, expectations, results
+from ring_attention import Ring, attention, decode
 from ring_attention.runtime.sharding import MAX_LENGTH
+from ring_kernels.contract import accumulator_dtype
 
 Q, K, V = draw(n=8)
 MASK = torch.ones(2, 8, dtype=torch.bool)
@@ -54,6 +55,7 @@ REFUSALS = [
     ({"sinks": torch.zeros(4, dtype=torch.int32)}, TypeError, "sinks has dtype torch.int32"),
     ({"bucket_size": 0}, ValueError, "bucket_size is 0"),
     ({"backend": "flash"}, ValueError, "backend='flash' is unknown"),
+    ({"backend": ["cuda"]}, TypeError, "backend is ['cuda']"),
     ({"backend": "cuda"}, RuntimeError, "the tensors are on cpu"),
     ({"q": WIDE, "k": WIDE, "backend": "triton"}, RuntimeError, "head size is 256, not 264"),
     ({"ring": 2}, TypeError, "ring is a int"),
@@ -133,3 +135,36 @@ def test_ordinary_spellings_mean_the_same(device):
             attention, *tensors, backend="reference", return_lse=True, **usual | changes
         )
         assert all(torch.equal(found[name], x) for name, x in expected.items()), changes
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("huge", [math.inf, 3e38])
+def test_an_infinite_sink_takes_all_of_the_weight(device, dtype, huge):
+    tensors = draw(n=40, d=64, dtype=dtype, device=device)
+    sinks = torch.tensor([huge, -math.inf, 1, 2], device=device).to(accumulator_dtype(dtype))
+    found = results(attention, *tensors, sinks=sinks, causal=True, return_lse=True)
+    # A sink of 10,000 is as good as infinite, except in the log-sum-exp itself.
+    limit = expectations(*tensors, sinks=sinks.clamp(max=1e4), causal=True)
+    assert (found["lse"][:, 0] == sinks[0]).all()
+    found["lse"][:, 0] = 1e4
+    assert_matches(found, limit)
+    assert not found["out"][:, :, 0].any()
+    out = decode(*tensors, sinks=sinks)
+    assert not out[:, :, 0].any()
+    assert torch.equal(out, decode(*tensors, sinks=sinks.clamp(max=1e4)))
+
+
+@pytest.mark.parametrize("ring", [None, Ring(8)])
+def test_boundaries_that_are_changed_in_place_are_read_again(ring):
+    cuts = torch.tensor([0, 3, 8])
+    for cut, alias in ((3, cuts), (5, cuts), (2, cuts.data), (6, cuts.numpy()), (3, cuts)):
+        alias[1] = cut
+        exact, _ = dense(Q, K, V, cu_seqlens=[0, cut, 8])
+        assert error(attention(Q, K, V, cu_seqlens=cuts, ring=ring), exact) < 1e-5
+    out = attention(Q.clone().requires_grad_(), K, V, cu_seqlens=cuts, ring=ring)
+    cuts[1] = 9
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    with pytest.raises(ValueError, match="falls from 9 to 8"):
+        attention(Q, K, V, cu_seqlens=cuts, ring=ring)

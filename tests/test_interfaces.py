@@ -202,3 +202,22 @@ def test_flash_attn_signatures():
     for name in ("dropout_p", "alibi_slopes", "block_table"):
         with pytest.raises(ValueError, match=name):
             flash_attn_varlen_func(*packed, cuts, kv_cuts, 5, 7, **{name: torch.ones(1)})
+
+
+def _module_in_a_ring():
+    whole, attn = draw(n=12, dtype=torch.float64), FlashAttention(16, causal=True)
+    for layout, cuts in (("zigzag", [0, 5, 12]), ("striped", [0, 8, 12])):
+        ring = Ring(12, layout=layout)
+        q, k, v = (ring.shard(x).transpose(1, 2) for x in whole)
+        out = attn(q, k, v, ring=ring, cu_seqlens=cuts).transpose(1, 2)
+        assert error(ring.unshard(out), dense(*whole, causal=True, cu_seqlens=cuts)[0]) < 1e-12
+
+    # What an interface refuses on one rank raises on the other too.
+    with pytest.raises(ValueError, match="q has head size 15"):
+        attn(q[..., ring.rank :], k, v, ring=ring)
+    with pytest.raises(ValueError, match="dropout_p is 1"):
+        scaled_dot_product_attention(q, k, v, dropout_p=ring.rank, ring=ring)
+
+
+def test_the_module_takes_a_ring_and_documents_for_each_call(ranks):
+    ranks.run(2, _module_in_a_ring)

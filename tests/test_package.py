@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import ring_attention
 from command import TINY, losses, train
 
 ROOT = Path(__file__).parent.parent
@@ -93,6 +94,7 @@ def test_the_wheel_holds_every_source_and_the_command(wheel):
     assert files(wheel / "ring_kernels") == files(ROOT / "kernels" / "ring_kernels")
     (entry_points,) = wheel.glob("*.dist-info/entry_points.txt")
     assert "ring-attention = ring_attention.cli:main" in entry_points.read_text()
+    assert entry_points.parent.name == f"ring_attention-{ring_attention.__version__}.dist-info"
 
 
 def test_the_wheel_runs_forward_and_backward_under_torchrun(wheel, tmp_path):
@@ -110,3 +112,47 @@ def test_it_runs_without_triton_or_numpy_beside_a_broken_transformers(tmp_path):
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('a broken install')")
     output = python(tmp_path, [tmp_path, ROOT, ROOT / "kernels"], "-c", BARE, "train", *TINY)
     assert losses(0, output) == pytest.approx(losses(*train()), abs=1.5e-4)
+
+
+LAZY = """
+import sys
+import ring_attention
+from ring_attention import FlashAttention, LostPeerError, Ring, attention, decode
+
+assert not hasattr(ring_attention, "flash_attn_func")
+assert "RingTransformer" in dir(ring_attention)
+assert not [name for name in sys.modules if name.startswith("ring_attention.compat")]
+assert ring_attention.compat.RingAttention is ring_attention.RingAttention
+assert LostPeerError is ring_attention.transport.LostPeerError
+from ring_attention import *
+print(tree_attn_decode.__name__)
+"""
+
+
+def test_compat_is_loaded_only_when_one_of_its_names_is_asked_for(tmp_path):
+    assert python(tmp_path, [ROOT, ROOT / "kernels"], "-c", LAZY) == "tree_attn_decode\n"
+
+
+TYPED = """
+from torch import Tensor
+from ring_attention import Ring, RingAttention, attention
+
+def use(q: Tensor, ring: Ring) -> RingAttention:
+    out: Tensor = attention(q, q, q, causal=True, window=(4, None), cu_seqlens=[0, 8], ring=ring)
+    pair: tuple[Tensor, Tensor] = attention(q, q, q, softcap=30, return_lse=True)
+    attention(q, q, q, casual=True)  # wrong
+    attention(q, q, q, window="big")  # wrong
+    attention(q, q, q, casual=True, window="big")  # wrong
+    out = attention(q, q, q, return_lse=True)  # wrong
+    return RingAttention(dim="wide")  # wrong
+"""
+
+
+def test_a_type_checker_sees_the_real_keywords(monkeypatch, tmp_path):
+    api = pytest.importorskip("mypy.api")
+    monkeypatch.chdir(ROOT)  # For the project's settings, and for its cache.
+    (tmp_path / "user.py").write_text(TYPED)
+    report, *_ = api.run(["--follow-imports=silent", str(tmp_path / "user.py")])
+    rejected = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
+    lines = enumerate(TYPED.splitlines(), start=1)
+    assert rejected == {number for number, line in lines if line.endswith("# wrong")}, report

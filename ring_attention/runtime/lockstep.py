@@ -2,29 +2,21 @@
 
 The ranks count their group's checks alike, and a call's number in that count is its *ticket*. A
 backward pass names the ticket of its forward pass. Any other call names its thread, and the ticket
-of the last call on its `Ring`. A ticket is recorded only once the ranks have agreed, so neither a
-`Ring` that is never used nor a call that is refused leaves one rank ahead of the others.
+of the last call on its `Ring`. A recomputation also names a ticket of the pass that it repeats.
+
+A ticket is recorded only once the ranks have agreed. So neither a `Ring` that is never used nor a
+call that is refused leaves one rank ahead of the others.
 """
 
-import os
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from torch.utils.data import get_worker_info
-
+from ring_attention.runtime.callers import callers_of, enclosing_functions
 from ring_attention.runtime.sharding import Sharding
 from ring_attention.transport import Transport, agreement
 from ring_attention.transport.agreement import Terms
-from ring_attention.transport.base import Wait
-
-_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
-
-
-def _nothing_to_await() -> None:
-    """Stands for a check that is over, or off."""
+from ring_attention.transport.base import Wait, no_wait
 
 
 class Admission(NamedTuple):
@@ -32,7 +24,7 @@ class Admission(NamedTuple):
 
     ticket: int
     # This raises unless all ranks make the call. Nothing may be sent before it has returned.
-    await_check: Wait = _nothing_to_await
+    await_check: Wait = no_wait
 
 
 UNCHECKED = Admission(ticket=0)
@@ -54,8 +46,7 @@ def taking_part(
     if transport.size == 1:
         yield UNCHECKED
         return
-    callers = _callers(transport)
-    if callers.process != os.getpid():
+    if callers_of(transport).is_forked():
         raise RuntimeError(
             f"{operation.capitalize()} was started in a DataLoader worker or another forked "
             "process, which cannot use its parent's process group. Send the Ring and its shards "
@@ -66,30 +57,45 @@ def taking_part(
         try:
             if terms is None:
                 yield UNCHECKED
-            elif forward_ticket is None:
-                yield _announce(transport, operation, terms, rings, callers.name_this_thread())
             else:
-                identity = {"which forward pass it belongs to": f"call {forward_ticket}"}
-                wait = agreement.begin(transport, operation, terms, identity)
-                yield Admission(agreement.turn(transport), wait)
+                yield _announce(transport, operation, terms, rings, forward_ticket)
         except BaseException as error:
             agreement.fail(transport, error)
             raise
 
 
 def _announce(
-    transport: Transport, operation: str, terms: Terms, rings: Sequence[Sharding], thread: str
+    transport: Transport,
+    operation: str,
+    terms: Terms,
+    rings: Sequence[Sharding],
+    forward_ticket: int | None,
 ) -> Admission:
-    identity = {"the calling thread": thread}
-    if rings:
-        identity["which Ring they use"] = " with ".join(map(_name_ring, rings))
+    callers, enclosing = callers_of(transport), enclosing_functions()
+    if forward_ticket is None:
+        identity = {
+            "the calling thread": callers.name_thread(),
+            "which Ring they use": " with ".join(map(_name_ring, rings)),
+        }
+    else:
+        identity = {"which forward pass it belongs to": f"call {forward_ticket}"}
+    # In a function's backward pass, any call but the backward pass of one of its own calls is part
+    # of a recomputation, whose new tickets do not tell one micro-batch from another.
+    originals = [] if enclosing.backward is None else callers.tickets.get(enclosing.backward, [])
+    recomputes = originals and forward_ticket not in originals
+    identity["which forward pass is recomputed"] = f"call {originals[0]}" if recomputes else "none"
+
     wait = agreement.begin(transport, operation, terms, identity)
     ticket = agreement.turn(transport)
+    if forward_ticket is not None:
+        return Admission(ticket, wait)
 
     def await_check() -> None:
         wait()
         for ring in rings:
             ring.last_ticket = ticket
+        for function in enclosing.forward:
+            callers.tickets.setdefault(function, []).append(ticket)
 
     return Admission(ticket, await_check)
 
@@ -100,47 +106,5 @@ def _name_ring(ring: Sharding) -> str:
 
 def tell_peers(transport: Transport, error: Exception) -> None:
     """Make the other ranks raise in the call that this rank refuses. A forked child stays quiet."""
-    if _callers(transport).process == os.getpid():
+    if not callers_of(transport).is_forked():
         agreement.refuse(transport, error)
-
-
-def claim(transport: Transport) -> None:
-    """Note which process uses `transport`, so that a child that is forked later can tell."""
-    _callers(transport)
-
-
-class _Callers:
-    """The process and the threads that make calls on one group."""
-
-    def __init__(self) -> None:
-        self.process = os.getpid() if get_worker_info() is None else None
-        self._names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
-        # Threads that were alive when another of their name made its first call.
-        self._rivals: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-
-    def name_this_thread(self) -> str:
-        """The thread's name without its digits, which count all threads and so vary by rank."""
-        thread = threading.current_thread()
-        if thread not in self._names:
-            name = _stem(thread)
-            namesakes = [other for other in threading.enumerate() if _stem(other) == name]
-            if thread in self._rivals or any(other in self._names for other in namesakes):
-                raise RuntimeError(
-                    f"Two threads named like {thread.name!r} call on one group, so the ranks "
-                    "cannot tell their calls apart, and may have mixed up earlier ones. Give each "
-                    "thread a group of its own, or a name that differs in more than its digits."
-                )
-            self._names[thread] = name
-            self._rivals.update(namesakes)
-        return self._names[thread]
-
-
-def _stem(thread: threading.Thread) -> str:
-    return thread.name.translate(_WITHOUT_DIGITS)
-
-
-_callers_by_group: weakref.WeakKeyDictionary[Transport, _Callers] = weakref.WeakKeyDictionary()
-
-
-def _callers(transport: Transport) -> _Callers:
-    return _callers_by_group.get(transport) or _callers_by_group.setdefault(transport, _Callers())

@@ -70,7 +70,9 @@ class _IdleBackward:
     def __init__(self, saved: Any, settings: Any) -> None:
         self._q, self.delta = saved.q, saved.lse
 
-    def step(self, block: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def step(self, block: Any, dtype: Any, last: bool, into: Any = None) -> tuple[Tensor, Tensor]:
+        if into is not None:
+            return into.dk, into.dv
         return torch.empty_like(block.k), torch.empty_like(block.v)
 
     def finish(self) -> Tensor:
