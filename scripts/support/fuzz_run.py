@@ -139,7 +139,8 @@ def _rank_results(
         key_mask=key_mask if case.padding else None,
         sinks=leaves["dsinks"].flatten() if case.sinks else None,
         return_lse=True,
-        **rings,
+        ring=rings.get("ring"),
+        kv_ring=rings.get("kv_ring"),
         **case.options,
     )
     lse = lse.mT[..., None]
