@@ -63,10 +63,10 @@ class Backward:
         capped, padded_n = settings.softcap is not None, padded_queries(n)
         self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1], capped)
         self._row_blocks = batch * heads * padded_n // QUERY_TILE
-        self._statistics = saved.lse.new_empty((batch, heads, padded_n, 4))
-        self._sums = saved.lse.new_empty((batch, heads, padded_n, -(-d // 8) * 8))
+        self._statistics = saved.lse.new_empty(batch, heads, padded_n, 4)
+        self._sums = saved.lse.new_empty(batch, heads, padded_n, -(-d // 8) * 8)
         self._dq_sums = DqSums(data=self._sums.data_ptr(), n=n, padded_n=padded_n, heads=heads)
-        self.delta = saved.lse.new_empty((batch, heads, n))
+        self.delta = saved.lse.new_empty(batch, heads, n)
 
         out = aligned(saved.out)
         dlse = None if saved.dlse is None else saved.dlse.contiguous()
@@ -115,10 +115,8 @@ class Backward:
         return dk, dv
 
     def finish(self) -> Tensor:
-        dq, scale = (
-            torch.empty_like(self._q, memory_format=torch.contiguous_format),
-            self._settings.scale,
-        )
+        dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)
+        scale = self._settings.scale
         arguments = RoundingArguments(dq_sums=self._dq_sums, dq=dq.data_ptr(), scale=scale)
         with self._context:
             self._launch_by_rows("round_dq", arguments)
@@ -137,13 +135,9 @@ def _load_row_kernel(context: Context, features: Features, name: str) -> Kernel:
 
 
 def _key(context: Context, q: Tensor, block: Block, settings: Settings, write: Write) -> LaunchKey:
-    stream, masked, spare_sms = (
-        current_stream(context.index),
-        block.key_mask is not None,
-        block.spare_sms,
-    )
+    stream, masked = current_stream(context.index), block.key_mask is not None
     return LaunchKey(
-        context, stream, q.dtype, q.shape, block.v.shape, settings, masked, spare_sms, write
+        context, stream, q.dtype, q.shape, block.v.shape, settings, masked, block.spare_sms, write
     )
 
 
