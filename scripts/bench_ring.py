@@ -23,7 +23,7 @@ import torch
 from ring_attention.cli.ring_speed import mean_seconds, time_ring
 from ring_attention.launch import World, launch
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents
-from ring_attention.transport.base import Collect
+from ring_attention.transport.base import Wait
 from support import ring_measures as measure
 from support.emulation import checking_peers
 from support.ring_measures import Bench, RingCase
@@ -163,7 +163,7 @@ def _speed(
     world.say(f"  => efficiency {statistics.mean(efficiencies):.3f}")
 
 
-def _emulated(size: int, check: Callable[[], Collect], bench: Bench, case: RingCase) -> Report:
+def _emulated(size: int, check: Wait, bench: Bench, case: RingCase) -> Report:
     found = measure.emulate(bench, case, size, check)
     figures = (
         f"(device {found.device * 1e3:.2f}, of which a rank alone {found.alone * 1e3:.2f}; "

@@ -41,44 +41,43 @@ def run(
     round_sums: RunRound | None = None,
 ) -> None:
     """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
-    # A program without slots has no instruction that reads this.
-    space: Workspace = Workspace(program, own) if program.offsets else None  # type: ignore[assignment]
-    profiling, mark = torch_internals.profiler_is_on(), None
-    for step, instructions in program.turns:
-        with _label(program, step) if profiling else _NOTHING:
-            for instruction in instructions:
-                match instruction:
-                    case Launch(keys, band, spare_sms, _, sums):
-                        block = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
-                        into = None if sums is None else space.gradients(sums)
-                        launch(instruction, Block(*block, band, spare_sms), into)
-                    case AwaitCheck():
-                        await_check()
-                    case Post(sends, receives):
-                        with (
-                            _Located(program, step),
-                            _NOTHING if mark is None else _behind(mark, own.k.device),
-                        ):
-                            wait = transport.exchange(
-                                space.messages(sends), space.messages(receives)
-                            )
-                        mark = None
-                    case AwaitExchange():
-                        with _Located(program, step):
+    space, device = Workspace(program, own), own.k.device
+    profiling, mark, step = torch_internals.profiler_is_on(), None, 0
+    try:
+        for step, instructions in program.turns:
+            with _label(program, step) if profiling else _NOTHING:
+                for instruction in instructions:
+                    match instruction:
+                        case Launch(keys, band, spare_sms, _, sums):
+                            block = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
+                            into = None if sums is None else space.gradients(sums)
+                            launch(instruction, Block(*block, band, spare_sms), into)
+                        case Post(sends, receives):
+                            messages = space.messages(sends), space.messages(receives)
+                            with _NOTHING if mark is None else _behind(mark, device):
+                                wait, mark = transport.exchange(*messages), None
+                        case AwaitExchange():
                             wait()
-                    case Add(source, target):
-                        space.sums(target).add_(space.sums(source))
-                    case Zero(target):
-                        space.sums(target).zero_()
-                    case Round(keys, sums):
-                        assert round_sums is not None
-                        round_sums(keys, None if sums is None else space.gradients(sums))
-                    case Pack(keys, target):
-                        space.pack(own.cut(keys), target)
-                    case Join(sources, target):
-                        torch.cat([space.bytes(x) for x in sources], out=space.bytes(target))
-                    case Mark() if own.k.is_cuda:
-                        mark = torch.accelerator.current_stream(own.k.device).record_event()
+                        case Add(source, target):
+                            space.sums(target).add_(space.sums(source))
+                        case Zero(target):
+                            space.sums(target).zero_()
+                        case Round(keys, sums):
+                            assert round_sums is not None
+                            round_sums(keys, None if sums is None else space.gradients(sums))
+                        case Pack(keys, target):
+                            space.pack(own.cut(keys), target)
+                        case Join(sources, target):
+                            torch.cat([space.bytes(x) for x in sources], out=space.bytes(target))
+                        case Mark() if device.type == "cuda":
+                            mark = torch.accelerator.current_stream(device).record_event()
+                        case AwaitCheck():
+                            await_check()
+    except LostPeerError as error:
+        if isinstance(instruction, AwaitCheck):  # Its error already says where it happened.
+            raise
+        where = f"At step {step} of the {program.direction} pass"
+        raise LostPeerError(f"{where}: {error}") from error.__cause__
 
 
 def _behind(mark: torch.Event, device: torch.device) -> torch.Stream:
@@ -95,18 +94,3 @@ def _side_stream(device: torch.device) -> torch.Stream:
 
 def _label(program: Program, step: int) -> AbstractContextManager[object]:
     return torch.profiler.record_function(f"ring_attention {program.direction} step {step}")
-
-
-class _Located:
-    """Adds the step to the error about a lost peer."""
-
-    def __init__(self, program: Program, step: int) -> None:
-        self._direction, self._step = program.direction, step
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, LostPeerError):
-            where = f"At step {self._step} of the {self._direction} pass"
-            raise LostPeerError(f"{where}: {error}") from error.__cause__

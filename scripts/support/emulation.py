@@ -6,6 +6,7 @@ memory are real. What one device cannot show is added afterwards, by `critical_p
 starts before its peers have posted it, or ends sooner than real links would carry it.
 """
 
+import functools
 import multiprocessing
 import time
 from collections import Counter
@@ -33,20 +34,22 @@ class Loopback:
 
     def __init__(self, noise: Tensor) -> None:
         self.device = noise.device
-        self._noise = noise.view(torch.uint8)  # 16-bit noise is as plausible when read as fp32.
-        self._sink = torch.empty_like(self._noise)
+        noise = noise.view(torch.uint8)  # 16-bit noise is as plausible when it is read as fp32.
+        sink = torch.empty_like(noise)
+        self._noise = functools.cache(lambda nbytes: noise[:nbytes])
+        self._sink = functools.cache(lambda nbytes: sink[:nbytes])
         self._communicators: dict[int, Communicator] = {}
 
     def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
         """A send and a receive for each message of the busier direction, on up to `blocks` SMs."""
-        pairs = [(self._noise[: len(x)], x) for _, x in receives]
-        pairs += [(x, self._sink[: len(x)]) for _, x in sends[len(receives) :]]
-        if self.device.type != "cuda":
-            for source, target in pairs:
-                target.copy_(source)
-            return no_wait
-        outgoing, incoming = ([(0, x) for x in side] for side in zip(*pairs, strict=True))
-        return _waiter(self._communicator(blocks).exchange(outgoing, incoming))
+        spare = sends[len(receives) :]
+        outgoing = [(0, self._noise(x.nbytes)) for _, x in receives] + [(0, x) for _, x in spare]
+        incoming = [(0, x) for _, x in receives] + [(0, self._sink(x.nbytes)) for _, x in spare]
+        if self.device.type == "cuda":
+            return _waiter(self._communicator(blocks).exchange(outgoing, incoming))
+        for (_, source), (_, target) in zip(outgoing, incoming, strict=True):
+            target.copy_(source)
+        return no_wait
 
     def trade(self, trade: Trade, blocks: int) -> Wait:
         """The shards must be equal, so that what is sent can come back."""
@@ -122,12 +125,10 @@ class Timeline(NamedTuple):
 class Emulated:
     """One rank by itself. Pass it to `Ring` as its group.
 
-    `check` is what it waits for in the ranks' check. See `checking_peers`.
+    `check` is what it spends on each ranks' check. See `checking_peers`.
     """
 
-    def __init__(
-        self, rank: int, size: int, loopback: Loopback, check: Callable[[], Collect] | None = None
-    ) -> None:
+    def __init__(self, rank: int, size: int, loopback: Loopback, check: Wait = no_wait) -> None:
         self.rank, self.size, self._loopback, self._check = rank, size, loopback, check
         self._fabric = fabric_of(r // NODE for r in range(size))
         self._routes: dict[object, Route] = {}
@@ -141,14 +142,8 @@ class Emulated:
         return self._fabric if members is None else fabric_of(r // NODE for r in members)
 
     def announce(self, message: bytes) -> Collect:
-        collect = None if self._check is None else self._check()
-
-        def agreed() -> list[bytes]:
-            if collect is not None:
-                collect()
-            return [message] * self.size
-
-        return agreed
+        self._check()
+        return lambda: [message] * self.size
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         transfers = (
@@ -244,8 +239,12 @@ def _replay(
 
 
 @contextmanager
-def checking_peers(size: int) -> Iterator[Callable[[], Collect]]:
-    """`size - 1` processes that join every ranks' check, over the product's own host channel."""
+def checking_peers(size: int) -> Iterator[Wait]:
+    """A ranks' check over the product's own channel, with `size - 1` processes that are on time.
+
+    Each call collects the answers to the previous announcement, and makes the next. The peers
+    sleep while this process is busy, and the time that they take to wake is no part of a ring.
+    """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("spawn")
     peers = [
@@ -256,9 +255,17 @@ def checking_peers(size: int) -> Iterator[Callable[[], Collect]]:
         peer.start()
     dist.init_process_group("gloo", store=store, rank=0, world_size=size, timeout=_TIMEOUT)
     transport = connect(None)
+    collect = transport.announce(_SAME)
+
+    def check() -> None:
+        nonlocal collect
+        collect()
+        collect = transport.announce(_SAME)
+
     try:
-        yield lambda: transport.announce(_SAME)
+        yield check
     finally:
+        collect()
         transport.announce(_STOP)()
         for peer in peers:
             peer.join()

@@ -20,7 +20,7 @@ from ring_attention.planning.cost import make_load
 from ring_attention.planning.layouts import deal
 from ring_attention.planning.planner import plan_rank
 from ring_attention.transport import Transport
-from ring_attention.transport.base import Collect
+from ring_attention.transport.base import Wait, no_wait
 from support.emulation import Emulated, Loopback, Moment, Timeline, critical_path
 from support.stand_ins import run_threads
 
@@ -109,9 +109,7 @@ class Emulation(NamedTuple):
         return max(self.device, self.host)
 
 
-def emulate(
-    bench: Bench, case: RingCase, size: int, check: Callable[[], Collect] | None = None
-) -> Emulation:
+def emulate(bench: Bench, case: RingCase, size: int, check: Wait = no_wait) -> Emulation:
     """Time each rank's call in turn, and follow the dependencies between them."""
     with closing(bench.loopback(case.tokens * case.head_split)) as loopback:
         ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
