@@ -173,7 +173,7 @@ def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
         panel.locator_params(integer=True, min_n_ticks=1)
         ticks = range(0, len(samples), -(-len(samples) // _LABELLED_RANKS))
         panel.set_yticks(ticks, [str(samples[index].rank) for index in ticks])
-        if len(samples) > _LABELLED_RANKS:  # Otherwise they are all the ranks.
+        if len(samples[0].pairs) > _LABELLED_RANKS:  # In so small a ring, all ranks are sampled.
             continue
         dark = max(map(max, shares)) / 2
         for rank, sample in enumerate(samples):

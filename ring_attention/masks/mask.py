@@ -35,7 +35,7 @@ class Mask(NamedTuple):
             first, stop, query_stop = kv_bounds[:, :1], kv_bounds[:, 1:], bounds[:, 1:]
             first, stop = first.expand_as(positions), stop.expand_as(positions)
         else:
-            following = torch.searchsorted(bounds.contiguous(), positions, right=True)
+            following = torch.searchsorted(bounds, positions, right=True)
             first, stop = kv_bounds.gather(1, following - 1), kv_bounds.gather(1, following)
             query_stop = stop if kv_bounds is bounds else bounds.gather(1, following)
         # The queries and the keys of a document align at their ends.
@@ -46,7 +46,8 @@ class Mask(NamedTuple):
 
 
 def _table(documents: Rows, positions: Tensor) -> Tensor:
-    return as_documents(documents).tensor.to(positions).expand(len(positions), -1)
+    table = as_documents(documents).tensor.to(positions)
+    return table if len(documents) == len(positions) else table.repeat(len(positions), 1)
 
 
 def make_mask(

@@ -10,7 +10,10 @@ from ring_attention.planning.schedule import Schedule, make_schedule
 from ring_attention.planning.stages import Flow, Stage, Traffic, Work, blocks_lent, make_stages
 from ring_attention.planning.survey import Sample, sample_ranks, survey
 
-_GATHER_MARGIN = 0.9  # The ring needs less memory, so gathering must be clearly faster.
+# The ring needs less memory, so gathering must take at most this share of its time, or the smaller
+# share if its blocks outgrow the ring's by more than `_MUCH_MEMORY` bytes.
+_GATHER_MARGIN, _LARGE_GATHER_MARGIN = 0.9, 0.75
+_MUCH_MEMORY = 4 * 2**30
 _SAMPLED_RANKS = 4, 8  # Every other rank is sampled, within these bounds.
 _SAMPLED_QUERIES = 16  # Of each sampled rank.
 _IDLE = Stage(())  # Before the first step, and after the last.
@@ -248,6 +251,16 @@ class _Clocks:
         return Cost(max(self._clocks), self._host)
 
 
+def _extra_bytes(gather: Schedule, samples: Sequence[Sample], load: Load) -> int:
+    """How much more than one shard the largest gathered block takes, with its gradients."""
+    extra = (
+        sum(len(span) for hop in hops for span in sample.fetched[hop]) - sample.keys
+        for hops in gather.hops
+        for sample in samples
+    )
+    return max(extra) * (load.key_bytes + load.gradient_bytes)
+
+
 def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     """The schedule of `strategy`. All ranks choose alike, since nothing here is measured."""
     if strategy != "auto":
@@ -256,7 +269,10 @@ def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     fewest, most = _SAMPLED_RANKS
     ranks = sample_ranks(demand, min(max(demand.size // 2, fewest), most))
     samples = survey(demand, ranks, _SAMPLED_QUERIES)
-    to_beat = model.seconds(gather, samples) / _GATHER_MARGIN
+    margin = _GATHER_MARGIN
+    if _extra_bytes(gather, samples, model.load) > _MUCH_MEMORY:
+        margin = _LARGE_GATHER_MARGIN
+    to_beat = model.seconds(gather, samples) / margin
     if model.least_ring_seconds(ring, samples) > to_beat:  # That spares timing its many steps.
         return gather
     return gather if model.seconds(ring, samples) > to_beat else ring

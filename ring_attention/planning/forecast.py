@@ -19,7 +19,7 @@ from ring_attention.planning.schedule import Schedule, make_schedule
 from ring_attention.planning.survey import Sample, sample_ranks, survey, total_pairs
 
 MAX_SHARD = 2**24  # A forecast makes real plans, which take memory in proportion to a shard.
-_SAMPLED_RANKS = 64  # A forecast can afford larger samples than the planner.
+_WHOLE_RING = 64  # A forecast samples all of so many ranks, and a quarter as many of more.
 _SAMPLED_QUERIES = 1024  # Of each rank.
 _PLANNED_RANKS = 8
 _PLANNED_QUERIES = 2**22  # Fewer ranks are planned if they would have more than this in all.
@@ -102,7 +102,8 @@ class _Study:
         self.model = Model(load, nodes._replace(rates=setup.rates), setup.split, setup.hardware)
         self.demand = Demand(mask, shards, shards)
         self.pairs = total_pairs(self.demand, _SAMPLED_QUERIES)
-        ranks = {*sample_ranks(self.demand, _SAMPLED_RANKS), self.pairs.index(max(self.pairs))}
+        count = _WHOLE_RING if len(shards) <= _WHOLE_RING else _WHOLE_RING // 4
+        ranks = {*sample_ranks(self.demand, count), self.pairs.index(max(self.pairs))}
         self.samples = survey(self.demand, sorted(ranks), _SAMPLED_QUERIES)
 
         whole = make_load(len(mask.documents), setup.heads, setup.kv_heads, d, d, setup.itemsize)

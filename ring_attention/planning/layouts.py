@@ -1,8 +1,9 @@
 """The layouts: which rank holds which token."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
-from operator import sub
+from operator import add, sub
 
 import torch
 from torch import Tensor
@@ -55,8 +56,7 @@ def _balanced(length: int, size: int, documents: Documents) -> Shards:
     """
     chunks = size * _CHUNKS_A_RANK
     edges = torch.arange(chunks + 1, device="cpu") * length // chunks
-    work = sum(_causal_work(edges, row).diff() for row in documents.tensor)
-    assert isinstance(work, Tensor)
+    work = reduce(add, (_causal_work(edges, row) for row in documents.tensor))
     held = _share_out([range(chunks)], work.tolist())
     # Ranks are in the order of their tokens, so that neighbours tend to share documents.
     return run_shards(
@@ -110,11 +110,11 @@ def _fair_arc(work: list[int], takers: int) -> int:
 
 
 def _causal_work(edges: Tensor, boundaries: Tensor) -> Tensor:
-    """The visible pairs of all queries before each of `edges`."""
+    """The visible pairs of the queries between each two of `edges`."""
     lengths = boundaries.diff(prepend=boundaries[:1])
     document = torch.searchsorted(boundaries, edges, right=True) - 1
     begun = edges - boundaries[document]
-    return ((lengths * (lengths + 1)).cumsum(0)[document] + begun * (begun + 1)) // 2
+    return ((lengths * (lengths + 1)).cumsum(0)[document] + begun * (begun + 1)).diff() // 2
 
 
 def _checked_owners(owners: Tensor, length: int, size: int) -> Tensor:

@@ -154,6 +154,10 @@ def test_auto_passes_dense_keys_round_and_gathers_sparse_ones(ranks, documents, 
     assert _plan(_setup(8192, ranks, documents), "auto", "auto", 1, None).strategy == expected
 
 
+def test_auto_does_not_double_a_long_shards_memory_for_a_modest_gain():
+    assert _plan(_setup(2**17), "zigzag", "auto", 0, None).strategy == "ring"
+
+
 def test_auto_knows_which_ranks_share_a_node():
     # In one node, each message gets few channels, so it pays to send many at once.
     fabrics = Fabric(16), fabric_of(rank // 8 for rank in range(16))
