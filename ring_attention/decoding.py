@@ -66,10 +66,10 @@ def decode(
     check = check and transport.size > 1
     try:
         tensors = validation.read_tensors(q, k, v, sinks=sinks, key_mask=key_mask)
-        window_left, window_right = validation.read_window(window)
+        left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
-            window_left=window_left,
-            window_right=window_right,
+            window_left=left,
+            window_right=right,
             scale=scale,
             softcap=softcap,
             backend=backend,

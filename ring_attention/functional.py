@@ -117,11 +117,11 @@ def attention(
             cu_seqlens=cu_seqlens,
             kv_cu_seqlens=kv_cu_seqlens,
         )
-        window_left, window_right = validation.read_window(window)
+        left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
             causal=causal,
-            window_left=window_left,
-            window_right=window_right,
+            window_left=left,
+            window_right=right,
             scale=scale,
             softcap=softcap,
             backend=backend,

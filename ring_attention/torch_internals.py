@@ -24,7 +24,7 @@ _assert_async = getattr(torch, "_assert_async", None)
 
 def dispatcher_is_watched() -> bool:
     """Whether a dispatch mode or a functorch transform may expect to see each operator."""
-    return bool(_dispatch_modes() or _transforms_active())
+    return _dispatch_modes() > 0 or _transforms_active()
 
 
 def forward_mode_is_on() -> bool:

@@ -34,7 +34,7 @@ def read_tensors(
     check_tensors(q, k, v)
     if (dtype := _autocast_dtype(q)) is not None:
         q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
-    if (dtype := q.dtype) not in _DTYPES or k.dtype != dtype or v.dtype != dtype:
+    if (dtype := q.dtype) not in _DTYPES or not dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
             "Give all three one of bfloat16, float16, float32 and float64."
@@ -64,8 +64,6 @@ def needs_grad(tensors: Tensors) -> bool:
 
 def read_window(window: Any) -> tuple[int | None, int | None]:
     """The left and the right side of `window`. `None` is an open side."""
-    if window is None:
-        return None, None
     if not (
         isinstance(window, (tuple, list))
         and len(window) == 2
@@ -82,26 +80,25 @@ def read_rings(ring: Any, kv_ring: Any) -> Handles:
     """The handles by which operators reach the two rings."""
     if ring is None and kv_ring is None:
         return NO_RINGS
-    for name, value in (("ring", ring), ("kv_ring", kv_ring)):
-        if value is not None and not isinstance(value, Ring):
-            raise TypeError(f"{name} is a {type(value).__name__}. Pass Ring(seq_len, group).")
-    if ring is None:
-        raise ValueError("kv_ring was given without ring. Pass the queries' Ring too.")
+    if not isinstance(ring, Ring):
+        if ring is None:
+            raise ValueError("kv_ring was given without ring. Pass the queries' Ring too.")
+        raise TypeError(f"ring is a {type(ring).__name__}. Pass Ring(seq_len, group).")
+    if kv_ring is not None and not isinstance(kv_ring, Ring):
+        raise TypeError(f"kv_ring is a {type(kv_ring).__name__}. Pass Ring(seq_len, group).")
     return Handles(ring._handle, None if kv_ring is None else kv_ring._handle)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     """Refuse q, k and v whose shapes or devices do not fit together."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
-        if x.ndim != 4:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}. Pass (batch, tokens, heads, head size)."
-            )
-    batch, _, heads, d = q.shape
-    k_batch, m, kv_heads, k_d = k.shape
-    v_batch, v_m, v_heads, dv = v.shape
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        _refuse_non_4d(q=q, k=k, v=v)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        _refuse_non_4d(q=q, k=k, v=v)
+    batch, _, heads, d = q_shape
+    k_batch, m, kv_heads, k_d = k_shape
+    v_batch, v_m, v_heads, dv = v_shape
     if not (batch == k_batch == v_batch and d == k_d and m == v_m and kv_heads == v_heads):
         raise ValueError(
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. Pass "
@@ -118,6 +115,16 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(
             f"q, k and v are on {q.device}, {k.device} and {v.device}. Use one device."
         )
+
+
+def _refuse_non_4d(**given: Any) -> None:
+    for name, x in given.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        if x.dim() != 4:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}. Pass (batch, tokens, heads, head size)."
+            )
 
 
 def _autocast_dtype(q: Tensor) -> torch.dtype | None:

@@ -1,6 +1,7 @@
 """`Call`: the checked arguments of one call, by name and in the flat form that operators take."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
@@ -38,7 +39,8 @@ class Handles(NamedTuple):
 NO_RINGS = Handles(ring=None, kv_ring=None)
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """All arguments of a call. An operator takes the fields of the three parts in this order."""
 
     tensors: Tensors

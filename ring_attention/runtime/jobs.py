@@ -1,7 +1,7 @@
 """From a call to the job that runs it, which is worked out once for each signature."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -66,15 +66,16 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
     rank's call, all ranks raise: here, or in the admission's `await_check`.
     """
     if call.handles.ring is None:
-        return run_pass(call, _job_alone(call), lockstep.UNCHECKED)
+        key = _key(call)
+        return run_pass(call, _jobs.get(key) or _new_job_alone(call, key), lockstep.UNCHECKED)
 
     ring: Sharding = resolve(call.handles.ring)
     try:
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
-        signature = _signature(call)
-        prepared = ring.jobs.get(signature)
+        key = _key(call)
+        prepared = ring.jobs.get(key)
         if prepared is None:
-            rings = Rings(queries=ring, keys=kv_ring)
+            rings, signature = Rings(queries=ring, keys=kv_ring), _Signature(*key)
             mask, backend = _ring_mask(call, rings, signature), backend_for(call)
             terms = _terms(call, rings, signature, backend) if ring.check else None
         else:
@@ -93,20 +94,17 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
             admission.await_check()  # Preparing may connect the ranks, which all must join.
             admission = Admission(admission.ticket)
             prepared = _Prepared(_prepare(call, mask, rings, backend, ring.plans), terms)
-            ring.jobs.put(signature, prepared, prepared.job.nbytes)
+            ring.jobs.put(key, prepared, prepared.job.nbytes)
         return run_pass(call, prepared.job, admission)
 
 
-def _job_alone(call: Call) -> Job:
-    signature = _signature(call)
-    job = _jobs.get(signature)
-    if job is None:
-        n, m = call.tensors.q.shape[1], call.tensors.k.shape[1]
-        if max(n, m) > MAX_LENGTH:
-            raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
-        mask = _mask(call, n, m, signature.documents, signature.kv_documents)
-        job = _prepare(call, mask, None, backend_for(call), _plans)
-        _jobs.put(signature, job, job.nbytes)
+def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
+    signature, n, m = _Signature(*key), call.tensors.q.shape[1], call.tensors.k.shape[1]
+    if max(n, m) > MAX_LENGTH:
+        raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
+    mask = _mask(call, n, m, signature.documents, signature.kv_documents)
+    job = _prepare(call, mask, None, backend_for(call), _plans)
+    _jobs.put(key, job, job.nbytes)
     return job
 
 
@@ -118,10 +116,11 @@ def backend_for(call: Call) -> Backend:
     return choose(options.backend, q.device, q.dtype, head_size, deterministic)
 
 
-def _signature(call: Call) -> _Signature:
+def _key(call: Call) -> tuple[Any, ...]:
+    """The fields of a `_Signature`. A warm call only looks them up, and so need not name them."""
     tensors, kv_ring = call.tensors, call.handles.kv_ring
     q, bounds, kv_bounds = tensors.q, tensors.cu_seqlens, tensors.kv_cu_seqlens
-    return _Signature(
+    return (
         q.shape,
         tensors.v.shape,
         q.dtype,

@@ -9,7 +9,7 @@ call that is refused leaves one rank ahead of the others.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from ring_attention.runtime.callers import callers_of, enclosing_functions
@@ -28,24 +28,34 @@ class Admission(NamedTuple):
 
 
 UNCHECKED = Admission(ticket=0)
+_WITHOUT_PEERS = nullcontext(UNCHECKED)
 
 
-@contextmanager
 def taking_part(
     transport: Transport,
     operation: str,
     terms: Terms | None,
     rings: Sequence[Sharding] = (),
     forward_ticket: int | None = None,
-) -> Iterator[Admission]:
+) -> AbstractContextManager[Admission]:
     """This rank's part in a call that all ranks make. Without `terms`, it is not checked.
 
     An error inside, other than the ranks' disagreement, leaves the peers with messages that will
     never be matched. So it ends the use of the group on all ranks.
     """
     if transport.size == 1:
-        yield UNCHECKED
-        return
+        return _WITHOUT_PEERS
+    return _among_peers(transport, operation, terms, rings, forward_ticket)
+
+
+@contextmanager
+def _among_peers(
+    transport: Transport,
+    operation: str,
+    terms: Terms | None,
+    rings: Sequence[Sharding],
+    forward_ticket: int | None,
+) -> Iterator[Admission]:
     if callers_of(transport).is_forked():
         raise RuntimeError(
             f"{operation.capitalize()} was started in a DataLoader worker or another forked "

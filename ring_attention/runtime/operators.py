@@ -34,14 +34,14 @@ class _Gradients(NamedTuple):
 
 def run(call: Call) -> tuple[Tensor, Tensor]:
     """The differentiable output and log-sum-exp of `call`."""
-    tensors = call.tensors
-    if _needs_operator(tensors) or tensors.q.is_meta:
+    tensors, q = call.tensors, call.tensors.q
+    if _needs_operator(tensors) or q.is_meta:
         out, lse, _ = forward(*flatten(call))
     elif call.options.needs_grad:
-        out, lse = _Direct.apply(tensors.q, tensors.k, tensors.v, tensors.sinks, call)
+        out, lse = _Direct.apply(q, tensors.k, tensors.v, tensors.sinks, call)
     else:
         out, lse, _ = run_job(call, _forward_pass)
-    return (out if out.dtype == tensors.q.dtype else _round(out, call)), lse
+    return (out if out.dtype == q.dtype else _round(out, call)), lse
 
 
 def _round(out: Tensor, call: Call) -> Tensor:

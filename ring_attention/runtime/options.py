@@ -89,15 +89,15 @@ _RULES: dict[str, Rule] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-_READERS = {name: rule.read for name, rule in _RULES.items()}
+_DEFAULTS = dict(Options._field_defaults)
 
 
 def read_options(**given: Any) -> Options:
     """Check a user's values. `None` stands for an option's default."""
     checked = {}
     for name, value in given.items():
-        if value is not None:
-            checked[name] = _READERS[name](name, value)
+        if value is not None and value is not _DEFAULTS[name]:
+            checked[name] = _RULES[name].read(name, value)
     return Options(**checked)
 
 
