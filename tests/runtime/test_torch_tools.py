@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from cases import make_case
 from gradients import assert_same, gradients, mean_over_ranks
-from oracle import assert_matches, dense, expectations, results
+from oracle import assert_matches, dense, draw, error, expectations, results
 from ring_attention import Ring, attention
 from ring_attention.checkpointing import keep_attention
 from ring_attention.runtime import operators
@@ -262,3 +262,15 @@ def test_opcheck(case, dtype):
 
 def test_opcheck_in_a_ring(ranks):
     ranks.run(2, _opcheck, "causal", torch.float32, True)
+
+
+def test_options_may_be_symbolic():
+    def attend(attention, q, k, v, scale):
+        n = q.shape[1]
+        return attention(q, k, v, causal=n > 1, window=(n // 2, None), scale=scale)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for n, scale in ((9, 0.5), (14, 0.3)):
+        tensors = draw(n=n)
+        assert error(compiled(attention, *tensors, scale), attend(_dense, *tensors, scale)) < 1e-5
