@@ -45,9 +45,9 @@ class Delayed(Distributed):
         super().__init__(dist.group.WORLD)
         self.late = late
 
-    def exchange(self, sends, receives):
+    def exchange(self, sends, receives, *width):
         post = super().exchange
-        return self._delay(lambda: post(sends, receives), [x for _, x in receives], sends)
+        return self._delay(lambda: post(sends, receives, *width), [x for _, x in receives], sends)
 
     def trade(self, trade):
         post = super().trade

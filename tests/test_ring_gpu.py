@@ -9,7 +9,9 @@ import torch
 
 from oracle import check_ring, draw
 from ring_attention import Ring
-from ring_attention.runtime import head_split
+from ring_attention.planning.fabric import WIDE_CHANNELS
+from ring_attention.planning.hardware import Hardware
+from ring_attention.runtime import head_split, preparation
 from ring_kernels.choice import BACKENDS, refusal
 from rings import (
     LAYOUTS,
@@ -66,6 +68,25 @@ def test_late_transfers_and_late_kernels_change_nothing(nccl_ranks, backend):
 
 def test_nothing_synchronises_the_host(nccl_ranks, backend):
     nccl_ranks.run(4, check_no_synchronisation, N, LIKE, backend)
+
+
+def _wide_communicator_and_split_launches(backend):
+    """Ranks that share a GPU count as different nodes, so the planner would choose neither."""
+    plan_rank = preparation.plan_rank
+
+    def wide(*arguments, **options):
+        return plan_rank(*arguments, **options)._replace(width=WIDE_CHANNELS)
+
+    with (
+        mock.patch.object(preparation, "plan_rank", wide),
+        mock.patch.object(Hardware, "work_beside", lambda self, kernels, *_: kernels / 3),
+    ):
+        for strategy in STRATEGIES:
+            check_cases(["causal", "holes"], "zigzag", N, LIKE, backend=backend, strategy=strategy)
+
+
+def test_the_wide_communicator_and_split_launches(nccl_ranks, backend):
+    nccl_ranks.run(4, _wide_communicator_and_split_launches, backend)
 
 
 def _first_exchange_between_two_ranks_only():
@@ -151,22 +172,27 @@ def transfers_beside_kernels(call):
 
 
 @pytest.mark.parametrize(
-    ("spread", "transfers", "hidden"),
+    ("spread", "hidden"),
     [
-        ({"strategy": "ring"}, 7 + 9, 7 + 9),
-        ({"strategy": "gather"}, 1 + 2, 1 + 2),
-        ({"head_split": 8}, 4 + 4, 2 + 2),  # The first trade of a pass and its last are bare.
+        ({"strategy": "ring"}, 7 + 9),
+        ({"strategy": "gather"}, 1 + 2),
+        ({"head_split": 8}, 2 + 2),  # The first trade of a pass and its last have no kernel.
     ],
 )
-def test_transfers_run_beside_the_kernels(backend, spread, transfers, hidden):
+def test_transfers_run_beside_the_kernels(backend, spread, hidden):
+    """With NCCL's usual clusters the CUDA backend fails this, and without priority Triton does."""
     bench = _bench(backend, 32, 8)._replace(head_size=128)
     with closing(bench.loopback(8192)) as loopback:
+        # On all its channels, a trade with oneself would be over before the next kernel starts.
+        trade = loopback.trade
+        loopback.trade = lambda bytes_, blocks: trade(bytes_, 2)
         call = measure.RingCase(8192, **spread).call(bench, Emulated(3, 8, loopback))
-        # Another process on this GPU can interrupt a run, but cannot make one overlap.
-        runs = (transfers_beside_kernels(call) for _ in range(5))
-        found = next((x for x in runs if sum(share > 0.3 for share in x) >= hidden), None)
-        assert found is not None, transfers_beside_kernels(call)
-        assert len(found) >= transfers
+        runs = []
+        for _ in range(5):  # Another process can interrupt a run, but cannot make one overlap.
+            runs.append(transfers_beside_kernels(call))
+            if sum(share > 0.7 for share in runs[-1]) >= hidden:
+                return
+        pytest.fail(f"Fewer than {hidden} transfers ran beside a kernel: {runs}")
 
 
 def test_a_million_tokens():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ring_attention.launch import World
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.fabric import CHANNELS, Fabric
 from ring_attention.transport import Transport, connect
 from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
 
@@ -55,16 +55,18 @@ class _Tapped:
         self.recorded: list[Callable[[], Wait]] | None = None
         self.linked = True
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
-        return self._transport.open(device, members)
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
+        return self._transport.open(device, members, width)
 
     def announce(self, message: bytes) -> Collect:
         if self.linked:
             return self._transport.announce(message)
         return lambda: [message] * self.size
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
-        return self._start(partial(self._transport.exchange, sends, receives))
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
+        return self._start(partial(self._transport.exchange, sends, receives, width))
 
     def trade(self, trade: Trade) -> Wait:
         return self._start(partial(self._transport.trade, trade))

@@ -3,19 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Fabric, Transfer, fabric_of
-from ring_attention.planning.hardware import BACKWARD_WORK, Hardware
-from ring_attention.planning.schedule import Schedule, make_schedule
+from ring_attention.planning.hardware import Hardware
+from ring_attention.planning.schedule import Schedule
 from ring_attention.planning.stages import Flow, Stage, Traffic, Work, blocks_lent, make_stages
-from ring_attention.planning.survey import Sample, sample_ranks, survey
+from ring_attention.planning.survey import Sample
 
-# The ring needs less memory, so gathering must take at most this share of its time, or the smaller
-# share if its blocks outgrow the ring's by more than `_MUCH_MEMORY` bytes.
-_GATHER_MARGIN, _LARGE_GATHER_MARGIN = 0.9, 0.75
-_MUCH_MEMORY = 4 * 2**30
-_SAMPLED_RANKS = 4, 8  # Every other rank is sampled, within these bounds.
-_SAMPLED_QUERIES = 16  # Of each sampled rank.
 _IDLE = Stage(())  # Before the first step, and after the last.
 
 
@@ -55,6 +48,11 @@ class Cost(NamedTuple):
 
     device: float
     host: float
+    waiting: float = 0.0  # The most that a GPU may spend waiting for transfers.
+
+    @property
+    def seconds(self) -> float:
+        return max(self.device, self.host)
 
 
 class _Price(NamedTuple):
@@ -77,22 +75,29 @@ class Model:
 
     def seconds(self, schedule: Schedule, samples: Sequence[Sample]) -> float:
         """Both passes. Each takes as long as the slower of the GPUs and their hosts."""
-        return sum(max(cost) for cost in self.passes(schedule, samples))
+        return sum(cost.seconds for cost in self.passes(schedule, samples))
 
     def passes(self, schedule: Schedule, samples: Sequence[Sample]) -> tuple[Cost, Cost]:
         """The forward and the backward pass."""
-        stages, queries = make_stages(schedule, samples), [sample.queries for sample in samples]
+        return self.with_width(schedule.width).passes_of(make_stages(schedule, samples), samples)
+
+    def with_width(self, width: int) -> "Model":
+        """This model, on a communicator of `width` channels."""
+        if width == self.fabric.width:
+            return self
+        return Model(self.load, self.fabric._replace(width=width), self.split, self.hardware)
+
+    def passes_of(self, stages: Sequence[Stage], samples: Sequence[Sample]) -> tuple[Cost, Cost]:
+        """`passes`, for a schedule's `stages`."""
+        queries = [sample.queries for sample in samples]
         forward, backward = self._forward(stages, queries), self._backward(stages, queries)
         if self.split.width == 1:
             return forward, backward
         load, tokens, keys = self.load, max(queries), max(sample.keys for sample in samples)
-        inputs, output = (
-            tokens * load.query_bytes + keys * load.key_bytes,
-            tokens * load.output_bytes,
-        )
-        return self._traded(forward, inputs, output), self._traded(
-            backward, inputs + output, inputs
-        )
+        inputs = tokens * load.query_bytes + keys * load.key_bytes
+        output = tokens * load.output_bytes
+        forward = self._traded(forward, inputs, output)
+        return forward, self._traded(backward, inputs + output, inputs)
 
     def least_ring_seconds(self, schedule: Schedule, samples: Sequence[Sample]) -> float:
         """A quick lower bound on the ring's `seconds`: one block's keys and gradients under way."""
@@ -159,10 +164,10 @@ class Model:
         return clocks.cost()
 
     def _forward_kernels(self, work: Sequence[Work]) -> list[float]:
-        return self._kernels(work, self.load.pair_flops / self.hardware.forward_flops, 0.0)
+        return self._kernels(work, self.hardware.pair_seconds(self.load.pair_flops, "forward"), 0.0)
 
     def _backward_kernels(self, work: Sequence[Work]) -> list[float]:
-        pair = self.load.pair_flops * BACKWARD_WORK / self.hardware.backward_flops
+        pair = self.hardware.pair_seconds(self.load.pair_flops, "backward")
         return self._kernels(work, pair, self.load.gradient_bytes / self.hardware.carry_rate)
 
     def _kernels(self, work: Sequence[Work], pair: float, key: float) -> list[float]:
@@ -222,9 +227,9 @@ class Model:
         kernels = max(chunks * ring.device + (chunks - 1) * taken, (chunks - 1) * bare)
         copies = self._moving(4 * (inward + outward))  # Packing and unpacking each read and write.
         ring_host = ring.host - hardware.host_pass_seconds
-        trade_host = sum(trade.host + 2 * hardware.host_launch_seconds for trade in trades)
+        trade_host = len(trades) * hardware.host_trade_seconds
         host = hardware.host_pass_seconds + chunks * (ring_host + trade_host)
-        return Cost(bare + kernels + chunks * copies, host)
+        return Cost(bare + kernels + chunks * copies, host, chunks * ring.waiting)
 
 
 class _Clocks:
@@ -232,47 +237,24 @@ class _Clocks:
 
     def __init__(self, hardware: Hardware, count: int) -> None:
         self._hardware, self._clocks = hardware, [0.0] * count
-        self._host = hardware.host_pass_seconds
+        self._host, self._waiting = hardware.host_pass_seconds, 0.0
 
     def spend(self, seconds: Sequence[float]) -> None:
         self._clocks = [clock + more for clock, more in zip(self._clocks, seconds, strict=True)]
 
     def overlap(self, seconds: Sequence[float], stage: Stage, exchange: _Price) -> None:
         """Run kernels of so many `seconds` beside an exchange, which starts with the last rank."""
-        hardware = self._hardware
-        slowdown = hardware.multiprocessors / (hardware.multiprocessors - exchange.blocks)
+        hardware, blocks = self._hardware, exchange.blocks
+        slower = blocks / (hardware.multiprocessors - blocks)
         over = max(self._clocks) + exchange.seconds if exchange.seconds else 0.0
-        pairs = zip(self._clocks, seconds, strict=True)
-        self._clocks = [max(clock + kernel * slowdown, over) for clock, kernel in pairs]
+        done = [
+            clock + kernel + slower * hardware.work_beside(kernel, exchange.seconds, blocks)
+            for clock, kernel in zip(self._clocks, seconds, strict=True)
+        ]
+        self._waiting += max(over - min(done), 0.0)
+        self._clocks = [max(clock, over) for clock in done]
         launches = max(work.launches for work in stage.work)
         self._host += exchange.host + launches * hardware.host_launch_seconds
 
     def cost(self) -> Cost:
-        return Cost(max(self._clocks), self._host)
-
-
-def _extra_bytes(gather: Schedule, samples: Sequence[Sample], load: Load) -> int:
-    """How much more than one shard the largest gathered block takes, with its gradients."""
-    extra = (
-        sum(len(span) for hop in hops for span in sample.fetched[hop]) - sample.keys
-        for hops in gather.hops
-        for sample in samples
-    )
-    return max(extra) * (load.key_bytes + load.gradient_bytes)
-
-
-def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
-    """The schedule of `strategy`. All ranks choose alike, since nothing here is measured."""
-    if strategy != "auto":
-        return make_schedule(demand, strategy)
-    ring, gather = make_schedule(demand, "ring"), make_schedule(demand, "gather")
-    fewest, most = _SAMPLED_RANKS
-    ranks = sample_ranks(demand, min(max(demand.size // 2, fewest), most))
-    samples = survey(demand, ranks, _SAMPLED_QUERIES)
-    margin = _GATHER_MARGIN
-    if _extra_bytes(gather, samples, model.load) > _MUCH_MEMORY:
-        margin = _LARGE_GATHER_MARGIN
-    to_beat = model.seconds(gather, samples) / margin
-    if model.least_ring_seconds(ring, samples) > to_beat:  # That spares timing its many steps.
-        return gather
-    return gather if model.seconds(ring, samples) > to_beat else ring
+        return Cost(max(self._clocks), self._host, self._waiting)

@@ -1,14 +1,16 @@
 """How NCCL carries the messages of one exchange: on how many channels, and how fast.
 
 A channel is one block of NCCL's kernel, and takes a whole multiprocessor (SM). The rule is that of
-`addP2pToPlan` in NCCL's `enqueue.cc`, for a communicator of `CHANNELS` channels. The rates are
-those that NCCL itself budgets for an H100.
+`addP2pToPlan` in NCCL's `enqueue.cc`, where the ranks of a communicator share its channels. The
+rates are those that NCCL itself budgets for an H100.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-CHANNELS = 32  # Of an NVSwitch node. The ring's own communicator asks for this many.
+# The channels of a communicator: NCCL's default on an NVSwitch node, and the most that it allows.
+# On the wide one a message is twice as fast and takes twice the SMs, so each plan chooses.
+CHANNELS, WIDE_CHANNELS = 32, 64
 _NETWORK_CHANNELS = 4  # The most that a peer gets once a communicator spans nodes.
 _SMALLEST_PART = 64 * 2**10  # Bytes. A message is not spread so thin that a channel gets less.
 _LARGEST_PART = 16 * 2**20  # Within a node, a message's channels double until none gets more.
@@ -38,17 +40,18 @@ class Fabric(NamedTuple):
     size: int
     nodes: tuple[int, ...] | None = None  # Each rank's node, or `None` if all share one.
     rates: Rates = Rates()
+    width: int = CHANNELS  # All the communicator's channels.
 
     def channels(self, nbytes: int) -> int:
         """The channels on which a message of `nbytes` travels."""
         parts = -(-nbytes // _SMALLEST_PART)
         if self.nodes is not None:
             return min(parts, _NETWORK_CHANNELS)
-        count = CHANNELS
-        while count > 1 and count * self.size > CHANNELS:
+        count = self.width
+        while count > 1 and count * self.size > self.width:
             count //= 2
         count = min(count, parts)
-        while nbytes > count * _LARGEST_PART and 2 * count <= CHANNELS:
+        while nbytes > count * _LARGEST_PART and 2 * count <= self.width:
             count *= 2
         return count
 
@@ -61,7 +64,7 @@ class Fabric(NamedTuple):
         for sender, receiver, nbytes in transfers:
             distance = (receiver - sender) % self.size
             by_distance[distance] = max(by_distance.get(distance, 0), self.channels(nbytes))
-        return min(sum(by_distance.values()), CHANNELS)
+        return min(sum(by_distance.values()), self.width)
 
     def seconds(self, transfers: Iterable[Transfer], rank: int) -> float:
         """The least time that the `transfers` of `rank` take, once its peers have posted theirs."""

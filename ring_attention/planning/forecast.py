@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ring_attention.masks import Mask
-from ring_attention.planning.cost import Cost, Model, Split, choose_schedule, make_load
+from ring_attention.planning.cost import Cost, Model, Split, make_load
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Rates, fabric_of
 from ring_attention.planning.hardware import NODE_SIZE, Hardware
@@ -15,7 +15,8 @@ from ring_attention.planning.program import Post, Program, RowBytes
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import Programs
 from ring_attention.planning.routes import make_plan
-from ring_attention.planning.schedule import Schedule, make_schedule
+from ring_attention.planning.schedule import Schedule
+from ring_attention.planning.strategy import choose_schedule
 from ring_attention.planning.survey import Sample, sample_ranks, survey, total_pairs
 
 MAX_SHARD = 2**24  # A forecast makes real plans, which take memory in proportion to a shard.
@@ -75,7 +76,7 @@ def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
     choice, most = choose_schedule(study.demand, "auto", study.model), max(study.pairs)
     balance = sum(study.pairs) / len(study.pairs) / most if most else 1.0
     for strategy in ("ring", "gather"):
-        schedule = make_schedule(study.demand, strategy)
+        schedule = choose_schedule(study.demand, strategy, study.model)
         bytes_sent, memory = study.footprint(schedule)
         yield Forecast(
             layout=layout,
@@ -112,23 +113,20 @@ class _Study:
 
     def predict(self, schedule: Schedule) -> Prediction:
         forward, backward = self.model.passes(schedule, self.samples)
-        seconds = max(forward) + max(backward)
+        seconds = forward.seconds + backward.seconds
         return Prediction(schedule.strategy, seconds, self._ideal / seconds, forward, backward)
 
     @torch.inference_mode()
     def footprint(self, schedule: Schedule) -> tuple[int, int]:
         """The most bytes that a rank sends and that one holds, from the programs of a few."""
-        load, (width, chunks), shard = (
-            self.model.load,
-            self.model.split,
-            max(self.demand.keys.counts),
-        )
+        load, (width, chunks) = self.model.load, self.model.split
+        shard = max(self.demand.keys.counts)
         rows, size = RowBytes(load.key_bytes, load.gradient_bytes), self.model.fabric.size
         count = max(2, min(_PLANNED_RANKS, _PLANNED_QUERIES // max(shard, 1)))
         sent = workspace = 0
         for rank in sample_ranks(self.demand, count):
             plan = make_plan(self.demand, schedule, rank, range(0, size, width))
-            programs = Programs(plan, Target(rank * width, size, rows, self.model.fabric))
+            programs = Programs(plan, Target(rank * width, size, rows))
             passes = programs.forward, programs.backward
             sent = max(sent, sum(map(_bytes_sent, passes)))
             workspace = max(workspace, *(program.workspace_bytes for program in passes))

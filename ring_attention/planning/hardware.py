@@ -4,10 +4,16 @@ from typing import NamedTuple
 
 NODE_SIZE = 8  # The ranks of a node, where nothing says how many there are.
 BACKWARD_WORK = 2.5  # The backward pass has five matrix products to the forward's two.
+TRANSFER_MARGIN = 2  # SMs stay spare for this many times a transfer's modelled time.
+# One more launch must save so many seconds, and this share of its kernel for the sums it carries.
+_LEAST_SAVING, _LEAST_SAVED_SHARE = 100e-6, 0.015
 
 
 class Hardware(NamedTuple):
-    """One GPU with its kernels, and the host that drives it. The defaults are an H100's."""
+    """One GPU with its kernels, and the host that drives it. The defaults are an H100's.
+
+    The host's are those of a sandboxed cloud machine, on which Python and system calls are slow.
+    """
 
     forward_flops: float = 720e12  # A second, on whole tiles.
     backward_flops: float = 650e12
@@ -17,7 +23,25 @@ class Hardware(NamedTuple):
     memory_rate: float = 2.5e12  # Bytes read or written a second, by copies, adds and casts.
     carry_rate: float = 5e12  # The same for the fp32 sums of a launch, which it partly hides.
     early_share: float = 1 / 3  # Of the backward work on own keys, this much runs first.
-    host_pass_seconds: float = 300e-6
-    host_exchange_seconds: float = 60e-6
-    host_message_seconds: float = 10e-6  # For each message of an exchange after the first.
-    host_launch_seconds: float = 25e-6
+    host_pass_seconds: float = 860e-6  # With autograd and the ranks' check.
+    host_exchange_seconds: float = 90e-6
+    host_message_seconds: float = 33e-6  # For each message of an exchange after the first.
+    host_trade_seconds: float = 390e-6  # For an all-to-all, with its packing and unpacking.
+    host_launch_seconds: float = 60e-6
+
+    def pair_seconds(self, pair_flops: int, direction: str) -> float:
+        """The time of a visible pair, whose forward pass has `pair_flops`, on all the SMs."""
+        if direction == "forward":
+            return pair_flops / self.forward_flops
+        return BACKWARD_WORK * pair_flops / self.backward_flops
+
+    def work_beside(self, kernels: float, transfer: float, blocks: int) -> float:
+        """How many of a step's `kernels` seconds leave `blocks` SMs to a `transfer` of seconds.
+
+        NCCL gives the largest messages the most SMs, and those are the ones that the kernels
+        outlast by far. There, the rest of the work is a launch of its own, on all the SMs.
+        """
+        spared = blocks / self.multiprocessors
+        needed = TRANSFER_MARGIN * transfer * (1 - spared)
+        saving = (kernels - needed) * spared / (1 - spared)
+        return needed if saving > max(_LEAST_SAVING, _LEAST_SAVED_SHARE * kernels) else kernels

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import Mask
-from ring_attention.planning.cost import Load, Model, Split, choose_schedule
+from ring_attention.planning.cost import Load, Model, Split
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Fabric, fabric_of
 from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import join
 from ring_attention.planning.routes import make_plan
 from ring_attention.planning.steps import Part, Plan, Step
+from ring_attention.planning.strategy import choose_schedule
 from ring_kernels.band import Band, visible_pairs
 
 

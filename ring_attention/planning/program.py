@@ -82,6 +82,7 @@ class Post(NamedTuple):
 
     sends: Sequence[Parcel]
     receives: Sequence[Parcel]
+    width: int  # The channels of the communicator that carries it.
 
 
 class Launch(NamedTuple):
@@ -112,14 +113,14 @@ class Add(NamedTuple):
     target: Region
 
 
-class Round(NamedTuple):
+class Finish(NamedTuple):
     """Write the finished dK and dV of own `keys` to the result. Without `sums` they are zero."""
 
     keys: range
     sums: Region | None
 
 
-Instruction = Pack | Join | Mark | AwaitCheck | Post | Launch | AwaitExchange | Zero | Add | Round
+Instruction = Pack | Join | Mark | AwaitCheck | Post | Launch | AwaitExchange | Zero | Add | Finish
 
 
 class Turn(NamedTuple):

@@ -1,10 +1,12 @@
 """What the programs of both passes share: slots that rotate, the K/V transfers, and a turn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from ring_attention.planning.fabric import Fabric, Transfer
+from ring_attention.planning.band_split import split_keys
+from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer
+from ring_attention.planning.hardware import Hardware
 from ring_attention.planning.program import (
     AwaitCheck,
     AwaitExchange,
@@ -21,6 +23,7 @@ from ring_attention.planning.program import (
     Turn,
 )
 from ring_attention.planning.steps import Message, Step
+from ring_kernels.band import visible_pairs
 
 _SLOT_ALIGNMENT = 512  # Bytes, as PyTorch's allocator aligns tensors.
 
@@ -32,11 +35,13 @@ class Target(NamedTuple):
     size: int
     rows: RowBytes
     fabric: Fabric | None = None  # `None` if transfers do not run on the GPU's multiprocessors.
+    pair_flops: int = 0  # Of the forward pass, over the whole batch.
+    hardware: Hardware = Hardware()
 
-    def transfers(self, sends: Iterable[Parcel], receives: Iterable[Parcel]) -> list[Transfer]:
+    def transfers(self, post: Post) -> list[Transfer]:
         return [
-            *(Transfer(self.rank, peer, region.nbytes) for peer, region in sends),
-            *(Transfer(peer, self.rank, region.nbytes) for peer, region in receives),
+            *(Transfer(self.rank, peer, region.nbytes) for peer, region in post.sends),
+            *(Transfer(peer, self.rank, region.nbytes) for peer, region in post.receives),
         ]
 
 
@@ -72,8 +77,8 @@ class Slots:
 class Builder:
     """Writes a program turn by turn. A turn posts one exchange, launches beside it, and waits."""
 
-    def __init__(self, steps: Sequence[Step], target: Target) -> None:
-        self.slots, self.target = Slots(), target
+    def __init__(self, steps: Sequence[Step], target: Target, direction: str) -> None:
+        self.slots, self.target, self._direction = Slots(), target, direction
         self.sends: list[Parcel] = []  # Of the exchange that the next `overlap` posts.
         self.receives: list[Parcel] = []
         self._steps = steps
@@ -121,11 +126,12 @@ class Builder:
 
     def overlap(self, launches: Sequence[Launch]) -> None:
         """Post what is queued, run `launches` beside it, and wait for it."""
-        post, fabric = Post(self.sends, self.receives), self.target.fabric
+        fabric = self.target.fabric
+        post = Post(self.sends, self.receives, CHANNELS if fabric is None else fabric.width)
         self.sends, self.receives = [], []
         if post.sends or post.receives:
-            spare = 0 if fabric is None else fabric.blocks(self.target.transfers(*post))
-            launches = [launch._replace(spare_sms=spare) for launch in launches]
+            if fabric is not None:
+                launches = self._making_room(launches, fabric, self.target.transfers(post))
             if self._checked:
                 self.emit(post, *launches)
             elif fabric is not None and launches:
@@ -140,7 +146,7 @@ class Builder:
         while self._leaving:
             self.slots.release(self._leaving.pop())
 
-    def finish(self, direction: str) -> Program:
+    def finish(self) -> Program:
         if not self._checked:
             self.emit(AwaitCheck())
         launches = [
@@ -157,7 +163,32 @@ class Builder:
         match [instruction for turn in turns for instruction in turn.instructions]:
             case [Launch(keys, band), AwaitCheck()] if keys == range(self._steps[0].keys):
                 only_band = band
-        return Program(direction, turns, len(launches), offsets, end, only_band)
+        return Program(self._direction, turns, len(launches), offsets, end, only_band)
+
+    def _making_room(
+        self, launches: Sequence[Launch], fabric: Fabric, transfers: Sequence[Transfer]
+    ) -> list[Launch]:
+        """`launches`, of which the first leave NCCL its SMs for as long as `transfers` need them.
+
+        By then NCCL's kernel has begun. If it is still running, the blocks of a later launch that
+        find no SM start when it ends.
+        """
+        hardware, blocks = self.target.hardware, fabric.blocks(transfers)
+        pair = hardware.pair_seconds(self.target.pair_flops, self._direction)
+        seconds = [pair * launch.band.memo(visible_pairs) for launch in launches]
+        total = sum(seconds)
+        left = hardware.work_beside(total, fabric.seconds(transfers, self.target.rank), blocks)
+        if left == total:
+            return [launch._replace(spare_sms=blocks) for launch in launches]
+        found = []
+        for launch, needed in zip(launches, seconds, strict=True):
+            if left <= 0:
+                found.append(launch)
+                continue
+            first, *rest = _split(launch, left / needed) if left < needed else [launch]
+            found += [first._replace(spare_sms=blocks), *rest]
+            left -= needed
+        return found
 
     def _own_block(self) -> Region:
         """The packed own keys, as a region that counts rows from the shard's first key."""
@@ -173,6 +204,20 @@ class Builder:
         self.emit(Join([source.cut(span) for span in message.spans], joined))
         self.release_after_exchange(joined)
         return Parcel(message.peer, joined)
+
+
+def _split(launch: Launch, share: float) -> Iterator[Launch]:
+    """`launch` as one on its first keys, with about `share` of its work, and one on any others."""
+    start, (keys, sums) = 0, (launch.keys, launch.sums)
+    for half in split_keys(launch.band, share):
+        if half is not None:
+            span = range(start, start + half.keys)
+            yield launch._replace(
+                keys=keys[span.start : span.stop] if isinstance(keys, range) else keys.cut(span),
+                band=half,
+                sums=None if sums is None else sums.cut(span),
+            )
+            start = span.stop
 
 
 def parcels(block: Region, messages: Iterable[Message]) -> list[Parcel]:

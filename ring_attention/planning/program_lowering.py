@@ -4,16 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
-from ring_attention.masks import band
+from ring_attention.planning.band_split import split_keys
 from ring_attention.planning.fabric import Fabric, Transfer
-from ring_attention.planning.program import Add, Launch, Parcel, Program, Region, Round, Zero
+from ring_attention.planning.program import Add, Finish, Launch, Parcel, Program, Region, Zero
 from ring_attention.planning.program_builder import Builder, Target, parcels
 from ring_attention.planning.steps import Message, Part, Plan, Step
-from ring_kernels.band import Band, query_ranges
-
-_KEY_TILE = 128  # Own keys are split where a backward kernel's tile ends.
+from ring_kernels.band import Band
 
 
 class Programs:
@@ -30,14 +26,14 @@ class Programs:
 
 def lower_forward(plan: Plan, target: Target) -> Program:
     """Each step runs while the block of the next one arrives."""
-    builder, block = Builder(plan.steps, target), None
+    builder, block = Builder(plan.steps, target, "forward"), None
     for index, step in enumerate(plan.steps):
         builder.begin_turn(index)
         coming = builder.fetch(index + 1, block)
         builder.release_after_exchange(block)
         builder.overlap([Launch(_keys(block, part), part.band) for part in step.parts])
         block = coming
-    return builder.finish("forward")
+    return builder.finish()
 
 
 def lower_backward(plan: Plan, target: Target) -> Program:
@@ -46,7 +42,7 @@ def lower_backward(plan: Plan, target: Target) -> Program:
     Own keys need no transfer, so some run first, to hide the first block's arrival, and the others
     last, to hide the return of the last gradients.
     """
-    steps, builder = plan.steps, Builder(plan.steps, target)
+    steps, builder = plan.steps, Builder(plan.steps, target, "backward")
     own = _OwnGradients(builder, *_split_own_keys(steps, target))
     block = sums = previous_sums = None
     for index in range(len(steps) + 1):
@@ -70,7 +66,7 @@ def lower_backward(plan: Plan, target: Target) -> Program:
         own.add_arrivals()
         block, sums, previous_sums = coming, coming_sums, sums
     own.finish()
-    return builder.finish("backward")
+    return builder.finish()
 
 
 def _span(part: Part) -> range:
@@ -127,23 +123,20 @@ class _OwnKeys:
 
 def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _OwnKeys]:
     """The own keys that run first and last, with work in proportion to the transfers they hide."""
-    count, whole = steps[0].keys, next((part.band for part in steps[0].parts), None)
-    cut = 0
-    if whole is not None and len(steps) > 1:
+    early, late = None, next((part.band for part in steps[0].parts), None)
+    if late is not None and len(steps) > 1:
         first = _seconds(target, steps[1].kv_out, steps[1].kv_in, target.rows.keys)
         last = _seconds(target, steps[-1].grad_out, steps[-1].grad_home, target.rows.gradients)
         if first:
-            cut = _keys_with_share(whole, first / (first + last)) if last else count
+            early, late = split_keys(late, first / (first + last)) if last else (late, None)
 
     returned = [span for step in steps for message in step.grad_home for span in message.spans]
 
-    def own_keys(keys: range) -> _OwnKeys:
-        seen = whole if keys else None
-        if seen is not None and len(keys) < count:
-            seen = band(seen.ranges.long(), torch.arange(keys.start, keys.stop, device="cpu"))
-        return _OwnKeys(keys, seen, any(_overlap(keys, span) for span in returned))
+    def own_keys(keys: range, band: Band | None) -> _OwnKeys:
+        return _OwnKeys(keys, band, shared=any(_overlap(keys, span) for span in returned))
 
-    return own_keys(range(cut)), own_keys(range(cut, count))
+    cut = 0 if early is None else early.keys
+    return own_keys(range(cut), early), own_keys(range(cut, steps[0].keys), late)
 
 
 def _seconds(
@@ -152,15 +145,6 @@ def _seconds(
     transfers = [Transfer(target.rank, x.peer, x.keys * row_bytes) for x in sends]
     transfers += [Transfer(x.peer, target.rank, x.keys * row_bytes) for x in receives]
     return (target.fabric or Fabric(target.size)).seconds(transfers, target.rank)
-
-
-def _keys_with_share(whole: Band, share: float) -> int:
-    """How many of the first keys hold about `share` of the visible pairs."""
-    start, end = whole.memo(query_ranges).unbind(1)
-    pairs = (end - start).sum(0).cumsum(0)
-    keys = int(torch.searchsorted(pairs, int(share * int(pairs[-1]))))
-    tile = _KEY_TILE if whole.keys >= 8 * _KEY_TILE else 1
-    return min(round(keys / tile) * tile, whole.keys)
 
 
 def _overlap(a: range, b: range) -> range:
@@ -222,7 +206,7 @@ class _OwnGradients:
         """Round the sums. Keys that only this rank sees went straight to the result."""
         for own in (self.early, self.late):
             if own.keys and (own.shared or own.band is None):
-                self._builder.emit(Round(own.keys, own.sums))
+                self._builder.emit(Finish(own.keys, own.sums))
 
     def _take(self, keys: int) -> Region:
         return self._builder.slots.take(keys, self._builder.target.rows.gradients)

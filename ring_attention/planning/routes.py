@@ -41,7 +41,7 @@ def make_plan(demand: Demand, schedule: Schedule, rank: int, peers: Sequence[int
         step._replace(parts=[part for _ in readings if (part := next(parts))])
         for step, readings in routes
     ]
-    return Plan(schedule.strategy, steps, view.intervals.nbytes)
+    return Plan(schedule.strategy, steps, view.intervals.nbytes, schedule.width)
 
 
 def _ring_routes(demand: Demand, count: int, rank: int, peers: Sequence[int]) -> Iterator[_Route]:

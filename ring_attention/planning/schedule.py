@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ring_attention.planning.demand import KEYS_PER_UNREAD_KEY, Demand
+from ring_attention.planning.fabric import CHANNELS
 
 STRATEGIES = ("auto", "ring", "gather")
 GATHER_SHARDS = 8  # The most that a rank fetches, or serves, in one step.
@@ -20,6 +21,7 @@ class Schedule(NamedTuple):
 
     strategy: str
     hops: Sequence[range]
+    width: int = CHANNELS  # Of the communicator that carries it.
 
 
 def make_schedule(demand: Demand, strategy: str) -> Schedule:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ring_attention.planning.fabric import CHANNELS
 from ring_kernels.band import Band
 
 _STEP_BYTES = 1000  # Roughly, for a step's Python objects.
@@ -52,6 +53,7 @@ class Plan(NamedTuple):
     strategy: str
     steps: Sequence[Step]
     band_bytes: int = 0  # Of each band. Asking a band would build it.
+    width: int = CHANNELS  # Of the communicator that carries it.
 
     @property
     def nbytes(self) -> int:

@@ -11,13 +11,13 @@ from ring_attention.planning.program import (
     Add,
     AwaitCheck,
     AwaitExchange,
+    Finish,
     Join,
     Launch,
     Mark,
     Pack,
     Post,
     Program,
-    Round,
     Zero,
 )
 from ring_attention.runtime.workspace import KeyGradients, Keys, Workspace
@@ -29,7 +29,7 @@ _NOTHING = nullcontext()
 
 
 RunLaunch = Callable[[Launch, Block, KeyGradients | None], None]
-RunRound = Callable[[range, KeyGradients | None], None]
+RunFinish = Callable[[range, KeyGradients | None], None]
 
 
 def run(
@@ -38,7 +38,7 @@ def run(
     transport: Transport,
     await_check: Wait,
     launch: RunLaunch,
-    round_sums: RunRound | None = None,
+    finish: RunFinish | None = None,
 ) -> None:
     """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
     space, device = Workspace(program, own), own.k.device
@@ -52,19 +52,19 @@ def run(
                             block = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
                             into = None if sums is None else space.gradients(sums)
                             launch(instruction, Block(*block, band, spare_sms), into)
-                        case Post(sends, receives):
+                        case Post(sends, receives, width):
                             messages = space.messages(sends), space.messages(receives)
                             with _NOTHING if mark is None else _behind(mark, device):
-                                wait, mark = transport.exchange(*messages), None
+                                wait, mark = transport.exchange(*messages, width), None
                         case AwaitExchange():
                             wait()
                         case Add(source, target):
                             space.sums(target).add_(space.sums(source))
                         case Zero(target):
                             space.sums(target).zero_()
-                        case Round(keys, sums):
-                            assert round_sums is not None
-                            round_sums(keys, None if sums is None else space.gradients(sums))
+                        case Finish(keys, sums):
+                            assert finish is not None
+                            finish(keys, None if sums is None else space.gradients(sums))
                         case Pack(keys, target):
                             space.pack(own.cut(keys), target)
                         case Join(sources, target):

@@ -132,7 +132,7 @@ def _backward(
     else:
         dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
         kernels = _BackwardKernels(work, result)
-        run(program, own, job.transport, await_check, kernels.launch, kernels.round)
+        run(program, own, job.transport, await_check, kernels.launch, kernels.finish)
     if work is not None:
         return work.finish(), dk, dv, work.delta
     # No query sees a key, so the output is zero.
@@ -174,7 +174,7 @@ class _BackwardKernels(NamedTuple):
             sums = self.result.cut(launch.keys)
         self.work.step(block, sums.dk.dtype, launch.last, Gradients(*sums, launch.add))
 
-    def round(self, keys: range, sums: KeyGradients | None) -> None:
+    def finish(self, keys: range, sums: KeyGradients | None) -> None:
         dk, dv = self.result.cut(keys)
         if sums is None:
             dk.zero_()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ring_attention.masks import Mask
-from ring_attention.planning.cost import make_load
+from ring_attention.planning.cost import Load, make_load
 from ring_attention.planning.fabric import Fabric
 from ring_attention.planning.planner import plan_device, plan_rank
 from ring_attention.planning.program import row_bytes
@@ -71,17 +71,16 @@ def prepare(
     return Job(prepared.programs, transport, backend, settings, prepared.split)
 
 
-class _Prepared(NamedTuple):
+class _RingPrograms(NamedTuple):
     programs: Programs
     split: HeadSplit | None
 
 
-def _prepare_ring(shapes: Shapes, mask: Mask, rings: Rings, fabric: Fabric | None) -> _Prepared:
+def _prepare_ring(shapes: Shapes, mask: Mask, rings: Rings, fabric: Fabric | None) -> _RingPrograms:
     ring, split = rings.queries, None
     if ring.head_split > 1 and shapes.batch:
         split, chunk = _split_heads(shapes, rings)
         shapes = shapes._replace(heads=len(chunk.heads), kv_heads=len(chunk.kv_heads))
-    sizes = shapes.batch, shapes.heads, shapes.kv_heads, shapes.d, shapes.dv
     plan = plan_rank(
         mask,
         ring.positions,
@@ -89,10 +88,12 @@ def _prepare_ring(shapes: Shapes, mask: Mask, rings: Rings, fabric: Fabric | Non
         rank=ring.transport.rank,
         head_split=ring.head_split,
         strategy=ring.strategy,
-        load=make_load(*sizes, shapes.dtype.itemsize),
+        load=_load(shapes),
         fabric=fabric,
     )
-    return _Prepared(_lower(plan, shapes, ring.transport, fabric), split)
+    if fabric is not None:
+        fabric = ring.transport.open(shapes.device, width=plan.width)
+    return _RingPrograms(_lower(plan, shapes, ring.transport, fabric), split)
 
 
 def _split_heads(shapes: Shapes, rings: Rings) -> tuple[HeadSplit, Chunk]:
@@ -116,9 +117,15 @@ def _split_heads(shapes: Shapes, rings: Rings) -> tuple[HeadSplit, Chunk]:
     return HeadSplit(members, transport.rank, queries, keys, chunks), chunks[0]
 
 
+def _load(shapes: Shapes) -> Load:
+    sizes = shapes.batch, shapes.heads, shapes.kv_heads, shapes.d, shapes.dv
+    return make_load(*sizes, shapes.dtype.itemsize)
+
+
 def _lower(plan: Plan, shapes: Shapes, transport: Transport, fabric: Fabric | None) -> Programs:
     if not shapes.batch:  # There is nothing to compute or to send.
         plan = Plan(plan.strategy, [Step(shapes.keys)])
     sizes = shapes.batch, shapes.kv_heads, shapes.d, shapes.dv
     rows = row_bytes(*sizes, shapes.dtype.itemsize, shapes.key_mask)
-    return Programs(plan, Target(transport.rank, transport.size, rows, fabric))
+    target = Target(transport.rank, transport.size, rows, fabric, _load(shapes).pair_flops)
+    return Programs(plan, target)

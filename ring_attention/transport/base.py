@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.fabric import CHANNELS, Fabric
 
 Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
 Wait = Callable[[], None]
@@ -45,13 +45,16 @@ class Transport(Protocol):
     rank: int
     size: int
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
         """Prepare, on every rank, for exchanges that only some join, or for trades among `members`.
 
+        `width` is the number of channels that they will ask for, where a network has channels.
         Returns what connects those ranks if transfers run on `device`'s SMs, and otherwise `None`.
         """
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         """Start the transfers, and return the call after which the buffers may be used.
 
         Messages between two ranks match in order. Receiving buffers are contiguous.
@@ -73,10 +76,12 @@ class Alone:
     rank = 0
     size = 1
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
         return None
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         assert not sends and not receives  # noqa: PT018
         return no_wait
 

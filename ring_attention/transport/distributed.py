@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.fabric import CHANNELS, Fabric
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
 from ring_attention.transport.groups import cut_gloo
 from ring_attention.transport.hosts import Hosts
@@ -23,11 +23,13 @@ class Distributed:
         self._hosts = Hosts(group)
         self._links = Links(group, self._hosts.announce)
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
-        return self._links.open(device, members)
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
+        return self._links.open(device, members, width)
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
-        return self._links.exchange(sends, receives)
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
+        return self._links.exchange(sends, receives, width)
 
     def trade(self, trade: Trade) -> Wait:
         return self._links.trade(trade)

@@ -4,15 +4,23 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ring_attention.planning.fabric import Fabric, fabric_of
+from ring_attention.planning.fabric import CHANNELS, Fabric, fabric_of
 from ring_attention.torch_internals import group_timeout
 from ring_attention.transport.base import Collect, Messages, Trade, Wait, lost_peer, no_wait
 from ring_attention.transport.nccl import Communicator, can_make_communicator
+
+
+class _Key(NamedTuple):
+    """What tells one communicator of a group from another."""
+
+    members: range
+    width: int
 
 
 class Links:
@@ -29,40 +37,43 @@ class Links:
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
         self._on_nccl = backends.get("cuda") == "nccl"
         self._token, self._nodes = "", list[str]()
-        self._fabrics: dict[tuple[torch.device, range], Fabric] = {}
-        self._communicators: dict[range, Communicator] = {}
+        self._fabrics: dict[tuple[torch.device, _Key], Fabric] = {}
+        self._communicators: dict[_Key, Communicator] = {}
         # A pass that fails never waits, and its memory must not be reused while NCCL writes to it.
         self._in_flight: dict[dist.Work, object] = {}
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
         if device.type == "cpu" or device.type not in self._direct:
             return None
-        members = members or self._everyone
-        if (device, members) not in self._fabrics:
+        key = _Key(members or self._everyone, width)
+        if (device, key) not in self._fabrics:
             self._meet()
             if device.type == "cuda" and self._on_nccl and can_make_communicator():
-                self._communicator(members).connect(device)
-            elif members == self._everyone:
+                self._communicator(key).connect(device)
+            elif key == (self._everyone, CHANNELS):
                 # A backend may connect in the group's first operation, which all ranks must join.
                 dist.all_reduce(torch.zeros(1, device=device), group=self._group)
-            self._fabrics[device, members] = fabric_of(self._nodes[rank] for rank in members)
-        return self._fabrics[device, members]
+            fabric = fabric_of(self._nodes[rank] for rank in key.members)
+            self._fabrics[device, key] = fabric._replace(width=width)
+        return self._fabrics[device, key]
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         sends = [(peer, x) for peer, x in sends if x.numel()]
         receives = [(peer, x) for peer, x in receives if x.numel()]
         if not sends and not receives:
             return no_wait
         _, first = (sends or receives)[0]
         peers = [peer for peer, _ in (*receives, *sends)]
-        own = self._communicators.get(self._everyone) if first.is_cuda else None
+        own = self._communicators.get(_Key(self._everyone, width)) if first.is_cuda else None
         if own is None:
             return self._exchange_on_group(sends, receives, peers)
         sends = [(peer, x.contiguous()) for peer, x in sends]
         return self._start(lambda: own.exchange(sends, receives), (sends, receives), peers)
 
     def trade(self, trade: Trade) -> Wait:
-        own = self._communicators.get(trade.members) if trade.sent.is_cuda else None
+        own = self._communicators.get(_Key(trade.members, CHANNELS)) if trade.sent.is_cuda else None
         if own is None:
             return trade.by_exchange(self._rank, self.exchange)
         return self._start(lambda: own.trade(trade), trade, trade.members)
@@ -81,13 +92,14 @@ class Links:
             tokens, nodes = zip(*(x.decode().split(" ", 1) for x in answers), strict=True)
             self._token, self._nodes = tokens[0], list(nodes)
 
-    def _communicator(self, members: range) -> Communicator:
-        if members not in self._communicators:
-            name = f"ring_attention/{self._token}/{members.start}-{members.stop}"
+    def _communicator(self, key: _Key) -> Communicator:
+        if key not in self._communicators:
+            members, width = key
+            name = f"ring_attention/{self._token}/{members.start}-{members.stop}/{width}"
             store = dist.PrefixStore(name, self._group.get_group_store())
             rank, timeout = members.index(self._rank), group_timeout(self._group)
-            self._communicators[members] = Communicator(store, rank, len(members), timeout)
-        return self._communicators[members]
+            self._communicators[key] = Communicator(store, rank, len(members), timeout, width)
+        return self._communicators[key]
 
     def _start(self, start: Callable[[], dist.Work], buffers: object, peers: Sequence[int]) -> Wait:
         try:

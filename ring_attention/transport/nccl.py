@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import torch_internals
-from ring_attention.planning.fabric import CHANNELS
 from ring_attention.transport.base import Messages, Trade
 
 
@@ -24,7 +23,7 @@ class Communicator:
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, channels: int = CHANNELS
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, channels: int
     ) -> None:
         # With priority, a transfer takes the first SMs that a kernel's blocks leave.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)

@@ -20,11 +20,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer, fabric_of
+from ring_attention.planning.hardware import NODE_SIZE, TRANSFER_MARGIN
 from ring_attention.transport import connect
 from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
 from ring_attention.transport.nccl import Communicator
 
-NODE = 8  # The ranks that share a node.
 _TIMEOUT = timedelta(minutes=30)
 _SAME, _STOP = b"s" * 32, b"stop"
 
@@ -130,37 +130,40 @@ class Emulated:
 
     def __init__(self, rank: int, size: int, loopback: Loopback, check: Wait = no_wait) -> None:
         self.rank, self.size, self._loopback, self._check = rank, size, loopback, check
-        self._fabric = fabric_of(r // NODE for r in range(size))
+        self._fabric = fabric_of(r // NODE_SIZE for r in range(size))
         self._routes: dict[object, Route] = {}
         self.recording = False
         self.routes: list[Route] = []
         self.events: list[tuple[Event, Moment]] = []
 
-    def open(self, device: torch.device, members: range | None = None) -> Fabric | None:
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> Fabric | None:
         if device.type != "cuda":
             return None
-        return self._fabric if members is None else fabric_of(r // NODE for r in members)
+        return fabric_of(r // NODE_SIZE for r in members or range(self.size))._replace(width=width)
 
     def announce(self, message: bytes) -> Collect:
         self._check()
         return lambda: [message] * self.size
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         transfers = (
             *((self.rank, peer, x.nbytes) for peer, x in sends),
             *((peer, self.rank, x.nbytes) for peer, x in receives),
         )
-        if transfers not in self._routes:
+        if (transfers, width) not in self._routes:
             senders, receivers = ([peer for peer, _ in side] for side in (receives, sends))
-            seconds, blocks = _cost(self._fabric, self.rank, list(map(Transfer._make, transfers)))
-            self._routes[transfers] = Route(senders, receivers, seconds, blocks)
-        route = self._routes[transfers]
+            fabric = self._fabric._replace(width=width)
+            seconds, blocks = _cost(fabric, self.rank, list(map(Transfer._make, transfers)))
+            self._routes[transfers, width] = Route(senders, receivers, seconds, blocks)
+        route = self._routes[transfers, width]
         return self._logged(route, lambda: self._loopback.exchange(sends, receives, route.blocks))
 
     def trade(self, trade: Trade) -> Wait:
         key = members, nbytes = trade.members, trade.sent_sizes[0]
         if key not in self._routes:
-            fabric, own = fabric_of(r // NODE for r in members), members.index(self.rank)
+            fabric, own = fabric_of(r // NODE_SIZE for r in members), members.index(self.rank)
             others = [index for index in range(len(members)) if index != own]
             transfers = [Transfer(own, other, nbytes) for other in others]
             transfers += [Transfer(other, own, nbytes) for other in others]
@@ -227,13 +230,17 @@ def _replay(
             ends = [(*pair, counts[pair], peer) for pair, peer in zip(pairs, peers, strict=True)]
             starts[transfer] = measured + delay, ends
             continue
-        start, other_ends = starts.pop(transfer)
+        began, other_ends = starts.pop(transfer)
         while not all(end in posted for end in other_ends):
             yield None
-        start = max(start, free[route.is_trade], *(posted[end] for end in other_ends))
+        start = max(began, free[route.is_trade], *(posted[end] for end in other_ends))
         landed = free[route.is_trade] = start + route.seconds
-        if route.is_trade:  # A kernel beside it is without NCCL's SMs for as long as it lasts.
-            delay += route.seconds * route.blocks / multiprocessors
+        # A kernel that spared no SMs is without NCCL's for as long as the transfer lasts. None is
+        # spared for a trade, and for an exchange they may be spared only for its expected time.
+        held = route.seconds
+        if not route.is_trade:
+            held = max(min(landed, measured + delay) - began - TRANSFER_MARGIN * route.seconds, 0)
+        delay += held * route.blocks / multiprocessors
         delay = max(delay, landed - measured)
     yield timeline.times[-1] + delay
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ring_attention.planning.fabric import CHANNELS
 from ring_attention.transport.base import Collect, Messages, Trade, Wait
 
 Result = TypeVar("Result")
@@ -31,10 +32,12 @@ class Threaded:
         self._posted: list[Messages] = []  # Receives that have not been waited for.
         self.bytes_sent = 0
 
-    def open(self, device: torch.device, members: range | None = None) -> None:
+    def open(
+        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+    ) -> None:
         return None
 
-    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         for peer, x in sends:
             self._mail[self.rank][peer].put(x.clone())
             self.bytes_sent += x.nbytes

@@ -59,8 +59,8 @@ def _timeline(lowered, target, tokens):
                 first = False
             case program.Mark():
                 mark = clock
-            case program.Post(sends, receives):
-                transfers = target.transfers(sends, receives)
+            case program.Post(sends, receives, _):
+                transfers = target.transfers(instruction)
                 peers = ([parcel.peer for parcel in side] for side in (receives, sends))
                 routes.append(Route(*peers, target.fabric.seconds(transfers, target.rank), 0))
                 events.append(Event(len(routes) - 1, posts=True))
@@ -72,7 +72,7 @@ def _timeline(lowered, target, tokens):
             case program.Pack() | program.Join() | program.Zero() | program.Add():
                 passes = {program.Zero: 1, program.Add: 3}.get(type(instruction), 2)
                 clock += passes * instruction.target.nbytes / H100.memory_rate
-            case program.Round(keys):
+            case program.Finish(keys):
                 clock += len(keys) * sum(ROWS) / H100.memory_rate
     return Timeline(routes, events, [*times, clock])
 
@@ -81,8 +81,9 @@ def _walked_seconds(setup, layout, strategy):
     fabric = fabric_of(rank // 8 for rank in range(setup.ranks))
     tokens, passes = setup.mask.documents[0][-1] // setup.ranks, []
     for rank in range(setup.ranks):
-        target = Target(rank, setup.ranks, ROWS, fabric)
-        programs = Programs(_plan(setup, layout, strategy, rank, fabric), target)
+        plan = _plan(setup, layout, strategy, rank, fabric)
+        target = Target(rank, setup.ranks, ROWS, fabric._replace(width=plan.width), LOAD.pair_flops)
+        programs = Programs(plan, target)
         passes.append([_timeline(x, target, tokens) for x in (programs.forward, programs.backward)])
     return sum(critical_path(ranks, H100.multiprocessors) for ranks in zip(*passes, strict=True))
 
@@ -90,6 +91,7 @@ def _walked_seconds(setup, layout, strategy):
 CASES = {
     "causal": (_setup(8192), "zigzag"),
     "short shards": (_setup(2048), "zigzag"),
+    "long shards": (_setup(65536), "zigzag"),
     "unbalanced": (_setup(8192), "contiguous"),
     "striped": (_setup(4096, ranks=4), "striped"),
     "window": (_setup(8192, window=4096), "contiguous"),
@@ -152,6 +154,19 @@ def test_chunks_hide_some_of_a_head_split():
 @pytest.mark.parametrize("ranks", [4, 8, 64])
 def test_auto_passes_dense_keys_round_and_gathers_sparse_ones(ranks, documents, expected):
     assert _plan(_setup(8192, ranks, documents), "auto", "auto", 1, None).strategy == expected
+
+
+@pytest.mark.parametrize(
+    ("ranks", "documents", "width"), [(8, "short", 64), (8, None, 32), (16, "short", 32)]
+)
+def test_gathering_in_one_node_takes_more_channels_where_gpus_would_wait(ranks, documents, width):
+    setup = _setup(8192, ranks, documents)
+    plans = [_plan(setup, "auto", "gather", rank, None) for rank in range(ranks)]
+    assert {plan.width for plan in plans} == {width}
+
+
+def test_long_shards_do_not_pay_for_nccls_sms_all_the_time():
+    assert predict(_setup(2**17), "zigzag", "ring").efficiency > 0.96
 
 
 def test_auto_does_not_double_a_long_shards_memory_for_a_modest_gain():

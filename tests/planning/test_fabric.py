@@ -2,7 +2,7 @@
 
 import pytest
 
-from ring_attention.planning.fabric import Fabric, Transfer, fabric_of
+from ring_attention.planning.fabric import WIDE_CHANNELS, Fabric, Transfer, fabric_of
 
 MIB = 2**20
 
@@ -25,6 +25,11 @@ MIB = 2**20
 )
 def test_channels_within_a_node(ranks, nbytes, channels):
     assert Fabric(ranks).channels(nbytes) == channels
+
+
+def test_a_wide_communicator_doubles_the_channels_only_within_a_node():
+    assert Fabric(8, width=WIDE_CHANNELS).channels(32 * MIB) == 8
+    assert fabric_of("ab")._replace(width=WIDE_CHANNELS).channels(32 * MIB) == 4
 
 
 def test_a_send_and_a_receive_over_one_distance_share_their_sms():

@@ -15,6 +15,7 @@ from ring_attention.planning.layouts import deal
 from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import lower_backward, lower_forward
+from ring_kernels.band import visible_pairs
 
 
 def lower(lowering, size, length, layout="zigzag", strategy="ring", **options):
@@ -25,8 +26,9 @@ def lower(lowering, size, length, layout="zigzag", strategy="ring", **options):
     rows = ir.row_bytes(1, 8, 128, 128, 2, options.get("masked", False))
     fabric = Fabric(size) if options.get("on_gpu", True) else None
     how = {"head_split": 1, "strategy": strategy, "load": make_load(1, 32, 8, 128, 128, 2)}
+    flops = options.get("pair_flops", how["load"].pair_flops)
     plans = (plan_rank(mask, positions, positions, rank=r, **how) for r in range(size))
-    return [lowering(plan, Target(r, size, rows, fabric)) for r, plan in enumerate(plans)]
+    return [lowering(plan, Target(r, size, rows, fabric, flops)) for r, plan in enumerate(plans)]
 
 
 def flat(program, kind=object):
@@ -48,6 +50,9 @@ def rings(draw):
         documents=((0, *cuts, length),),
         masked=draw(st.booleans()),
         on_gpu=draw(st.booleans()),
+        pair_flops=draw(
+            st.sampled_from([1, 10**11])
+        ),  # The slower kernels outlast their transfers.
     )
 
 
@@ -60,7 +65,7 @@ def test_a_peer_gets_one_message_a_turn_and_expects_it_then(programs):
             posts = [x for x in turn.instructions if isinstance(x, ir.Post)]
             assert len(posts) <= 1
             # Step 0 of a backward pass has two turns. The first only fetches step 1's block.
-            for sends, receives in posts:
+            for sends, receives, _ in posts:
                 assert len({peer for peer, _ in sends}) == len(sends)
                 assert len({peer for peer, _ in receives}) == len(receives)
                 sent.update((turn.step, rank, peer, x.rows, x.row_bytes) for peer, x in sends)
@@ -84,7 +89,7 @@ def _accesses(instruction):
             return sources, [target]
         case ir.Add(source, target):
             return [source, target], [target]
-        case ir.Round(sums=sums):
+        case ir.Finish(sums=sums):
             return [sums], []
     return [], []
 
@@ -146,6 +151,13 @@ def test_a_launch_spares_the_sms_that_nccl_takes(strategy, forward, backward):
         options = {"layout": "striped", "window": (None, None)} if strategy == "ring" else {}
         program = lower(lowering, 8, 8 * 2048, strategy=strategy, **options)[3]
         assert [x.spare_sms for x in flat(program, ir.Launch)] == expected
+
+
+def test_a_kernel_that_far_outlasts_its_transfer_spares_sms_only_at_first():
+    launches = flat(lower(lower_forward, 8, 8 * 2**16)[3], ir.Launch)
+    assert [x.spare_sms for x in launches] == [16, 0] * 7 + [0]
+    for beside, after in zip(launches[:-1:2], launches[1::2], strict=True):
+        assert 0.02 < visible_pairs(beside.band) / visible_pairs(after.band) < 0.1
 
 
 def test_a_gpu_starts_on_own_keys_before_the_check_and_a_cpu_posts_first():

@@ -9,13 +9,14 @@ import torch
 from cases import make_case
 from oracle import assert_matches, draw, expectations, results
 from ring_attention import Ring, attention
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split, preparation
 from ring_kernels import reference
 from rings import STRATEGIES, check_sampled_rows
 from support import ring_measures as measure
 from support.emulation import Emulated
-from support.stand_ins import run_threads
+from support.stand_ins import Threaded, run_threads
 
 CPU = measure.Bench(4, 2, 16, torch.bfloat16, torch.device("cpu"), "auto", 0.01)
 
@@ -48,6 +49,22 @@ def test_a_head_split_in_chunks(monkeypatch, name, size, kv_heads, chunks):
     monkeypatch.setattr(reference, "forward", lambda q, *x: (heads.add(q.shape[2]), forward(q, *x)))
     _check_on_threads(size, name, "zigzag", {"head_split": 2}, kv_heads=kv_heads)
     assert heads == {2 // chunks}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("name", "layout"), [("everything", "zigzag"), ("sinks", "contiguous")])
+def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, layout, strategy):
+    monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: Fabric(self.size))
+    monkeypatch.setattr(Hardware, "work_beside", lambda self, kernels, *_: kernels / 3)
+    spared, forward = [], reference.forward
+
+    def watched(q, block, *rest):
+        spared.append(block.spare_sms)
+        forward(q, block, *rest)
+
+    monkeypatch.setattr(reference, "forward", watched)
+    _check_on_threads(4, name, layout, {"strategy": strategy})
+    assert 0 < sum(map(bool, spared)) <= spared.count(0)
 
 
 def _check_on_threads(size, name, layout, spread, **shapes):
@@ -94,15 +111,15 @@ def test_the_first_kernel_precedes_the_check_and_transfers_surround_the_others(m
         return lambda *args: (events.append(event), function(*args))[1]
 
     class OnDevice(Emulated):
-        def open(self, device, members=None):
-            return Fabric(self.size)
+        def open(self, device, members=None, width=CHANNELS):
+            return Fabric(self.size, width=width)
 
         def announce(self, message):
             return log("check", super().announce(message))
 
-        def exchange(self, sends, receives):
+        def exchange(self, *messages):
             events.append("post")
-            return log("wait", super().exchange(sends, receives))
+            return log("wait", super().exchange(*messages))
 
     monkeypatch.setattr(reference.Backward, "step", log("kernel", reference.Backward.step))
     monkeypatch.setattr(reference, "forward", log("kernel", reference.forward))

@@ -27,6 +27,12 @@ def test_a_transfer_that_a_kernel_hides_costs_nothing_unless_it_takes_that_kerne
     assert (seconds(is_trade=False), seconds(is_trade=True)) == (11, 11.5)
 
 
+def test_a_late_peer_costs_a_kernel_the_sms_that_were_spared_only_for_a_while():
+    early = Timeline([Route([1], [], 1, 33)], ONCE, [0, 20, 20])
+    late = Timeline([Route([], [0], 1, 33)], ONCE, [9, 10, 10])
+    assert critical_path([early, late], 132) == 20 + (10 - 2) / 4
+
+
 def test_transfers_on_one_communicator_follow_each_other():
     events = [Event(0, True), Event(1, True), Event(0, False), Event(1, False)]
     ranks = [Timeline([Route([peer], [peer], 3, 4)] * 2, events, [0] * 5) for peer in (1, 0)]
