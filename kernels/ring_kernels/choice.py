@@ -7,42 +7,58 @@ from typing import cast
 
 import torch
 
-from ring_kernels.contract import Backend, LoadFailure
+from ring_kernels.contract import Backend, LoadFailure, Modifiers
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
 
 
 @functools.cache
 def choose(
-    name: str, device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers = (),
 ) -> Backend:
     """The backend called `name`, or for `"auto"` the fastest that can do the call."""
     if name == "auto":
-        name = _fastest(device, dtype, head_size, deterministic)
+        name = _fastest(device, dtype, head_size, deterministic, modifiers)
     elif name not in BACKENDS:
         raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {BACKENDS}.")
-    elif reason := refusal(name, device, dtype, head_size, deterministic):
+    elif reason := refusal(name, device, dtype, head_size, deterministic, modifiers):
         raise RuntimeError(f"backend={name!r} cannot run this call: {reason}. Use backend='auto'.")
     return _load(name)
 
 
 def refusal(
-    name: str, device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers = (),
 ) -> str | None:
     """Why the backend called `name` cannot do such a call here, or `None` if it can."""
     try:
         backend = _load(name)
     except ImportError as error:
         return LoadFailure(f"it failed to import ({error}), so install or repair that package")
-    return backend.refusal(device, dtype, head_size, deterministic)
+    return backend.refusal(device, dtype, head_size, deterministic, modifiers)
 
 
-def _fastest(device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool) -> str:
+def _fastest(
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers,
+) -> str:
     # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
     if device.type != "cuda":
         return "reference"
     for name in BACKENDS[:-1]:
-        reason = refusal(name, device, dtype, head_size, deterministic)
+        reason = refusal(name, device, dtype, head_size, deterministic, modifiers)
         if reason is None:
             return name
         # A backend that did not import cannot say that the call is beyond every GPU kernel.

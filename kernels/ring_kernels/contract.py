@@ -3,16 +3,32 @@
 Backends know bands and the key mask, and nothing of rings, layouts, causality or documents.
 Tensors are `(batch, tokens, heads, size)` with any strides and no empty dimension. Query head `h`
 reads K/V head `h // (heads // kv_heads)`. "fp32" means fp64 throughout for fp64 input.
+
+Two modifiers depend on where a query `i` and a key `j` lie in the whole sequence:
+
+- ALiBi adds `-slope * |i' - j|` to a score, after the scale and the softcap. The log-sum-exp
+  includes it. The slopes get no gradient.
+- Dropout zeroes each of the softmax's weights with probability `dropout`, and divides the others by
+  `1 - dropout`. The log-sum-exp ignores it. Which weights go is a function of the seed, the batch
+  row, the head, `i` and `j` alone, which `reference.dropout_keeps` defines for every backend.
+
+For either, the caller names it in `modifiers` when it chooses a backend, and fills in the last four
+fields of every `Block`, alike in the forward and the backward pass. Nothing else changes: carries,
+`Saved` and `delta` mean what they do without them.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ring_kernels.band import Band, clip
+from ring_kernels.tables import DeviceTable
+
+# The modifiers that a call uses, by the names of `attention()`'s arguments.
+Modifiers = tuple[Literal["dropout", "alibi_slopes"], ...]
 
 
 class Settings(NamedTuple):
@@ -21,12 +37,35 @@ class Settings(NamedTuple):
     scale: float  # Positive, so that it keeps the order of scores.
     softcap: float | None = None
     bucket_size: int | None = None  # The reference backend's block length.
+    dropout: float = 0.0  # From 0 to 1. If it is not 0, every block has a `seed` and `positions`.
 
     def base_two_scales(self) -> tuple[float, float]:
         """`(a, b)`: a base-2 logit is `a * q.k`, or with a softcap `a * tanh(b * q.k)`."""
         if self.softcap is None:
             return self.scale / math.log(2), 0.0
         return self.softcap / math.log(2), self.scale / self.softcap
+
+    def dropout_threshold(self) -> int:
+        """A weight is kept if its random, signed 32-bit integer is at least this."""
+        return min(round(self.dropout * 2**32), 2**32 - 1) - 2**31
+
+    def dropout_gain(self) -> float:
+        """The factor of a weight that is kept."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+class Positions(NamedTuple):
+    """Where a step's queries and keys lie in their whole sequences, in any order.
+
+    Wrap each host tensor of integers in a `DeviceTable` once, when planning, and keep it for as
+    long as the band: a table uploads itself at its first use. Blocks may share tables.
+    """
+
+    queries: DeviceTable  # `(queries,)`: `i`. Only dropout reads it.
+    keys: DeviceTable  # `(keys,)`: `j`, for each row of the block's K.
+    # `(batch or 1, queries)`: `i'`, the query's place among the keys, which may be negative. It is
+    # `i` plus the end of the document's keys, less the end of its queries. Only ALiBi reads it.
+    aligned: DeviceTable
 
 
 class Block(NamedTuple):
@@ -37,6 +76,14 @@ class Block(NamedTuple):
     key_mask: Tensor | None  # Bool `(batch, keys)`, any strides. K and V are 0 where it is false.
     band: Band
     spare_sms: int = 0  # Multiprocessors that a persistent kernel leaves to transfers meanwhile.
+    positions: Positions | None = None  # Needed for dropout and for ALiBi.
+    # Dropout's seed: one int64 of any value, on K's device. The host never reads it, so a CUDA
+    # graph follows what is written to it between replays.
+    seed: Tensor | None = None
+    # ALiBi's slopes, or `None` for no ALiBi: fp32 `(batch or 1, all of the call's query heads)` on
+    # K's device, with any strides. They are not cut for a head split.
+    alibi_slopes: Tensor | None = None
+    first_head: int = 0  # Head `h` of this step's Q is the call's query head `first_head + h`.
 
     def unpadded_band(self) -> Band:
         """The band without the key mask's leading and trailing padding.
@@ -109,7 +156,12 @@ class Backend(Protocol):
     """A module with these members."""
 
     def refusal(
-        self, device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_size: int,
+        deterministic: bool,
+        modifiers: Modifiers = (),
     ) -> str | None:
         """Why this backend cannot do such a call, or `None`. `head_size` is `max(d, dv)`."""
 

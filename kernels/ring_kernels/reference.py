@@ -12,6 +12,7 @@ from ring_kernels.contract import (
     Block,
     Carry,
     Gradients,
+    Modifiers,
     Partial,
     Saved,
     Settings,
@@ -21,9 +22,18 @@ from ring_kernels.contract import (
 
 DEFAULT_BUCKET_SIZE = 256
 
+# The constants of Philox4x32-10 (Salmon et al., 2011).
+_PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_LOW_WORD = 0xFFFFFFFF
+
 
 def refusal(
-    device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers = (),
 ) -> str | None:
     return None
 
@@ -34,6 +44,7 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
+    modifiers = _StepModifiers(q, block, settings)
     with _without_autocast(q.device):
         for rows, tiles in _buckets(block, settings):
             queries = _heads_first(q[:, rows])
@@ -49,12 +60,13 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
 
             for columns, hidden in tiles:
                 k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
-                scores = _hide(_scores(queries, k, settings), hidden)
+                scores = _hide(modifiers.bias(_scores(queries, k, settings), rows, columns), hidden)
                 new_max = torch.maximum(row_max, scores.amax(-1))
                 shift = _finite(new_max)
                 weights, decay = (scores - shift[..., None]).exp(), (row_max - shift).exp()
                 row_sum = row_sum * decay + weights.sum(-1)
-                out = out * decay[..., None] + _grouped_product(weights, v)
+                kept = modifiers.drop(weights, rows, columns)
+                out = out * decay[..., None] + _grouped_product(kept, v)
                 row_max = new_max
 
             row_sum = row_sum.masked_fill(row_sum == 0, 1)
@@ -80,6 +92,7 @@ class Backward:
     ) -> tuple[Tensor, Tensor]:
         saved, settings = self._saved, self._settings
         dk, dv = self._dq.new_zeros(block.k.shape), self._dq.new_zeros(block.v.shape)
+        modifiers = _StepModifiers(saved.q, block, settings)
         with _without_autocast(dk.device):
             for rows, tiles in _buckets(block, settings):
                 q, dout = _heads_first(saved.q[:, rows]), _heads_first(saved.dout[:, rows])
@@ -88,17 +101,94 @@ class Backward:
                 for columns, hidden in tiles:
                     k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
                     scores = _scores(q, k, settings)
-                    weights = (_hide(scores, hidden) - lse).exp()
-                    dscores = weights * (_grouped_product(dout, v.mT) - delta) * settings.scale
+                    weights = (_hide(modifiers.bias(scores, rows, columns), hidden) - lse).exp()
+                    kept = modifiers.drop(weights, rows, columns)
+                    dweights = modifiers.drop(_grouped_product(dout, v.mT), rows, columns)
+                    dscores = weights * (dweights - delta) * settings.scale
                     if settings.softcap is not None:
                         dscores = dscores * (1 - (scores / settings.softcap).square())
                     self._dq[:, rows] += _grouped_product(dscores, k).transpose(1, 2)
                     dk[:, columns] += _sum_over_group(dscores, q, k.shape[1]).transpose(1, 2)
-                    dv[:, columns] += _sum_over_group(weights, dout, k.shape[1]).transpose(1, 2)
+                    dv[:, columns] += _sum_over_group(kept, dout, k.shape[1]).transpose(1, 2)
         return (dk.to(dtype), dv.to(dtype)) if into is None else deliver(dk, dv, into)
 
     def finish(self) -> Tensor:
         return self._dq.to(self._saved.q.dtype)
+
+
+def dropout_words(
+    seed: Tensor, batch: int, heads: range, queries: Tensor, keys: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Two random int32 for each query, `(2, batch, heads, queries)`, and each key, `(2, keys)`.
+
+    `queries` and `keys` are positions. The words are the first two that Philox gives under the key
+    `seed`, for the counters `(i, head, batch row, 0)` and `(j, 0, 0, 1)`.
+    """
+    seed = seed.reshape(())
+    rows = torch.arange(batch, device=seed.device)[:, None, None]
+    head = torch.arange(heads.start, heads.stop, device=seed.device)[:, None]
+    zero = torch.zeros_like(seed)
+    return (
+        _philox(seed, queries.long(), head, rows, zero),
+        _philox(seed, keys.long(), zero, zero, zero + 1),
+    )
+
+
+def dropout_keeps(query_words: Tensor, key_words: Tensor, settings: Settings) -> Tensor:
+    """Which weights dropout keeps, `(batch, heads, queries, keys)`, given their `dropout_words`.
+
+    A weight's random integer is the inner product of its query's and its key's words, modulo 2^32.
+    That is a universal hash, of which the comparison reads the high bits. It costs a kernel two
+    instructions for each weight, wherever the tokens lie. With one word each, a long sequence would
+    have queries that drop the same keys.
+    """
+    (a, b), (c, d) = query_words[..., None], key_words
+    return a * c + b * d >= settings.dropout_threshold()
+
+
+def _philox(seed: Tensor, *counter: Tensor) -> Tensor:
+    """The first two words of Philox4x32-10, as int32. Until then each word lies in an int64."""
+    a, b, c, d = counter
+    low_key, high_key = seed & _LOW_WORD, seed >> 32 & _LOW_WORD
+    for _ in range(10):
+        first, second = a * _PHILOX_MULTIPLIERS[0], c * _PHILOX_MULTIPLIERS[1]
+        a, b = (second >> 32 ^ b ^ low_key) & _LOW_WORD, second
+        c, d = (first >> 32 ^ d ^ high_key) & _LOW_WORD, first
+        low_key, high_key = low_key + _PHILOX_KEY_STEPS[0], high_key + _PHILOX_KEY_STEPS[1]
+    return torch.stack([a, b]).int()
+
+
+class _StepModifiers:
+    """A step's ALiBi and dropout, for one bucket of `rows` and `columns` at a time."""
+
+    def __init__(self, q: Tensor, block: Block, settings: Settings) -> None:
+        self._settings = settings
+        self._slopes: Tensor | None = None
+        if block.alibi_slopes is None and not settings.dropout:
+            return
+        assert block.positions is not None
+        heads = range(block.first_head, block.first_head + q.shape[2])
+        self._keys = block.positions.keys.on(q.device)
+        if block.alibi_slopes is not None:
+            self._slopes = block.alibi_slopes[:, heads.start : heads.stop, None, None]
+            self._aligned = block.positions.aligned.on(q.device)[:, None, :, None]
+        if settings.dropout:
+            assert block.seed is not None
+            queries = block.positions.queries.on(q.device)
+            self._words = dropout_words(block.seed, len(q), heads, queries, self._keys)
+
+    def bias(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
+        if self._slopes is None:
+            return scores
+        distances = (self._aligned[:, :, rows] - self._keys[columns]).to(scores.dtype).abs()
+        return scores - self._slopes * distances
+
+    def drop(self, weights: Tensor, rows: slice, columns: slice) -> Tensor:
+        if not self._settings.dropout:
+            return weights
+        query_words, key_words = self._words
+        keeps = dropout_keeps(query_words[..., rows], key_words[:, columns], self._settings)
+        return torch.where(keeps, weights * self._settings.dropout_gain(), 0)
 
 
 def _buckets(

@@ -24,12 +24,12 @@ def hopper(monkeypatch):
     choice._warn_once.cache_clear()
 
 
-def auto(dtype=torch.bfloat16, head_size=128, deterministic=False, device="cuda:0"):
+def auto(dtype=torch.bfloat16, head_size=128, deterministic=False, device="cuda:0", modifiers=()):
     """The chosen backend's name, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         uncached = choice.choose.__wrapped__
-        backend = uncached("auto", torch.device(device), dtype, head_size, deterministic)
+        backend = uncached("auto", torch.device(device), dtype, head_size, deterministic, modifiers)
     return backend.__name__.split(".")[-1], [str(warning.message) for warning in caught]
 
 
@@ -68,3 +68,10 @@ def test_a_missing_triton_warns_unless_it_is_not_needed(monkeypatch):
     chosen, [warning] = auto(torch.float32)
     assert chosen == "reference"
     assert "'triton', because it failed to import" in warning
+
+
+@pytest.mark.parametrize("modifier", ["dropout", "alibi_slopes"])
+def test_a_modifier_takes_triton_and_cuda_refuses_it_by_name(modifier):
+    assert auto(modifiers=(modifier,)) == ("triton", [])
+    with pytest.raises(RuntimeError, match=f"takes no {modifier}. Use backend='auto'"):
+        choice.choose("cuda", torch.device("cuda:0"), torch.bfloat16, 128, False, (modifier,))

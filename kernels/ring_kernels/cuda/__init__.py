@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 
 from ring_kernels import contract
-from ring_kernels.contract import Block, Carry, LoadFailure, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, LoadFailure, Modifiers, Partial, Saved, Settings
 from ring_kernels.cuda import bindings, compiler, sm90
 
 PACKAGES = {package.ARCHITECTURE.capability: package for package in (sm90,)}
 
 
 def refusal(
-    device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers = (),
 ) -> str | None:
     if device.type != "cuda" or torch.version.cuda is None:
         return f"it needs an NVIDIA GPU, and the tensors are on {device}"
@@ -32,6 +36,8 @@ def refusal(
         return f"it takes bfloat16 and float16, not {dtype}"
     if head_size > 256:
         return f"its largest head size is 256, not {head_size}"
+    if modifiers:
+        return f"it takes no {' and no '.join(modifiers)}"
     if deterministic:
         return "it adds up dQ in an order that varies, so it is not deterministic"
     return _load_failure(PACKAGES[capability].ARCHITECTURE.least_nvrtc)

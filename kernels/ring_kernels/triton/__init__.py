@@ -6,11 +6,21 @@ import torch
 import triton
 from torch import Tensor
 
-from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings, new_gradients
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Gradients,
+    Modifiers,
+    Partial,
+    Saved,
+    Settings,
+    new_gradients,
+)
 from ring_kernels.strides import aligned, row_alignment, row_strides
 from ring_kernels.triton import targets
 from ring_kernels.triton.backward_kernels import row_statistics
 from ring_kernels.triton.bound_kernel import BoundKernel
+from ring_kernels.triton.modifier_arguments import modifier_arguments
 from ring_kernels.triton.step_launches import PerQuery, describe, find_launch
 from ring_kernels.triton.tiles import LARGEST_TILE
 
@@ -18,7 +28,11 @@ _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
 
 
 def refusal(
-    device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    deterministic: bool,
+    modifiers: Modifiers = (),
 ) -> str | None:
     if dtype == torch.float64:
         return "it has no float64 kernels"
@@ -39,6 +53,7 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
+    scalars, pointers = modifier_arguments(q, block, settings)
     launch = find_launch(
         "forward",
         q,
@@ -47,10 +62,19 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         carries_out=int(carry.out is not None),
         carries_lse=int(carry.lse is not None),
         in_place=int(carry.out is result.out),
+        **scalars,
     )
     # Without a carry, the kernel still needs an fp32 pointer, which it does not read.
     carried = result.lse if carry.out is None else carry.out
-    launch.start(aligned(q), _aligned_block(block), carry=carried, out=result.out, lse=result.lse)
+    launch.start(
+        aligned(q),
+        _aligned_block(block),
+        None,
+        carry=carried,
+        out=result.out,
+        lse=result.lse,
+        **pointers,
+    )
 
 
 class Backward:
@@ -78,10 +102,11 @@ class Backward:
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
         q, block, settings = self._q, _aligned_block(block), self._settings
+        scalars, pointers = modifier_arguments(q, block, settings)
 
         dk, dv, add = new_gradients(block, dtype) if into is None else into
-        launch = find_launch("dkv", q, block, settings, ADD=add, **_row_layouts(dk, dv))
-        launch.start(q, block, self._per_query, dk=dk, dv=dv)
+        launch = find_launch("dkv", q, block, settings, ADD=add, **_row_layouts(dk, dv), **scalars)
+        launch.start(q, block, self._per_query, dk=dk, dv=dv, **pointers)
 
         carry, dq_dtype = self._dq, q.dtype if last else torch.float32
         in_place = carry is not None and carry.dtype == dq_dtype
@@ -89,10 +114,16 @@ class Backward:
             carry if carry is not None and in_place else q.new_empty(q.shape, dtype=dq_dtype)
         )
         launch = find_launch(
-            "dq", q, block, settings, carries=int(carry is not None), in_place=int(in_place)
+            "dq",
+            q,
+            block,
+            settings,
+            carries=int(carry is not None),
+            in_place=int(in_place),
+            **scalars,
         )
         carried = self._per_query.shifts if carry is None else carry
-        launch.start(q, block, self._per_query, carry=carried, dq=dq)
+        launch.start(q, block, self._per_query, carry=carried, dq=dq, **pointers)
         return dk, dv
 
     def finish(self) -> Tensor:

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from ring_kernels.triton.modifiers import Alibi, Dropout, unless_dropped, with_alibi
 from ring_kernels.triton.primitives import (
+    ANY_ALIGNMENT,
+    ANY_VALUE,
     INF,
     LOG2_E,
     count_tiles,
@@ -63,8 +66,8 @@ def score_gradients(
 
 
 @triton.jit(
-    do_not_specialize=["n", "m", "heads", "band_stride", "carries", "in_place"],
-    do_not_specialize_on_alignment=["key_mask"],
+    do_not_specialize=[*ANY_VALUE, "carries", "in_place"],
+    do_not_specialize_on_alignment=ANY_ALIGNMENT,
 )
 def query_gradients(
     Q: tl.tensor,
@@ -81,6 +84,15 @@ def query_gradients(
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
+    query_words: tl.tensor,
+    key_words: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
+    slopes: tl.tensor,
+    slopes_stride: tl.tensor,
+    aligned: tl.tensor,
+    aligned_stride: tl.tensor,
+    key_positions: tl.tensor,
     Shifts: tl.tensor,
     Deltas: tl.tensor,
     scale: tl.tensor,
@@ -111,6 +123,8 @@ def query_gradients(
         q, dout = in_registers(q, rows, n), in_registers(dout, rows, n)
     shift = Shifts.load([batch * heads + head, first]).reshape(ROWS)[:, None]
     delta = Deltas.load([batch * heads + head, first]).reshape(ROWS)[:, None]
+    dropout = Dropout(query_words, key_words, threshold)
+    alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     for EDGE in tl.static_range(2):
         for index in tl.range(count_tiles(tiles, EDGE)):
@@ -122,11 +136,15 @@ def query_gradients(
             )
             s = scores(q, k, tanh_scale, MATH)
             dp = tl.dot(dout, v.T, input_precision=MATH.precision)
-            p = tl.exp2(s * logit_scale - shift)
+            i, j = rows[:, None], keys[None, :]
+            biased = with_alibi(s, alibi, batch, head, i, j, n, m, logit_scale)
+            p = tl.exp2(biased * logit_scale - shift)
             if EDGE:
                 p = tl.where(in_band(ranges, rows, n, keys), p, 0.0)
             if key_mask is not None:
                 p = tl.where(is_kept(key_mask, batch, keys, m)[None, :], p, 0.0)
+            if threshold is not None:
+                dp *= unless_dropped(gain, dropout, batch * heads + head, i, j, n, MATH)
             ds = score_gradients(s, p, dp, delta, tanh_scale)
             acc = tl.dot(ds.to(k.dtype), k, acc, input_precision=MATH.precision)
 
@@ -158,10 +176,10 @@ def write_rows(
 
 @triton.jit(
     do_not_specialize=[
-        *("n", "m", "heads", "band_stride"),
+        *ANY_VALUE,
         *("dk_batch", "dk_token", "dk_head", "dv_batch", "dv_token", "dv_head"),
     ],
-    do_not_specialize_on_alignment=["key_mask"],
+    do_not_specialize_on_alignment=ANY_ALIGNMENT,
 )
 def key_gradients(
     Q: tl.tensor,
@@ -178,6 +196,15 @@ def key_gradients(
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
+    query_words: tl.tensor,
+    key_words: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
+    slopes: tl.tensor,
+    slopes_stride: tl.tensor,
+    aligned: tl.tensor,
+    aligned_stride: tl.tensor,
+    key_positions: tl.tensor,
     Shifts: tl.tensor,
     Deltas: tl.tensor,
     scale: tl.tensor,
@@ -216,6 +243,8 @@ def key_gradients(
             return
 
     k, v = load_tile(Ks, batch, first, kv_head), load_tile(Vs, batch, first, kv_head)
+    dropout = Dropout(query_words, key_words, threshold)
+    alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     dk_acc = tl.zeros([ROWS, PADDED_D], tl.float32)
     dv_acc = tl.zeros([ROWS, PADDED_DV], tl.float32)
     for EDGE in tl.static_range(2):
@@ -231,10 +260,16 @@ def key_gradients(
 
             s = scores(k, q, tanh_scale, MATH)
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)
-            p = tl.exp2(s * logit_scale - shift[None, :])
+            i, j = queries[None, :], rows[:, None]
+            biased = with_alibi(s, alibi, batch, head, i, j, n, m, logit_scale)
+            p = tl.exp2(biased * logit_scale - shift[None, :])
             if EDGE:
                 p = tl.where(in_band(ranges, rows, m, queries), p, 0.0)
-            dv_acc = tl.dot(p.to(q.dtype), dout, dv_acc, input_precision=MATH.precision)
+            weights = p
+            if threshold is not None:
+                factors = unless_dropped(gain, dropout, batch * heads + head, i, j, n, MATH)
+                weights, dp = p * factors, dp * factors
+            dv_acc = tl.dot(weights.to(q.dtype), dout, dv_acc, input_precision=MATH.precision)
             ds = score_gradients(s, p, dp, delta[None, :], tanh_scale)
             dk_acc = tl.dot(ds.to(q.dtype), q, dk_acc, input_precision=MATH.precision)
 

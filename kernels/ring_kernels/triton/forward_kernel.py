@@ -9,7 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ring_kernels.triton.modifiers import Alibi, Dropout, unless_dropped, with_alibi
 from ring_kernels.triton.primitives import (
+    ANY_ALIGNMENT,
+    ANY_VALUE,
     INF,
     LOG2_E,
     count_tiles,
@@ -41,6 +44,10 @@ class Operands(NamedTuple):
     m: tl.tensor
     logit_scale: tl.tensor
     tanh_scale: tl.tensor
+    head: tl.tensor
+    heads: tl.tensor
+    dropout: Dropout
+    alibi: Alibi
 
 
 @triton.jit
@@ -51,6 +58,17 @@ def masked_scores(
     keys = tile * COLUMNS + tl.arange(0, COLUMNS)
     s = scores(
         ops.q, load_tile(ops.K, ops.batch, tile * COLUMNS, ops.kv_head), ops.tanh_scale, MATH
+    )
+    s = with_alibi(
+        s,
+        ops.alibi,
+        ops.batch,
+        ops.head,
+        ops.rows[:, None],
+        keys[None, :],
+        ops.n,
+        ops.m,
+        ops.logit_scale,
     )
     if EDGE:
         s = tl.where(in_band(ops.ranges, ops.rows, ops.n, keys), s, -INF)
@@ -63,6 +81,9 @@ def masked_scores(
 def add_values(
     acc: tl.tensor, p: tl.tensor, ops: Operands, tile: tl.tensor, MATH: tl.constexpr
 ) -> tl.tensor:
+    if ops.dropout.threshold is not None:
+        keys, unit = tl.arange(0, p.shape[1]) + tile * p.shape[1], ops.batch * ops.heads + ops.head
+        p = unless_dropped(p, ops.dropout, unit, ops.rows[:, None], keys[None, :], ops.n, MATH)
     v = load_tile(ops.V, ops.batch, tile * p.shape[1], ops.kv_head)
     return tl.dot(p.to(v.dtype), v, acc, input_precision=MATH.precision)
 
@@ -133,8 +154,8 @@ def fold_under(
 
 
 @triton.jit(
-    do_not_specialize=["n", "m", "heads", "band_stride", "carries_out", "carries_lse", "in_place"],
-    do_not_specialize_on_alignment=["key_mask"],
+    do_not_specialize=[*ANY_VALUE, "carries_out", "carries_lse", "in_place"],
+    do_not_specialize_on_alignment=ANY_ALIGNMENT,
 )
 def fold_keys(
     Q: tl.tensor,
@@ -150,6 +171,15 @@ def fold_keys(
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
+    query_words: tl.tensor,
+    key_words: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
+    slopes: tl.tensor,
+    slopes_stride: tl.tensor,
+    aligned: tl.tensor,
+    aligned_stride: tl.tensor,
+    key_positions: tl.tensor,
     carry: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
@@ -176,10 +206,28 @@ def fold_keys(
     q = load_tile(Qs, batch, first, head)
     if HOLD:
         q = in_registers(q, rows, n)
+    dropout = Dropout(query_words, key_words, threshold)
+    alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     operands = Operands(
-        q, Ks, Vs, key_mask, ranges, batch, head // GROUP, rows, n, m, logit_scale, tanh_scale
+        q,
+        Ks,
+        Vs,
+        key_mask,
+        ranges,
+        batch,
+        head // GROUP,
+        rows,
+        n,
+        m,
+        logit_scale,
+        tanh_scale,
+        head,
+        heads,
+        dropout,
+        alibi,
     )
-    if q.dtype == tl.float16:
+    # No guess of the row max holds in fp16's range, nor while ALiBi raises it from tile to tile.
+    if q.dtype == tl.float16 or slopes is not None:
         row_max = tl.full([ROWS], -INF, tl.float32)
         acc, row_sum = tl.zeros([ROWS, PADDED_DV], tl.float32), tl.zeros([ROWS], tl.float32)
         acc, row_max, row_sum = fold_online(acc, row_max, row_sum, operands, tiles, False, MATH)
@@ -194,6 +242,8 @@ def fold_keys(
     share, old_share = tl.exp2(row_max - finite(new_max)), tl.exp2(old - finite(new_max))
     row_sum = row_sum * share + old_share
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    if gain is not None:
+        share *= gain
     acc *= (share / row_sum)[:, None]
     offsets, exists = tile_offsets(batch, rows, head, n, heads, DV, PADDED_DV)
     if carries_out:

@@ -8,6 +8,10 @@ import triton.language as tl
 LOG2_E = tl.constexpr(math.log2(math.e))
 INF = tl.constexpr(math.inf)
 
+# The arguments of all three main kernels for which Triton must not compile special cases.
+ANY_VALUE = ("n", "m", "heads", "band_stride", "threshold", "slopes_stride", "aligned_stride")
+ANY_ALIGNMENT = ("key_mask", "slopes")
+
 
 @triton.jit
 def next_work(

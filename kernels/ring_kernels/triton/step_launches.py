@@ -35,7 +35,7 @@ class StepKey(NamedTuple):
     settings: Settings
     math: targets.Math
     mask_strides: tuple[int, ...] | None
-    scalars: tuple[tuple[str, int], ...]  # The arguments that only this role's kernel has.
+    scalars: tuple[tuple[str, float], ...]  # The arguments of this role and of the modifiers.
 
 
 class PerQuery(NamedTuple):
@@ -97,9 +97,9 @@ class StepLaunch:
         )
 
     def start(
-        self, q: Tensor, block: Block, per_query: PerQuery | None = None, **pointers: Tensor
+        self, q: Tensor, block: Block, per_query: PerQuery | None, **pointers: Tensor
     ) -> None:
-        """Launch on aligned tensors. The backward kernels also take `per_query`."""
+        """Launch on aligned tensors. Only the backward kernels have `per_query`."""
         queries, keys = self._queries, self._keys
         sources: dict[str, Any] = {
             "Q": describe(q, queries),
@@ -126,7 +126,7 @@ _launches = LaunchCache(StepLaunch)
 
 
 def find_launch(
-    role: Role, q: Tensor, block: Block, settings: Settings, **scalars: int
+    role: Role, q: Tensor, block: Block, settings: Settings, **scalars: float
 ) -> StepLaunch:
     device, dtype, on_gpu = q.device, q.dtype, q.is_cuda
     key = StepKey(

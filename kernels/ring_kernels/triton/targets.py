@@ -23,6 +23,7 @@ class TritonTarget(NamedTuple):
 class Math(NamedTuple):
     precision: str | None  # How products of fp32 matrices are formed.
     hardware_tanh: bool
+    ptx: bool  # Whether NVIDIA's assembly may be used.
 
 
 @functools.cache
@@ -36,8 +37,8 @@ def target_of(device: torch.device) -> TritonTarget:
 
 def choose_math(target: TritonTarget, dtype: torch.dtype) -> Math:
     if dtype != torch.float32:
-        return Math(None, hardware_tanh=target.is_nvidia)
+        return Math(None, hardware_tanh=target.is_nvidia, ptx=target.is_nvidia)
     if not target.is_nvidia:
-        return Math("ieee", hardware_tanh=False)
+        return Math("ieee", hardware_tanh=False, ptx=False)
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Math("tf32" if tf32 else "tf32x3", hardware_tanh=False)
+    return Math("tf32" if tf32 else "tf32x3", hardware_tanh=False, ptx=True)
