@@ -1,10 +1,13 @@
 """The transport over a PyTorch process group."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.transport import agreement
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
 from ring_attention.transport.groups import cut_gloo
 from ring_attention.transport.hosts import Hosts
@@ -21,12 +24,14 @@ class Distributed:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
         self._hosts = Hosts(group)
-        self._links = Links(group, self._hosts.announce)
+        self._links = Links(group)
+        self._failed = False
 
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
     ) -> Fabric | None:
-        return self._links.open(device, members, width)
+        gather = partial(agreement.gather, self, "connecting the ranks")
+        return self._links.open(device, members, width, gather)
 
     def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         return self._links.exchange(sends, receives, width)
@@ -38,15 +43,17 @@ class Distributed:
         return self._hosts.announce(message)
 
     def abort(self) -> None:
-        """Cancel this rank's transfers for good, so that peers stop waiting for them."""
-        if abort := getattr(self._links, "abort", None):
-            abort()
+        """Give the group up, so that peers on gloo stop waiting for this rank's transfers.
+
+        NCCL's are left alone, since a stream would go on from a cancelled one with wrong data.
+        """
+        self._failed = True
         # If all ranks have heard of the failure, none is waiting, and the user's group is spared.
         self._hosts.unless_answered(lambda: cut_gloo(self.group))
 
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""
-        self._links.close()
+        self._links.close(self._failed)
         self._hosts.close()
 
 

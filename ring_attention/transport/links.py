@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ring_attention.planning.fabric import CHANNELS, Fabric, fabric_of
 from ring_attention.torch_internals import group_timeout
-from ring_attention.transport.base import Collect, Messages, Trade, Wait, lost_peer, no_wait
+from ring_attention.transport.base import Messages, Trade, Wait, lost_peer, no_wait
 from ring_attention.transport.nccl import Communicator, can_make_communicator
+
+Gather = Callable[[str], list[str]]  # From this rank's value to those of all ranks.
 
 
 class _Key(NamedTuple):
@@ -30,8 +32,8 @@ class Links:
     group itself, and go through the host if the group cannot send from their device.
     """
 
-    def __init__(self, group: dist.ProcessGroup, announce: Callable[[bytes], Collect]) -> None:
-        self._group, self._announce = group, announce
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
         self._rank, self._everyone = group.rank(), range(group.size())
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
@@ -40,16 +42,16 @@ class Links:
         self._fabrics: dict[tuple[torch.device, _Key], Fabric] = {}
         self._communicators: dict[_Key, Communicator] = {}
         # A pass that fails never waits, and its memory must not be reused while NCCL writes to it.
-        self._in_flight: dict[dist.Work, object] = {}
+        self._in_flight: dict[int, object] = {}
 
     def open(
-        self, device: torch.device, members: range | None = None, width: int = CHANNELS
+        self, device: torch.device, members: range | None, width: int, gather: Gather
     ) -> Fabric | None:
         if device.type == "cpu" or device.type not in self._direct:
             return None
         key = _Key(members or self._everyone, width)
         if (device, key) not in self._fabrics:
-            self._meet()
+            self._meet(gather)
             if device.type == "cuda" and self._on_nccl and can_make_communicator():
                 self._communicator(key).connect(device)
             elif key == (self._everyone, CHANNELS):
@@ -78,18 +80,18 @@ class Links:
             return trade.by_exchange(self._rank, self.exchange)
         return self._start(lambda: own.trade(trade), trade, trade.members)
 
-    def close(self) -> None:
-        """Free the communicators."""
+    def close(self, failed: bool) -> None:
+        """Free the communicators, in the same order on all ranks, which may wait for each other."""
         while self._communicators:
             _, communicator = self._communicators.popitem()
-            communicator.close()
+            communicator.close(failed)
 
-    def _meet(self) -> None:
+    def _meet(self, gather: Gather) -> None:
         """Learn each rank's node, and agree on a name that no earlier run has left in the store."""
         if not self._nodes:
             node = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-            answers = self._announce(f"{secrets.token_hex(8)} {node}".encode())()
-            tokens, nodes = zip(*(x.decode().split(" ", 1) for x in answers), strict=True)
+            answers = gather(f"{secrets.token_hex(8)} {node}")
+            tokens, nodes = zip(*(x.split(" ", 1) for x in answers), strict=True)
             self._token, self._nodes = tokens[0], list(nodes)
 
     def _communicator(self, key: _Key) -> Communicator:
@@ -102,18 +104,18 @@ class Links:
         return self._communicators[key]
 
     def _start(self, start: Callable[[], dist.Work], buffers: object, peers: Sequence[int]) -> Wait:
+        self._in_flight[id(buffers)] = buffers  # A start that raises may have posted some.
         try:
             work = start()
         except dist.DistError as error:
             raise lost_peer(self._rank, peers, error) from error
-        self._in_flight[work] = buffers
 
         def wait() -> None:
             try:
                 work.wait()
             except RuntimeError as error:
                 raise lost_peer(self._rank, peers, error) from error
-            del self._in_flight[work]
+            del self._in_flight[id(buffers)]
 
         return wait
 
@@ -129,7 +131,7 @@ class Links:
             works = dist.batch_isend_irecv(operations)
         except RuntimeError as error:
             raise lost_peer(self._rank, peers, error) from error
-        self._in_flight[works[0]] = works, operations
+        self._in_flight[id(works)] = works, operations
 
         def wait() -> None:
             for index, work in enumerate(works):
@@ -138,7 +140,7 @@ class Links:
                 except RuntimeError as error:  # NCCL joins all operations into one work.
                     suspects = [peers[index]] if len(works) == len(peers) else peers
                     raise lost_peer(self._rank, suspects, error) from error
-            del self._in_flight[works[0]]
+            del self._in_flight[id(works)]
             for (_, buffer), (_, landing) in zip(receives, incoming, strict=True):
                 if landing is not buffer:
                     buffer.copy_(landing)

@@ -46,11 +46,14 @@ class Communicator:
         """Start all the messages in one kernel, behind the work on the current stream."""
         backend = self._backend
         torch_internals.start_coalescing(backend)
-        for peer, buffer in receives:
-            backend.recv([buffer], peer, 0)  # type: ignore[attr-defined]
-        for peer, buffer in sends:
-            backend.send([buffer], peer, 0)  # type: ignore[attr-defined]
-        return torch_internals.end_coalescing(backend)
+        try:
+            for peer, buffer in receives:
+                backend.recv([buffer], peer, 0)  # type: ignore[attr-defined]
+            for peer, buffer in sends:
+                backend.send([buffer], peer, 0)  # type: ignore[attr-defined]
+        finally:  # Otherwise NCCL would hold back this thread's later calls too, on any group.
+            work = torch_internals.end_coalescing(backend)
+        return work
 
     def trade(self, trade: Trade) -> dist.Work:
         """Start an all-to-all among all the ranks, behind the work on the current stream."""
@@ -58,11 +61,15 @@ class Communicator:
             trade.received, trade.sent, trade.received_sizes, trade.sent_sizes
         )
 
-    def close(self) -> None:
-        """Free NCCL's memory and threads, without waiting for another rank to do the same."""
+    def close(self, failed: bool = False) -> None:
+        """Free NCCL's memory and threads. If the group has `failed`, wait for no other rank."""
         # At exit the main thread has ended. Then nothing reads the results, and a transfer may be
         # waiting for a rank that died.
-        if threading.main_thread().is_alive():
+        exiting = not threading.main_thread().is_alive()
+        if not exiting:  # An aborted transfer would let the stream go on with whatever had arrived.
             for device in self._devices:
                 torch.cuda.synchronize(device)
-        self._backend.abort()
+        if failed or exiting:
+            self._backend.abort()
+        else:  # A send's kernel may end before its bytes leave the node, and `abort` drops them.
+            self._backend.shutdown()
