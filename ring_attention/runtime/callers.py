@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch.autograd.function import FunctionCtx
 from torch.utils.data import get_worker_info
+from torch.utils.module_tracker import ModuleTracker
 
 from ring_attention.transport import Transport
 
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
+_FOREIGN = "Dummy-"  # What Python calls any thread that `threading` did not start.
 
 
 class Callers:
@@ -34,6 +36,8 @@ class Callers:
         thread = threading.current_thread()
         if thread not in self._names:
             name = _stem(thread)
+            if name == _FOREIGN and ModuleTracker().is_bw:
+                return name  # On a GPU, autograd has a thread of its own, which is no rival.
             namesakes = [other for other in threading.enumerate() if _stem(other) == name]
             if thread in self._rivals or any(other in self._names for other in namesakes):
                 raise RuntimeError(

@@ -1,11 +1,12 @@
 """Ranks that fall out of step: each result is right, or every rank raises."""
 
+import _thread
 import datetime
 import functools
 import random
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
@@ -354,6 +355,36 @@ def _threads_that_are_in_step():
 
 def test_threads_may_follow_each_other_or_have_a_group_each(ranks):
     ranks.run(2, _threads_that_are_in_step)
+
+
+def _in_foreign_thread(work):
+    """`work()` in a thread that `threading` did not start, as autograd's and C++ servers' are."""
+    result = Future()
+
+    def run():
+        try:
+            result.set_result(work())
+        except Exception as exception:
+            result.set_exception(exception)
+
+    _thread.start_new_thread(run, ())
+    return result.result()
+
+
+def _recomputed_on_another_thread():
+    ring = Ring(N, _own_group())
+
+    def step():
+        for name in ("reentrant", "non-reentrant"):
+            _in_foreign_thread(Pass(ring, 0, WAYS[name]).backward)
+        with pytest.raises(RuntimeError, match="Two threads named like"):
+            _in_foreign_thread(lambda: Pass(ring, 1))
+
+    _in_foreign_thread(step)
+
+
+def test_autograds_own_thread_is_no_rival_of_the_calling_one(ranks):
+    ranks.run(2, _recomputed_on_another_thread)
 
 
 class Action(NamedTuple):
