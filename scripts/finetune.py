@@ -17,7 +17,6 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 from tqdm import tqdm
@@ -179,7 +178,7 @@ def load_model(world: World, name: str) -> Any:
     if world.size == 1:
         return model.to(world.device)
     # FSDP shards over all ranks, within rings and across them.
-    everyone = init_device_mesh(world.device.type, (world.size,))
+    everyone = world.flat_mesh()
     for layer in [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]:
         fully_shard(layer, mesh=everyone)
     return fully_shard(model, mesh=everyone)
