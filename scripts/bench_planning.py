@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 SHAPES = 32, 8, 128, 128, 2  # Heads, K/V heads, both head sizes, and the bytes of an element.
 
 
-class Case(NamedTuple):
+class PlanningCase(NamedTuple):
     ranks: int
     tokens: int  # Of each rank.
     repeats: int
@@ -45,10 +45,10 @@ class Run(NamedTuple):
 
 
 CASES = [
-    *(Case(8, 8192, 200, kind) for kind in (None, "short", "long")),
-    *(Case(64, 8192, 20, kind) for kind in (None, "long")),
-    Case(1024, 16384, 3),
-    *(Case(1024, 16384, 3, kind, rows=8) for kind in ("short", "long")),
+    *(PlanningCase(8, 8192, 200, kind) for kind in (None, "short", "long")),
+    *(PlanningCase(64, 8192, 20, kind) for kind in (None, "long")),
+    PlanningCase(1024, 16384, 3),
+    *(PlanningCase(1024, 16384, 3, kind, rows=8) for kind in ("short", "long")),
 ]
 
 
@@ -68,7 +68,7 @@ CASES = [
 @click.option("--here", hidden=True, help="Run this case for each number on standard input.")
 def main(beside: Path | None, sizes: tuple[str, ...], here: str | None) -> None:
     if here is not None:
-        _serve(Case(*json.loads(here)))
+        _serve(PlanningCase(*json.loads(here)))
         return
     if beside is not None and not (beside / "ring_attention" / "ring.py").is_file():
         raise click.UsageError(f"{beside} has no ring_attention/ring.py. Pass a checkout's root.")
@@ -88,7 +88,7 @@ def main(beside: Path | None, sizes: tuple[str, ...], here: str | None) -> None:
             )
 
 
-def _take_turns(case: Case, roots: list[Path]) -> list[list[Run]]:
+def _take_turns(case: PlanningCase, roots: list[Path]) -> list[list[Run]]:
     """The runs of `case` in each checkout."""
     command = [sys.executable, __file__, "--here", json.dumps(case)]
     with ExitStack() as stack:
@@ -110,7 +110,7 @@ def _ask(worker: "Popen[str]", repeat: int) -> Run:
     return Run(*json.loads(answer))
 
 
-def _serve(case: Case) -> None:
+def _serve(case: PlanningCase) -> None:
     _new_ring_and_plan(case._replace(ranks=4, tokens=256), 0, 0)  # PyTorch loads kernels lazily.
     gc.freeze()  # Or a collection would spend its time on the objects of the imports.
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
@@ -122,7 +122,7 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _new_ring_and_plan(case: Case, repeat: int, before: int) -> Run:
+def _new_ring_and_plan(case: PlanningCase, repeat: int, before: int) -> Run:
     """One run in whichever checkout this process imports, which held `before` bytes at first."""
     import ring_attention
     from ring_attention.masks import make_mask

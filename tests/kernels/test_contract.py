@@ -15,7 +15,7 @@ interpreted = triton_interpreter.interpreted
 SETTINGS = Settings(0.2)
 
 
-class Case(NamedTuple):
+class ContractCase(NamedTuple):
     backend: str
     device: str
     dtype: torch.dtype
@@ -156,13 +156,18 @@ def check(promise, case):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("promise", PROMISES)
 def test_the_reference(promise, masked):
-    check(promise, Case("reference", "cpu", torch.bfloat16, 90, 16, 8, masked=masked, spare_sms=4))
+    check(
+        promise,
+        ContractCase("reference", "cpu", torch.bfloat16, 90, 16, 8, masked=masked, spare_sms=4),
+    )
 
 
 @pytest.mark.parametrize(("d", "masked"), [(16, False), (5, True)])
 @pytest.mark.parametrize("promise", PROMISES)
 def test_tritons_interpreter(interpreted, promise, d, masked):
-    case = Case("triton", "cpu", torch.float16, 100, d, 8, 2, 2 - masked, masked, spare_sms=4)
+    case = ContractCase(
+        "triton", "cpu", torch.float16, 100, d, 8, 2, 2 - masked, masked, spare_sms=4
+    )
     interpreted(check, promise, case)
 
 
@@ -173,4 +178,4 @@ def test_tritons_interpreter(interpreted, promise, d, masked):
 def test_on_a_gpu(promise, backend, shape):
     if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, 64, False):
         pytest.skip(reason)
-    check(promise, Case(backend, "cuda:0", torch.bfloat16, **shape))
+    check(promise, ContractCase(backend, "cuda:0", torch.bfloat16, **shape))
