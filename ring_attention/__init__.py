@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ring_attention import masks
 from ring_attention.decoding import decode
 from ring_attention.functional import attention
 from ring_attention.interfaces import FlashAttention, scaled_dot_product_attention
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "decode",
     "default_attention",
+    "masks",
     "ring_flash_attn",
     "ring_flash_attn_cuda",
     "scaled_dot_product_attention",

@@ -13,7 +13,7 @@ from torch import Tensor
 from ring_attention import validation
 from ring_attention.masks import make_mask
 from ring_attention.runtime import lockstep, split_kv
-from ring_attention.runtime.call import NO_RINGS, Call, compared_fields
+from ring_attention.runtime.call import NO_HANDLES, Call, compared_fields
 from ring_attention.runtime.options import Options, apply_sign, kernel_settings, read_options
 from ring_attention.torch_internals import require
 from ring_attention.transport import Group, Transport, all_to_all, connect
@@ -82,7 +82,7 @@ def decode(
         ranges = None
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
-        terms = _terms(Call(tensors, NO_RINGS, options), ranges is not None) if check else None
+        terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
     except Exception as error:
         if check:
             lockstep.tell_peers(transport, error)

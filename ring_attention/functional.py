@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 from torch import Tensor
 
 from ring_attention import validation
+from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, refuse_on_all_ranks
 from ring_attention.runtime import operators
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class _Keywords(TypedDict, total=False):
     """The keywords of `attention()` but `return_lse`, for the overloads that type checkers read."""
 
+    mask: Pattern | None
     causal: bool
     window: tuple[int | None, int | None] | None
     key_mask: Tensor | None
@@ -55,6 +57,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
+    mask: Pattern | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     key_mask: Tensor | None = None,
@@ -81,6 +84,8 @@ def attention(
             `key_mask` and the results.
         k: `(batch, m, kv_heads, d)`. Query head `h` reads K/V head `h // (heads // kv_heads)`.
         v: `(batch, m, kv_heads, dv)`.
+        mask: A mask from `ring_attention.masks`, over the whole sequence. The default is the
+            ring's. A query sees the keys that it, `causal`, `window` and `cu_seqlens` all show.
         causal: Query `i` sees only keys `j <= i'`.
         window: `(left, right)`: query `i` sees only `i' - left <= j <= i' + right`. `None` leaves
             a side open; a bound may be negative.
@@ -129,7 +134,7 @@ def attention(
             deterministic=deterministic,
             needs_grad=validation.needs_grad(tensors),
         )
-        call = Call(tensors, validation.read_rings(ring, kv_ring), options)
+        call = Call(tensors, validation.read_handles(ring, kv_ring, mask), options)
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise

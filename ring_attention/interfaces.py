@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ring_attention.functional import attention
+from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, refuse_on_all_ranks
 
@@ -50,6 +51,7 @@ class FlashAttention(nn.Module):
         v: Tensor,
         scale: float | None = None,
         *,
+        mask: Pattern | None = None,
         key_mask: Tensor | None = None,
         cu_seqlens: Boundaries | None = None,
         kv_cu_seqlens: Boundaries | None = None,
@@ -64,6 +66,7 @@ class FlashAttention(nn.Module):
         """
         given = {
             "scale": scale,
+            "mask": mask,
             "key_mask": key_mask,
             "cu_seqlens": cu_seqlens,
             "kv_cu_seqlens": kv_cu_seqlens,
@@ -198,7 +201,7 @@ def _key_mask(attn_mask: Tensor, batch: torch.Size, keys: int) -> Tensor:
     if any(mask.shape[dim] > 1 and mask.stride(dim) for dim in (-3, -2)):
         raise ValueError(
             f"attn_mask has shape {tuple(attn_mask.shape)}: it is dense. Pass a key-padding mask "
-            "(batch, 1, 1, keys), with is_causal if needed; attention() has windows and documents."
+            "(batch, 1, 1, keys), with is_causal if needed; attention() takes other masks."
         )
     mask = mask[..., 0, 0, :]
     if mask.is_floating_point():

@@ -17,12 +17,15 @@ from ring_attention.masks.boundaries import (
     check_end,
     read_documents,
 )
-from ring_attention.planning.layouts import deal
+from ring_attention.masks.mask import checked_length, make_mask
+from ring_attention.masks.pattern import Pattern, check_pattern
+from ring_attention.masks.rules import bind, has_window
+from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.callers import callers_of
 from ring_attention.runtime.handles import make_handle
-from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
+from ring_attention.runtime.sharding import Sharding
 from ring_attention.runtime.unshard import Unshard, upload
 from ring_attention.torch_internals import group_named
 from ring_attention.transport import Alone, Group, Transport, connect
@@ -45,9 +48,12 @@ class Ring:
             when there is no process group.
         layout: `"contiguous"`; `"striped"` (token `i` on rank `i % size`); `"zigzag"` (`2 * size`
             chunks, rank `r` holding chunks `r` and `2 * size - 1 - r`); `"balanced"` (equal tokens
-            and equal causal work for the given documents); `"auto"` (balanced with documents, else
-            zigzag); or a `(seq_len,)` tensor that names each token's rank. What `"auto"` and
-            `"balanced"` pick may change between releases: `positions` is the promise.
+            and equal work under `mask`, or else equal causal work for the given documents);
+            `"auto"` (contiguous if `mask` spreads its work evenly, as a window does, zigzag for a
+            causal mask or none, else balanced); or a `(seq_len,)` tensor that names each token's
+            rank. What `"auto"` and `"balanced"` pick may change between releases: `positions` is
+            the promise.
+        mask: A mask from `ring_attention.masks`. It is `attention()`'s default.
         cu_seqlens: The boundaries of packed documents, `[0, ..., seq_len]`, or one such for each
             batch row. They are `attention()`'s default.
         strategy: `"ring"` passes keys from neighbour to neighbour, one shard at a time. `"gather"`
@@ -66,6 +72,7 @@ class Ring:
         group: Group | Transport = None,
         *,
         layout: str | Tensor = "auto",
+        mask: Pattern | None = None,
         cu_seqlens: Boundaries | None = None,
         strategy: str = "auto",
         head_split: int = 1,
@@ -74,7 +81,7 @@ class Ring:
         transport = connect(group)
         check = bool(check) and transport.size > 1
         try:
-            length = _checked_length(seq_len)
+            length = checked_length("seq_len", seq_len)
             if strategy not in STRATEGIES:
                 raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
             documents = None
@@ -82,7 +89,13 @@ class Ring:
                 documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
                 check_end("cu_seqlens", documents, length)
             head_split = _checked_head_split(head_split, transport.size)
-            positions = deal(layout, length, transport.size, documents)
+            if mask is None:
+                positions = deal(layout, length, transport.size, documents)
+            else:
+                check_pattern(mask)
+                packing = make_mask(length, length, False, (None, None), documents, None)
+                bound, windowed = bind(mask._rule, packing), has_window(mask._rule)
+                positions = deal_for(layout, bound, transport.size, windowed)
         except Exception as error:
             if check:
                 lockstep.tell_peers(transport, error)
@@ -96,6 +109,7 @@ class Ring:
             head_split=head_split,
             layout=_layout_name(layout),
             check=check,
+            mask=None if mask is None else mask._rule,
         )
         self._adopt(sharding, on_default_group=group is None)
 
@@ -107,6 +121,7 @@ class Ring:
         with torch.inference_mode(False):  # Autograd could not save inference tensors.
             self._handle = make_handle(sharding)
             self._positions = sharding.positions[sharding.transport.rank]
+        self._mask = None if sharding.mask is None else Pattern(sharding.mask)
         self._id = uuid.uuid4()
         _rings[self._id] = self
 
@@ -124,6 +139,11 @@ class Ring:
     def seq_len(self) -> int:
         """The length of the whole sequence."""
         return self._sharding.length
+
+    @property
+    def mask(self) -> Pattern | None:
+        """The mask that the ring was made with."""
+        return self._mask
 
     @property
     def positions(self) -> Tensor:
@@ -239,16 +259,6 @@ def _layout_name(layout: str | Tensor) -> str:
     if data:
         torch.frombuffer(data, dtype=torch.int32).copy_(layout)
     return f"a tensor with checksum {zlib.crc32(data):08x}"
-
-
-def _checked_length(seq_len: int) -> int:
-    try:
-        length = operator.index(seq_len)
-    except TypeError:
-        raise TypeError(f"seq_len is {seq_len!r}. Pass an integer.") from None
-    if not 0 <= length <= MAX_LENGTH:
-        raise ValueError(f"seq_len is {length}. Pass a length from 0 to {MAX_LENGTH}.")
-    return length
 
 
 def _checked_head_split(head_split: int, size: int) -> int:

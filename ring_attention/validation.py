@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ring_attention.masks.boundaries import Boundaries, boundary_tensor
+from ring_attention.masks.pattern import check_pattern
 from ring_attention.ring import Ring
-from ring_attention.runtime.call import NO_RINGS, Handles, Tensors
+from ring_attention.runtime.call import NO_HANDLES, Handles, Tensors
 from ring_attention.runtime.options import is_integer
 from ring_attention.torch_internals import forward_mode_is_on
 from ring_kernels.contract import accumulator_dtype
@@ -76,17 +77,20 @@ def read_window(window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
-def read_rings(ring: Any, kv_ring: Any) -> Handles:
-    """The handles by which operators reach the two rings."""
+def read_handles(ring: Any, kv_ring: Any, mask: Any) -> Handles:
+    """The handles by which operators reach the two rings and the mask."""
+    if mask is not None:
+        check_pattern(mask)
+        mask = mask._handle
     if ring is None and kv_ring is None:
-        return NO_RINGS
+        return NO_HANDLES if mask is None else Handles(None, None, mask)
     if not isinstance(ring, Ring):
         if ring is None:
             raise ValueError("kv_ring was given without ring. Pass the queries' Ring too.")
         raise TypeError(f"ring is a {type(ring).__name__}. Pass Ring(seq_len, group).")
     if kv_ring is not None and not isinstance(kv_ring, Ring):
         raise TypeError(f"kv_ring is a {type(kv_ring).__name__}. Pass Ring(seq_len, group).")
-    return Handles(ring._handle, None if kv_ring is None else kv_ring._handle)
+    return Handles(ring._handle, None if kv_ring is None else kv_ring._handle, mask)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

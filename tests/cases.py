@@ -1,8 +1,10 @@
 """Every option of `attention()`, alone and combined, for any backend, layout and length."""
 
+from itertools import pairwise
+
 import torch
 
-from oracle import draw
+from oracle import draw, mask_of
 
 
 def _holes(batch, m):
@@ -18,6 +20,26 @@ def _padding(batch, m):
 
 def _cuts(length, *fractions):
     return [0, *(int(length * fraction) for fraction in fractions), length]
+
+
+def _lengths(length, *fractions):
+    return [stop - start for start, stop in pairwise(_cuts(length, *fractions))]
+
+
+def _images(n):
+    """Runs of text, and of two images that touch."""
+    runs = zip((-1, 0, 1, -1, 0), _lengths(n, 0.1, 0.3, 0.45, 0.8), strict=True)
+    return [each for each, length in runs for _ in range(length)]
+
+
+def _forests(n):
+    """Two prompts with two completions each; and a tree of depth three."""
+    lengths = [_lengths(n, 0.3, 0.4, 0.55, 0.7, 0.9), _lengths(n, 0.1, 0.35, 0.5, 0.6, 0.8)]
+    return ["tree", lengths, [[-1, 0, 0, -1, 3, 3], [-1, 0, 1, 1, 0, 0]]]
+
+
+def _first_keys(n):
+    return ["&", ["causal"], ["|", ["window", n // 4, 0], ["first", 3]]]
 
 
 # Each gives, for a length, the shapes that differ from the default and the options.
@@ -47,6 +69,18 @@ CASES = {
             "softcap": 5.0,
             "sinks": torch.linspace(2, -2, 4),
         },
+    ),
+    "shared prompt": lambda n: (
+        {},
+        {"mask": mask_of(["tree", _lengths(n, 0.5, 0.6, 0.8), [-1, 0, 0, 0]])},
+    ),
+    "forests with images": lambda n: (
+        {"batch": 2},
+        {"mask": mask_of(["|", _forests(n), ["blocks", _images(n)]]), "key_mask": _holes(2, n)},
+    ),
+    "first keys": lambda n: (
+        {"m": n + 5},
+        {"mask": mask_of(_first_keys(n)), "softcap": 5.0, "sinks": torch.linspace(2, -2, 4)},
     ),
 }
 

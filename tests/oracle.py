@@ -6,10 +6,26 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import attention
+from support.mask_recipes import build_mask, dense_mask
+
+_RECIPES = {}
 
 
-def visible(batch, n, m, causal=False, window=None, cu_seqlens=None, kv_cu_seqlens=None):
+def mask_of(recipe):
+    """The library's mask for `recipe`, in such a way that `visible` can go back to the recipe."""
+    mask = build_mask(recipe)
+    _RECIPES[mask] = recipe
+    return mask
+
+
+def visible(batch, n, m, causal=False, window=None, cu_seqlens=None, kv_cu_seqlens=None, mask=None):
     """The dense `(batch, n, m)` mask, filled in one document at a time."""
+    seen, places = _keywords(batch, n, m, causal, window, cu_seqlens, kv_cu_seqlens)
+    return seen if mask is None else seen & dense_mask(_RECIPES[mask], torch.arange(m) - places)
+
+
+def _keywords(batch, n, m, causal=False, window=None, cu_seqlens=None, kv_cu_seqlens=None):
+    """What these keywords show, and each query's place among the keys, `(batch, n, 1)`."""
 
     def rows(boundaries, default):
         if boundaries is None:
@@ -22,6 +38,7 @@ def visible(batch, n, m, causal=False, window=None, cu_seqlens=None, kv_cu_seqle
     keys = rows(kv_cu_seqlens, [[0, m]] * batch if cu_seqlens is None else queries)
     left, right = window or (None, None)
     mask = torch.zeros(batch, n, m, dtype=torch.bool)
+    places = torch.zeros(batch, n, 1, dtype=torch.int64)
     for b in range(batch):
         for d in range(len(queries[b]) - 1):
             (q0, q1), (k0, k1) = queries[b][d : d + 2], keys[b][d : d + 2]
@@ -34,7 +51,8 @@ def visible(batch, n, m, causal=False, window=None, cu_seqlens=None, kv_cu_seqle
             if left is not None:
                 part = part.triu(shift - left)
             mask[b, q0:q1, k0:k1] = part
-    return mask
+            places[b, q0:q1, 0] = torch.arange(k1 - (q1 - q0), k1)
+    return mask, places
 
 
 class _RoundGradient(torch.autograd.Function):

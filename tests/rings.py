@@ -30,7 +30,8 @@ def check_cases(names, layout, n, like, *, backend="auto", group=None, drop=(), 
     for name in names:
         (q, k, v), options = make_case(name, n, **like)
         options = {key: value for key, value in options.items() if key not in drop}
-        ring = make_ring(n, layout, group, cu_seqlens=options.get("cu_seqlens"), **spread)
+        masks = {key: options.get(key) for key in ("mask", "cu_seqlens")}
+        ring = make_ring(n, layout, group, **masks, **spread)
         kv_ring = None if k.shape[1] == n else make_ring(k.shape[1], layout, group)
         try:
             check_ring(ring, q, k, v, kv_ring=kv_ring, backend=backend, **options)

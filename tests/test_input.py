@@ -8,7 +8,7 @@ import torch
 
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import Ring, attention, decode
-from ring_attention.runtime.sharding import MAX_LENGTH
+from ring_attention.masks.mask import MAX_LENGTH
 from ring_kernels.contract import accumulator_dtype
 
 Q, K, V = draw(n=8)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import click
 
-from ring_attention.masks import make_mask
+from ring_attention import masks
+from ring_attention.masks.mask import MAX_LENGTH, make_mask
+from ring_attention.masks.rules import bind
 from ring_attention.planning.cost import Split
 from ring_attention.planning.fabric import Rates
 from ring_attention.planning.forecast import MAX_SHARD, Forecast, Setup, forecast
 from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import LAYOUTS
-from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from ring_attention.planning.workloads import DOCUMENTS, draw_documents, shared_prompt
 from ring_attention.runtime.head_split import choose_chunks
-from ring_attention.runtime.sharding import MAX_LENGTH
 
 _NAMED = tuple(layout for layout in LAYOUTS if layout != "auto")
 _COUNT = click.IntRange(min=1)
@@ -45,6 +46,13 @@ def _tokens(text: str) -> int:
 @click.option("--causal/--no-causal", default=True)
 @click.option("--window", type=_tokens, metavar="TOKENS", help="How far a query sees each way.")
 @click.option("--documents", help="Packing: 'short' or 'long' to draw them, or lengths: 48k,16k.")
+@click.option(
+    "--prompt",
+    type=_tokens,
+    metavar="TOKENS",
+    help="A prompt that the completions share. They divide the rest of the sequence equally.",
+)
+@click.option("--completions", type=_SIZE, default=8, help="Of the shared prompt.")
 @click.option("--seed", default=0, help="For drawn documents.")
 @click.option("--head-split", type=_COUNT, default=1)
 @click.option("--layout", "layouts", type=click.Choice(_NAMED), multiple=True, default=_NAMED)
@@ -76,6 +84,8 @@ def plan(
     causal: bool,
     window: int | None,
     documents: str | None,
+    prompt: int | None,
+    completions: int,
     seed: int,
     head_split: int,
     layouts: Sequence[str],
@@ -103,7 +113,12 @@ def plan(
             "Use more --ranks, or a smaller --seq-len or --head-split."
         )
     packed = None if documents is None else (tuple(_boundaries(documents, seq_len, seed)),)
-    mask = make_mask(seq_len, seq_len, causal, (window, window), packed, None)
+    tree = None if prompt is None else _shared_prompt(prompt, completions, seq_len)._rule
+    if tree is not None and (packed is not None or not causal):
+        raise click.UsageError(
+            "--prompt is one causal tree. Leave out --documents and --no-causal."
+        )
+    mask = bind(tree, make_mask(seq_len, seq_len, causal, (window, window), packed, None))
     itemsize, split = _ITEMSIZES[dtype], Split()
     if head_split > 1:
         q_bytes, in_ring = seq_len // ranks * heads * head_size * itemsize, head_split < ranks
@@ -150,6 +165,15 @@ def _boundaries(documents: str, length: int, seed: int) -> list[int]:
     if boundaries[-1] != length:
         raise click.UsageError(f"--documents add up to {boundaries[-1]}, not --seq-len {length}.")
     return boundaries
+
+
+def _shared_prompt(prompt: int, completions: int, length: int) -> masks.Pattern:
+    if prompt + completions > length:
+        raise click.UsageError(
+            f"--prompt {prompt} leaves no token for each of {completions} completions. "
+            f"Use a longer --seq-len than {length}, which counts the prompt and all completions."
+        )
+    return masks.tree(*shared_prompt(prompt, completions, length))
 
 
 def _draw(forecasts: Sequence[Forecast], path: Path) -> None:

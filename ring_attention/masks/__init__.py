@@ -1,5 +1,29 @@
-"""The one home of mask logic: from causal, window and documents to each query's run of keys."""
+"""Masks as values, and the one home of mask logic: from what a user says to bands of keys."""
 
+from ring_attention.masks.algebra import MAX_BANDS
+from ring_attention.masks.constructors import (
+    blocks,
+    causal,
+    documents,
+    first,
+    intervals,
+    tree,
+    window,
+)
 from ring_attention.masks.mask import Mask, band, make_mask
+from ring_attention.masks.pattern import Pattern
 
-__all__ = ["Mask", "band", "make_mask"]
+__all__ = [
+    "MAX_BANDS",
+    "Mask",
+    "Pattern",
+    "band",
+    "blocks",
+    "causal",
+    "documents",
+    "first",
+    "intervals",
+    "make_mask",
+    "tree",
+    "window",
+]

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,34 @@ class Documents(Rows):
 
     def __reduce__(self) -> tuple[type["Documents"], tuple[Rows]]:
         return Documents, (tuple(self),)
+
+
+class Numbers(NamedTuple):
+    """An int64 tensor as a value that nothing can change, and that belongs to no mode."""
+
+    data: bytes
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Numbers":
+        return cls(int64_bytes(tensor), tuple(tensor.shape))
+
+    @property
+    def tensor(self) -> Tensor:
+        """A new CPU tensor, of numbers that are not empty."""
+        return torch.frombuffer(bytearray(self.data), dtype=torch.int64).view(self.shape)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.shape).encode() + self.data).hexdigest()
+
+
+def int64_bytes(numbers: Tensor) -> bytes:
+    """`numbers` in the machine's int64. PyTorch gives a tensor's bytes only through NumPy."""
+    data = bytearray(8 * numbers.numel())
+    if data:
+        torch.frombuffer(data, dtype=torch.int64).view(numbers.shape).copy_(numbers)
+    return bytes(data)
 
 
 def as_documents(rows: Rows) -> Documents:

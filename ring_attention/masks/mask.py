@@ -1,35 +1,53 @@
-"""A mask over a whole sequence, and the band that it makes between two shards."""
+"""The band of `causal`, `window` and documents, and the band that any makes between two shards."""
 
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Rows, as_documents, check_end
+from ring_attention.masks.table import BandTable, tabulate
 from ring_kernels.band import Band
 
+MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
 _FEW_RUNS = 6  # Up to so many runs of keys, a clamp for each is faster than one search.
 
 
 class Mask(NamedTuple):
-    """A mask over a whole sequence. Without packing, the sequence is one document."""
+    """A window within each document of a whole sequence. Without packing, that is one document."""
 
     documents: Rows
     kv_documents: Rows
     left: int | None
     right: int | None
 
+    @property
+    def rows(self) -> int:
+        return max(len(self.documents), len(self.kv_documents))
+
+    @property
+    def length(self) -> int:
+        return self.documents[0][-1]
+
+    @property
+    def kv_length(self) -> int:
+        return self.kv_documents[0][-1]
+
+    @property
+    def band_count(self) -> int:
+        return 1
+
     def intervals(self, positions: Tensor) -> Tensor:
         """The first key, and one past the last, of the queries at `positions`: `(rows, 2, n)`.
 
         Both only grow with the position, which is what makes every mask a band.
         """
-        rows = max(len(self.documents), len(self.kv_documents))
-        positions = positions.expand(rows, -1).contiguous()
-        bounds = kv_bounds = _table(self.documents, positions)
+        positions = positions.expand(self.rows, -1).contiguous()
+        bounds = kv_bounds = _by_row(self.documents, positions)
         if self.documents != self.kv_documents:
-            kv_bounds = _table(self.kv_documents, positions)
+            kv_bounds = _by_row(self.kv_documents, positions)
 
         if bounds.shape[1] == 2:  # One document needs no search.
             first, stop, query_stop = kv_bounds[:, :1], kv_bounds[:, 1:], bounds[:, 1:]
@@ -44,10 +62,46 @@ class Mask(NamedTuple):
         end = stop if self.right is None else (diagonal + (self.right + 1)).clamp(start, stop)
         return torch.stack([start, end], dim=1)
 
+    def narrowed(self, left: int | None, right: int | None) -> "Mask":
+        """What this mask and the window `(left, right)` both show."""
+        reach = self.length + self.kv_length  # Any larger bound means the same, and might overflow.
 
-def _table(documents: Rows, positions: Tensor) -> Tensor:
+        def nearer(own: int | None, side: int | None) -> int | None:
+            return own if side is None else max(-reach, min(side, reach if own is None else own))
+
+        return self._replace(left=nearer(self.left, left), right=nearer(self.right, right))
+
+    def table(self) -> BandTable:
+        """This mask in the form that combines with others."""
+        like = torch.empty(self.rows, 0, dtype=torch.int64, device="cpu")
+        bounds, kv_bounds = _by_row(self.documents, like), _by_row(self.kv_documents, like)
+        # A side of the window bends where it meets the first key of a document, or its last.
+        offsets = [] if self.left is None else [-self.left]
+        offsets += [] if self.right is None else [self.right + 1]
+        knots = [bounds]
+        for offset in offsets:
+            knots += [bounds[:, 1:] - offset, bounds[:, 1:] - kv_bounds.diff() - offset]
+        return tabulate(self.length, torch.cat(knots, 1), lambda at: self.intervals(at)[None])
+
+
+# A mask over a whole sequence, as planning takes it.
+BoundMask = Mask | BandTable
+
+
+def _by_row(documents: Rows, positions: Tensor) -> Tensor:
     table = as_documents(documents).tensor.to(positions)
     return table if len(documents) == len(positions) else table.repeat(len(positions), 1)
+
+
+def checked_length(name: str, given: Any) -> int:
+    """`given` as a number of tokens."""
+    try:
+        length = operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} is {given!r}. Pass an integer.") from None
+    if not 0 <= length <= MAX_LENGTH:
+        raise ValueError(f"{name} is {length}. Pass a length from 0 to {MAX_LENGTH}.")
+    return length
 
 
 def make_mask(
@@ -59,14 +113,21 @@ def make_mask(
     kv_documents: Rows | None,
 ) -> Mask:
     """The mask that `attention()`'s options describe, for whole-sequence lengths."""
-    reach = length + kv_length  # Any larger bound means the same, and might overflow.
-    left, right = (None if side is None else max(-reach, min(side, reach)) for side in window)
+    left, right = window
     if causal:
         right = 0 if right is None else min(right, 0)
+    sides = _both_sides(length, kv_length, documents, kv_documents)
+    return Mask(*sides, None, None).narrowed(left, right)
+
+
+def _both_sides(
+    length: int, kv_length: int, documents: Rows | None, kv_documents: Rows | None
+) -> tuple[Rows, Rows]:
+    """The checked boundaries of the queries and of the keys."""
     if documents is None:
         if kv_documents is not None:
             raise ValueError("kv_cu_seqlens was given without cu_seqlens. Pass both.")
-        return Mask(((0, length),), ((0, kv_length),), left, right)
+        return ((0, length),), ((0, kv_length),)
 
     documents = as_documents(documents)
     check_end("cu_seqlens", documents, length)
@@ -76,7 +137,7 @@ def make_mask(
                 f"cu_seqlens splits {length} queries, but there are {kv_length} keys. "
                 "Pass the keys' boundaries as kv_cu_seqlens."
             )
-        return Mask(documents, documents, left, right)
+        return documents, documents
 
     check_end("kv_cu_seqlens", kv_documents, kv_length)
     if len(documents[0]) != len(kv_documents[0]):
@@ -84,7 +145,7 @@ def make_mask(
             f"cu_seqlens has {len(documents[0]) - 1} documents and kv_cu_seqlens has "
             f"{len(kv_documents[0]) - 1}. Give both the same number; a document may be empty."
         )
-    return Mask(documents, as_documents(kv_documents), left, right)
+    return documents, as_documents(kv_documents)
 
 
 def band(intervals: Tensor, key_positions: Tensor) -> Band:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ring_attention.masks import Pattern
 from ring_attention.nn.self_attention import SelfAttention
 from ring_attention.ring import Ring
 
@@ -27,15 +28,21 @@ class Decoder(nn.Module):
         self.to_logits = nn.Linear(dim, vocabulary, bias=False)
 
     def forward(
-        self, tokens: Tensor, *, ring: Ring | None = None, key_mask: Tensor | None = None
+        self,
+        tokens: Tensor,
+        *,
+        ring: Ring | None = None,
+        key_mask: Tensor | None = None,
+        mask: Pattern | None = None,
     ) -> Tensor:
         """Map tokens `(batch, n)` to logits `(batch, n, vocabulary)`.
 
-        In a ring, the tokens, `key_mask` and the logits are this rank's shards.
+        In a ring, the tokens, `key_mask` and the logits are this rank's shards. `mask` covers
+        the whole sequence, as for `SelfAttention`.
         """
         x = self.embedding(tokens)
         for block in self.blocks:
-            x = block(x, ring=ring, key_mask=key_mask)
+            x = block(x, ring=ring, key_mask=key_mask, mask=mask)
         return self.to_logits(self.norm(x))
 
 
@@ -54,8 +61,13 @@ class DecoderBlock(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, *, ring: Ring | None = None, key_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        ring: Ring | None = None,
+        key_mask: Tensor | None = None,
+        mask: Pattern | None = None,
     ) -> Tensor:
         """Map `(batch, n, dim)` to the same shape."""
-        x = x + self.attention(self.norm(x), ring=ring, key_mask=key_mask)
+        x = x + self.attention(self.norm(x), ring=ring, key_mask=key_mask, mask=mask)
         return x + self.feed_forward(x)

@@ -7,6 +7,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ring_attention.functional import attention
+from ring_attention.masks import Pattern
+from ring_attention.nn.positions import token_positions
 from ring_attention.ring import Ring
 
 
@@ -19,8 +21,9 @@ class SelfAttention(nn.Module):
         kv_heads: The number of K/V heads, a divisor of `heads`. The default is `heads`.
         head_size: The size of each head. The default is `dim / heads`.
         rotary_base: The base of the rotary embeddings' wavelengths, or `None` to leave them out.
-        causal: As for `attention()`, but true by default.
-        **options: Further arguments for `attention()`, such as `window`, `softcap` and `backend`.
+        causal: As for `attention()`, but true by default. It narrows any `mask`, so turn it off
+            for one that lets queries see ahead.
+        **options: Further arguments for `attention()`, such as `mask`, `softcap` and `backend`.
     """
 
     def __init__(
@@ -58,38 +61,38 @@ class SelfAttention(nn.Module):
         self.to_out = nn.Linear(heads * head_size, dim, bias=False)
 
     def forward(
-        self, x: Tensor, *, ring: Ring | None = None, key_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        ring: Ring | None = None,
+        key_mask: Tensor | None = None,
+        mask: Pattern | None = None,
     ) -> Tensor:
         """Map `(batch, n, dim)` to the same shape.
 
         In a ring, `x` and the `(batch, n)` `key_mask` are this rank's shards, and the boundaries of
-        packed documents come from the ring.
+        packed documents come from the ring. `mask` replaces the module's own or the ring's. If it
+        has a `tree`, rotary positions count along each path.
         """
+        options = self.options if mask is None else {**self.options, "mask": mask}
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
         q, k, v = qkv.split(self.head_counts, dim=2)
         if self.rotary_base is not None:
-            positions = _positions(x, ring)
+            positions = token_positions(x, ring, options.get("mask"))
             q, k = (rotate(t, positions, self.rotary_base) for t in (q, k))
-        out = attention(q, k, v, ring=ring, key_mask=key_mask, **self.options)
+        out = attention(q, k, v, ring=ring, key_mask=key_mask, **options)
         return self.to_out(rearrange(out, "b n h d -> b n (h d)"))
 
 
 def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Apply RoPE to `x`, which is `(batch, n, heads, d)`.
+    """Apply RoPE to `x`, which is `(batch, n, heads, d)`, at `positions`, `(n,)` or `(batch, n)`.
 
     Features `i` and `i + d / 2` turn by `position * base ** (-2i / d)`. The angles are computed in
     at least fp32, because bf16 cannot tell position 257 from 256.
     """
     dtype, d = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
     frequencies = base ** (torch.arange(0, d, 2, dtype=dtype, device=x.device) / -d)
-    angles = rearrange(positions.to(dtype), "n -> n 1 1") * frequencies
+    angles = rearrange(positions.to(dtype), "... n -> ... n 1 1") * frequencies
     cos, sin = angles.cos(), angles.sin()
     real, imaginary = x.chunk(2, dim=-1)
     return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).to(x.dtype)
-
-
-def _positions(x: Tensor, ring: Ring | None) -> Tensor:
-    # A shard of the wrong length is left for attention() to refuse, which tells the other ranks.
-    if ring is None or len(ring.positions) != x.shape[1]:
-        return torch.arange(x.shape[1], device=x.device)
-    return ring.positions.to(x.device, non_blocking=True)

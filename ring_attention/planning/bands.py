@@ -5,12 +5,14 @@ A ring of a thousand ranks has a thousand steps, but under a causal mask only a 
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ring_attention.masks.intervals import Viewpoint
-from ring_attention.masks.mask import band, band_of_runs
+from ring_attention.masks.mask import BoundMask, band, band_of_runs
+from ring_attention.masks.table import BandTable
+from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.shards import RunShards, Shards, StripedShards, join_runs
 from ring_attention.planning.steps import Part
 from ring_kernels.band import Band, visible_pairs
@@ -43,7 +45,51 @@ class _DeferredBand(Band):
         return band_of_runs(self._intervals, self._runs).ranges
 
 
-def make_parts(view: Viewpoint, keys: Shards, readings: Sequence[Reading]) -> list[Part | None]:
+def make_parts(
+    mask: BoundMask,
+    view: Viewpoint,
+    queries: Sequence[range],
+    keys: Shards,
+    steps: Sequence[Sequence[Reading]],
+) -> list[list[Part]]:
+    """The launches of each of `steps`, for the queries of `view`, which lie in `queries`."""
+    parts: list[list[Part]] = [[] for _ in steps]
+    readings = [(index, reading) for index, step in enumerate(steps) for reading in step]
+    by_band = [(view, readings)]
+    if isinstance(mask, BandTable) and mask.band_count > 1:
+        # Each band gets only its own keys, so that its backward launch writes no other key's sums.
+        needs = (join_runs(chain(*seen)) for seen in mask.keys_seen(queries))
+        by_band = [
+            (Viewpoint(own), [(i, x) for i, whole in readings if (x := _trim(whole, need, keys))])
+            for own, need in zip(view.intervals.long().split(mask.rows), needs, strict=True)
+        ]
+    for seen, listed in by_band:
+        found = _parts_of_band(seen, keys, [reading for _, reading in listed])
+        for (index, _), part in zip(listed, found, strict=True):
+            parts[index] += [part] if part else []
+    return parts
+
+
+def _trim(reading: Reading, needs: Sequence[range], keys: Shards) -> Reading | None:
+    """`reading` from the first key that lies in `needs` to the last, if there is any."""
+    first, stop, passed = None, 0, 0
+    for owner, span in reading.cuts:
+        for need in needs:
+            low, high = (keys.before(owner, x) - span.start for x in (need.start, need.stop))
+            if (low := max(low, 0)) < (high := min(high, len(span))):
+                first, stop = passed + low if first is None else first, passed + high
+        passed += len(span)
+    if first is None:
+        return None
+    cuts, passed = [], 0
+    for owner, span in reading.cuts:
+        if kept := span[max(first - passed, 0) : max(stop - passed, 0)]:
+            cuts.append(Cut(owner, kept))
+        passed += len(span)
+    return Reading(cuts, reading.start + first)
+
+
+def _parts_of_band(view: Viewpoint, keys: Shards, readings: Sequence[Reading]) -> list[Part | None]:
     """The part for each of `readings` by the queries of `view`, if they see any of its keys."""
     if isinstance(keys, RunShards):
         runs = [join_runs(run for cut in cuts for run in keys.cut(*cut)) for cuts, _ in readings]

@@ -8,13 +8,14 @@ would grow with the square of the ring.
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.masks import Mask
+from ring_attention.masks.mask import BoundMask
+from ring_attention.masks.table import BandTable
 from ring_attention.planning.shards import RunShards, Shards, join_runs
 
 KEYS_PER_UNREAD_KEY = 16  # A message may grow by one part in this many to become one span.
@@ -46,7 +47,7 @@ class Demand:
     It may include a key that no query of the reader sees, but misses none that one does.
     """
 
-    def __init__(self, mask: Mask, queries: Shards, keys: Shards) -> None:
+    def __init__(self, mask: BoundMask, queries: Shards, keys: Shards) -> None:
         self.mask, self.queries, self.keys, self.size = mask, queries, keys, len(queries)
         self._needs = _find_needs(mask, queries)
         self._spans: dict[tuple[int, int], tuple[range, ...]] = {}
@@ -146,9 +147,13 @@ class Demand:
         return range(self.keys.before(owner, start), self.keys.before(owner, stop))
 
 
-def _find_needs(mask: Mask, queries: Shards) -> Sequence[Sequence[range]]:
+def _find_needs(mask: BoundMask, queries: Shards) -> Sequence[Sequence[range]]:
     """For each rank, the runs of key positions that its queries see in any batch row."""
     covers = [queries.cover(rank) for rank in range(len(queries))]
+    if isinstance(mask, BandTable):
+        by_run = zip(*mask.keys_seen(list(chain(*covers))), strict=True)
+        seen = (chain(*bands) for bands in by_run)
+        return [join_runs(chain(*islice(seen, len(cover)))) for cover in covers]
     ends = [position for cover in covers for run in cover for position in (run[0], run[-1])]
     intervals = mask.intervals(_tensor(ends))
     # Intervals never fall, so a run needs the keys from its first start to its last stop.

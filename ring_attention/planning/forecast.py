@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from ring_attention.masks import Mask
+from ring_attention.masks.mask import BoundMask, Mask
 from ring_attention.planning.cost import Cost, Model, Split, make_load
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Rates, fabric_of
 from ring_attention.planning.hardware import NODE_SIZE, Hardware
-from ring_attention.planning.layouts import deal, join
+from ring_attention.planning.layouts import deal, deal_for, join
 from ring_attention.planning.program import Post, Program, RowBytes
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import Programs
@@ -29,7 +29,7 @@ _PLANNED_QUERIES = 2**22  # Fewer ranks are planned if they would have more than
 class Setup(NamedTuple):
     """Self-attention over one sequence, and the machines that run it."""
 
-    mask: Mask
+    mask: BoundMask
     ranks: int
     heads: int
     kv_heads: int
@@ -95,10 +95,13 @@ class _Study:
 
     def __init__(self, setup: Setup, layout: str) -> None:
         mask, (width, chunks), d = setup.mask, setup.split, setup.head_size
-        shards = join(deal(layout, mask.documents[0][-1], setup.ranks, mask.documents), width)
+        if isinstance(mask, Mask):  # Its ring knows only the documents.
+            shards = join(deal(layout, mask.length, setup.ranks, mask.documents), width)
+        else:
+            shards = join(deal_for(layout, mask, setup.ranks), width)
         heads, kv_heads = setup.heads // (width * chunks), setup.kv_heads // (width * chunks)
         # Chunks may share a single K/V head.
-        load = make_load(len(mask.documents), heads, max(kv_heads, 1), d, d, setup.itemsize)
+        load = make_load(mask.rows, heads, max(kv_heads, 1), d, d, setup.itemsize)
         nodes = fabric_of(rank // setup.node_size for rank in range(setup.ranks))
         self.model = Model(load, nodes._replace(rates=setup.rates), setup.split, setup.hardware)
         self.demand = Demand(mask, shards, shards)
@@ -107,7 +110,7 @@ class _Study:
         ranks = {*sample_ranks(self.demand, count), self.pairs.index(max(self.pairs))}
         self.samples = survey(self.demand, sorted(ranks), _SAMPLED_QUERIES)
 
-        whole = make_load(len(mask.documents), setup.heads, setup.kv_heads, d, d, setup.itemsize)
+        whole = make_load(mask.rows, setup.heads, setup.kv_heads, d, d, setup.itemsize)
         alone = Model(whole, fabric_of([0]), Split(), setup.hardware)
         self._ideal = alone.seconds_alone(sum(self.pairs), sum(shards.counts)) / setup.ranks
 

@@ -8,13 +8,33 @@ from operator import add, sub
 import torch
 from torch import Tensor
 
-from ring_attention.masks.boundaries import Documents, Rows, as_documents
+from ring_attention.masks.boundaries import Rows, as_documents
+from ring_attention.masks.mask import BoundMask, Mask
 from ring_attention.planning.shards import Shards, StripedShards, run_shards, shards_of
 
 LAYOUTS = ("auto", "contiguous", "striped", "zigzag", "balanced")
 _CHUNKS_A_RANK = 64  # The balanced layout's grain: a kernel's tile when a shard has 8,192 tokens.
 _SLIDES = 4  # The most places at which it looks for an arc.
 _ONE_AT_A_TIME = 8  # Up to so many ranks take their arcs in turn. More are halved first.
+# "auto" keeps shards contiguous while the busiest has at most so many times the mean work. Under a
+# window only the first ranks have less, and each further run would need another window of keys.
+_EXCESS, _WINDOW_EXCESS = 1.02, 1.15
+
+
+def deal_for(layout: str | Tensor, mask: BoundMask, size: int, windowed: bool = False) -> Shards:
+    """`deal`, where `"auto"` and `"balanced"` go by the work of `mask`. It may be `windowed`."""
+    length = mask.length
+    if isinstance(layout, Tensor) or layout not in ("auto", "balanced") or size == 1 or not length:
+        return deal(layout, length, size)
+    if isinstance(mask, Mask) and (mask.left, mask.right) == (None, 0):
+        return deal(layout, length, size, mask.documents)
+    table = mask.table() if isinstance(mask, Mask) else mask
+    work = table.pairs_before(_chunk_edges(length, size)).diff()
+    if layout == "auto":
+        shards = work.view(size, -1).sum(1).double()
+        if shards.max() <= shards.mean() * (_WINDOW_EXCESS if windowed else _EXCESS):
+            return deal("contiguous", length, size)
+    return _balanced(length, work)
 
 
 def deal(layout: str | Tensor, length: int, size: int, documents: Rows | None = None) -> Shards:
@@ -29,7 +49,8 @@ def deal(layout: str | Tensor, length: int, size: int, documents: Rows | None = 
     if layout == "contiguous" or (size == 1 and layout in LAYOUTS):
         return run_shards([chunk] for chunk in _chunks(length, size))
     if layout == "balanced":
-        return _balanced(length, size, as_documents(documents or ((0, length),)))
+        edges, rows = _chunk_edges(length, size), as_documents(documents or ((0, length),)).tensor
+        return _balanced(length, reduce(add, (_causal_work(edges, row) for row in rows)))
     if layout == "striped":
         return StripedShards(1, tuple(map(len, _chunks(length, size))))
     if layout == "zigzag":
@@ -47,16 +68,19 @@ def _chunks(length: int, count: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def _balanced(length: int, size: int, documents: Documents) -> Shards:
-    """Equal tokens and equal causal work, in about two runs a rank.
+def _chunk_edges(length: int, size: int) -> Tensor:
+    chunks = size * _CHUNKS_A_RANK
+    return torch.arange(chunks + 1, device="cpu") * length // chunks
+
+
+def _balanced(length: int, work: Tensor) -> Shards:
+    """Equal tokens and equal shares of the chunks' `work`, in about two runs a rank.
 
     Close the sequence into a circle. The arcs of one length hold their share of the work on
     average, and sliding an arc changes its work gradually, so some arc holds just its share. Cut
     that arc out, close both it and the rest into circles, and go on until each is one shard.
     """
-    chunks = size * _CHUNKS_A_RANK
-    edges = torch.arange(chunks + 1, device="cpu") * length // chunks
-    work = reduce(add, (_causal_work(edges, row) for row in documents.tensor))
+    chunks = len(work)
     held = _share_out([range(chunks)], work.tolist())
     # Ranks are in the order of their tokens, so that neighbours tend to share documents.
     return run_shards(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ring_attention.masks import Mask
+from ring_attention.masks.mask import BoundMask
 from ring_attention.planning.cost import Load, Model, Split
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Fabric, fabric_of
@@ -17,16 +17,27 @@ from ring_attention.planning.strategy import choose_schedule
 from ring_kernels.band import Band, visible_pairs
 
 
-def plan_device(mask: Mask, queries: int, keys: int) -> Plan:
+def plan_device(mask: BoundMask, queries: int, keys: int) -> Plan:
     """The plan of a call without a ring."""
-    band = Band(mask.intervals(torch.arange(queries, device="cpu")).int(), keys)
-    pairs = visible_pairs(band)
-    return Plan("ring", [Step(keys, [Part(band, 0, pairs)] if pairs else [])], band.ranges.nbytes)
+    bands, parts = mask.intervals(torch.arange(queries, device="cpu")).int().split(mask.rows), []
+    for ranges in bands:
+        span = range(keys) if len(bands) == 1 else _keys_seen(ranges)
+        if len(span) < keys:
+            ranges = ranges.clamp(span.start, span.stop) - span.start
+        band = Band(ranges, len(span))
+        parts.append(Part(band, span.start, visible_pairs(band)))
+    return Plan("ring", [Step(keys, [part for part in parts if part.pairs])], bands[0].nbytes)
+
+
+def _keys_seen(ranges: Tensor) -> range:
+    """From the first key that any query sees to the last."""
+    start, end = ranges.unbind(1)
+    return range(int(start[start < end].min()), int(end[start < end].max()))
 
 
 @torch.inference_mode()  # Planning is many small operations, which this makes cheaper.
 def plan_rank(
-    mask: Mask,
+    mask: BoundMask,
     positions: Sequence[Tensor],
     kv_positions: Sequence[Tensor],
     *,

@@ -213,11 +213,16 @@ def _split(launch: Launch, share: float) -> Iterator[Launch]:
         if half is not None:
             span = range(start, start + half.keys)
             yield launch._replace(
-                keys=keys[span.start : span.stop] if isinstance(keys, range) else keys.cut(span),
+                keys=cut_keys(keys, span),
                 band=half,
                 sums=None if sums is None else sums.cut(span),
             )
             start = span.stop
+
+
+def cut_keys(keys: Region | range, span: range) -> Region | range:
+    """The keys of a launch at the indices `span` of `keys`."""
+    return keys[span.start : span.stop] if isinstance(keys, range) else keys.cut(span)
 
 
 def parcels(block: Region, messages: Iterable[Message]) -> list[Parcel]:

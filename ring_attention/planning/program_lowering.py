@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ring_attention.planning.band_split import split_keys
+from ring_attention.planning.band_split import first_keys, parts_within
 from ring_attention.planning.fabric import Fabric, Transfer
 from ring_attention.planning.program import Add, Finish, Launch, Parcel, Program, Region, Zero
-from ring_attention.planning.program_builder import Builder, Target, parcels
+from ring_attention.planning.program_builder import Builder, Target, cut_keys, parcels
 from ring_attention.planning.steps import Message, Part, Plan, Step
-from ring_kernels.band import Band
 
 
 class Programs:
@@ -69,12 +68,8 @@ def lower_backward(plan: Plan, target: Target) -> Program:
     return builder.finish()
 
 
-def _span(part: Part) -> range:
-    return range(part.start, part.start + part.band.keys)
-
-
 def _keys(block: Region | None, part: Part) -> Region | range:
-    return _span(part) if block is None else block.cut(_span(part))
+    return part.span if block is None else block.cut(part.span)
 
 
 def _fetch_sums(builder: Builder, steps: Sequence[Step], index: int) -> Region | None:
@@ -91,21 +86,45 @@ def _remote_launches(
     builder: Builder, step: Step, block: Region, sums: Region | None
 ) -> tuple[list[Launch], Region]:
     """The backward launches on `block`, and its gradients: `sums` if any came, or else new ones."""
-    add = sums is not None
+    fresh = sums is None
     if sums is None:
         sums = builder.slots.take(step.keys, builder.target.rows.gradients)
-        builder.emit(*(Zero(sums.cut(gap)) for gap in _unread(step)))
-    launches = [
-        Launch(block.cut(_span(part)), part.band, sums=sums.cut(_span(part)), add=add)
-        for part in step.parts
+    return _summing(builder, step.parts, block, sums, fresh), sums
+
+
+def _summing(
+    builder: Builder, parts: Sequence[Part], keys: Region | range, sums: Region, fresh: bool
+) -> list[Launch]:
+    """The launches that put the gradients of `parts` in `sums`, which if `fresh` hold nothing.
+
+    Fresh sums are written by parts that do not overlap, and cleared elsewhere. The others then add.
+    """
+    writers = _disjoint(parts) if fresh else []
+    if fresh:
+        builder.emit(*(Zero(sums.cut(gap)) for gap in _gaps(writers, sums.rows)))
+    adders = [part for part in parts if part not in writers]
+    return [
+        Launch(cut_keys(keys, part.span), part.band, sums=sums.cut(part.span), add=add)
+        for some, add in ((writers, False), (adders, True))
+        for part in some
     ]
-    return launches, sums
 
 
-def _unread(step: Step) -> Iterator[range]:
-    """The runs of a block that none of its parts covers."""
+def _disjoint(parts: Sequence[Part]) -> list[Part]:
+    """Those of `parts` that overlap no wider one that is chosen, in ascending order."""
+    if len(parts) < 2:
+        return list(parts)
+    chosen: list[Part] = []
+    for part in sorted(parts, key=lambda part: -part.band.keys):
+        if not any(_overlap(part.span, other.span) for other in chosen):
+            chosen.append(part)
+    return sorted(chosen, key=lambda part: part.start)
+
+
+def _gaps(parts: Sequence[Part], keys: int) -> Iterator[range]:
+    """The runs of a block of `keys` that none of the disjoint and ascending `parts` covers."""
     start = 0
-    for span in (*map(_span, step.parts), range(step.keys, step.keys)):
+    for span in (*(part.span for part in parts), range(keys, keys)):
         if start < span.start:
             yield range(start, span.start)
         start = span.stop
@@ -116,27 +135,28 @@ class _OwnKeys:
     """A run of this rank's keys, and the fp32 sums of their gradients once there are any."""
 
     keys: range
-    band: Band | None  # `None` if no query of this rank sees them.
-    shared: bool  # Whether other ranks find gradients for them too.
+    parts: Sequence[Part]  # This rank's launches on them, counted from the first.
+    summed: bool  # Whether some key gets gradients from other ranks, or from two launches.
     sums: Region | None = None
 
 
 def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _OwnKeys]:
     """The own keys that run first and last, with work in proportion to the transfers they hide."""
-    early, late = None, next((part.band for part in steps[0].parts), None)
-    if late is not None and len(steps) > 1:
+    own, cut = steps[0], 0
+    if own.parts and len(steps) > 1:
         first = _seconds(target, steps[1].kv_out, steps[1].kv_in, target.rows.keys)
         last = _seconds(target, steps[-1].grad_out, steps[-1].grad_home, target.rows.gradients)
         if first:
-            early, late = split_keys(late, first / (first + last)) if last else (late, None)
+            cut = first_keys(own.parts, own.keys, first / (first + last)) if last else own.keys
 
     returned = [span for step in steps for message in step.grad_home for span in message.spans]
 
-    def own_keys(keys: range, band: Band | None) -> _OwnKeys:
-        return _OwnKeys(keys, band, shared=any(_overlap(keys, span) for span in returned))
+    def own_keys(keys: range) -> _OwnKeys:
+        parts = parts_within(own.parts, keys)
+        shared = any(_overlap(keys, span) for span in returned)
+        return _OwnKeys(keys, parts, summed=shared or len(_disjoint(parts)) < len(parts))
 
-    cut = 0 if early is None else early.keys
-    return own_keys(range(cut), early), own_keys(range(cut, steps[0].keys), late)
+    return own_keys(range(cut)), own_keys(range(cut, own.keys))
 
 
 def _seconds(
@@ -164,12 +184,12 @@ class _OwnGradients:
         self._arrivals: list[tuple[range, Region]] = []
 
     def launches(self, own: _OwnKeys) -> list[Launch]:
-        if own.band is None:
-            return []
-        add = own.sums is not None
-        if own.shared and not add:
+        if not (own.summed and own.parts):
+            return [Launch(cut_keys(own.keys, part.span), part.band) for part in own.parts]
+        fresh = own.sums is None
+        if own.sums is None:
             own.sums = self._take(len(own.keys))
-        return [Launch(own.keys, own.band, sums=own.sums, add=add)]
+        return _summing(self._builder, own.parts, own.keys, own.sums, fresh)
 
     def expect(self, messages: Sequence[Message]) -> None:
         """Queue the arrival of `messages`."""
@@ -203,10 +223,13 @@ class _OwnGradients:
         self._landing, self._arrivals = None, []
 
     def finish(self) -> None:
-        """Round the sums. Keys that only this rank sees went straight to the result."""
+        """Round the sums. Keys that only one launch sees went straight to the result."""
         for own in (self.early, self.late):
-            if own.keys and (own.shared or own.band is None):
+            if own.summed:
                 self._builder.emit(Finish(own.keys, own.sums))
+            else:
+                unseen = _gaps(_disjoint(own.parts), len(own.keys))
+                self._builder.emit(*(Finish(own.keys[x.start : x.stop], None) for x in unseen))
 
     def _take(self, keys: int) -> Region:
         return self._builder.slots.take(keys, self._builder.target.rows.gradients)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ring_attention.masks.intervals import Viewpoint
+from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.bands import Cut, Reading, make_parts
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.schedule import Schedule
@@ -36,12 +36,11 @@ def make_plan(demand: Demand, schedule: Schedule, rank: int, peers: Sequence[int
     else:
         routes += (_gather_route(demand, h, view, rank, peers) for h in schedule.hops[1:])
 
-    parts = iter(make_parts(view, demand.keys, [x for route in routes for x in route.readings]))
-    steps = [
-        step._replace(parts=[part for _ in readings if (part := next(parts))])
-        for step, readings in routes
-    ]
-    return Plan(schedule.strategy, steps, view.intervals.nbytes, schedule.width)
+    readings = [route.readings for route in routes]
+    parts = make_parts(demand.mask, view, demand.queries.cover(rank), demand.keys, readings)
+    steps = [route.step._replace(parts=own) for route, own in zip(routes, parts, strict=True)]
+    band_bytes = view.intervals.nbytes // demand.mask.band_count
+    return Plan(schedule.strategy, steps, band_bytes, schedule.width)
 
 
 def _ring_routes(demand: Demand, count: int, rank: int, peers: Sequence[int]) -> Iterator[_Route]:

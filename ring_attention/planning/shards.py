@@ -10,6 +10,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from ring_attention.masks.boundaries import int64_bytes
 from ring_attention.masks.mask import consecutive_runs
 
 _RUNS_A_RANK = 4  # Beyond this, a span for each run would cost more than it saves.
@@ -166,7 +167,7 @@ def shards_of(positions: Sequence[Tensor]) -> Shards:
     for held in positions:
         own = consecutive_runs(held, allowed)
         if own is None:
-            return ListedShards(tuple(map(_int64_bytes, positions)), tuple(map(len, positions)))
+            return ListedShards(tuple(map(int64_bytes, positions)), tuple(map(len, positions)))
         runs.append(own)
         allowed -= len(own)
     return run_shards(runs)
@@ -187,11 +188,3 @@ def positions_in(runs: Sequence[range]) -> Tensor:
     """The positions of `runs`, end to end."""
     pieces = [torch.arange(run.start, run.stop, device="cpu") for run in runs or [range(0)]]
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-
-
-def _int64_bytes(numbers: Tensor) -> bytes:
-    """`numbers` in the machine's int64. PyTorch gives a tensor's bytes only through NumPy."""
-    data = bytearray(8 * numbers.numel())
-    if data:
-        torch.frombuffer(data, dtype=torch.int64).copy_(numbers)
-    return bytes(data)

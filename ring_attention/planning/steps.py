@@ -28,6 +28,11 @@ class Part(NamedTuple):
     start: int
     pairs: float  # About the visible pairs of a batch row. Always positive.
 
+    @property
+    def span(self) -> range:
+        """Its keys in the block."""
+        return range(self.start, self.start + self.band.keys)
+
 
 class Step(NamedTuple):
     """One block of keys, as it stands on this rank.
@@ -38,7 +43,7 @@ class Step(NamedTuple):
     """
 
     keys: int  # The block's length.
-    parts: Sequence[Part] = ()  # Disjoint and ascending.
+    parts: Sequence[Part] = ()  # Those of one band of the mask are disjoint and ascending.
     relayed: bool = False  # `kv_out` is cut from the previous step's block, not from own keys.
     kv_out: Sequence[Message] = ()
     kv_in: Sequence[Message] = ()  # One span each. In order they tile the block.

@@ -53,7 +53,7 @@ def total_pairs(demand: Demand, points: int) -> list[float]:
     totals = []
     for rank, count in enumerate(demand.queries.counts):
         widths = _intervals(demand, [rank], points).diff(dim=1)
-        totals.append(int(widths.sum()) * count / widths.numel())
+        totals.append(int(widths.sum()) * count * demand.mask.band_count / widths.numel())
     return totals
 
 
@@ -63,7 +63,7 @@ def _pairs_by_owner(demand: Demand, ranks: Sequence[int], points: int) -> Iterat
     for index, rank in enumerate(ranks):
         own = slice(index * points, (index + 1) * points)
         starts, stops = (sorted(chain(*(row[side][own] for row in rows))) for side in (0, 1))
-        weight = demand.queries.counts[rank] / len(starts)
+        weight = demand.queries.counts[rank] * demand.mask.band_count / len(starts)
         if demand.tiling is None:  # Interleaved shards have their share of every interval.
             each_key = weight * (sum(stops) - sum(starts)) / max(sum(counts), 1)
             yield [each_key * count for count in counts]
@@ -84,7 +84,7 @@ def _distances(bounds: list[int], edges: list[int]) -> list[int]:
 
 
 def _intervals(demand: Demand, ranks: Sequence[int], points: int) -> Tensor:
-    """What `points` evenly spaced queries of each rank see: `(rows, 2, ranks * points)`."""
+    """What `points` evenly spaced queries of each rank see: `(bands * rows, 2, queries)`."""
     shards, middles = demand.queries, range(1, 2 * points, 2)
     if not any(shards.counts):
         return torch.zeros(1, 2, len(ranks) * points, dtype=torch.int64, device="cpu")

@@ -1,4 +1,4 @@
-"""Seeded packed documents, for modelling and measuring."""
+"""Seeded packed documents and shared prompts, for modelling and measuring."""
 
 import random
 
@@ -14,3 +14,10 @@ def draw_documents(kind: str, length: int, seed: int) -> list[int]:
         tokens = max(16, round(generator.lognormvariate(*DOCUMENTS[kind])))
         boundaries.append(min(boundaries[-1] + tokens, length))
     return boundaries
+
+
+def shared_prompt(prompt: int, completions: int, length: int) -> tuple[list[int], list[int]]:
+    """The arguments of `masks.tree` for a prompt, and equal completions that fill `length`."""
+    short, longer = divmod(length - prompt, completions)
+    lengths = [short + (index < longer) for index in range(completions)]
+    return [prompt, *lengths], [-1] + [0] * completions

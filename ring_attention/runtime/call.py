@@ -30,13 +30,14 @@ class Tensors(NamedTuple):
 
 
 class Handles(NamedTuple):
-    """The handles of the queries' `Ring` and of the keys'."""
+    """The handles of the queries' `Ring`, of the keys', and of the mask."""
 
     ring: Tensor | None
     kv_ring: Tensor | None
+    mask: Tensor | None
 
 
-NO_RINGS = Handles(ring=None, kv_ring=None)
+NO_HANDLES = Handles(ring=None, kv_ring=None, mask=None)
 
 
 @dataclass(slots=True)

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ring_attention.masks import Mask, make_mask
 from ring_attention.masks.boundaries import Documents, read_documents
+from ring_attention.masks.mask import MAX_LENGTH, BoundMask, make_mask
+from ring_attention.masks.pattern import rule_of
+from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.call import Call, compared_fields
@@ -16,7 +18,7 @@ from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare
-from ring_attention.runtime.sharding import MAX_LENGTH, Sharding
+from ring_attention.runtime.sharding import Sharding
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend
@@ -40,6 +42,7 @@ class _Signature(NamedTuple):
     has_key_mask: bool
     documents: Documents | None
     kv_documents: Documents | None
+    mask: Rule | None
     kv_ring: int | None  # The number in its handle, which is never used again.
     options: Options
     deterministic_mode: bool
@@ -102,7 +105,7 @@ def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
     signature, n, m = _Signature(*key), call.tensors.q.shape[1], call.tensors.k.shape[1]
     if max(n, m) > MAX_LENGTH:
         raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
-    mask = _mask(call, n, m, signature.documents, signature.kv_documents)
+    mask = _mask(call, n, m, signature)
     job = _prepare(call, mask, None, backend_for(call), _plans)
     _jobs.put(key, job, job.nbytes)
     return job
@@ -118,7 +121,7 @@ def backend_for(call: Call) -> Backend:
 
 def _key(call: Call) -> tuple[Any, ...]:
     """The fields of a `_Signature`. A warm call only looks them up, and so need not name them."""
-    tensors, kv_ring = call.tensors, call.handles.kv_ring
+    tensors, (_, kv_ring, mask) = call.tensors, call.handles
     q, bounds, kv_bounds = tensors.q, tensors.cu_seqlens, tensors.kv_cu_seqlens
     return (
         q.shape,
@@ -129,6 +132,7 @@ def _key(call: Call) -> tuple[Any, ...]:
         tensors.key_mask is not None,
         None if bounds is None else _documents("cu_seqlens", bounds),
         None if kv_bounds is None else _documents("kv_cu_seqlens", kv_bounds),
+        None if mask is None else rule_of(mask),
         None if kv_ring is None else int(kv_ring),
         call.options,
         torch.are_deterministic_algorithms_enabled(),
@@ -150,7 +154,9 @@ def _documents(name: str, boundaries: Tensor) -> Documents:
     return last.documents
 
 
-def _prepare(call: Call, mask: Mask, rings: Rings | None, backend: Backend, plans: Cache) -> Job:
+def _prepare(
+    call: Call, mask: BoundMask, rings: Rings | None, backend: Backend, plans: Cache
+) -> Job:
     q = call.tensors.q
     (batch, queries, heads, d), (_, keys, kv_heads, dv) = q.shape, call.tensors.v.shape
     masked = call.tensors.key_mask is not None
@@ -167,6 +173,7 @@ def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) ->
         "head_split": ring.head_split,
         "kv_ring": None if rings.keys is ring else rings.keys.placement(),
         **compared_fields(call),
+        "mask": signature.mask,
         "cu_seqlens": signature.documents,
         "kv_cu_seqlens": signature.kv_documents,
         "whether there is a key_mask": signature.has_key_mask,
@@ -176,21 +183,22 @@ def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) ->
     return Terms(fields)
 
 
-def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> Mask:
-    """The mask of a call whose tensors fit its rings. Documents default to each ring's own."""
+def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> BoundMask:
+    """The mask of a call whose tensors fit its rings. What it leaves out, the rings supply."""
     _check_rings(call, rings)
     documents, kv_documents = signature.documents, signature.kv_documents
     if documents is None:
         documents = rings.queries.documents
     if kv_documents is None and rings.keys is not rings.queries:
         kv_documents = rings.keys.documents
-    return _mask(call, rings.queries.length, rings.keys.length, documents, kv_documents)
+    mask = signature.mask or rings.queries.mask
+    whole = signature._replace(documents=documents, kv_documents=kv_documents, mask=mask)
+    return _mask(call, rings.queries.length, rings.keys.length, whole)
 
 
-def _mask(
-    call: Call, n: int, m: int, documents: Documents | None, kv_documents: Documents | None
-) -> Mask:
+def _mask(call: Call, n: int, m: int, signature: _Signature) -> BoundMask:
     batch, options = len(call.tensors.q), call.options
+    documents, kv_documents = signature.documents, signature.kv_documents
     for name, rows in (("cu_seqlens", documents), ("kv_cu_seqlens", kv_documents)):
         if rows is not None and len(rows) not in (1, batch):
             raise ValueError(
@@ -198,7 +206,13 @@ def _mask(
                 "Pass one list of boundaries for all rows, or one for each."
             )
     window = options.window_left, options.window_right
-    return make_mask(n, m, options.causal, window, documents, kv_documents)
+    mask = bind(signature.mask, make_mask(n, m, options.causal, window, documents, kv_documents))
+    if mask.rows not in (1, batch):
+        raise ValueError(
+            f"The mask has {mask.rows} rows for a batch of {batch}. "
+            "Build one mask for all rows, or one with a row for each."
+        )
+    return mask
 
 
 def _check_rings(call: Call, rings: Rings) -> None:
@@ -207,7 +221,7 @@ def _check_rings(call: Call, rings: Rings) -> None:
     n, (_, m, kv_heads, _) = call.tensors.q.shape[1], call.tensors.k.shape
     if (kv_ring.transport.rank, kv_ring.transport.size) != (rank, size):
         raise ValueError("ring and kv_ring are over different groups. Make both on one group.")
-    for name, default in (("strategy", "auto"), ("head_split", 1)):
+    for name, default in (("strategy", "auto"), ("head_split", 1), ("mask", None)):
         if getattr(kv_ring, name) not in (default, getattr(ring, name)):
             raise ValueError(
                 f"kv_ring has {name}={getattr(kv_ring, name)!r}, but ring, which decides, has "

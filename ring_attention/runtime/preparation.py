@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ring_attention.masks import Mask
+from ring_attention.masks.mask import BoundMask
 from ring_attention.planning.cost import Load, make_load
 from ring_attention.planning.fabric import Fabric
 from ring_attention.planning.planner import plan_device, plan_rank
@@ -45,7 +45,7 @@ class Rings(NamedTuple):
 
 def prepare(
     shapes: Shapes,
-    mask: Mask,
+    mask: BoundMask,
     rings: Rings | None,
     backend: Backend,
     settings: Settings,
@@ -53,7 +53,8 @@ def prepare(
 ) -> Job:
     """The job of a call. In a ring this may connect the ranks, so they must have agreed on it."""
     if rings is None:
-        key = mask, bool(shapes.batch)  # Without a workspace, no other size matters.
+        # One band needs no workspace, and then no other size matters.
+        key = mask, bool(shapes.batch) if mask.band_count == 1 else shapes
         programs = plans.get(key)
         if programs is None:
             plan = plan_device(mask, shapes.queries, shapes.keys)
@@ -76,7 +77,9 @@ class _RingPrograms(NamedTuple):
     split: HeadSplit | None
 
 
-def _prepare_ring(shapes: Shapes, mask: Mask, rings: Rings, fabric: Fabric | None) -> _RingPrograms:
+def _prepare_ring(
+    shapes: Shapes, mask: BoundMask, rings: Rings, fabric: Fabric | None
+) -> _RingPrograms:
     ring, split = rings.queries, None
     if ring.head_split > 1 and shapes.batch:
         split, chunk = _split_heads(shapes, rings)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 
 from ring_attention.masks.boundaries import Documents
+from ring_attention.masks.rules import Rule
 from ring_attention.planning.shards import Shards
 from ring_attention.runtime.cache import Cache
 from ring_attention.transport import Transport
-
-MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
 
 
 @dataclass(eq=False)
@@ -22,6 +21,7 @@ class Sharding:
     head_split: int
     layout: str  # Its name, or a tensor's checksum.
     check: bool
+    mask: Rule | None = None
 
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)
@@ -34,4 +34,5 @@ class Sharding:
             "seq_len": self.length,
             "layout": self.layout,
             "the ring's cu_seqlens": self.documents,
+            "the ring's mask": self.mask,
         }

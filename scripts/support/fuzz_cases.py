@@ -11,6 +11,7 @@ from torch import Tensor
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.schedule import STRATEGIES
 from ring_kernels.choice import refusal
+from support.mask_recipes import Recipe, draw_recipe
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _HEAD_SIZES = (1, 8, 20, 32, 40, 64, 64, 64, 80, 96, 100, 128, 128, 128, 128, 160, 192, 256, 256)
@@ -51,6 +52,8 @@ class FuzzCase(NamedTuple):
     size: int  # The number of ranks, or 0 for a call without a ring.
     layouts: list[str]  # The queries' layout, and the keys' if they have a ring of their own.
     spread: dict[str, Any]  # Further keywords for `Ring`.
+    mask: Recipe | None = None
+    mask_in_ring: bool = False  # The `Ring` gets the mask, and the call does not.
 
 
 def draw_variant(rng: random.Random, backend: str, device: torch.device) -> FuzzVariant:
@@ -104,6 +107,11 @@ def draw_case(
     if rng.random() < 0.15 and not variant.refusal(device, deterministic=True):
         options["deterministic"] = True
 
+    mask = draw_recipe(rng, n, m, batch, rng.randint(1, 4)) if rng.random() < 0.4 else None
+    if mask is not None and rng.random() < 0.6:  # Or the keywords would leave little of most masks.
+        options["causal"] = False
+        options.pop("window", None)
+
     size = rng.choice((0, 0, 0, 0, 1, 2, 2, 3, 4, 4, 5, 8))
     head_split = rng.choice((1, math.gcd(size or 1, kv_heads)))
     return FuzzCase(
@@ -121,6 +129,8 @@ def draw_case(
         size=size,
         layouts=rng.choices((*LAYOUTS, "owners"), k=2 if m != n or rng.random() < 0.1 else 1),
         spread={"strategy": rng.choice(STRATEGIES), "head_split": head_split},
+        mask=mask,
+        mask_in_ring=bool(size) and rng.random() < 0.6,
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ring_attention import Ring, attention
 from ring_attention.transport import Transport
 from support.fuzz_cases import VIEWS, FuzzCase
+from support.mask_recipes import build_mask, dense_mask
 from support.rounding import exact_results, shares_of_limit
 from support.stand_ins import run_threads
 
@@ -24,7 +25,7 @@ def run_case(case: FuzzCase, device: torch.device) -> dict[str, float]:
         if case.options.get("deterministic"):
             for name, x in _whole_results(case, tensors, key_mask).items():
                 assert torch.equal(x, found[name]), f"{name} differs in a rerun, or has a NaN"
-    seen = _visible(case, device) & key_mask[:, None]
+    seen = _visible(case).to(device) & key_mask[:, None]
     scale, softcap = case.options.get("scale", case.q[3] ** -0.5), case.options.get("softcap")
     heads_first = {name: x.transpose(1, 2) for name, x in tensors.items()}
     exact = exact_results(heads_first, seen[:, None], scale, softcap)
@@ -60,7 +61,7 @@ def _inputs(case: FuzzCase, device: torch.device) -> tuple[dict[str, Tensor], Te
     return tensors, key_mask.to(device)
 
 
-def _visible(case: FuzzCase, device: torch.device) -> Tensor:
+def _visible(case: FuzzCase) -> Tensor:
     """The dense mask `(rows, queries, keys)`, written from the options' docs and not their code."""
     n, m, options = case.q[1], case.v[1], case.options
     bounds = options.get("cu_seqlens", [[0, n]])
@@ -71,12 +72,13 @@ def _visible(case: FuzzCase, device: torch.device) -> Tensor:
         """Each token's document, and its distance from that document's end."""
         ends, tokens = torch.tensor(rows)[:, 1:], torch.arange(length)
         document = (tokens[:, None] >= ends[:, None]).sum(-1)
-        return torch.stack([document, ends.gather(1, document) - tokens]).to(device)
+        return torch.stack([document, ends.gather(1, document) - tokens])
 
     # The causal diagonal is aligned at each document's end, so distances are counted from there.
     documents_apart, key_ahead = places(bounds, n)[..., None] - places(kv_bounds, m)[:, :, None]
     right = min(right, 0) if options["causal"] else right
-    return (documents_apart == 0) & (key_ahead >= -left) & (key_ahead <= right)
+    seen = (documents_apart == 0) & (key_ahead >= -left) & (key_ahead <= right)
+    return seen if case.mask is None else seen & dense_mask(case.mask, key_ahead)
 
 
 def _whole_results(
@@ -87,7 +89,8 @@ def _whole_results(
         return _rank_results(case, tensors, key_mask, {})
 
     def on_rank(transport: Transport) -> tuple[dict[str, Tensor], Ring, Ring]:
-        rings = {"ring": _ring(case, transport, for_keys=False, **case.spread)}
+        mask = build_mask(case.mask) if case.mask and case.mask_in_ring else None
+        rings = {"ring": _ring(case, transport, for_keys=False, mask=mask, **case.spread)}
         if len(case.layouts) == 2:
             rings["kv_ring"] = _ring(case, transport, for_keys=True)
         queries, keys = rings["ring"], rings.get("kv_ring", rings["ring"])
@@ -136,6 +139,7 @@ def _rank_results(
         q,
         k,
         v,
+        mask=build_mask(case.mask) if case.mask and not case.mask_in_ring else None,
         key_mask=key_mask if case.padding else None,
         sinks=leaves["dsinks"].flatten() if case.sinks else None,
         return_lse=True,

@@ -29,6 +29,16 @@ def test_plan_compares_every_layout_and_strategy():
     assert ideal < milliseconds * efficiency < 1.03 * ideal
 
 
+def test_plan_balances_a_shared_prompt():
+    rows = _plan("--seq-len 32k --prompt 16k --completions 8 --ranks 4")
+    balance = {layout: row[1] for (layout, _), row in rows.items()}
+    assert balance["balanced"] >= 0.99
+    assert balance["contiguous"] == 0.74  # 4, 12, 17 and 17 thousand keys for a query.
+    for arguments in ("--seq-len 16 --prompt 9", "--prompt 1k --no-causal"):
+        result = CliRunner().invoke(main, ["plan", *arguments.split()])
+        assert (result.exit_code, "--prompt" in result.output.splitlines()[-1]) == (2, True)
+
+
 def _milliseconds(arguments):
     rows = _plan(f"--layout zigzag {arguments}")
     return (rows.get(("zigzag", "ring*")) or rows["zigzag", "ring"])[4]

@@ -1,6 +1,7 @@
 """Seeded properties of bands and plans, against dense masks."""
 
 import itertools
+import random
 from unittest import mock
 
 import pytest
@@ -8,17 +9,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oracle import visible
+from oracle import mask_of, visible
+from ring_attention import masks
 from ring_attention.masks import band, make_mask
 from ring_attention.masks.mask import consecutive_runs
+from ring_attention.masks.rules import bind
 from ring_attention.planning import demand
 from ring_attention.planning.cost import make_load
-from ring_attention.planning.layouts import LAYOUTS, deal, join
+from ring_attention.planning.layouts import LAYOUTS, deal, deal_for, join
 from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.schedule import GATHER_SHARDS, STRATEGIES
 from ring_attention.planning.steps import Step
-from ring_attention.planning.workloads import draw_documents
+from ring_attention.planning.workloads import draw_documents, shared_prompt
 from ring_kernels.band import query_ranges
+from support.mask_recipes import draw_recipe
 
 
 @st.composite
@@ -50,6 +54,22 @@ def problems(draw, sizes=range(1, 13)):
         shards(n, queries),
         shards(m, keys),
     )
+
+
+@st.composite
+def problems_of_many_bands(draw):
+    """As `problems`, with masks from the constructors."""
+    rng = random.Random(draw(st.integers(0, 10**6)))
+    size, n = rng.choice((1, 2, 3, 4, 5, 8, 12, 20)), rng.randint(1, 90)
+    pattern = mask_of(draw_recipe(rng, n, n, batch=2, parts=rng.randint(1, 4)))
+    mask = _bound(pattern, n)
+    owners = torch.tensor(rng.choices(range(size), k=n))
+    queries, keys = (deal_for(rng.choice([*LAYOUTS, owners]), mask, size) for _ in range(2))
+    return mask, visible(mask.rows, n, n, mask=pattern), queries, rng.choice((queries, keys))
+
+
+def _bound(pattern, n):
+    return bind(pattern._rule, make_mask(n, n, False, (None, None), None, None))
 
 
 def _dense(ranges, keys):
@@ -171,6 +191,12 @@ def test_a_plan_covers_each_visible_pair_once(problem, strategy):
     _check_plans(*problem, strategy)
 
 
+@settings(max_examples=120)
+@given(problems_of_many_bands(), st.sampled_from(STRATEGIES))
+def test_a_plan_of_many_bands_covers_each_visible_pair_once(problem, strategy):
+    _check_plans(*problem, strategy)
+
+
 @settings(max_examples=40)
 @given(problems(sizes=(4, 6, 12)), st.sampled_from(STRATEGIES), st.data())
 def test_each_member_of_a_head_split_has_a_ring_of_its_own(problem, strategy, data):
@@ -193,11 +219,14 @@ def _check_plans(mask, dense, positions, kv_positions, strategy, head_split=1, m
     covered = torch.zeros(dense.shape, dtype=torch.int64)
     shard = max(map(len, kv_positions))
     for rank, steps in enumerate(plans):
-        assert [(p.start, p.band.keys) for p in steps[0].parts] in ([], [(0, steps[0].keys)])
+        if mask.band_count == 1:
+            assert [part.span for part in steps[0].parts] in ([], [range(steps[0].keys)])
+            pairs = (pair for step in steps for pair in itertools.pairwise(step.parts))
+            assert all(a.span.stop <= b.start for a, b in pairs)
         for index, step in enumerate(steps):
             assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
             assert sum(message.keys for message in step.kv_out) <= shard * GATHER_SHARDS
-            assert all(a.start + a.band.keys <= b.start for a, b in itertools.pairwise(step.parts))
+            assert all(0 <= part.start < part.span.stop <= step.keys for part in step.parts)
             for seen, start, estimate in step.parts:
                 keys = blocks[index][rank][start:][: seen.keys]
                 pairs = _dense(seen.ranges, seen.keys)
@@ -228,6 +257,23 @@ def test_only_keys_that_are_read_move(layout, window, boundaries):
     for hop, rank in itertools.product(range(1, len(blocks)), range(6)):
         block, later = blocks[hop][rank], [(rank + ahead) % 6 for ahead in range(6 - hop)]
         assert not len(block) or read[later].any(0)[block[[0, -1]]].all()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        masks.tree(*shared_prompt(100, 7, 240)),
+        masks.tree([30, 25, 25, 25, 15, 40, 20, 20, 40], [-1, 0, 0, 0, -1, 4, 5, 5, 4]),
+        masks.causal() & (masks.window(9, 0) | masks.first(4)),
+    ],
+)
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "balanced"])
+def test_many_bands_gather_only_keys_that_are_read(pattern, layout):
+    mask, dense = _bound(pattern, 240), pattern.dense(240)
+    positions = deal_for(layout, mask, 6)
+    blocks = _deliver(_plans(mask, positions, positions, "gather"), positions)
+    for rank, queries in enumerate(positions):
+        assert sum(len(step[rank]) for step in blocks) <= dense[queries].any(0).sum() * 17 / 16
 
 
 @pytest.mark.parametrize("strategy", ["ring", "gather"])

@@ -1,13 +1,16 @@
 """Seeded properties of lowered programs: their messages pair up, and no slot is used twice."""
 
 import itertools
+import random
 from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ring_attention import masks
 from ring_attention.masks import make_mask
+from ring_attention.masks.rules import bind
 from ring_attention.planning import program as ir
 from ring_attention.planning.cost import make_load
 from ring_attention.planning.fabric import Fabric
@@ -16,12 +19,15 @@ from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import lower_backward, lower_forward
 from ring_kernels.band import visible_pairs
+from support.mask_recipes import build_mask, draw_recipe
 
 
 def lower(lowering, size, length, layout="zigzag", strategy="ring", **options):
     """Every rank's program, for 32 heads on 8 of 128 in 16 bits."""
     window, documents = options.get("window", (None, 0)), options.get("documents")
     mask = make_mask(length, length, False, window, documents, None)
+    if "mask" in options:
+        mask = bind(options["mask"]._rule, mask)
     positions = deal(layout, length, size, documents)
     rows = ir.row_bytes(1, 8, 128, 128, 2, options.get("masked", False))
     fabric = Fabric(size) if options.get("on_gpu", True) else None
@@ -40,14 +46,17 @@ def rings(draw):
     length = draw(st.integers(1, 90))
     cuts = sorted(draw(st.lists(st.integers(0, length), max_size=4)))
     side = st.none() | st.integers(-3, 30)
+    shown = {"window": (draw(side), draw(side)), "documents": ((0, *cuts, length),)}
+    if draw(st.booleans()):
+        recipe = draw_recipe(random.Random(draw(st.integers(0, 999))), length, length, 1, parts=4)
+        shown = {"window": (None, None), "mask": build_mask(recipe)}
     return lower(
         draw(st.sampled_from([lower_forward, lower_backward])),
         draw(st.sampled_from([2, 3, 4, 5, 8, 12])),
         length,
         draw(st.sampled_from(["contiguous", "striped", "zigzag", "balanced"])),
         draw(st.sampled_from(["ring", "gather"])),
-        window=(draw(side), draw(side)),
-        documents=((0, *cuts, length),),
+        **shown,
         masked=draw(st.booleans()),
         on_gpu=draw(st.booleans()),
         pair_flops=draw(
@@ -56,7 +65,7 @@ def rings(draw):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(rings())
 def test_a_peer_gets_one_message_a_turn_and_expects_it_then(programs):
     sent, expected = Counter(), Counter()
@@ -123,7 +132,7 @@ def check_slots(program):
     ]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(rings())
 def test_nothing_touches_a_message_in_flight(programs):
     for program in programs:
@@ -177,3 +186,17 @@ def test_a_causal_ring_has_a_fixed_workspace_and_few_instructions_a_step():
         for program in lower(lowering, size, size * tokens):
             assert program.workspace_bytes <= limit * tokens
             assert len(flat(program)) <= 3 * size + 20
+
+
+@pytest.mark.parametrize(
+    ("mask", "keys"),
+    [
+        (masks.window(500, 0) | masks.first(4), [range(4), range(4, 4096)]),
+        (masks.tree([2048] + [256] * 8, [-1] + [0] * 8), [range(2048, 4096), range(2048)]),
+    ],
+)
+def test_bands_that_share_no_key_write_their_gradients_directly(mask, keys):
+    (program,) = lower(lower_backward, 1, 4096, mask=mask)
+    launches = flat(program, ir.Launch)
+    assert [(x.keys, x.sums) for x in launches] == [(span, None) for span in keys]
+    assert (program.workspace_bytes, flat(program, ir.Finish)) == (0, [])

@@ -1,0 +1,136 @@
+"""`Pattern`: a mask as users hold it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ring_attention.masks import display
+from ring_attention.masks.mask import BoundMask, checked_length, make_mask
+from ring_attention.masks.rules import Rule, bind, combine
+from ring_attention.masks.trees import Tree
+
+
+class Pattern:
+    """Which keys each query sees. The functions of `ring_attention.masks` make one.
+
+    `a & b` shows what both show, and `a | b` what either does. A pattern is immutable, compares by
+    value and pickles. Where a method takes `n` queries and `m` keys, `n` defaults to the tokens
+    that the pattern lists, and `m` to `n`.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._handle = rule, _new_handle(rule)
+
+    def __and__(self, other: "Pattern") -> "Pattern":
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        return build(combine, "&", self._rule, other._rule)
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        return build(combine, "|", self._rule, other._rule)
+
+    @property
+    def position_ids(self) -> Tensor:
+        """Each token's place on its path in the mask's `tree`: int64 `(n,)`, or `(batch, n)`."""
+        tree = tree_in(self._rule)
+        if tree is None:
+            raise AttributeError(f"{self} has no position_ids. Only a mask with a tree() does.")
+        return tree.position_ids(torch.arange(tree.length, device="cpu")).squeeze(0)
+
+    def dense(self, n: int | None = None, m: int | None = None) -> Tensor:
+        """Whether each query sees each key: bool `(n, m)`, or `(batch, n, m)` if rows differ."""
+        return display.dense(*self._bound(n, m)).squeeze(0)
+
+    def picture(self, n: int | None = None, m: int | None = None, *, row: int = 0) -> str:
+        """Batch row `row` as a few lines of text, at any length.
+
+        A character stands for a tile in which all pairs are visible (`#`), some (`+`) or none.
+        """
+        return display.picture(*self._bound(n, m), row)
+
+    def count_bands(self, n: int | None = None, m: int | None = None) -> int:
+        """How many launches a step may take."""
+        mask, _ = self._bound(n, m)
+        return mask.band_count
+
+    def _bound(self, n: int | None, m: int | None) -> tuple[BoundMask, int]:
+        """The mask at these lengths, and its number of keys."""
+        if n is None:
+            shapes = [leaf.shape for leaf in self._rule.leaves() if leaf.shape]
+            if not shapes:
+                raise TypeError(f"{self} suits any length. Pass the number of tokens.")
+            _, n = shapes[0]
+        n, m = checked_length("n", n), checked_length("m", n if m is None else m)
+        return bind(self._rule, make_mask(n, m, False, (None, None), None, None)), m
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "A mask has no truth value. Combine masks with & and |, not `and` and `or`."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self._rule == other._rule
+
+    def __hash__(self) -> int:
+        return hash(self._rule)
+
+    def __repr__(self) -> str:
+        return repr(self._rule)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern, (self._rule,)
+
+
+def build(make: Callable[..., Rule], *arguments: Any) -> Pattern:
+    """The pattern of `make(*arguments)`. That reads tensors' values, so it cannot be traced."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(build)(make, *arguments)
+    return Pattern(make(*arguments))
+
+
+def check_pattern(mask: Any) -> None:
+    """Refuse anything else as the argument `mask`."""
+    if not isinstance(mask, Pattern):
+        raise TypeError(
+            f"mask is a {type(mask).__name__}. Build one from ring_attention.masks, such as "
+            "masks.causal() | masks.blocks(ids). Padding goes in key_mask."
+        )
+
+
+def tree_in(rule: Rule) -> Tree | None:
+    """The tree that `rule` has among its parts, if any."""
+    trees = {leaf for leaf in rule.leaves() if isinstance(leaf, Tree)}
+    if len(trees) > 1:
+        raise ValueError(f"{rule} has {len(trees)} trees. Use one, to give tokens their positions.")
+    return trees.pop() if trees else None
+
+
+# A pattern passes through operators as a one-element tensor, so that a new one needs no new graph.
+_rules: weakref.WeakValueDictionary[int, Rule] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+def _new_handle(rule: Rule) -> Tensor:
+    serial = next(_serials)
+    _rules[serial] = rule
+    with torch.inference_mode(False):  # Autograd could not save an inference tensor.
+        handle = torch.tensor([serial], device="cpu")
+    # The rule lives as long as any alias of the handle, such as one that a graph has saved.
+    vars(handle.untyped_storage())["rule"] = rule
+    return handle
+
+
+def rule_of(handle: Tensor) -> Rule:
+    """The rule of the pattern that has this `handle`."""
+    try:
+        return _rules[int(handle)]
+    except KeyError:
+        raise RuntimeError(
+            "This call's mask no longer exists. Keep a reference to it until backward has run."
+        ) from None
