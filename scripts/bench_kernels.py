@@ -1,10 +1,11 @@
 """Time our backends beside cuDNN, FlashAttention-2 and FlexAttention on one GPU."""
 
 import functools
+import itertools
 import json
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def main(
         click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
         if json_path is not None:
             json_path.write_text(json.dumps(report, indent=1))
+    for line in _comparisons(report["cases"]):
+        click.echo(line)
     if plot is not None:
         speed_chart.draw(report, plot)
     if any("failure" in found for row in report["cases"].values() for found in row.values()):
@@ -126,6 +129,19 @@ def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
         rate = flops * PASSES[direction] / seconds / 1e12
         results[name][direction] = {"seconds": seconds, "tflops": rate}
     return results
+
+
+def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    """Each of our backends on a case, over the same on the case beside it, if both were timed."""
+    for (name, row), backend in itertools.product(rows.items(), OURS):
+        beside = CASES[name].beside
+        own, other = row.get(backend, {}), rows.get(beside or "", {}).get(backend, {})
+        if "forward" in own and "forward" in other:
+            time, rate = (
+                " / ".join(f"{own[x][unit] / other[x][unit]:.3f}" for x in PASSES)
+                for unit in ("seconds", "tflops")
+            )
+            yield f"{backend}, {name} over {beside}: time {time}, rate {rate}"
 
 
 def _cell(result: dict[str, Any] | None) -> str:

@@ -19,7 +19,7 @@ PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 # All that these modules have in `__all__` is public, and so is all that the release had.
 FOR_USERS = [
     "ring_attention",
-    *(f"ring_attention.{name}" for name in ("nn", "hf", "checkpoint", "text", "compat")),
+    *(f"ring_attention.{name}" for name in ("masks", "nn", "hf", "checkpoint", "text", "compat")),
     *(module.name for module in pkgutil.iter_modules(compat.__path__, "ring_attention.compat.")),
 ]
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from ring_attention import attention
+from ring_attention import attention, masks
+from ring_attention.planning.workloads import shared_prompt
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # Tokens come before heads.
 OURS = ("cuda", "triton")
@@ -23,6 +24,7 @@ SDPA = {
 }
 DOCUMENTS = (0, 11489, 12760, 12892, 16468, 16960, 17297, 20230,
              25172, 25934, 27048, 27931, 30180, 30826, 32768)  # fmt: skip
+COMPLETIONS = 8
 CHUNK = 2048  # Queries at a time, wherever a dense mask is formed.
 
 
@@ -40,6 +42,10 @@ class Case:
     window: int | None = None  # The keys that a query sees, its own included.
     softcap: float | None = None
     real_keys: int | None = None  # The rest of each row is padding.
+    prompt: int | None = None  # The rest of the sequence is `COMPLETIONS` that share it.
+    first_keys: int | None = None  # They stay in sight beyond the window.
+    block: int | None = None  # Each run of so many tokens sees itself both ways.
+    beside: str | None = None  # The case that this one's time is compared with.
 
     def inputs(self, device: str) -> list[Tensor]:
         """Random q, k, v and upstream gradient."""
@@ -58,16 +64,35 @@ class Case:
             ends = torch.tensor(self.documents[1:], device=device)
             tokens = torch.arange(self.length, device=device)
             document = torch.bucketize(tokens, ends, right=True, out_int32=True)
+        prompt, first_keys, block = self.prompt, self.first_keys, self.block
+        completion = (self.length - (prompt or 0)) // COMPLETIONS
 
         def sees(batch: Any, head: Any, i: Tensor, j: Tensor) -> Tensor:
             seen = j <= i if causal else (j >= 0) & (i >= 0)
             if window is not None:
-                seen = seen & (j > i - window)
+                near = j > i - window
+                seen = seen & (near if first_keys is None else near | (j < first_keys))
+            if prompt is not None:
+                together = (i - prompt) // completion == (j - prompt) // completion
+                seen = seen & ((j < prompt) | together)
+            if block is not None:
+                seen = seen | (i // block == j // block)
             if document is not None:
                 seen = seen & (document[i] == document[j])
             return seen if real_keys is None else seen & (j < real_keys)
 
         return sees
+
+    def mask_options(self) -> dict[str, Any]:
+        """The same mask, but for padding, as `attention()` takes it."""
+        window = None if self.window is None else (self.window - 1, 0)
+        if self.prompt is not None:
+            return {"mask": masks.tree(*shared_prompt(self.prompt, COMPLETIONS, self.length))}
+        if self.first_keys is not None and window is not None:
+            return {"mask": masks.causal() & (masks.window(*window) | masks.first(self.first_keys))}
+        if self.block is not None:
+            return {"mask": masks.causal() | masks.blocks(torch.arange(self.length) // self.block)}
+        return {"causal": self.causal, "window": window, "cu_seqlens": self.documents}
 
     def forward_flops(self, device: str) -> int:
         sees, tokens = self.visibility(device), torch.arange(self.length, device=device)
@@ -105,6 +130,9 @@ CASES = {
     "32k-causal": Case(32768, _ALL),
     "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS),
     "32k-window": Case(32768, (*OURS, "flex"), window=4096),
+    "32k-prompt": Case(32768, (*OURS, "flex"), prompt=16384, beside="32k-causal"),
+    "32k-first-keys": Case(32768, (*OURS, "flex"), window=4096, first_keys=4, beside="32k-window"),
+    "32k-blocks": Case(32768, (*OURS, "flex"), block=256, beside="32k-causal"),
     "32k-softcap": Case(32768, (*OURS, "flex"), softcap=50.0),
     "8k-half-padding": Case(8192, OURS, causal=False, real_keys=4096),
     "2k-causal-batch8": Case(2048, _DENSE, batch=8),
@@ -124,13 +152,7 @@ def contender(name: str, case: Case, device: str) -> Attend:
     if case.real_keys is not None:
         key_mask = (torch.arange(case.length, device=device) < case.real_keys).repeat(case.batch, 1)
     return functools.partial(
-        attention,
-        causal=case.causal,
-        window=None if case.window is None else (case.window - 1, 0),
-        key_mask=key_mask,
-        cu_seqlens=case.documents,
-        softcap=case.softcap,
-        backend=name,
+        attention, key_mask=key_mask, softcap=case.softcap, backend=name, **case.mask_options()
     )
 
 
