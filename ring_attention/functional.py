@@ -10,7 +10,7 @@ from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, refuse_on_all_ranks
 from ring_attention.runtime import operators
 from ring_attention.runtime.call import Call
-from ring_attention.runtime.options import read_options
+from ring_attention.runtime.options import NO_DROPOUT, read_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,6 +28,9 @@ class _Keywords(TypedDict, total=False):
     scale: float | None
     softcap: float | None
     sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    dropout: float
+    seed: int | Tensor | None
     ring: Ring | None
     kv_ring: Ring | None
     backend: str
@@ -66,6 +69,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout: float = NO_DROPOUT,
+    seed: int | Tensor | None = None,
     ring: Ring | None = None,
     kv_ring: Ring | None = None,
     backend: str = "auto",
@@ -99,6 +105,11 @@ def attention(
         sinks: `(heads,)`, trainable: one more logit in each row's softmax, with no value. It may
             be infinite. In a ring, each rank's gradient covers its own queries, like any other
             weight's.
+        alibi_slopes: `(heads,)` or `(batch, heads)`: `-slope * |i' - j|` is added to each score,
+            after the softcap. They get no gradient.
+        dropout: The probability that a weight is dropped. The others are divided by `1 - dropout`.
+        seed: An integer, or one int64 on `q`'s device. One seed drops the same weights on every
+            backend, layout and ring. The default is drawn from that device's generator.
         ring: How the queries, and by default the keys, are spread over ranks.
         kv_ring: How the keys are spread, when they have another length.
         backend: `"reference"`, `"triton"`, `"cuda"`, or `"auto"` for the fastest that can do the
@@ -121,6 +132,9 @@ def attention(
             key_mask=key_mask,
             cu_seqlens=cu_seqlens,
             kv_cu_seqlens=kv_cu_seqlens,
+            dropout=dropout,
+            seed=seed,
+            alibi_slopes=alibi_slopes,
         )
         left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
@@ -129,6 +143,7 @@ def attention(
             window_right=right,
             scale=scale,
             softcap=softcap,
+            dropout=dropout,
             backend=backend,
             bucket_size=bucket_size,
             deterministic=deterministic,

@@ -22,9 +22,11 @@ class FlashAttention(nn.Module):
         heads_first: Tensors are `(batch, heads, tokens, size)`, or else `(batch, tokens, heads,
             size)`. Either runs without a copy.
         options: Any other keywords of `attention()`. `sinks` becomes part of the module's state.
+            `alibi_slopes` moves with the module, and `dropout` applies only in training mode.
     """
 
     sinks: Tensor | None
+    alibi_slopes: Tensor | None
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class FlashAttention(nn.Module):
             self.sinks = sinks
         else:
             self.register_buffer("sinks", sinks)
+        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None), persistent=False)
         self.options = options
 
     def forward(
@@ -74,6 +77,9 @@ class FlashAttention(nn.Module):
             "kv_ring": kv_ring,
         }
         options = {**self.options, "causal": self.causal, "sinks": self.sinks, "return_lse": True}
+        options["alibi_slopes"] = self.alibi_slopes
+        if not self.training:
+            options.pop("dropout", None)
         options.update({name: value for name, value in given.items() if value is not None})
         try:
             if self.head_dim not in (None, q.shape[-1]):
@@ -112,7 +118,7 @@ def scaled_dot_product_attention(
         value: `(..., kv_heads, m, dv)`.
         attn_mask: A key-padding mask `(..., 1, 1, m)`: bool, or additive with only 0 and `-inf` (or
             the dtype's minimum), which costs a synchronisation. Any other mask is refused.
-        dropout_p: Refused unless 0.
+        dropout_p: As `dropout` in `attention()`. It drops other weights than PyTorch would.
         is_causal: Query `i` sees keys `j <= i`: aligned top-left, unlike `attention()`'s `causal`.
         scale: The default is `d ** -0.5`.
         enable_gqa: Allow fewer K/V heads than query heads.
@@ -122,10 +128,6 @@ def scaled_dot_product_attention(
         `(..., heads, n, dv)`.
     """
     try:
-        if dropout_p:
-            raise ValueError(
-                f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0."
-            )
         flat = _flatten(query, key, value, attn_mask, enable_gqa)
     except Exception as error:
         refuse_on_all_ranks(ring, error)
@@ -133,7 +135,14 @@ def scaled_dot_product_attention(
     # This window moves the diagonal from the bottom-right corner to the top-left.
     window = (None, flat.q.shape[1] - flat.k.shape[1]) if is_causal else None
     out = attention(
-        flat.q, flat.k, flat.v, window=window, key_mask=flat.key_mask, scale=scale, ring=ring
+        flat.q,
+        flat.k,
+        flat.v,
+        window=window,
+        key_mask=flat.key_mask,
+        scale=scale,
+        dropout=dropout_p,
+        ring=ring,
     ).transpose(1, 2)
     return out.reshape(*flat.leading, *out.shape[-2:])
 

@@ -30,6 +30,9 @@ def read_tensors(
     key_mask: Tensor | None,
     cu_seqlens: Boundaries | None = None,
     kv_cu_seqlens: Boundaries | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensors:
     """The tensors of a call, checked, and cast to the dtypes that the passes take."""
     check_tensors(q, k, v)
@@ -48,9 +51,13 @@ def read_tensors(
         cu_seqlens = boundary_tensor("cu_seqlens", cu_seqlens)
     if kv_cu_seqlens is not None:
         kv_cu_seqlens = boundary_tensor("kv_cu_seqlens", kv_cu_seqlens)
+    if seed is not None or dropout:
+        seed = _read_seed(seed, q.device)
+    if alibi_slopes is not None:
+        alibi_slopes = _read_slopes(alibi_slopes, q)
     if forward_mode_is_on():
-        _check_no_tangents(q, k, v, sinks)
-    return Tensors(q, k, v, sinks, key_mask, cu_seqlens, kv_cu_seqlens)
+        _check_no_tangents(q, k, v, sinks, alibi_slopes)
+    return Tensors(q, k, v, sinks, key_mask, cu_seqlens, kv_cu_seqlens, seed, alibi_slopes)
 
 
 def needs_grad(tensors: Tensors) -> bool:
@@ -149,8 +156,8 @@ def _check_no_tangents(*tensors: Tensor | None) -> None:
     """Kernels and transfers would silently drop a forward-mode tangent."""
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise TypeError(
-            "q, k, v or sinks carries a forward-mode tangent, which attention() cannot follow. "
-            "Differentiate in reverse mode, or use dense attention here."
+            "q, k, v, sinks or a slope carries a forward-mode tangent, which attention() cannot "
+            "follow. Differentiate in reverse mode, or use dense attention here."
         )
 
 
@@ -171,7 +178,42 @@ def _read_sinks(sinks: Tensor, q: Tensor) -> Tensor:
     return sinks.to(accumulator_dtype(q.dtype))
 
 
-def _check_beside(name: str, x: Any, shape: torch.Size, meaning: str, device: torch.device) -> None:
+def _read_seed(seed: Any, device: torch.device) -> Tensor:
+    """The seed as a tensor, which no compiled graph or CUDA graph takes for a constant."""
+    if seed is None:  # Checkpointing and the compiler replay this, as they do PyTorch's dropout.
+        return torch.randint(2**62, (1,), device=device)
+    if isinstance(seed, Tensor):
+        if seed.dtype != torch.int64 or seed.numel() != 1:
+            raise TypeError(
+                f"seed has dtype {seed.dtype} and shape {tuple(seed.shape)}. Pass one int64."
+            )
+        if seed.device != device:
+            raise ValueError(f"seed is on {seed.device}. Move it to {device}, where q is.")
+        return seed.reshape(1).clone()  # The caller may advance it before the backward pass.
+    if not is_integer(seed):
+        raise TypeError(f"seed is {seed!r}. Pass an integer, a tensor of one int64, or None.")
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed is {seed}. Pass an integer that fits in 64 bits.")
+    return torch.full((1,), int(seed) - (2**64 if seed >= 2**63 else 0), device=device)
+
+
+def _read_slopes(slopes: Tensor, q: Tensor) -> Tensor:
+    batch, _, heads, _ = q.shape
+    if isinstance(slopes, Tensor) and slopes.dim() == 2:
+        rows = 1 if len(slopes) == 1 else batch
+        _check_beside("alibi_slopes", slopes, (rows, heads), "(batch, heads)", q.device)
+    else:
+        _check_beside("alibi_slopes", slopes, (heads,), "(heads,)", q.device)
+    if not slopes.is_floating_point():
+        raise TypeError(f"alibi_slopes has dtype {slopes.dtype}. Pass floating-point slopes.")
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes requires a gradient, and gets none. Pass slopes.detach().")
+    return torch.atleast_2d(slopes).to(accumulator_dtype(q.dtype))
+
+
+def _check_beside(
+    name: str, x: Any, shape: tuple[int, ...], meaning: str, device: torch.device
+) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor of shape {meaning}.")
     if x.shape != shape:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ring_kernels.choice import refusal
+from ring_kernels.contract import Modifiers
 from support.kernel_cases import CASES, OURS, SDPA, Case, contender
 from support.timing import measure
 
@@ -64,11 +66,13 @@ def main(
 
 
 def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
+    gpu = torch.device("cuda", 0)
+    modifiers: Modifiers = ("dropout",) if case.dropout else ()
     return [
         name
         for name in case.contenders
         if name in wanted
-        and not (name in OURS and refusal(name, torch.device("cuda", 0), case.dtype, case.d, False))
+        and not (name in OURS and refusal(name, gpu, case.dtype, case.d, False, modifiers))
     ]
 
 
@@ -102,19 +106,24 @@ def _prepare(
 
 def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
     inputs = case.inputs("cuda")
-    exact, flops = case.exact(inputs), case.forward_flops("cuda")
+    flops = case.forward_flops("cuda")
+    exact = functools.cache(lambda checked: checked.exact(inputs))
     results: dict[str, dict[str, Any]] = {}
     calls = {}
     for name in names:
         try:
             passes, found = _prepare(name, case, inputs)
+            # Another library drops other weights, so its result is checked without dropout.
+            checked = case if name in OURS else replace(case, dropout=0.0)
+            if checked != case:
+                _, found = _prepare(name, checked, inputs)
         except RuntimeError as error:
             click.echo(f"{name}: {error}", err=True)
             results[name] = {"failure": "raised"}
             continue
         errors = [
             float((case.last_group(x) - ref).norm() / ref.norm())
-            for x, ref in zip(found, exact, strict=True)
+            for x, ref in zip(found, exact(checked), strict=True)
         ]
         results[name] = {"errors": dict(zip(("out", "dq", "dk", "dv"), errors, strict=True))}
         if all(error <= TOLERANCE[case.dtype] for error in errors):

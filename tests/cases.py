@@ -83,11 +83,27 @@ CASES = {
         {"mask": mask_of(_first_keys(n)), "softcap": 5.0, "sinks": torch.linspace(2, -2, 4)},
     ),
 }
+# The CUDA backend has neither dropout nor ALiBi.
+MODIFIED_CASES = {
+    "dropout": lambda n: ({}, {"causal": True, "dropout": 0.3, "seed": 5}),
+    "alibi": lambda n: ({"m": n + 9}, {"window": (n // 2, 7), "alibi_slopes": _slopes(n, 1)[0]}),
+    "modified forests": lambda n: _modified("forests with images", n),
+    "modified everything": lambda n: _modified("everything", n),
+}
+
+
+def _slopes(n, rows):
+    return torch.linspace(0.5, 8, 4 * rows).view(rows, 4) / n
+
+
+def _modified(name, n):
+    shapes, options = CASES[name](n)
+    return shapes, {**options, "dropout": 0.2, "seed": -7, "alibi_slopes": _slopes(n, 2)}
 
 
 def make_case(name, n, *, device="cpu", dtype=torch.float32, **shapes):
     """q, k, v and the options of the case called `name`, with four heads on two."""
-    own_shapes, options = CASES[name](n)
+    own_shapes, options = (CASES | MODIFIED_CASES)[name](n)
     tensors = draw(n=n, **{"kv_heads": 2, **shapes, **own_shapes}, device=device, dtype=dtype)
     if "sinks" in options:
         options["sinks"] = options["sinks"].to(torch.promote_types(dtype, torch.float32))

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import attention
+from ring_kernels.contract import Settings
+from ring_kernels.reference import dropout_keeps, dropout_words
 from support.mask_recipes import build_mask, dense_mask
 
 _RECIPES = {}
@@ -66,7 +68,27 @@ class _RoundGradient(torch.autograd.Function):
         return grad.to(ctx.dtype).to(grad.dtype), None
 
 
-def dense(q, k, v, *, key_mask=None, scale=None, softcap=None, sinks=None, rounding=None, **mask):
+def kept(seed, dropout, batch, heads, n, m):
+    """The weights that dropout keeps. `test_modifiers.py` holds these bits to their definition."""
+    words = dropout_words(torch.tensor(seed), batch, range(heads), torch.arange(n), torch.arange(m))
+    return dropout_keeps(*words, Settings(1.0, dropout=dropout))
+
+
+def dense(
+    q,
+    k,
+    v,
+    *,
+    key_mask=None,
+    scale=None,
+    softcap=None,
+    sinks=None,
+    alibi_slopes=None,
+    dropout=0,
+    seed=None,
+    rounding=None,
+    **mask,
+):
     """Output and log-sum-exp in q's dtype. `rounding` is a 16-bit type for the probabilities."""
     batch, n, heads, d = q.shape
     k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
@@ -79,6 +101,11 @@ def dense(q, k, v, *, key_mask=None, scale=None, softcap=None, sinks=None, round
     scores = scores * (d**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        packing = {name: mask.get(name) for name in ("cu_seqlens", "kv_cu_seqlens")}
+        _, places = _keywords(batch, n, k.shape[1], **packing)
+        distances = (places - torch.arange(k.shape[1])).abs().to(q)
+        scores = scores - alibi_slopes.to(q)[..., None, None] * distances[:, None]
     sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
     logits = torch.cat(
         [
@@ -92,6 +119,8 @@ def dense(q, k, v, *, key_mask=None, scale=None, softcap=None, sinks=None, round
     weights = logits.softmax(-1).masked_fill(empty, 0)[..., :-1]
     if rounding is not None:
         weights = weights + (weights.to(rounding).to(q.dtype) - weights).detach()
+    if dropout:
+        weights = weights * kept(seed, dropout, *weights.shape).to(q) / (1 - dropout)
     lse = logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse
 

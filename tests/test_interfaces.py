@@ -116,8 +116,8 @@ def test_the_module_passes_options_on_and_owns_its_sinks():
         < 1e-12
     )
     assert list(dict(attn.named_parameters())) == ["sinks"]
-    with pytest.raises(TypeError, match="dropout"):
-        FlashAttention(dropout=0.1)
+    with pytest.raises(TypeError, match="dropout_p"):
+        FlashAttention(dropout_p=0.1)
     with pytest.raises(ValueError, match="head_dim=8"):
         FlashAttention(8)(q, k, v)
 
@@ -153,7 +153,7 @@ def test_sdpa_means_what_pytorch_means(q_shape, kv_shape, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dropout_p": 0.1}, "dropout_p"),
+        ({"dropout_p": 1.1}, "dropout is 1.1"),
         ({"attn_mask": torch.ones(5, 5).tril().bool()}, "attn_mask.*dense"),
         ({"attn_mask": torch.ones(2, 4, 1, 5).bool()}, "attn_mask.*dense"),
         ({"attn_mask": torch.ones(2, 1, 1, 5)}, "attn_mask.*bias"),
@@ -199,9 +199,9 @@ def test_flash_attn_signatures():
     )
     true = dense(*tensors, causal=True, window=(2, None), cu_seqlens=cuts, kv_cu_seqlens=kv_cuts)
     assert max(map(error, found, (x[0] for x in true))) < 1e-12
-    for name in ("dropout_p", "alibi_slopes", "block_table"):
+    for name in ("alibi_slopes", "block_table"):
         with pytest.raises(ValueError, match=name):
-            flash_attn_varlen_func(*packed, cuts, kv_cuts, 5, 7, **{name: torch.ones(1)})
+            flash_attn_varlen_func(*packed, cuts, kv_cuts, 5, 7, **{name: torch.ones(2, 4)})
 
 
 def _module_in_a_ring():
@@ -215,8 +215,10 @@ def _module_in_a_ring():
     # What an interface refuses on one rank raises on the other too.
     with pytest.raises(ValueError, match="q has head size 15"):
         attn(q[..., ring.rank :], k, v, ring=ring)
-    with pytest.raises(ValueError, match="dropout_p is 1"):
+    with pytest.raises(ValueError, match=r"dropout \(0.0 on rank 0; 1.0 on rank 1"):
         scaled_dot_product_attention(q, k, v, dropout_p=ring.rank, ring=ring)
+    with pytest.raises(ValueError, match="dimensions"):
+        scaled_dot_product_attention(q.flatten() if ring.rank else q, k, v, ring=ring)
 
 
 def test_the_module_takes_a_ring_and_documents_for_each_call(ranks):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from cases import CASES, make_case
+from cases import CASES, MODIFIED_CASES, make_case
 from oracle import check_ring, dense, draw, error
 from ring_attention import Ring, attention
 from rings import LAYOUTS, STRATEGIES, check_cases, check_delayed, make_ring
@@ -29,6 +29,12 @@ def test_every_option_with_a_head_split(ranks, layout):
     ranks.run(4, check_cases, names[::2], layout, 37, like, head_split=2, strategy="ring")
     ranks.run(4, check_cases, names[1::2], layout, 37, like, head_split=2, strategy="gather")
     ranks.run(4, check_cases, ["everything"], layout, 37, {**like, "kv_heads": 4}, head_split=4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dropout_and_alibi_ignore_the_layout(ranks, layout):
+    for spread in SPREADS:
+        ranks.run(4, check_cases, list(MODIFIED_CASES), layout, 37, FP64, **spread)
 
 
 def test_late_transfers_and_late_kernels_change_nothing(ranks):

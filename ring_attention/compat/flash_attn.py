@@ -27,8 +27,9 @@ def flash_attn_func(
 ) -> Any:
     """flash-attn's function, with the shapes, head pairing and causal alignment of `attention()`.
 
-    A negative side of `window_size` is open, and a `softcap` of 0 is off. Dropout and ALiBi are
-    refused. `return_attn_probs` gives `(out, log-sum-exp (batch, heads, n), None)`.
+    A negative side of `window_size` is open, and a `softcap` of 0 is off. Dropout drops other
+    weights than flash-attn would. `return_attn_probs` gives `(out, lse, None)`, with a log-sum-exp
+    `(batch, heads, n)`.
     """
     options = _options(dropout_p, softmax_scale, window_size, softcap, alibi_slopes)
     out, lse = attention(
@@ -60,10 +61,15 @@ def flash_attn_varlen_func(
     """`flash_attn_func` for packed `(tokens, heads, size)` tensors, with log-sum-exp `(heads, n)`.
 
     In a ring, the boundaries are those of the whole sequence. `max_seqlen_q` and `max_seqlen_k`
-    are not needed, and a paged cache (`block_table`) is refused.
+    are not needed. A paged cache (`block_table`) and slopes for each document are refused.
     """
     if block_table is not None:
         raise ValueError("block_table was given, but there is no paged cache. Pass packed k and v.")
+    if isinstance(alibi_slopes, Tensor) and alibi_slopes.dim() == 2 and len(alibi_slopes) > 1:
+        raise ValueError(
+            f"alibi_slopes has shape {tuple(alibi_slopes.shape)}, but packed documents share their "
+            "slopes. Pass (heads,)."
+        )
     if not q.dim() == k.dim() == v.dim() == 3:
         raise ValueError(
             f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. "
@@ -92,10 +98,12 @@ def _options(
     softcap: float,
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
-    """Translate flash-attn's options to `attention()`'s, and refuse those that it lacks."""
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}, but there is no attention dropout. Pass 0.")
-    if alibi_slopes is not None:
-        raise ValueError("alibi_slopes was given, but there is no ALiBi. Use rotary positions.")
+    """Translate flash-attn's options to `attention()`'s."""
     window = tuple(None if side is None or side < 0 else side for side in window_size)
-    return {"scale": softmax_scale, "window": window, "softcap": softcap or None}
+    return {
+        "scale": softmax_scale,
+        "window": window,
+        "softcap": softcap or None,
+        "dropout": dropout_p,
+        "alibi_slopes": alibi_slopes,
+    }

@@ -73,6 +73,7 @@ def attend(
     *,
     ring: Ring | None = None,
     scaling: float | None = None,
+    dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -100,6 +101,7 @@ def attend(
         scale=scaling,
         softcap=softcap,
         sinks=s_aux,
+        dropout=dropout,
         ring=ring,
     )
     return out, None
@@ -120,11 +122,6 @@ def _check_call(module: nn.Module, mask: Any, ring: Ring | None, options: dict[s
         raise ValueError(
             f"{type(module).__name__} got a ready-made attention mask. Pass attention_mask as "
             "(batch, tokens), and mark packed documents by position_ids."
-        )
-    if dropout := options.get("dropout"):
-        raise ValueError(
-            f"Attention dropout is {dropout}, and ring attention has none. "
-            "Load the model with attention_dropout=0.0."
         )
     if not options.get("is_causal", getattr(module, "is_causal", True)):
         raise ValueError(

@@ -62,6 +62,15 @@ class Mask(NamedTuple):
         end = stop if self.right is None else (diagonal + (self.right + 1)).clamp(start, stop)
         return torch.stack([start, end], dim=1)
 
+    def diagonal(self, positions: Tensor) -> Tensor:
+        """The places among the keys of the queries at `positions`: `(rows or 1, n)`."""
+        if self.documents == self.kv_documents:
+            return positions[None]
+        positions = positions.expand(self.rows, -1).contiguous()
+        bounds, kv_bounds = (_by_row(x, positions) for x in (self.documents, self.kv_documents))
+        following = torch.searchsorted(bounds, positions, right=True)
+        return positions + (kv_bounds - bounds).gather(1, following)
+
     def narrowed(self, left: int | None, right: int | None) -> "Mask":
         """What this mask and the window `(left, right)` both show."""
         reach = self.length + self.kv_length  # Any larger bound means the same, and might overflow.

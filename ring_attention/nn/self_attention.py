@@ -24,7 +24,10 @@ class SelfAttention(nn.Module):
         causal: As for `attention()`, but true by default. It narrows any `mask`, so turn it off
             for one that lets queries see ahead.
         **options: Further arguments for `attention()`, such as `mask`, `softcap` and `backend`.
+            `alibi_slopes` moves with the module, and `dropout` applies only in training mode.
     """
+
+    alibi_slopes: Tensor | None
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class SelfAttention(nn.Module):
             )
         self.head_size, self.rotary_base = head_size, rotary_base
         self.head_counts = [heads, kv_heads, kv_heads]
+        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None), persistent=False)
         self.options = {"causal": causal, **options}
         self.to_qkv = nn.Linear(dim, sum(self.head_counts) * head_size, bias=False)
         self.to_out = nn.Linear(heads * head_size, dim, bias=False)
@@ -74,7 +78,11 @@ class SelfAttention(nn.Module):
         packed documents come from the ring. `mask` replaces the module's own or the ring's. If it
         has a `tree`, rotary positions count along each path.
         """
-        options = self.options if mask is None else {**self.options, "mask": mask}
+        options = {**self.options, "alibi_slopes": self.alibi_slopes}
+        if mask is not None:
+            options["mask"] = mask
+        if not self.training:
+            options.pop("dropout", None)
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
         q, k, v = qkv.split(self.head_counts, dim=2)
         if self.rotary_base is not None:

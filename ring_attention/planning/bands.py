@@ -14,15 +14,8 @@ from ring_attention.masks.mask import BoundMask, band, band_of_runs
 from ring_attention.masks.table import BandTable
 from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.shards import RunShards, Shards, StripedShards, join_runs
-from ring_attention.planning.steps import Part
+from ring_attention.planning.steps import Cut, Part
 from ring_kernels.band import Band, visible_pairs
-
-
-class Cut(NamedTuple):
-    """The keys at the indices `span` of `owner`'s shard."""
-
-    owner: int
-    span: range
 
 
 class Reading(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ring_attention.masks.viewpoint import Viewpoint
-from ring_attention.planning.bands import Cut, Reading, make_parts
+from ring_attention.planning.bands import Reading, make_parts
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.schedule import Schedule
-from ring_attention.planning.steps import Message, Plan, Step
+from ring_attention.planning.steps import Cut, Message, Plan, Step
 
 
 class _Route(NamedTuple):
@@ -75,6 +75,7 @@ def _ring_routes(demand: Demand, count: int, rank: int, peers: Sequence[int]) ->
             grad_in=messages(-2, block, block.start)[0] if continued else None,
             grad_out=messages(2 if passed_on else -hop, block, block.start),
             grad_home=[] if lent[hop + 2] == lent[hop] else messages(hop, lent[hop], 0),
+            cuts=[Cut(owner, block)],
         )
         readings = []
         if block and (spans := demand.spans(owner, rank)):
@@ -108,7 +109,8 @@ def _gather_route(
         for fetch in chain:
             start, keys = keys, keys + sum(map(len, fetch.spans))
             fetched.append(Message(peers[fetch.owner], (range(start, keys),)))
-    step = Step(keys, kv_out=served, kv_in=fetched, grad_out=fetched, grad_home=served)
+    held = [cut for reading in readings for cut in reading.cuts]
+    step = Step(keys, kv_out=served, kv_in=fetched, grad_out=fetched, grad_home=served, cuts=held)
     return _Route(step, readings)
 
 

@@ -21,6 +21,13 @@ class Message(NamedTuple):
         return sum(map(len, self.spans))
 
 
+class Cut(NamedTuple):
+    """The keys at the indices `span` of `owner`'s shard."""
+
+    owner: int
+    span: range
+
+
 class Part(NamedTuple):
     """One launch."""
 
@@ -50,6 +57,7 @@ class Step(NamedTuple):
     grad_in: Message | None = None  # The running dK and dV of the whole block, to be added to.
     grad_out: Sequence[Message] = ()  # One span each. They tile the block.
     grad_home: Sequence[Message] = ()  # dK and dV of own keys, to be added up.
+    cuts: Sequence[Cut] = ()  # Whose keys a block that arrives holds, in order.
 
 
 class Plan(NamedTuple):

@@ -27,6 +27,8 @@ class Tensors(NamedTuple):
     key_mask: Tensor | None
     cu_seqlens: Tensor | None
     kv_cu_seqlens: Tensor | None
+    seed: Tensor | None  # One int64 on q's device, if there is dropout.
+    alibi_slopes: Tensor | None  # `(batch or 1, heads)`.
 
 
 class Handles(NamedTuple):

@@ -20,8 +20,9 @@ from ring_kernels.contract import Partial, Saved
 # The bytes of a rank's q from which a second chunk saves more than it costs the host.
 CHUNKED_BYTES = 32 * 2**20
 
-RunForward = Callable[[Tensor, Keys, Tensor | None], Partial]
-RunBackward = Callable[[Saved, Keys, torch.dtype], tuple[Tensor, KeyGradients]]
+# The last argument of each is the chunk's first head among all of the call's.
+RunForward = Callable[[Tensor, Keys, Tensor | None, int], Partial]
+RunBackward = Callable[[Saved, Keys, torch.dtype, int], tuple[Tensor, KeyGradients]]
 
 
 class Chunk(NamedTuple):
@@ -69,7 +70,7 @@ class HeadSplit:
         by_query, returning = (result.out, _tokens_first(result.lse)), []
         for chunk, (queries,), keys in self._arrivals([q], own, await_check):
             logits = None if sinks is None else sinks[chunk.heads.start : chunk.heads.stop]
-            out, lse = run(queries, keys, logits)
+            out, lse = run(queries, keys, logits, self._first_head(chunk))
             fields = [Field(x, chunk.heads) for x in by_query]
             returning.append(self._queries.to_tokens([out, _tokens_first(lse)], fields))
         for wait in returning:
@@ -89,7 +90,8 @@ class HeadSplit:
         for chunk, (q, dout, statistics), keys in arrivals:
             lse, dlse = statistics.permute(3, 0, 2, 1).contiguous()
             zero = saved.out.new_zeros(dout.shape)
-            found, gradients = run(Saved(q, zero, lse, dout, dlse), keys, dtype)
+            own_heads = Saved(q, zero, lse, dout, dlse)
+            found, gradients = run(own_heads, keys, dtype, self._first_head(chunk))
             by_key: Sequence[Tensor] = gradients
             if self._shared_keys and earlier is None:
                 earlier, by_key = gradients, []
@@ -105,6 +107,9 @@ class HeadSplit:
         for wait in returning:
             wait()
         return dq, KeyGradients(dk, dv)
+
+    def _first_head(self, chunk: Chunk) -> int:
+        return self._index * self._chunks[-1].heads.stop + chunk.heads.start
 
     def _arrivals(
         self, by_query: Sequence[Tensor], own: Keys, await_check: Wait

@@ -20,6 +20,7 @@ from ring_attention.planning.program import (
     Program,
     Zero,
 )
+from ring_attention.runtime.modifiers import Modifying
 from ring_attention.runtime.workspace import KeyGradients, Keys, Workspace
 from ring_attention.transport import LostPeerError, Transport
 from ring_attention.transport.base import Wait
@@ -39,6 +40,7 @@ def run(
     await_check: Wait,
     launch: RunLaunch,
     finish: RunFinish | None = None,
+    modifying: Modifying | None = None,
 ) -> None:
     """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
     space, device = Workspace(program, own), own.k.device
@@ -49,9 +51,12 @@ def run(
                 for instruction in instructions:
                     match instruction:
                         case Launch(keys, band, spare_sms, _, sums):
-                            block = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
+                            read = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
+                            block = Block(*read, band, spare_sms)
+                            if modifying is not None:
+                                block = modifying.apply(block, step, keys)
                             into = None if sums is None else space.gradients(sums)
-                            launch(instruction, Block(*block, band, spare_sms), into)
+                            launch(instruction, block, into)
                         case Post(sends, receives, width):
                             messages = space.messages(sends), space.messages(receives)
                             with _NOTHING if mark is None else _behind(mark, device):

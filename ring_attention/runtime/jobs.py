@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Documents, read_documents
-from ring_attention.masks.mask import MAX_LENGTH, BoundMask, make_mask
+from ring_attention.masks.mask import MAX_LENGTH, BoundMask, Mask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime import lockstep
@@ -17,11 +17,11 @@ from ring_attention.runtime.handles import resolve
 from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, kernel_settings
 from ring_attention.runtime.passes import Job
-from ring_attention.runtime.preparation import Rings, Shapes, prepare
+from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
 from ring_attention.runtime.sharding import Sharding
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
-from ring_kernels.contract import Backend
+from ring_kernels.contract import Backend, Modifiers
 
 Result = TypeVar("Result")
 Pass = Callable[[Call, Job, Admission], Result]
@@ -40,6 +40,7 @@ class _Signature(NamedTuple):
     device: torch.device
     has_sinks: bool
     has_key_mask: bool
+    has_alibi: bool
     documents: Documents | None
     kv_documents: Documents | None
     mask: Rule | None
@@ -53,6 +54,13 @@ class _Reading(NamedTuple):
 
     values: Tensor
     documents: Documents
+
+
+class _Masks(NamedTuple):
+    """What a call's queries see."""
+
+    keywords: Mask  # What `causal`, `window` and the documents show.
+    bound: BoundMask  # What those and `mask` both show.
 
 
 class _Prepared(NamedTuple):
@@ -116,7 +124,12 @@ def backend_for(call: Call) -> Backend:
     q, options = call.tensors.q, call.options
     head_size = max(int(q.shape[-1]), int(call.tensors.v.shape[-1]))
     deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    return choose(options.backend, q.device, q.dtype, head_size, deterministic)
+    return choose(options.backend, q.device, q.dtype, head_size, deterministic, _modifiers(call))
+
+
+def _modifiers(call: Call) -> Modifiers:
+    dropout: Modifiers = ("dropout",) if call.options.dropout else ()
+    return dropout if call.tensors.alibi_slopes is None else (*dropout, "alibi_slopes")
 
 
 def _key(call: Call) -> tuple[Any, ...]:
@@ -130,6 +143,7 @@ def _key(call: Call) -> tuple[Any, ...]:
         q.device,
         tensors.sinks is not None,
         tensors.key_mask is not None,
+        tensors.alibi_slopes is not None,
         None if bounds is None else _documents("cu_seqlens", bounds),
         None if kv_bounds is None else _documents("kv_cu_seqlens", kv_bounds),
         None if mask is None else rule_of(mask),
@@ -154,15 +168,14 @@ def _documents(name: str, boundaries: Tensor) -> Documents:
     return last.documents
 
 
-def _prepare(
-    call: Call, mask: BoundMask, rings: Rings | None, backend: Backend, plans: Cache
-) -> Job:
+def _prepare(call: Call, mask: _Masks, rings: Rings | None, backend: Backend, plans: Cache) -> Job:
     q = call.tensors.q
     (batch, queries, heads, d), (_, keys, kv_heads, dv) = q.shape, call.tensors.v.shape
     masked = call.tensors.key_mask is not None
     shapes = Shapes(batch, queries, keys, heads, kv_heads, d, dv, q.dtype, q.device, masked)
     with torch.inference_mode(False), torch.no_grad():  # The job serves later calls in any mode.
-        return prepare(shapes, mask, rings, backend, kernel_settings(call.options, d), plans)
+        job = prepare(shapes, mask.bound, rings, backend, kernel_settings(call.options, d), plans)
+        return with_places(job, mask.keywords, rings) if _modifiers(call) else job
 
 
 def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) -> Terms:
@@ -177,13 +190,14 @@ def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) ->
         "cu_seqlens": signature.documents,
         "kv_cu_seqlens": signature.kv_documents,
         "whether there is a key_mask": signature.has_key_mask,
+        "whether there are alibi_slopes": signature.has_alibi,
     }
     if ring.head_split > 1:  # Only then do outputs travel. Otherwise backends may differ.
         fields["the backend's output dtype"] = backend.output_dtype(signature.dtype)
     return Terms(fields)
 
 
-def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> BoundMask:
+def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> _Masks:
     """The mask of a call whose tensors fit its rings. What it leaves out, the rings supply."""
     _check_rings(call, rings)
     documents, kv_documents = signature.documents, signature.kv_documents
@@ -196,7 +210,7 @@ def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> BoundMask:
     return _mask(call, rings.queries.length, rings.keys.length, whole)
 
 
-def _mask(call: Call, n: int, m: int, signature: _Signature) -> BoundMask:
+def _mask(call: Call, n: int, m: int, signature: _Signature) -> _Masks:
     batch, options = len(call.tensors.q), call.options
     documents, kv_documents = signature.documents, signature.kv_documents
     for name, rows in (("cu_seqlens", documents), ("kv_cu_seqlens", kv_documents)):
@@ -206,13 +220,14 @@ def _mask(call: Call, n: int, m: int, signature: _Signature) -> BoundMask:
                 "Pass one list of boundaries for all rows, or one for each."
             )
     window = options.window_left, options.window_right
-    mask = bind(signature.mask, make_mask(n, m, options.causal, window, documents, kv_documents))
+    keywords = make_mask(n, m, options.causal, window, documents, kv_documents)
+    mask = bind(signature.mask, keywords)
     if mask.rows not in (1, batch):
         raise ValueError(
             f"The mask has {mask.rows} rows for a batch of {batch}. "
             "Build one mask for all rows, or one with a row for each."
         )
-    return mask
+    return _Masks(keywords, mask)
 
 
 def _check_rings(call: Call, rings: Rings) -> None:

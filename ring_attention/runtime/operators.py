@@ -69,6 +69,8 @@ def _needs_operator(tensors: Iterable[Tensor | None]) -> bool:
 def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, Tensor, int]:
     """The output, the log-sum-exp, and the ticket by which the backward pass names this one."""
     tensors = call.tensors
+    if job.modifying is not None:
+        job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
     q = apply_sign(tensors.q, call.options)
     logits = None if tensors.sinks is None else sinks.bounded(tensors.sinks)
     out, lse = passes.forward(
@@ -81,6 +83,8 @@ def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, T
 
 def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> _Gradients:
     tensors, options = call.tensors, call.options
+    if job.modifying is not None:
+        job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
     if (q := apply_sign(saved.q, options)) is not saved.q:
         saved = saved._replace(q=q)
     dq, dk, dv, delta = passes.backward(

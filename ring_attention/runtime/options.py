@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ring_kernels.contract import Settings
 
+NO_DROPOUT = 0.0  # As a default, this very object is known without a check.
+
 
 class Rule(NamedTuple):
     """How an option is treated on its way to the kernels."""
@@ -68,6 +70,14 @@ def _positive_number(name: str, value: Any) -> float:
     return number
 
 
+def _probability(name: str, value: Any) -> float:
+    if not isinstance(value, (int, float, numbers.Real)) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}. Pass a Python number.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} is {value!r}. Pass a probability from 0 to 1.")
+    return abs(float(value))  # Never -0.0.
+
+
 class Options(NamedTuple):
     """The scalar arguments of `attention()` and `decode()`, checked."""
 
@@ -76,6 +86,7 @@ class Options(NamedTuple):
     window_right: Annotated[int | None, Rule(_integer)] = None
     scale: Annotated[float | None, Rule(_number)] = None
     softcap: Annotated[float | None, Rule(_positive_number)] = None
+    dropout: Annotated[float, Rule(_probability)] = NO_DROPOUT
     # These three change how a rank computes its share, but not what it sends or expects.
     backend: Annotated[str, Rule(_text, compared=False)] = "auto"
     bucket_size: Annotated[int | None, Rule(_positive_integer, compared=False)] = None

@@ -1,7 +1,7 @@
 """The forward and the backward pass: their results, and what their programs' launches do."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from ring_attention.planning.program import Launch
 from ring_attention.planning.program_lowering import Programs
 from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.interpreter import run
+from ring_attention.runtime.modifiers import Modifying
 from ring_attention.runtime.workspace import KeyGradients, Keys
 from ring_attention.transport.base import Transport, Wait, no_wait
 from ring_kernels.contract import (
@@ -35,11 +36,19 @@ class Job(NamedTuple):
     backend: Backend
     settings: Settings
     split: HeadSplit | None
+    modifying: Modifying | None = None
 
     @property
     def nbytes(self) -> int:
         """About how much memory the job holds on to, its plan included."""
-        return self.programs.plan.nbytes
+        places = 0 if self.modifying is None else self.modifying.places.nbytes
+        return self.programs.plan.nbytes + places
+
+    def with_modifiers(self, **fields: Any) -> "Job":
+        """This job with these `fields` of `Modifying`, if it has dropout or ALiBi."""
+        if self.modifying is None:
+            return self
+        return self._replace(modifying=self.modifying._replace(**fields))
 
 
 def forward(
@@ -60,9 +69,9 @@ def forward(
         _forward(job, q, own, sinks, result, await_check)
         return result
 
-    def run_chunk(q: Tensor, own: Keys, sinks: Tensor | None) -> Partial:
+    def run_chunk(q: Tensor, own: Keys, sinks: Tensor | None, first_head: int) -> Partial:
         found = _new_result(job, q, own.v)
-        _forward(job, q, own, sinks, found, no_wait)
+        _forward(job.with_modifiers(first_head=first_head), q, own, sinks, found, no_wait)
         return found
 
     job.split.forward(run_chunk, q, own, sinks, result, await_check)
@@ -82,8 +91,11 @@ def backward(
     if job.split is None:
         return _backward(job, saved, own, k.dtype, await_check)
 
-    def run_chunk(saved: Saved, own: Keys, dtype: torch.dtype) -> tuple[Tensor, KeyGradients]:
-        dq, dk, dv, _ = _backward(job, saved, own, dtype, no_wait)
+    def run_chunk(
+        saved: Saved, own: Keys, dtype: torch.dtype, first_head: int
+    ) -> tuple[Tensor, KeyGradients]:
+        chunk = job.with_modifiers(first_head=first_head)
+        dq, dk, dv, _ = _backward(chunk, saved, own, dtype, no_wait)
         return dq, KeyGradients(dk, dv)
 
     delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
@@ -109,11 +121,12 @@ def _forward(
 ) -> None:
     program = job.programs.forward
     carry = _NO_CARRY if sinks is None else Carry(lse=result.lse.copy_(sinks[:, None]))
-    if program.only_band is not None:
+    if program.only_band is not None and job.modifying is None:
         job.backend.forward(q, Block(*own, program.only_band), job.settings, carry, result)
         await_check()
         return
-    run(program, own, job.transport, await_check, _ForwardKernels(job, q, carry, result).launch)
+    kernels = _ForwardKernels(job, q, carry, result)
+    run(program, own, job.transport, await_check, kernels.launch, None, job.modifying)
     if not program.launches:
         result.out.zero_()
         if sinks is None:
@@ -126,13 +139,13 @@ def _backward(
     """As `backward`, with dK and dV in `dtype`."""
     program = job.programs.backward
     work = job.backend.Backward(saved, job.settings) if program.launches else None
-    if work is not None and program.only_band is not None:
+    if work is not None and program.only_band is not None and job.modifying is None:
         dk, dv = work.step(Block(*own, program.only_band), dtype, True)
         await_check()
     else:
         dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
         kernels = _BackwardKernels(work, result)
-        run(program, own, job.transport, await_check, kernels.launch, kernels.finish)
+        run(program, own, job.transport, await_check, kernels.launch, kernels.finish, job.modifying)
     if work is not None:
         return work.finish(), dk, dv, work.delta
     # No query sees a key, so the output is zero.

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from ring_attention.masks.mask import BoundMask
+from ring_attention.masks.mask import BoundMask, Mask
 from ring_attention.planning.cost import Load, make_load
 from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.layouts import deal, join
 from ring_attention.planning.planner import plan_device, plan_rank
 from ring_attention.planning.program import row_bytes
 from ring_attention.planning.program_builder import Target
@@ -14,6 +15,7 @@ from ring_attention.planning.program_lowering import Programs
 from ring_attention.planning.steps import Plan, Step
 from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.head_split import Chunk, HeadSplit, choose_chunks
+from ring_attention.runtime.modifiers import Modifying, Places
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.sharding import Sharding
 from ring_attention.runtime.trades import Tokens
@@ -70,6 +72,19 @@ def prepare(
         prepared = _prepare_ring(shapes, mask, rings, fabric)
         plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
     return Job(prepared.programs, transport, backend, settings, prepared.split)
+
+
+def with_places(job: Job, keywords: Mask, rings: Rings | None) -> Job:
+    """`job` for a call with dropout or ALiBi, whose `keywords` align its queries with its keys."""
+    if rings is None:
+        sides = [deal("contiguous", length, 1) for length in (keywords.length, keywords.kv_length)]
+        shard = 0
+    else:
+        width = rings.queries.head_split
+        sides, shard = [join(side.positions, width) for side in rings], job.transport.rank // width
+    queries, keys = sides
+    places = Places(job.programs.plan.steps, keywords, queries, keys, shard)
+    return job._replace(modifying=Modifying(places))
 
 
 class _RingPrograms(NamedTuple):

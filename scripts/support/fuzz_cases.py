@@ -11,10 +11,17 @@ from torch import Tensor
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.schedule import STRATEGIES
 from ring_kernels.choice import refusal
+from ring_kernels.contract import Modifiers
 from support.mask_recipes import Recipe, draw_recipe
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _HEAD_SIZES = (1, 8, 20, 32, 40, 64, 64, 64, 80, 96, 100, 128, 128, 128, 128, 160, 192, 256, 256)
+_MODIFIERS: tuple[Modifiers, ...] = (
+    *[()] * 4,
+    ("dropout",),
+    ("alibi_slopes",),
+    ("dropout", "alibi_slopes"),
+)
 # A case with more scores is cut down, since the float64 answer holds a dozen copies of them.
 _MOST_SCORES = 10**7
 
@@ -29,10 +36,11 @@ class FuzzVariant(NamedTuple):
     group: int  # This many query heads share a K/V head.
     masked: bool  # There is a key mask.
     capped: bool  # There is a softcap.
+    modifiers: Modifiers = ()
 
     def refusal(self, device: torch.device, deterministic: bool = False) -> str | None:
-        dtype = getattr(torch, self.dtype)
-        return refusal(self.backend, device, dtype, max(self.d, self.dv), deterministic)
+        dtype, size = getattr(torch, self.dtype), max(self.d, self.dv)
+        return refusal(self.backend, device, dtype, size, deterministic, self.modifiers)
 
 
 class FuzzCase(NamedTuple):
@@ -54,6 +62,7 @@ class FuzzCase(NamedTuple):
     spread: dict[str, Any]  # Further keywords for `Ring`.
     mask: Recipe | None = None
     mask_in_ring: bool = False  # The `Ring` gets the mask, and the call does not.
+    slope_rows: int | None = None  # ALiBi's slopes have so many rows. With 0 they are `(heads,)`.
 
 
 def draw_variant(rng: random.Random, backend: str, device: torch.device) -> FuzzVariant:
@@ -64,7 +73,8 @@ def draw_variant(rng: random.Random, backend: str, device: torch.device) -> Fuzz
         dtype, group = rng.choices(DTYPES, (3, 2, 1, 1))[0], rng.choice((1, 1, 2, 3, 4, 8))
         variant = FuzzVariant(backend, dtype, d, dv, group, rng.random() < 0.4, rng.random() < 0.3)
         if not variant.refusal(device):
-            return variant
+            modified = variant._replace(modifiers=rng.choice(_MODIFIERS))
+            return variant if modified.refusal(device) else modified
 
 
 def draw_case(
@@ -102,6 +112,9 @@ def draw_case(
         options["scale"] = rng.choice((-1, 0, 0.3, 0.3, 2, 2)) * variant.d**-0.5
     if variant.capped:
         options["softcap"] = rng.choice((1, 5.0, 30.0, 50))
+    if "dropout" in variant.modifiers:
+        options["dropout"] = rng.choice((0.1, 0.1, 0.5, 0.9, 1.0))
+        options["seed"] = rng.getrandbits(64) - 2**63
     if variant.backend == "reference":
         options["bucket_size"] = rng.choice((None, rng.randint(max(n, m) // 6 + 1, longest + 1)))
     if rng.random() < 0.15 and not variant.refusal(device, deterministic=True):
@@ -131,6 +144,7 @@ def draw_case(
         spread={"strategy": rng.choice(STRATEGIES), "head_split": head_split},
         mask=mask,
         mask_in_ring=bool(size) and rng.random() < 0.6,
+        slope_rows=rng.choice((0, 1, batch)) if "alibi_slopes" in variant.modifiers else None,
     )
 
 

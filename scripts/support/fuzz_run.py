@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ring_attention import Ring, attention
 from ring_attention.transport import Transport
+from ring_kernels.contract import Settings
+from ring_kernels.reference import dropout_keeps, dropout_words
 from support.fuzz_cases import VIEWS, FuzzCase
 from support.mask_recipes import build_mask, dense_mask
 from support.rounding import exact_results, shares_of_limit
@@ -25,10 +27,13 @@ def run_case(case: FuzzCase, device: torch.device) -> dict[str, float]:
         if case.options.get("deterministic"):
             for name, x in _whole_results(case, tensors, key_mask).items():
                 assert torch.equal(x, found[name]), f"{name} differs in a rerun, or has a NaN"
-    seen = _visible(case).to(device) & key_mask[:, None]
+    seen, key_ahead = (x.to(device) for x in _visible(case))
+    seen = seen & key_mask[:, None]
+    slopes = _slopes(case, device)
+    bias = 0.0 if slopes is None else -slopes[..., None, None].double() * key_ahead[:, None].abs()
     scale, softcap = case.options.get("scale", case.q[3] ** -0.5), case.options.get("softcap")
     heads_first = {name: x.transpose(1, 2) for name, x in tensors.items()}
-    exact = exact_results(heads_first, seen[:, None], scale, softcap)
+    exact = exact_results(heads_first, seen[:, None], scale, softcap, bias, _gains(case, device))
     return shares_of_limit({name: x.transpose(1, 2) for name, x in found.items()}, exact)
 
 
@@ -61,8 +66,32 @@ def _inputs(case: FuzzCase, device: torch.device) -> tuple[dict[str, Tensor], Te
     return tensors, key_mask.to(device)
 
 
-def _visible(case: FuzzCase) -> Tensor:
-    """The dense mask `(rows, queries, keys)`, written from the options' docs and not their code."""
+def _slopes(case: FuzzCase, device: torch.device) -> Tensor | None:
+    """ALiBi's slopes, from 1/512 to 1."""
+    if case.slope_rows is None:
+        return None
+    shape = (case.slope_rows, case.q[2]) if case.slope_rows else (case.q[2],)
+    generator = torch.Generator().manual_seed(case.seed)
+    return (2 ** (-9 * torch.rand(shape, generator=generator))).to(device)
+
+
+def _gains(case: FuzzCase, device: torch.device) -> Tensor | float:
+    """The factor by which dropout multiplies each weight of the whole sequence."""
+    if not (dropout := case.options.get("dropout")):
+        return 1.0
+    (batch, n, heads, _), m = case.q, case.v[1]
+    seed = torch.tensor(case.options["seed"], device=device)
+    queries, keys = torch.arange(n, device=device), torch.arange(m, device=device)
+    words = dropout_words(seed, batch, range(heads), queries, keys)
+    keeps = dropout_keeps(*words, Settings(1.0, dropout=dropout))
+    return keeps.double() * (1 / (1 - dropout) if dropout < 1 else 0)
+
+
+def _visible(case: FuzzCase) -> tuple[Tensor, Tensor]:
+    """The dense mask, and how far each key is past the diagonal: both `(rows, queries, keys)`.
+
+    They are written from the options' docs and not their code.
+    """
     n, m, options = case.q[1], case.v[1], case.options
     bounds = options.get("cu_seqlens", [[0, n]])
     kv_bounds = options.get("kv_cu_seqlens", options.get("cu_seqlens", [[0, m]]))
@@ -78,7 +107,7 @@ def _visible(case: FuzzCase) -> Tensor:
     documents_apart, key_ahead = places(bounds, n)[..., None] - places(kv_bounds, m)[:, :, None]
     right = min(right, 0) if options["causal"] else right
     seen = (documents_apart == 0) & (key_ahead >= -left) & (key_ahead <= right)
-    return seen if case.mask is None else seen & dense_mask(case.mask, key_ahead)
+    return seen if case.mask is None else seen & dense_mask(case.mask, key_ahead), key_ahead
 
 
 def _whole_results(
@@ -142,6 +171,7 @@ def _rank_results(
         mask=build_mask(case.mask) if case.mask and not case.mask_in_ring else None,
         key_mask=key_mask if case.padding else None,
         sinks=leaves["dsinks"].flatten() if case.sinks else None,
+        alibi_slopes=_slopes(case, q.device),
         return_lse=True,
         ring=rings.get("ring"),
         kv_ring=rings.get("kv_ring"),

@@ -14,6 +14,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from ring_attention import attention, masks
 from ring_attention.planning.workloads import shared_prompt
+from ring_kernels.contract import Settings
+from ring_kernels.reference import dropout_keeps, dropout_words
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # Tokens come before heads.
 OURS = ("cuda", "triton")
@@ -25,6 +27,7 @@ SDPA = {
 DOCUMENTS = (0, 11489, 12760, 12892, 16468, 16960, 17297, 20230,
              25172, 25934, 27048, 27931, 30180, 30826, 32768)  # fmt: skip
 COMPLETIONS = 8
+SEED = 1  # Of our dropout.
 CHUNK = 2048  # Queries at a time, wherever a dense mask is formed.
 
 
@@ -45,6 +48,7 @@ class Case:
     prompt: int | None = None  # The rest of the sequence is `COMPLETIONS` that share it.
     first_keys: int | None = None  # They stay in sight beyond the window.
     block: int | None = None  # Each run of so many tokens sees itself both ways.
+    dropout: float = 0.0
     beside: str | None = None  # The case that this one's time is compared with.
 
     def inputs(self, device: str) -> list[Tensor]:
@@ -114,10 +118,18 @@ class Case:
             if self.softcap is not None:
                 scores = self.softcap * torch.tanh(scores / self.softcap)
             weights = scores.masked_fill(~sees(0, 0, i[:, None], tokens), -math.inf).softmax(-1)
+            if self.dropout:
+                weights = weights * self._kept(i, tokens) / (1 - self.dropout)
             out = torch.einsum("hij,jd->ihd", weights, v[:, 0])
             out.backward(dout[i].detach())
             outs.append(out.detach())
         return [torch.cat(outs), *(x.grad for x in (q, k, v) if x.grad is not None)]
+
+    def _kept(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The weights of the `last_group` that our dropout keeps."""
+        heads = range(self.heads - self.heads // self.kv_heads, self.heads)
+        words = dropout_words(keys.new_tensor(SEED), self.batch, heads, queries, keys)
+        return dropout_keeps(*words, Settings(1.0, dropout=self.dropout))[-1]
 
 
 _ALL = (*OURS, "cudnn", "flash2", "flex")
@@ -126,6 +138,7 @@ _SHORT: dict[str, Any] = {"causal": False, "batch": 8, "kv_heads": 32, "d": 64}
 CASES = {
     "8k-full": Case(8192, _ALL, causal=False),
     "8k-causal": Case(8192, _ALL),
+    "8k-dropout": Case(8192, (*OURS, "flash2"), dropout=0.1, beside="8k-causal"),
     "32k-full": Case(32768, _ALL, causal=False),
     "32k-causal": Case(32768, _ALL),
     "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS),
@@ -152,7 +165,13 @@ def contender(name: str, case: Case, device: str) -> Attend:
     if case.real_keys is not None:
         key_mask = (torch.arange(case.length, device=device) < case.real_keys).repeat(case.batch, 1)
     return functools.partial(
-        attention, key_mask=key_mask, softcap=case.softcap, backend=name, **case.mask_options()
+        attention,
+        key_mask=key_mask,
+        softcap=case.softcap,
+        backend=name,
+        dropout=case.dropout,
+        seed=SEED if case.dropout else None,
+        **case.mask_options(),
     )
 
 
@@ -160,7 +179,12 @@ def _sdpa(backend: SDPBackend, case: Case, *qkv: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in qkv)
     with sdpa_kernel(backend):
         return F.scaled_dot_product_attention(
-            q, k, v, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads
+            q,
+            k,
+            v,
+            dropout_p=case.dropout,
+            is_causal=case.causal,
+            enable_gqa=case.heads != case.kv_heads,
         ).transpose(1, 2)
 
 

@@ -27,12 +27,18 @@ class Exact(NamedTuple):
 
 
 def exact_results(
-    tensors: dict[str, Tensor], seen: Tensor, scale: float, softcap: float | None
+    tensors: dict[str, Tensor],
+    seen: Tensor,
+    scale: float,
+    softcap: float | None,
+    bias: Tensor | float = 0.0,
+    gains: Tensor | float = 1.0,
 ) -> dict[str, Exact]:
     """The true `out`, `lse`, `dq`, `dk`, `dv` and `dsinks`, each with its rounding noise.
 
     `tensors` has `q`, `k`, `v`, `dout` and `dlse` as `(batch, heads, tokens, size)`, and `sinks`
-    as `(1, heads, 1, 1)`. `seen` is the mask, `(batch, 1, queries, keys)`.
+    as `(1, heads, 1, 1)`. `seen` is the mask, `(batch, 1, queries, keys)`. `bias` is added to
+    the logits, and dropout multiplies the weights by `gains`.
     """
     dtype, kv_heads = tensors["q"].dtype, tensors["k"].shape[1]
     q, k, v, dout, dlse, sinks = (
@@ -54,6 +60,7 @@ def exact_results(
     scores = scale * q @ k.mT
     logits = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     slope = scale if softcap is None else scale * (1 - (logits / softcap).square())
+    logits = logits + bias
     masked = logits.masked_fill(~seen, -math.inf)
     lse = torch.logaddexp(masked.logsumexp(-1, keepdim=True), sinks)
     finite_lse = lse.nan_to_num(neginf=0)
@@ -62,28 +69,31 @@ def exact_results(
     sizes = logits.square() + finite_lse.square() + scale**2 * q.square() @ k.square().mT
     logit_noise = fine * (1 + sizes / 16)
     p_noise = (rounding(p) + p.square() * logit_noise) * seen
-    out = p @ v
+    kept, kept_noise = p * gains, p_noise * gains**2
+    out = kept @ v
 
-    dp = dout @ v.mT
+    dp = dout @ v.mT * gains
     delta = (dout * out).sum(-1, keepdim=True) - dlse
     delta_noise = fine * delta.square() + (dout.square() * rounding(out)).sum(-1, keepdim=True)
     delta_noise += (p_noise * dp.square()).sum(-1, keepdim=True)
     ds = p * (dp - delta) * slope
-    cancelled = logit_noise * (dp - delta).square() + fine * dout.square() @ v.square().mT
+    cancelled = (
+        logit_noise * (dp - delta).square() + fine * dout.square() @ v.square().mT * gains**2
+    )
     ds_noise = (rounding(ds) + (scale * p).square() * cancelled) * seen
     leverage = p * slope  # An error in a query's delta moves its dS by this factor.
     lse_noise = (p * logit_noise).sum(-1, keepdim=True) + fine * (1 + finite_lse.square() / 16)
     sink_noise = p_sink.square() * (delta_noise + lse_noise * delta.square())
 
     return {
-        "out": rounded(out, p_noise @ v.square()),
+        "out": rounded(out, kept_noise @ v.square()),
         "lse": Exact(lse, lse_noise),
         "dq": rounded(ds @ k, ds_noise @ k.square() + delta_noise * (leverage @ k).square()),
         "dk": rounded(
             by_kv_head(ds.mT @ q),
             by_kv_head((ds_noise + delta_noise * leverage.square()).mT @ q.square()),
         ),
-        "dv": rounded(by_kv_head(p.mT @ dout), by_kv_head(p_noise.mT @ dout.square())),
+        "dv": rounded(by_kv_head(kept.mT @ dout), by_kv_head(kept_noise.mT @ dout.square())),
         "dsinks": Exact(
             -(p_sink * delta).sum((0, 2), keepdim=True),
             sink_noise.sum((0, 2), keepdim=True) + underflow,

@@ -206,7 +206,6 @@ def test_refuses_other_heads_and_other_modules():
 @pytest.mark.parametrize(
     ("settings", "keywords", "message"),
     [
-        ({"attention_dropout": 0.1}, {}, "attention_dropout=0"),
         ({}, {"attention_mask": torch.zeros(2, 1, 23, 23)}, "ready-made"),
         ({}, {"is_causal": False}, "not causal"),
         ({"is_causal": False}, {}, "not causal"),
@@ -218,6 +217,25 @@ def test_refuses_calls_that_it_cannot_honour(settings, keywords, message):
     hf.enable(model)
     with pytest.raises(ValueError, match=message):
         model(**plain(), **keywords)
+
+
+def _with_dropout():
+    def seeded(model, batch):
+        torch.manual_seed(3)
+        return step(model, batch)
+
+    model = make_model(attention_dropout=0.4)
+    without = step(model.eval(), plain())
+    hf.enable(model)
+    assert_same(step(model, plain()), without)
+    alone = seeded(model.train(), plain())
+    assert abs(alone["loss"] - without["loss"]) > 1e-3
+    model.gradient_checkpointing_enable()
+    assert_same(mean_over_ranks(seeded(model, hf.shard_batch(plain()))), alone)
+
+
+def test_attention_dropout_is_the_same_in_a_ring_and_off_in_evaluation(ranks):
+    ranks.run(2, _with_dropout)
 
 
 def test_require_ring_binds_one_model_alone():

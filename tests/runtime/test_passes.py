@@ -28,6 +28,7 @@ CPU = measure.Bench(4, 2, 16, torch.bfloat16, torch.device("cpu"), "auto", 0.01)
         ("holes", "contiguous", {"strategy": "gather"}),
         ("documents", "balanced", {"strategy": "ring"}),
         ("window", "zigzag", {"strategy": "ring", "head_split": 2}),
+        ("modified forests", "zigzag", {"strategy": "gather"}),
     ],
 )
 def test_a_ring_of_more_shards_than_one_step_gathers(name, layout, spread):
@@ -40,6 +41,8 @@ def test_a_ring_of_more_shards_than_one_step_gathers(name, layout, spread):
         ("everything", 4, 4, 2),  # Half of the K/V heads at a time, on a ring of two groups.
         ("sinks", 2, 2, 2),  # Half of the query heads at a time, on the same K/V head.
         ("everything", 2, 2, 2),
+        ("modified everything", 4, 4, 2),
+        ("modified forests", 2, 2, 2),
         ("holes", 4, 2, 1),  # That head would go round the ring twice.
     ],
 )
@@ -52,7 +55,10 @@ def test_a_head_split_in_chunks(monkeypatch, name, size, kv_heads, chunks):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("name", "layout"), [("everything", "zigzag"), ("sinks", "contiguous")])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("everything", "zigzag"), ("sinks", "contiguous"), ("modified forests", "zigzag")],
+)
 def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, layout, strategy):
     monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: Fabric(self.size))
     monkeypatch.setattr(Hardware, "work_beside", lambda self, kernels, *_: kernels / 3)

@@ -10,6 +10,7 @@ from oracle import error
 from support.kernel_cases import CASES, contender
 
 SHRUNK = {
+    "8k-dropout": {"batch": 2},
     "32k-window": {"window": 16},
     "32k-prompt": {"prompt": 32},
     "32k-first-keys": {"window": 16},
