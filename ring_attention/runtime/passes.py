@@ -22,7 +22,6 @@ from ring_kernels.contract import (
     Partial,
     Saved,
     Settings,
-    accumulator_dtype,
 )
 
 _NO_CARRY = Carry()
@@ -36,6 +35,8 @@ class Job(NamedTuple):
     backend: Backend
     settings: Settings
     split: HeadSplit | None
+    out_dtype: torch.dtype  # In which the backend keeps the output.
+    sum_dtype: torch.dtype
     modifying: Modifying | None = None
 
     @property
@@ -111,9 +112,9 @@ def _own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
 
 
 def _new_result(job: Job, q: Tensor, v: Tensor) -> Partial:
-    (batch, n, heads, _), dtype = q.shape, q.dtype
-    out = q.new_empty(batch, n, heads, v.shape[3], dtype=job.backend.output_dtype(dtype))
-    return Partial(out, q.new_empty(batch, heads, n, dtype=accumulator_dtype(dtype)))
+    batch, n, heads, _ = q.shape
+    out = q.new_empty(batch, n, heads, v.shape[3], dtype=job.out_dtype)
+    return Partial(out, q.new_empty(batch, heads, n, dtype=job.sum_dtype))
 
 
 def _forward(

@@ -20,7 +20,7 @@ from ring_attention.runtime.passes import Job
 from ring_attention.runtime.sharding import Sharding
 from ring_attention.runtime.trades import Tokens
 from ring_attention.transport import Alone, Transport
-from ring_kernels.contract import Backend, Settings
+from ring_kernels.contract import Backend, Settings, accumulator_dtype
 
 
 class Shapes(NamedTuple):
@@ -54,6 +54,7 @@ def prepare(
     plans: Cache,
 ) -> Job:
     """The job of a call. In a ring this may connect the ranks, so they must have agreed on it."""
+    dtypes = backend.output_dtype(shapes.dtype), accumulator_dtype(shapes.dtype)
     if rings is None:
         # One band needs no workspace, and then no other size matters.
         key = mask, bool(shapes.batch) if mask.band_count == 1 else shapes
@@ -62,7 +63,7 @@ def prepare(
             plan = plan_device(mask, shapes.queries, shapes.keys)
             programs = _lower(plan, shapes, Alone(), None)
             plans.put(key, programs, plan.nbytes)
-        return Job(programs, Alone(), backend, settings, None)
+        return Job(programs, Alone(), backend, settings, None, *dtypes)
 
     transport = rings.queries.transport
     fabric = transport.open(shapes.device)
@@ -71,7 +72,7 @@ def prepare(
     if prepared is None:
         prepared = _prepare_ring(shapes, mask, rings, fabric)
         plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
-    return Job(prepared.programs, transport, backend, settings, prepared.split)
+    return Job(prepared.programs, transport, backend, settings, prepared.split, *dtypes)
 
 
 def with_places(job: Job, keywords: Mask, rings: Rings | None) -> Job:
