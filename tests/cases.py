@@ -70,6 +70,9 @@ CASES = {
             "sinks": torch.linspace(2, -2, 4),
         },
     ),
+}
+# Each of these takes several launches at a step.
+MASK_CASES = {
     "shared prompt": lambda n: (
         {},
         {"mask": mask_of(["tree", _lengths(n, 0.5, 0.6, 0.8), [-1, 0, 0, 0]])},
@@ -97,13 +100,13 @@ def _slopes(n, rows):
 
 
 def _modified(name, n):
-    shapes, options = CASES[name](n)
+    shapes, options = (CASES | MASK_CASES)[name](n)
     return shapes, {**options, "dropout": 0.2, "seed": -7, "alibi_slopes": _slopes(n, 2)}
 
 
 def make_case(name, n, *, device="cpu", dtype=torch.float32, **shapes):
     """q, k, v and the options of the case called `name`, with four heads on two."""
-    own_shapes, options = (CASES | MODIFIED_CASES)[name](n)
+    own_shapes, options = (CASES | MASK_CASES | MODIFIED_CASES)[name](n)
     tensors = draw(n=n, **{"kv_heads": 2, **shapes, **own_shapes}, device=device, dtype=dtype)
     if "sinks" in options:
         options["sinks"] = options["sinks"].to(torch.promote_types(dtype, torch.float32))

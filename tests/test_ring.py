@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from cases import CASES, MODIFIED_CASES, make_case
+from cases import CASES, MASK_CASES, MODIFIED_CASES, make_case
 from oracle import check_ring, dense, draw, error
 from ring_attention import Ring, attention
 from rings import LAYOUTS, STRATEGIES, check_cases, check_delayed, make_ring
@@ -19,12 +19,12 @@ SPREADS = ({"strategy": "ring"}, {"strategy": "gather"}, {"head_split": 2})
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_option_in_every_layout_and_strategy(ranks, size, layout):
     for strategy in STRATEGIES:
-        ranks.run(size, check_cases, list(CASES), layout, 37, FP64, strategy=strategy)
+        ranks.run(size, check_cases, [*CASES, *MASK_CASES], layout, 37, FP64, strategy=strategy)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_option_with_a_head_split(ranks, layout):
-    names = [name for name in CASES if name != "one kv head"]
+    names = [name for name in CASES | MASK_CASES if name != "one kv head"]
     like = {**FP64, "kv_heads": 2, "dv": 8}
     ranks.run(4, check_cases, names[::2], layout, 37, like, head_split=2, strategy="ring")
     ranks.run(4, check_cases, names[1::2], layout, 37, like, head_split=2, strategy="gather")

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 
+from cases import MASK_CASES, make_case
 from oracle import assert_matches, check, dense, draw, error, expectations, mask_of, results
 from ring_attention import FlashAttention, Ring, attention, masks
 from ring_attention.nn import Decoder
@@ -16,6 +17,13 @@ TREE = ["tree", [9, 4, 6, 5], [-1, 0, 0, 0]]
 FIRST = ["|", ["window", 3, 0], ["first", 2]]
 IMAGES = ["|", ["causal"], ["blocks", [-1] * 4 + [0] * 8 + [1] * 6 + [-1] * 6]]
 FP64 = {"dtype": torch.float64}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("name", MASK_CASES)
+def test_on_one_device(name, dtype):
+    tensors, options = make_case(name, 61, dtype=dtype, dv=24)
+    check(*tensors, bucket_size=16, **options)
 
 
 def test_a_mask_and_the_keywords_intersect():
