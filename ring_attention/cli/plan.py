@@ -27,6 +27,7 @@ _SPEED = click.FloatRange(1e-6, 1e9)
 _H100 = Hardware()
 _ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _LABELLED_RANKS = 16
+_COMPLETIONS = 8
 
 
 def _tokens(text: str) -> int:
@@ -52,7 +53,9 @@ def _tokens(text: str) -> int:
     metavar="TOKENS",
     help="A prompt that the completions share. They divide the rest of the sequence equally.",
 )
-@click.option("--completions", type=_SIZE, default=8, help="Of the shared prompt.")
+@click.option(
+    "--completions", type=_SIZE, help=f"Of the shared prompt. The default is {_COMPLETIONS}."
+)
 @click.option("--seed", default=0, help="For drawn documents.")
 @click.option("--head-split", type=_COUNT, default=1)
 @click.option("--layout", "layouts", type=click.Choice(_NAMED), multiple=True, default=_NAMED)
@@ -85,7 +88,7 @@ def plan(
     window: int | None,
     documents: str | None,
     prompt: int | None,
-    completions: int,
+    completions: int | None,
     seed: int,
     head_split: int,
     layouts: Sequence[str],
@@ -113,11 +116,15 @@ def plan(
             "Use more --ranks, or a smaller --seq-len or --head-split."
         )
     packed = None if documents is None else (tuple(_boundaries(documents, seq_len, seed)),)
-    tree = None if prompt is None else _shared_prompt(prompt, completions, seq_len)._rule
-    if tree is not None and (packed is not None or not causal):
+    if prompt is None and completions is not None:
+        raise click.UsageError("--completions share a prompt. Give its length as --prompt.")
+    if prompt is not None and (packed is not None or not causal):
         raise click.UsageError(
             "--prompt is one causal tree. Leave out --documents and --no-causal."
         )
+    tree = None
+    if prompt is not None:
+        tree = _shared_prompt(prompt, completions or _COMPLETIONS, seq_len)._rule
     mask = bind(tree, make_mask(seq_len, seq_len, causal, (window, window), packed, None))
     itemsize, split = _ITEMSIZES[dtype], Split()
     if head_split > 1:

@@ -34,7 +34,7 @@ def test_plan_balances_a_shared_prompt():
     balance = {layout: row[1] for (layout, _), row in rows.items()}
     assert balance["balanced"] >= 0.99
     assert balance["contiguous"] == 0.74  # 4, 12, 17 and 17 thousand keys for a query.
-    for arguments in ("--seq-len 16 --prompt 9", "--prompt 1k --no-causal"):
+    for arguments in ("--seq-len 16 --prompt 9", "--prompt 1k --no-causal", "--completions 2"):
         result = CliRunner().invoke(main, ["plan", *arguments.split()])
         assert (result.exit_code, "--prompt" in result.output.splitlines()[-1]) == (2, True)
 

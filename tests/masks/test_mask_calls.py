@@ -39,6 +39,20 @@ def test_one_mask_serves_calls_of_other_shapes():
         check(*draw(n=N, **shapes), mask=mask)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_it_works_whatever_mode_it_was_made_and_first_used_in(count):
+    mode = torch.inference_mode() if count == 1 else torch.device("meta")
+    recipe, tensors = ["&", ["|", TREE, ["first", count]], IMAGES], draw(n=N)
+    with mode:
+        mask = masks.tree(*TREE[1:]) | masks.first(count)
+        mask &= masks.causal() | masks.blocks(IMAGES[2][1])
+        ring = Ring(N, mask=mask)
+        attention(*tensors, ring=ring, dropout=0.1)
+    options = {"dropout": 0.1, "seed": 1}
+    found = results(attention, *tensors, ring=ring, return_lse=True, **options)
+    assert_matches(found, expectations(*tensors, mask=mask_of(recipe), **options))
+
+
 def test_the_rings_mask_is_the_default():
     tensors = draw(n=N, **FP64)
 
