@@ -14,6 +14,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_teardown():
+    # Parallel workers share the GPU, so none may keep the memory of its largest test.
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """Processes on gloo: `ranks.run(size, function, *args)`."""
