@@ -21,7 +21,8 @@ LAYERS = {
     ],
     "ring_kernels": [
         "choice",
-        "reference triton cuda",
+        "triton cuda",
+        "reference",
         "__init__ contract band strides tables tile_order launch_cache",
     ],
 }

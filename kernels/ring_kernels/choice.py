@@ -10,6 +10,8 @@ import torch
 from ring_kernels.contract import Backend, LoadFailure, Modifiers
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
+# These run the CUDA kernels of other GPUs on the one at hand, to test them and to time them.
+STAND_INS = ("cuda:sm_80", "cuda:sm_86")
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def choose(
     """The backend called `name`, or for `"auto"` the fastest that can do the call."""
     if name == "auto":
         name = _fastest(device, dtype, head_size, deterministic, modifiers)
-    elif name not in BACKENDS:
+    elif name not in (*BACKENDS, *STAND_INS):
         raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {BACKENDS}.")
     elif reason := refusal(name, device, dtype, head_size, deterministic, modifiers):
         raise RuntimeError(f"backend={name!r} cannot run this call: {reason}. Use backend='auto'.")
@@ -78,4 +80,6 @@ def _warn_once(name: str, reason: str) -> None:
 
 
 def _load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"ring_kernels.{name}"))
+    package, _, target = name.partition(":")
+    module = importlib.import_module(f"ring_kernels.{package}")
+    return cast(Backend, module.CudaBackend(target) if target else module)

@@ -9,8 +9,7 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as real
 
-from ring_kernels.cuda import driver, sm90, structs
-from ring_kernels.cuda.sm90 import argument_structs
+from ring_kernels.cuda import argument_structs, driver, step, structs
 
 MULTIPROCESSORS = 132
 ARGUMENTS = {
@@ -82,7 +81,7 @@ class FakeDriver:
 
 @contextmanager
 def fake_cuda():
-    """Yields the driver to which `sm90.forward` and `sm90.Backward` then launch."""
+    """Yields the driver to which `step.forward` and `step.Backward` then launch."""
     fake = FakeDriver()
     properties = SimpleNamespace(multi_processor_count=MULTIPROCESSORS)
     with ExitStack() as stack:
@@ -92,8 +91,8 @@ def fake_cuda():
             (torch.cuda, "init", lambda: None),
             (torch.cuda, "get_device_properties", lambda index: properties),
             (torch.cuda, "is_current_stream_capturing", lambda: fake.capturing),
-            (sm90, "current_stream", lambda index: fake.stream),
-            (sm90, "context_of", lambda index: context),
+            (step, "current_stream", lambda index: fake.stream),
+            (step, "context_of", lambda index: context),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
         context = driver.Context(0)

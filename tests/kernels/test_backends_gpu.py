@@ -1,4 +1,4 @@
-"""The GPU backends on one device, against float64. Every test runs on both."""
+"""The GPU backends on one device, against float64. Most tests run on all of them."""
 
 import math
 
@@ -10,7 +10,7 @@ from cases import CASES, make_case
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import attention
 from ring_kernels.band import Band
-from ring_kernels.choice import choose, refusal
+from ring_kernels.choice import STAND_INS, choose, refusal
 from ring_kernels.contract import Block, Carry, Partial, Settings
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +20,7 @@ FP16 = {"device": "cuda", "dtype": torch.float16}
 FP32 = {"device": "cuda", "dtype": torch.float32}
 
 
-@pytest.fixture(params=["cuda", "triton"])
+@pytest.fixture(params=["cuda", *STAND_INS, "triton"])
 def backend(request):
     if reason := refusal(request.param, torch.device("cuda", 0), torch.bfloat16, 64, False):
         pytest.skip(reason)
@@ -84,25 +84,26 @@ def test_more_tiles_than_multiprocessors(backend, options, d):
     check(*draw(8, 1000, 16, d, kv_heads=8, **BF16), backend=backend, **options)
 
 
-@pytest.fixture
-def few_multiprocessors(monkeypatch):
-    """Then small calls take the paths of large ones: a head group to a sweep, and waves."""
-    if reason := refusal("cuda", torch.device("cuda", 0), torch.bfloat16, 64, False):
+@pytest.fixture(params=["cuda", *STAND_INS])
+def few_multiprocessors(request, monkeypatch):
+    """A backend whose small calls take the paths of large ones: a group to a sweep, and waves."""
+    if reason := refusal(request.param, torch.device("cuda", 0), torch.bfloat16, 64, False):
         pytest.skip(reason)
     from ring_kernels.cuda.driver import context_of
 
     monkeypatch.setattr(context_of(0), "multiprocessors", 16)
+    return request.param
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])
 @pytest.mark.parametrize("name", ["full", "causal", "window", "documents", "padding"])
 def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d):
     tensors, options = make_case(name, 1001, d=d, heads=48, kv_heads=12, **BF16)
-    check(*tensors, backend="cuda", **options)
+    check(*tensors, backend=few_multiprocessors, **options)
 
 
 def test_waves_that_pass_the_queries_in_both_directions(few_multiprocessors):
-    check(*draw(1, 4200, 8, 128, kv_heads=2, **BF16), backend="cuda", causal=True)
+    check(*draw(1, 4200, 8, 128, kv_heads=2, **BF16), backend=few_multiprocessors, causal=True)
 
 
 @pytest.mark.parametrize("like", [BF16, FP16], ids=["bf16", "fp16"])
@@ -205,15 +206,15 @@ def test_deterministic_gradients_are_bit_identical():
 
 def test_auto_takes_the_fastest_backend_that_can():
     device = torch.device("cuda", 0)
-    hopper = torch.cuda.get_device_capability() == (9, 0)
+    served = torch.cuda.get_device_capability() in [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)]
 
     def chosen(dtype, head_size=128, deterministic=False):
         return choose("auto", device, dtype, head_size, deterministic).__name__.split(".")[-1]
 
-    assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if hopper else "triton")
+    assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else "triton")
     assert chosen(torch.float32) == chosen(torch.bfloat16, deterministic=True) == "triton"
     assert chosen(torch.float64) == chosen(torch.bfloat16, 257) == "reference"
-    with pytest.raises(RuntimeError, match=r"not deterministic|needs Hopper"):
+    with pytest.raises(RuntimeError, match=r"not deterministic|needs compute capability"):
         attention(*draw(**BF16), backend="cuda", deterministic=True)
 
 
@@ -265,10 +266,10 @@ def test_streams_run_side_by_side_without_synchronising(backend):
 
 
 def test_tensors_past_two_to_the_31_elements():
-    """One test for both backends and both sides, since each run takes about 35 GB."""
+    """One test for all backends and both sides, since each run takes about 35 GB."""
     if torch.cuda.get_device_properties(0).total_memory < 45 * 2**30:
         pytest.skip("needs 45 GB")
-    for name in ("cuda", "triton"):
+    for name in ("cuda", "cuda:sm_86", "triton"):
         if not refusal(name, torch.device("cuda", 0), torch.bfloat16, 128, False):
             _check_far_end(name, 524_416, 128)
             _check_far_end(name, 128, 524_416)

@@ -52,8 +52,8 @@ def test_it_warns_once_and_only_where_the_backend_would_run(
     monkeypatch.setattr(owner, name, broken)
     assert auto(torch.float32) == auto(deterministic=True) == ("triton", [])
     assert auto(device="cpu") == auto(head_size=300) == ("reference", [])
-    with monkeypatch.context() as ampere:
-        ampere.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    with monkeypatch.context() as blackwell:
+        blackwell.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
         assert auto() == ("triton", [])
     chosen, [warning] = auto()
     assert chosen == "triton"

@@ -8,7 +8,7 @@ import torch
 
 import triton_interpreter
 from ring_kernels.band import Band
-from ring_kernels.choice import choose, refusal
+from ring_kernels.choice import STAND_INS, choose, refusal
 from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
 
 interpreted = triton_interpreter.interpreted
@@ -173,7 +173,7 @@ def test_tritons_interpreter(interpreted, promise, d, masked):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", GPU_SHAPES, ids=lambda shape: "-".join(map(str, shape.values())))
-@pytest.mark.parametrize("backend", ["cuda", "triton"])
+@pytest.mark.parametrize("backend", ["cuda", *STAND_INS, "triton"])
 @pytest.mark.parametrize("promise", PROMISES)
 def test_on_a_gpu(promise, backend, shape):
     if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, 64, False):

@@ -13,18 +13,12 @@ from ring_attention import attention
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
-from ring_kernels.cuda import compiler, structs
+from ring_kernels.cuda import argument_structs, compiler, structs
 from ring_kernels.cuda.cuts import Cut
+from ring_kernels.cuda.family import Features
 from ring_kernels.cuda.key_mask import clip_variant
-from ring_kernels.cuda.sm90 import argument_structs
-from ring_kernels.cuda.sm90.variants import (
-    ARCHITECTURE,
-    Features,
-    backward_kernel,
-    can_split_kv,
-    forward_kernel,
-    row_kernel,
-)
+from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
+from ring_kernels.cuda.sm90.variants import ARCHITECTURE, HOPPER
 
 TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]
 VARIANTS = [
@@ -35,7 +29,7 @@ VARIANTS = [
     Features(False, 96, 96),
 ]
 SMALL = Features(True, 64, 64)
-ROWS = row_kernel(SMALL, "round_dq")
+ROWS = HOPPER.row_kernel(SMALL, "round_dq")
 
 
 def faults(log):
@@ -47,36 +41,61 @@ def faults(log):
 @pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(str(int(x)) for x in f))
 def test_no_spills_and_no_serialised_products(features):
     group = 1 if features.key_mask else 4
-    for main in (forward_kernel(features, group), backward_kernel(features)):
+    for main in (HOPPER.forward(features, group), HOPPER.backward(features)):
         assert not faults(compiler.build(main.variant).log), main.variant.file
 
 
 @pytest.mark.parametrize(("key_mask", "group"), [(False, 2), (True, 2), (True, 4)])
 def test_nor_with_other_head_groups(key_mask, group):
-    main = forward_kernel(Features(True, 128, 128, key_mask=key_mask), group)
+    main = HOPPER.forward(Features(True, 128, 128, key_mask=key_mask), group)
     assert not faults(compiler.build(main.variant).log)
 
 
-SPLIT_KV = [(f, group) for f in VARIANTS[:8] for group in (1, 4) if can_split_kv(f, group)]
+SPLIT_KV = [(f, group) for f in VARIANTS[:8] for group in (1, 4) if HOPPER.split_forward(f, group)]
 
 
 @pytest.mark.parametrize(
     ("features", "group"), SPLIT_KV, ids=[f"{f.d}-{f.key_mask}-{group}" for f, group in SPLIT_KV]
 )
 def test_nor_with_split_kv(features, group):
-    assert not faults(compiler.build(forward_kernel(features, group, split_kv=True).variant).log)
+    assert not faults(compiler.build(HOPPER.forward(features, group, split_kv=True).variant).log)
 
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
-    variant = forward_kernel(Features(True, 256, 256), 1).variant
+    variant = HOPPER.forward(Features(True, 256, 256), 1).variant
     larger = {"-DKEY_TILE=80": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
     options = tuple(larger.get(option, option) for option in variant.macros)
     assert faults(compiler.build(variant._replace(macros=options)).log)
 
 
-def test_the_shared_sources_need_nothing_of_hopper():
-    ampere = ARCHITECTURE._replace(target="sm_80", folder="no headers")
-    assert not faults(compiler.build(clip_variant(ampere)).log)
+SM80 = [Sm80Family(architecture) for architecture in ARCHITECTURES]
+# Every tiling on the two targets whose binaries differ most, and the commonest one on the others.
+SM80_VARIANTS = [
+    *((family, Features(True, d, d)) for family in (SM80[0], SM80[3]) for d in (64, 128, 256)),
+    *((SM80[i], Features(False, d, d, True, True)) for i, d in ((0, 256), (1, 64), (3, 128))),
+    (SM80[2], Features(True, 128, 128)),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "features"),
+    SM80_VARIANTS,
+    ids=[f"{x.architecture.target}-{f.d}-{f.softcap}" for x, f in SM80_VARIANTS],
+)
+def test_the_kernels_for_other_gpus_fit_their_registers_and_shared_memory(family, features):
+    for main in (family.forward(features, 1), family.backward(features)):
+        assert not faults(compiler.build(main.variant).log), main.variant.file
+
+
+def test_a_tile_too_large_for_the_shared_memory_is_noticed():
+    variant = SM80[0].backward(SMALL).variant._replace(architecture=ARCHITECTURES[1])
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        compiler.build(variant)
+
+
+def test_the_small_kernels_need_nothing_of_hopper():
+    for variant in (clip_variant(ARCHITECTURES[0]), SM80[0].row_kernel(SMALL, "round_dq")):
+        assert not faults(compiler.build(variant).log)
 
 
 def layout_checks(struct):
@@ -101,17 +120,19 @@ def build_with_checks(variant, struct):
         "template <class T> constexpr bool is_float = T(0.5f) != T(0);"
         "template <class T> constexpr bool is_int = !is_float<T>;"
     )
+    traits += "using StridedSource = Source;"
     return compiler.build(variant, "\n".join([traits, *dict.fromkeys(layout_checks(struct))]))
 
 
 @pytest.mark.parametrize(
     ("variant", "struct"),
     [
-        (forward_kernel(SMALL, 1).variant, argument_structs.ForwardArguments),
-        (backward_kernel(SMALL).variant, argument_structs.BackwardArguments),
+        (HOPPER.forward(SMALL, 1).variant, argument_structs.ForwardArguments),
+        (HOPPER.backward(SMALL).variant, argument_structs.BackwardArguments),
         (ROWS, argument_structs.StatisticsArguments),
         (ROWS, argument_structs.RoundingArguments),
         (clip_variant(ARCHITECTURE), structs.ClipArguments),
+        (SM80[0].row_kernel(SMALL, "round_dq"), StridedSource),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -122,7 +143,7 @@ def test_python_and_cpp_agree_on_every_argument(variant, struct):
 def test_python_and_cpp_agree_on_a_cut():
     fields = structs.fields(**dict.fromkeys(Cut._fields, ctypes.c_int32))
     struct = type("Cut", (structs.Struct,), {"_fields_": fields})
-    assert build_with_checks(backward_kernel(SMALL).variant, struct).binary
+    assert build_with_checks(HOPPER.backward(SMALL).variant, struct).binary
 
 
 def test_python_and_cpp_agree_on_the_ways_to_write():

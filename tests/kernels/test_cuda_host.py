@@ -14,10 +14,10 @@ from ring_kernels.launch_cache import LAUNCHES_PER_BAND, LaunchCache
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
 
 from fake_gpu import MULTIPROCESSORS, Described, fake_cuda, read_ints, real
-from ring_kernels.cuda import driver, sm90
+from ring_kernels.cuda import binding, driver, step
+from ring_kernels.cuda.argument_structs import Write
 from ring_kernels.cuda.cuts import Cut
-from ring_kernels.cuda.sm90 import binding
-from ring_kernels.cuda.sm90.argument_structs import Write
+from ring_kernels.cuda.sm90.variants import HOPPER
 
 SETTINGS = Settings(0.25)
 BF16 = {"dtype": torch.bfloat16}
@@ -47,10 +47,10 @@ class Call:
         return buffer.transpose(0, 1).tensor_split([self.q.shape[-1]], -1)
 
     def forward(self, settings=SETTINGS, carry=None):
-        sm90.forward(self.q, self.block, settings, carry or Carry(), self.result)
+        step.forward(HOPPER, self.q, self.block, settings, carry or Carry(), self.result)
 
     def step(self, dtype, into=None):
-        return sm90.Backward(self.saved, SETTINGS).step(self.block, dtype, True, into)
+        return step.Backward(HOPPER, self.saved, SETTINGS).step(self.block, dtype, True, into)
 
 
 def assert_describes(tensor_map, x, tokens):
@@ -103,7 +103,7 @@ def test_each_call_describes_its_own_tensors(gpu):
 
 def test_a_backward_pass(gpu):
     call = Call(kv_heads=8)
-    backward = sm90.Backward(call.saved._replace(dlse=call.saved.lse.clone()), SETTINGS)
+    backward = step.Backward(HOPPER, call.saved._replace(dlse=call.saved.lse.clone()), SETTINGS)
     dk, dv = backward.step(call.block, torch.bfloat16, True)
     dq = backward.finish()
     before, main, after = (launch.arguments for launch in gpu.launches)

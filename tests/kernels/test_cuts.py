@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from cases import CASES, make_case
 from oracle import check
 from ring_attention import attention
-from ring_kernels.choice import refusal
+from ring_kernels.choice import STAND_INS, refusal
+from ring_kernels.cuda import work_lists
 from ring_kernels.cuda.cuts import Cut, Prices, cut_order, cut_works
-from ring_kernels.cuda.sm90 import work_lists
 
 prices = st.builds(
     Prices, st.floats(0, 3), st.integers(1, 4), st.sampled_from([0, 1]), st.floats(0, 3)
@@ -72,6 +72,10 @@ def test_no_number_of_blocks_leaves_a_round_nearly_idle(workers):
     assert found < 1.05 * sum(turns) / workers
 
 
+def is_hopper():
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
 @pytest.fixture
 def cheap_cuts(monkeypatch):
     """Makes small calls cut their works. Returns a list that collects the results."""
@@ -96,12 +100,28 @@ def test_cut_works_add_up(cheap_cuts, name, d, kv_heads, n):
         name, n, d=d, kv_heads=kv_heads, device="cuda", dtype=torch.bfloat16
     )
     check(*tensors, backend="cuda", **options)
-    assert len(cheap_cuts) == 2
+    assert len(cheap_cuts) == 1 + is_hopper()
     assert all(cheap_cuts) or name not in ("full", "causal", "padding", "holes")
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", STAND_INS)
+@pytest.mark.parametrize(("name", "d", "n"), [("causal", 128, 1501), ("holes", 64, 1502)])
+def test_the_sm80_kernels_cut_only_their_sweeps(cheap_cuts, backend, name, d, n):
+    n += 2 * STAND_INS.index(backend)
+    tensors, options = make_case(name, n, d=d, kv_heads=1, device="cuda", dtype=torch.bfloat16)
+    if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, d, False):
+        pytest.skip(reason)
+    cheap_cuts.clear()  # The kernels' trial may have run just now.
+    check(*tensors, backend=backend, **options)
+    [cut] = cheap_cuts
+    assert cut
+
+
+@pytest.mark.gpu
 def test_split_kv_gives_the_same_bits_every_time(cheap_cuts):
+    if not is_hopper():
+        pytest.skip("only Hopper's forward kernel has split-KV")
     tensors, options = make_case(
         "causal", 5003, d=128, kv_heads=1, device="cuda", dtype=torch.bfloat16
     )

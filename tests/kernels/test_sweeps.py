@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ring_kernels.band import Band, query_ranges, tile_spans
-from ring_kernels.cuda.sm90.sweeps import choose_sweeps, sweep_order
+from ring_kernels.cuda.sweeps import choose_sweeps, sweep_order
 from test_band import bands
 
 WORKERS, ROWS = 132, 128

@@ -24,7 +24,7 @@ def _broken_dk():
 
     def broken(*arguments):
         dk, dv = step(*arguments)
-        return dk * 1.01, dv
+        return dk.mul_(1.01), dv  # A ring reads the tensors that it passed in.
 
     return mock.patch.object(reference.Backward, "step", broken)
 

@@ -1,63 +1,99 @@
 """The step contract in CUDA C++, compiled by NVRTC at first use.
 
-Each architecture has a package of its own, with its `ARCHITECTURE`, `forward` and `Backward`.
+Each family of kernels has a folder of its own. All of them share the host code in `step.py`.
 """
 
 import functools
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from ring_kernels import contract
 from ring_kernels.contract import Block, Carry, LoadFailure, Modifiers, Partial, Saved, Settings
-from ring_kernels.cuda import bindings, compiler, sm90
+from ring_kernels.cuda import bindings, compiler, step, trial
+from ring_kernels.cuda.architecture import Architecture
+from ring_kernels.cuda.family import Family
+from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family
+from ring_kernels.cuda.sm90.variants import HOPPER
 
-PACKAGES = {package.ARCHITECTURE.capability: package for package in (sm90,)}
-
-
-def refusal(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers = (),
-) -> str | None:
-    if device.type != "cuda" or torch.version.cuda is None:
-        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
-    capability = torch.cuda.get_device_capability(device)
-    if capability not in PACKAGES:
-        known = " or ".join(
-            f"{package.ARCHITECTURE.name} (compute capability {_dotted(served)})"
-            for served, package in PACKAGES.items()
-        )
-        return f"it needs {known}, and this GPU has {_dotted(capability)}"
-    if dtype not in (torch.bfloat16, torch.float16):
-        return f"it takes bfloat16 and float16, not {dtype}"
-    if head_size > 256:
-        return f"its largest head size is 256, not {head_size}"
-    if modifiers:
-        return f"it takes no {' and no '.join(modifiers)}"
-    if deterministic:
-        return "it adds up dQ in an order that varies, so it is not deterministic"
-    return _load_failure(PACKAGES[capability].ARCHITECTURE.least_nvrtc)
+FAMILIES = {x.architecture.capability: x for x in (HOPPER, *map(Sm80Family, ARCHITECTURES))}
 
 
-def output_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype
+class CudaBackend:
+    """Runs each GPU's own kernels, or with a `target` such as `"sm_86"`, those of another GPU."""
+
+    def __init__(self, target: str | None = None) -> None:
+        self._target = target
+
+    def refusal(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_size: int,
+        deterministic: bool,
+        modifiers: Modifiers = (),
+    ) -> str | None:
+        if device.type != "cuda" or torch.version.cuda is None:
+            return f"it needs an NVIDIA GPU, and the tensors are on {device}"
+        if reason := self._wrong_gpu(device):
+            return reason
+        if dtype not in (torch.bfloat16, torch.float16):
+            return f"it takes bfloat16 and float16, not {dtype}"
+        if head_size > 256:
+            return f"its largest head size is 256, not {head_size}"
+        if modifiers:
+            return f"it takes no {' and no '.join(modifiers)}"
+        if deterministic:
+            return "it adds up dQ in an order that varies, so it is not deterministic"
+        index = torch.cuda.current_device() if device.index is None else device.index
+        family = _family(index, self._target)
+        if failure := _load_failure(family.architecture.least_nvrtc):
+            return failure
+        if family.architecture.tested:
+            return None
+        return trial.failure(family, torch.device("cuda", index), dtype, head_size)
+
+    def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def forward(
+        self, q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial
+    ) -> None:
+        step.forward(_family(q.get_device(), self._target), q, block, settings, carry, result)
+
+    def Backward(self, saved: Saved, settings: Settings) -> contract.Backward:
+        return step.Backward(_family(saved.q.get_device(), self._target), saved, settings)
+
+    def _wrong_gpu(self, device: torch.device) -> str | None:
+        capability = torch.cuda.get_device_capability(device)
+        has = f"and this GPU has {_dotted(capability)}"
+        if self._target is None:
+            known = ", ".join(map(_dotted, sorted(FAMILIES)))
+            return None if capability in FAMILIES else f"it needs compute capability {known}, {has}"
+        if capability < (8, 0):
+            return f"it needs compute capability 8.0 or later, {has}"
+        needed = _architecture(self._target).shared_memory
+        properties = torch.cuda.get_device_properties(device)
+        if properties.shared_memory_per_block_optin < needed:  # type: ignore[attr-defined]
+            return f"it needs {needed // 1024} KiB of shared memory a block, and this GPU has less"
+        return None
 
 
-def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
-    _package(q.get_device()).forward(q, block, settings, carry, result)
-
-
-def Backward(saved: Saved, settings: Settings) -> contract.Backward:
-    return _package(saved.q.get_device()).Backward(saved, settings)
+_OWN = CudaBackend()
+refusal, output_dtype = _OWN.refusal, _OWN.output_dtype
+forward, Backward = _OWN.forward, _OWN.Backward
 
 
 @functools.cache
-def _package(index: int) -> ModuleType:
-    return PACKAGES[torch.cuda.get_device_capability(index)]
+def _family(index: int, target: str | None) -> Family:
+    major, minor = torch.cuda.get_device_capability(index)
+    if target is None:
+        return FAMILIES[major, minor]
+    return Sm80Family(_architecture(target)._replace(target=f"sm_{major}{minor}"))
+
+
+def _architecture(target: str) -> Architecture:
+    return next(x for x in ARCHITECTURES if x.target == target)
 
 
 def _load_failure(least: tuple[int, int]) -> LoadFailure | None:

@@ -26,9 +26,7 @@ class Build(NamedTuple):
 
 def cached_binary(variant: Variant) -> bytes:
     """The binary of `variant`. A damaged or read-only cache only costs time."""
-    recipe = _source(variant), _headers(variant), _options(variant), version()
-    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
-    path = cache_folder() / f"{Path(variant.file).stem}-{key[:32]}.bin"
+    path = cache_folder() / f"{Path(variant.file).stem}-{fingerprint(variant)}.bin"
 
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -43,6 +41,12 @@ def cached_binary(variant: Variant) -> bytes:
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             draft.replace(path)  # Ranks race to write it, and a rename is atomic.
     return binary
+
+
+def fingerprint(variant: Variant) -> str:
+    """A hash of all that the binary of `variant` depends on."""
+    recipe = _source(variant), _headers(variant), _options(variant), version()
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
 
 
 def cache_folder() -> Path:
@@ -91,7 +95,8 @@ def _headers(variant: Variant) -> dict[bytes, bytes]:
 
 
 def _options(variant: Variant) -> tuple[str, ...]:
-    return (f"--gpu-architecture={variant.architecture.target}", *OPTIONS, *variant.macros)
+    target, limit = variant.architecture.target, variant.architecture.shared_memory
+    return (f"--gpu-architecture={target}", f"-DSHARED_MEMORY={limit}", *OPTIONS, *variant.macros)
 
 
 def _read(program: Any, get_size: Any, get: Any) -> bytes:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ring_kernels.cuda.architecture import Variant
 from ring_kernels.cuda.bindings import driver
 from ring_kernels.cuda.compiler import cached_binary
-from ring_kernels.cuda.structs import Struct, TensorMap
+from ring_kernels.cuda.structs import Source, Struct
 
 _OLD_DRIVER = "The driver is older than NVRTC. Update the driver, or pass backend='triton'."
 _EARLIER_FAULT = (
@@ -101,15 +101,13 @@ def stream_handle(stream: int) -> object:
     return driver.CUstream(stream)
 
 
-def tensor_map(x: Tensor, tokens: int) -> TensorMap:
+def tensor_map(x: Tensor, tokens: int) -> Source:
     """What TMA needs to copy swizzled panels of `tokens` by 64 from an aligned 16-bit `x`."""
     return _tensor_map(x.data_ptr(), x.shape, x.stride(), tokens)
 
 
 @functools.lru_cache(maxsize=1024)  # The allocator hands out the same few addresses.
-def _tensor_map(
-    address: int, shape: torch.Size, strides: tuple[int, ...], tokens: int
-) -> TensorMap:
+def _tensor_map(address: int, shape: torch.Size, strides: tuple[int, ...], tokens: int) -> Source:
     batch, length, heads, size = shape
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -125,7 +123,7 @@ def _tensor_map(
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     described = _checked(encoded, "describe a tensor to TMA")
-    return TensorMap.from_buffer_copy(TensorMap.from_address(described.getPtr()))
+    return Source.from_buffer_copy(Source.from_address(described.getPtr()))
 
 
 def _checked(result: tuple[Any, ...], action: str) -> Any:

@@ -1,5 +1,5 @@
-// What the kernels of every architecture share: threads, the fragments that tensor cores keep in
-// registers, and how fragments are written to global memory.
+// What the kernels of every architecture share: threads, shared memory, the fragments that tensor
+// cores keep in registers, and how fragments are written to global memory.
 #pragma once
 
 #include "ptx.cuh"
@@ -18,6 +18,28 @@ DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warpgroup() { return uniform(threadIdx.x / kWarpgroup); }
 DEVICE bool is_first_warp() { return uniform(threadIdx.x / 32) == 0; }
 DEVICE int ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
+
+#ifndef CLUSTER
+#define CLUSTER 1  // The blocks that do one work together.
+#endif
+#ifndef TEAMS
+#define TEAMS 1  // The works that one block does at a time.
+#endif
+
+// ---- Shared memory
+
+template <class Shared>
+DEVICE Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= SHARED_MEMORY);
+  extern __shared__ __align__(1024) u8 bytes[];
+  return *reinterpret_cast<Shared*>(bytes);
+}
+
+template <class Buffer, int kStages>
+struct Stages {
+  Buffer buffers[kStages];
+  DEVICE Buffer& operator[](u32 use) { return buffers[use % kStages]; }
+};
 
 // ---- Fragments: a warpgroup's 64 rows in registers.
 //

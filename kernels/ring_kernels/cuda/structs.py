@@ -18,7 +18,9 @@ def fields(alignment: int = 1, /, **types: Any) -> list[tuple[str, Any]]:
     return [*named, ("_padding", c_uint8 * (-size % alignment))] if size % alignment else named
 
 
-class TensorMap(Struct):
+class Source(Struct):
+    """A tensor that kernels copy tiles from. Each architecture fills it in its own way."""
+
     __slots__ = ()
     _fields_ = fields(opaque=c_uint8 * 128)
 

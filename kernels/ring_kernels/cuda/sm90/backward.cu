@@ -34,7 +34,7 @@ struct Consumer {
   }
 
   DEVICE void sum(const Sweep& sweep, Sums (&sums)[kSlabs]) {
-    const Edges edges(args.inputs, shared, sweep, row(0));
+    const Edges edges(args.inputs, shared.visible, sweep, row(0));
     shared.key_pipe.wait_full(key_use);
     late = -1;
     sweep.for_each_turn(args, [&](int query, int head) {

@@ -1,79 +1,20 @@
-// What the two backward kernels share. A persistent block takes tiles of ROWS keys from a queue,
-// and the queries of their heads stream past, 64 at a time. Scores are formed transposed, keys by
-// queries, so that in registers they are already operands for dK and dV. Only dS visits shared
-// memory, for dQ, which is added to fp32 sums in global memory.
-//
-// A sweep is one tile of keys with all that passes it, and a turn is 64 queries of one head.
+// What Hopper's two backward kernels share. One thread loads, and consumer warpgroups take the
+// turns. Of the scores only dS visits shared memory, for dQ.
 #pragma once
 
-#include "work.cuh"
+#include "queue.cuh"
+#include "sweep.cuh"
 
-struct Gradient {
-  void* data;
-  Strides strides;
-};
+static_assert(TURN == kQueryTile);
 
-struct BackwardArguments {
-  Inputs inputs;
-  TensorMap dout;
-  const uint4* statistics;  // These two are laid out as `backward_rows.cu` says.
-  float4* dq;
-  Gradient dk, dv;
-  int padded_n;
-  int heads_per_work;  // It divides the group.
-  int period;          // The works after which the waves of `take_sweep` start anew.
-  int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
-  float scale;
-  Write write;  // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
-};
-
+// A consumer has the 64 keys from its first row of each 128.
+using Edges = KeyEdges<128>;
 using KeyTile = Tile<ROWS, PADDED_D>;
 using ValueTile = Tile<ROWS, PADDED_DV>;
-using Scores = float[kQueryTile / 2];
-using PackedScores = u32[kQueryTile / 4];
 
 struct Queries {
   Tile<kQueryTile, PADDED_D> q;
   Tile<kQueryTile, PADDED_DV> dout;
-};
-
-struct alignas(128) Statistics {
-  uint4 queries[kQueryTile];
-
-  // These read the statistics of a fragment's element `i`, if `kShiftInProducts` is false.
-  DEVICE float shift(int i) const {
-    return __uint_as_float(queries[fragment_column() + column(i)].x);
-  }
-  DEVICE float delta(int i) const {
-    return __uint_as_float(queries[fragment_column() + column(i)].z);
-  }
-};
-
-// One tile of keys, and the `tiles` tiles of queries from `first_query` that pass it. They begin at
-// `start`, go `stride` at a time, and wrap round from the first to the last.
-struct Sweep {
-  int batch;  // Negative when no work is left.
-  int first_key, kv_head, first_head;
-  int first_query, tiles, start, stride;
-
-  DEVICE bool exists() const { return batch >= 0; }
-
-  // Calls `visit(query, head)` for each turn.
-  template <class Visit>
-  DEVICE void for_each_turn(const BackwardArguments& args, Visit visit) const {
-    int query = start, head = first_head;
-    NO_UNROLL for (int left = tiles * args.heads_per_work; left; --left) {
-      visit(query, head);
-      if (++head == first_head + args.heads_per_work) head = first_head, query += stride;
-      if (query < first_query) query += tiles * kQueryTile;
-    }
-  }
-
-  // Which tile of the statistics and of dQ a turn has.
-  DEVICE int place(const BackwardArguments& args, int query, int head) const {
-    return (batch * args.inputs.heads + head) * (u32(args.padded_n) / kQueryTile) +
-           u32(query) / kQueryTile;
-  }
 };
 
 struct Buffers {
@@ -90,38 +31,6 @@ struct Buffers {
 };
 
 // ---- The producer
-
-// Q, dO and dQ stay in the L2 cache only while blocks pass the same queries at the same time.
-// - Under a causal mask, a wave of blocks that starts together from the last query ends one by one,
-//   each at its diagonal. The next starts one by one from its diagonals, and so moves together.
-// - Keys of an earlier shard share their first query under a window, so there the waves swap roles.
-// - Within a window no end is shared, so neighbours start from the same multiple of its width.
-DEVICE Sweep take_sweep(const BackwardArguments& args) {
-  const Inputs& inputs = args.inputs;
-  const u32 index = draw(inputs);
-  const Work work =
-      find_work<ROWS>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
-  const int head = work.head * args.heads_per_work, kv_head = u32(head) / inputs.group;
-  int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
-  int tiles = work.is_empty() ? 0 : u32(last - first) / kQueryTile + 1;
-  if (inputs.cuts && tiles) {
-    const Cut& cut = inputs.cuts[index];
-    tiles = max(0, tiles - cut.skip);
-    if (cut.take) tiles = min(tiles, cut.take);
-    last -= cut.skip * kQueryTile;
-    first = last - (tiles - 1) * kQueryTile;
-  }
-  const bool odd_wave = (index % args.period / gridDim.x + args.first_wave) % 2;
-  // Under a window, the last key's queries end up to a tile later than the first key's.
-  const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= ROWS;
-  int start = last, stride = -kQueryTile;
-  if (odd_wave) {
-    start = first, stride = kQueryTile;
-  } else if (window) {
-    start = last - u32(last) % (tiles * kQueryTile);
-  }
-  return {work.batch, work.first, kv_head, head, first, tiles, start, stride};
-}
 
 DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
   const Inputs& inputs = args.inputs;
@@ -151,42 +60,6 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
 
 // ---- The consumers' steps
 
-// Which queries see a consumer's keys: the 64 from `first_row` of each 128. A masked key has none.
-class Edges {
- public:
-  DEVICE Edges(const Inputs& inputs, Buffers& shared, const Sweep& sweep, int first_row)
-      : rows(shared.visible) {
-    int begin = 0, end = inputs.n;
-    UNROLL for (int slab = 0; 128 * slab < ROWS; ++slab) {
-      const int row = first_row + 128 * slab;
-      Visible visible(inputs, sweep.batch, sweep.first_key + row, inputs.m);
-      UNROLL for (int r = 0; r < 2; ++r) {
-        const int key = sweep.first_key + row + fragment_row() + 8 * r;
-        const u8* kept = inputs.key_mask + i64(sweep.batch) * inputs.m;
-        if (KEY_MASK && key < inputs.m && !kept[key]) visible.end[r] = 0;
-        begin = max(begin, visible.start[r]), end = min(end, visible.end[r]);
-      }
-      rows.keep(row, visible);
-    }
-    inner_begin = __reduce_max_sync(kAllLanes, begin);
-    inner_end = __reduce_min_sync(kAllLanes, end);
-    const int* starts = inputs.ranges + sweep.batch * inputs.band_stride;
-    const int second_key = min(sweep.first_key + first_row + 128, inputs.m - 1);
-    if (ROWS > 128) second_begin = uniform(starts[second_key]);
-  }
-
-  DEVICE bool hides_second_slab(int query) const { return query + kQueryTile <= second_begin; }
-
-  DEVICE void hide(Scores& s, int query, int row) const {
-    if (query < inner_begin || query + kQueryTile > inner_end) rows.of(row).hide_outside(s, query);
-  }
-
- private:
-  VisibleRows<ROWS>& rows;
-  int inner_begin, inner_end;  // All of the warp's keys see these queries.
-  int second_begin;            // No key of the second slab sees an earlier one.
-};
-
 template <int kDepth, class A, class B>
 DEVICE void start_shifted(Scores& d, A a, B b, const Statistics& by_query, int which) {
   if (!kShiftInProducts) return start_a_bt<kDepth>(d, a, b);
@@ -203,24 +76,6 @@ DEVICE void start_dp(Scores& dp, Buffers& shared, u32 use, int row) {
   start_shifted<DV>(dp, shared.v.at(row), shared.queries[use].dout.at(), shared.statistics[use], 1);
 }
 
-// Turns scores into P, and gives the slope of P in the score before its softcap.
-DEVICE void probabilities(Scores& s, Scores& slope, const Inputs& inputs,
-                          const Statistics& by_query) {
-  UNROLL for (int i = 0; i < kQueryTile / 2; ++i) {
-    const float p =
-        ptx::exp2(s[i] * inputs.logit_scale - (kShiftInProducts ? 0 : by_query.shift(i)));
-    slope[i] = SOFTCAP ? p * __saturatef(1 - s[i] * s[i]) : p;  // A hidden score is -inf.
-    s[i] = p;
-  }
-}
-
-// Turns dP into dS, less the factor `scale`, which is applied once at the end.
-DEVICE void score_gradients(Scores& dp, const Scores& slope, const Statistics& by_query) {
-  UNROLL for (int i = 0; i < kQueryTile / 2; ++i) {
-    dp[i] = slope[i] * (kShiftInProducts ? dp[i] : dp[i] - by_query.delta(i));
-  }
-}
-
 // A turn's dQ comes in panels of 64 columns.
 constexpr int kDqPanels = KeyTile::kPanels;
 using DqPanel = float[32];
@@ -235,14 +90,4 @@ DEVICE void add_dq(const DqPanel& dq, const BackwardArguments& args, int place, 
   UNROLL for (int i = 0; i < 8; ++i) {
     if (D == PADDED_D || first + i < kDqRuns) ptx::add(sums + i * kWarpgroup, dq + 4 * i);
   }
-}
-
-// Writes `scale` times the gradients of the 64 keys from `row` of the tile.
-template <int kSize, int kCount>
-DEVICE void write_gradients(const Gradient& to, float (&x)[kCount], float scale,
-                            const BackwardArguments& args, const Sweep& sweep, int row) {
-  if (!sweep.tiles && args.write == kAddFloat) return;
-  UNROLL for (float& value : x) value *= scale;
-  GlobalRows<kSize>(sweep.batch, sweep.first_key + row, sweep.kv_head, args.inputs.m, to.strides)
-      .write(to.data, args.write, x);
 }

@@ -55,7 +55,7 @@ DEVICE void value_gradients(const BackwardArguments& args, Shared& shared) {
     shared.query_pipe.mark_empty(use++);
   };
   const auto sum = [&](const Sweep& sweep) {
-    const Edges edges(args.inputs, shared, sweep, 0);
+    const Edges edges(args.inputs, shared.visible, sweep, 0);
     sweep.for_each_turn(args, [&](int query, int) { fold(edges, query); });
   };
   consume(shared, sum, [&](const Sweep& sweep) {

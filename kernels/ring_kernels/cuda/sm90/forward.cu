@@ -5,20 +5,10 @@
 // the heads, and shares its loads of K and V.
 //
 // With SPLIT_KV, the keys of some works are cut into pieces for several blocks.
-#include "work.cuh"
+#include "online_softmax.cuh"
+#include "queue.cuh"
 
 constexpr int kHeads = ACROSS_HEADS ? WARPGROUPS : 1, kRows = 64 * WARPGROUPS / kHeads;
-
-struct ForwardArguments {
-  Inputs inputs;
-  const float* carry;  // Null for zeros.
-  void* out;
-  float* lse;
-  int carries_lse;
-  Write write;
-  float4* partials;  // With SPLIT_KV, the results of the pieces.
-  u32* arrivals;     // And how many of a work's pieces are done. Zero before and after each launch.
-};
 
 using QueryTile = Tile<64, PADDED_D>;
 using KeyTile = Tile<KEY_TILE, PADDED_D>;
@@ -39,8 +29,6 @@ DEVICE int first_query(const Work& work, int consumer) {
   return work.first + consumer / kHeads * 64;
 }
 DEVICE int query_head(const Work& work, int consumer) { return work.head + consumer % kHeads; }
-DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * KEY_TILE; }
-DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, KEY_TILE); }
 
 // ---- The producer
 
@@ -99,99 +87,6 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
 
 // ---- The consumers
 
-using Scores = float[KEY_TILE / 2];
-using Weights = u32[KEY_TILE / 4];
-using Output = float[PADDED_DV / 2];
-
-// 0 in place of an empty row's -inf, so that subtracting it gives no NaN.
-DEVICE float finite(float logit) { return logit == -INFINITY ? 0 : logit; }
-
-// These two reduce over the four lanes that share a row.
-DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
-
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
-
-// The online softmax of a thread's two rows.
-struct OnlineSoftmax {
-  // `row_max` follows the largest logit only when that passes it by `kSlack`. Weights then stay
-  // within fp16's range, and most tiles need neither rescale the output nor find their largest
-  // logit.
-  static constexpr float kSlack = 12, kLargestWeight = 4000;  // Just under 2^kSlack.
-
-  float row_max[2] = {-INFINITY, -INFINITY};
-  float row_sum[2] = {};  // Sums exp2(logit - row_max) over this thread's columns.
-  float decay[2];         // What the last move of `row_max` multiplies earlier sums by.
-
-  // Turns scores into weights.
-  DEVICE void absorb(Scores& s, float logit_scale) {
-    float largest[2] = {-INFINITY, -INFINITY};
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float logit = logit_scale * quad_max(largest[r]);
-      const bool moves = logit > row_max[r] + kSlack;
-      decay[r] = moves ? ptx::exp2(row_max[r] - logit) : 1;
-      row_max[r] = moves ? logit : row_max[r];
-    }
-    float sum[2];
-    weigh(s, sum, s, logit_scale, {finite(row_max[0]), finite(row_max[1])});
-    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] = fmaf(row_sum[r], decay[r], sum[r]);
-  }
-
-  // Gives the same bits as `absorb` if that would leave `row_max` alone, without finding the
-  // largest logit. Returns false, and changes no sum, if `row_max` might have to move.
-  DEVICE bool try_absorb(Weights& p, const Scores& s, float logit_scale) {
-    Scores weights;
-    float sum[2];
-    weigh(weights, sum, s, logit_scale, row_max);
-    pack(p, weights);
-    if (!__all_sync(kAllLanes, sum[0] < kLargestWeight && sum[1] < kLargestWeight)) return false;
-    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] += sum[r];
-    return true;
-  }
-
-  DEVICE void rescale(Output& o) const {
-    if (!__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) return;
-    UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= decay[half(i)];
-  }
-
-  static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s, float logit_scale,
-                           const float (&shift)[2]) {
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
-      weights[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
-      sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
-    }
-  }
-};
-
-// The key mask of one tile. Bit w of lane l says that key 32 w + l is padding.
-struct MaskedKeys {
-  u32 bits = 0;
-
-  DEVICE MaskedKeys(const Inputs& inputs, int batch, int first) {
-    const u8* kept = inputs.key_mask + i64(batch) * inputs.m;
-    UNROLL for (int w = 0; 32 * w < KEY_TILE; ++w) {
-      const int key = first + min(32 * w + lane(), KEY_TILE - 1);
-      if (KEY_MASK) bits |= u32(!kept[max(key, 0)]) << w;
-    }
-  }
-
-  DEVICE bool any() const { return KEY_MASK && __any_sync(kAllLanes, bits); }
-
-  DEVICE void hide(Scores& s) const {
-    u32 word;
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
-      if (i % 16 == 0) word = __ballot_sync(kAllLanes, bits >> i / 16 & 1) >> fragment_column();
-      if (word >> column(i) % 32 & 1) s[i] = -INFINITY;
-    }
-  }
-};
-
 // The consumers start their products in turn, so that one's softmax runs under another's products.
 struct Turns {
   int me;
@@ -215,14 +110,18 @@ struct Consumer {
       if (!work.exists()) return;
       Output o = {};
       OnlineSoftmax softmax;
-      if (args.carry) prefetch_carry(work);
+      if (args.carry) slab_of(work).prefetch_carry(args);
       if (!work.is_empty()) attend(work, softmax, o);
       const Work done = shared.queue.pop(taken);
 #if SPLIT_KV
       if (done.pieces && !join_pieces(done, softmax, o)) continue;
 #endif
-      merge_and_store(done, softmax, o);
+      slab_of(done).merge_and_store(args, softmax, o);
     }
+  }
+
+  DEVICE QuerySlab slab_of(const Work& work) const {
+    return {work.batch, first_query(work, turns.me), query_head(work, turns.me)};
   }
 
 #if SPLIT_KV
@@ -348,8 +247,7 @@ struct Consumer {
 
     // The outer loop makes two passes, so that both edges share one copy of the masked code. The
     // first takes the band's right edge and its inside, and the second takes its left edge.
-    const int inner_begin = min(ceil_div(work.end - work.inner_end, KEY_TILE), count);
-    const int inner_end = (work.end - work.inner_begin) / KEY_TILE;
+    const auto [inner_begin, inner_end] = inner_tiles(work);
     NO_UNROLL for (int tile = 1, edge_end = inner_begin; tile < count; edge_end = count) {
       NO_UNROLL for (; tile < edge_end; ++tile) fold(tile, true);
       NO_UNROLL for (; tile < inner_end; ++tile) fold(tile, false);
@@ -367,50 +265,6 @@ struct Consumer {
   DEVICE void finish_values(Output& o) {
     finish(o);
     shared.v_pipe.mark_empty(use - 1);
-  }
-
-  // Normalises the output and stores it. The carry is merged in as if it were one more logit.
-  DEVICE void merge_and_store(const Work& work, const OnlineSoftmax& softmax, Output& o) {
-    const Inputs& inputs = args.inputs;
-    const GlobalRows<DV> rows = output_rows(work);
-    float* lse = args.lse +
-                 (i64(work.batch) * inputs.heads + query_head(work, turns.me)) * inputs.n +
-                 first_query(work, turns.me) + fragment_row();
-    float share[2], old_share[2];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
-      const float row_max = fmaxf(softmax.row_max[r], old);
-      share[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
-      old_share[r] = ptx::exp2(old - finite(row_max));
-      // The shuffles also keep the write below behind every lane's read of `old`.
-      const float row_sum = old_share[r] + quad_sum(softmax.row_sum[r] * share[r]);
-      const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
-      share[r] *= inverse;
-      old_share[r] *= inverse;
-      if (rows.exists[r] && lane() % 4 == 0)
-        lse[8 * r] = (row_max + __log2f(row_sum)) * (1 / kLog2E);
-    }
-    UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= share[half(i)];
-    if (args.carry) rows.add_to(o, args.carry, old_share);
-    if (args.write == kRounded) {
-      rows.write(args.out, kRounded, o);
-    } else {
-      rows.write(args.out, kFloat, o);
-    }
-  }
-
-  DEVICE void prefetch_carry(const Work& work) const {
-    const GlobalRows<DV> rows = output_rows(work);
-    UNROLL for (int r = 0; r < 2; ++r) {
-      for (int at = lane() % 4 * 32; at < DV && rows.exists[r]; at += 128) {
-        ptx::prefetch(args.carry + rows.offset[r] + at);
-      }
-    }
-  }
-
-  DEVICE GlobalRows<DV> output_rows(const Work& work) const {
-    return {work.batch, first_query(work, turns.me), query_head(work, turns.me), args.inputs.n,
-            args.inputs.heads};
   }
 };
 

@@ -3,7 +3,8 @@
 
 #include "ptx.cuh"
 
-struct alignas(64) TensorMap {
+// A tensor that kernels copy tiles from. On Hopper that is TMA's tensor map.
+struct alignas(64) Source {
   u8 opaque[128];
 };
 
@@ -42,14 +43,6 @@ DEVICE bool elect() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
-}
-
-DEVICE void named_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-DEVICE void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 DEVICE void mbarrier_init(u64& barrier, int arrivals) {
@@ -111,7 +104,7 @@ DEVICE void send(int rank, u32& shared, u32 value, u64& barrier) {
 }
 
 // `tma_load` into both blocks, completing `barrier` in each.
-DEVICE void tma_load_both(void* shared, const TensorMap& map, u64& barrier, int x, int y, int z,
+DEVICE void tma_load_both(void* shared, const Source& map, u64& barrier, int x, int y, int z,
                           int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -125,7 +118,7 @@ DEVICE void tma_load_both(void* shared, const TensorMap& map, u64& barrier, int 
 // Orders this thread's accesses to shared memory before later ones by wgmma or TMA.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void tma_load(void* shared, const TensorMap& map, u64& barrier, int x, int y, int z, int w) {
+DEVICE void tma_load(void* shared, const Source& map, u64& barrier, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(address(shared)),
@@ -133,7 +126,7 @@ DEVICE void tma_load(void* shared, const TensorMap& map, u64& barrier, int x, in
       : "memory");
 }
 
-DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
+DEVICE void tma_prefetch(const Source& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(x), "r"(y), "r"(z), "r"(w));
 }
@@ -155,14 +148,6 @@ DEVICE void add(float4* global, const float* x) {
 DEVICE void store_matrices(u32 row, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-               : "memory");
-}
-
-// The reverse of `store_matrices`.
-DEVICE void load_matrices(u32 row, u32* x) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(row)
                : "memory");
 }
 

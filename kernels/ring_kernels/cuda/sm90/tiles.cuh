@@ -1,22 +1,8 @@
 // What Hopper's kernels share: tiles in shared memory, products and pipelines.
-//
-// `variants.py` defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
-// PADDED_D and PADDED_DV, and the fields of the kernel's tiling.
 #pragma once
 
 #include "fragments.cuh"
 #include "hopper_ptx.cuh"
-
-#ifndef CLUSTER
-#define CLUSTER 1
-#endif
-
-template <class Shared>
-DEVICE Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= 227 * 1024);
-  extern __shared__ __align__(1024) u8 bytes[];
-  return *reinterpret_cast<Shared*>(bytes);
-}
 
 // ---- Tiles in shared memory
 
@@ -26,14 +12,14 @@ struct alignas(1024) Tile {
   static constexpr int kPanels = kColumns / 64;
   u16 panels[kPanels][kRows][64];
 
-  DEVICE void load(const TensorMap& map, u64& barrier, int batch, int token, int head) {
+  DEVICE void load(const Source& map, u64& barrier, int batch, int token, int head) {
     UNROLL for (int i = 0; i < kPanels; ++i) {
       ptx::tma_load(panels[i], map, barrier, 64 * i, token, head, batch);
     }
   }
 
   // Each block of a pair loads half the rows for both.
-  DEVICE void load_shared(const TensorMap& map, u64& barrier, int batch, int token, int head) {
+  DEVICE void load_shared(const Source& map, u64& barrier, int batch, int token, int head) {
     if (CLUSTER == 1) return load(map, barrier, batch, token, head);
     const int row = kRows / 2 * ptx::cluster_rank();
     UNROLL for (int i = 0; i < kPanels; ++i) {
@@ -41,7 +27,7 @@ struct alignas(1024) Tile {
     }
   }
 
-  static DEVICE void prefetch(const TensorMap& map, int batch, int token, int head) {
+  static DEVICE void prefetch(const Source& map, int batch, int token, int head) {
     UNROLL for (int i = 0; i < kPanels; ++i) ptx::tma_prefetch(map, 64 * i, token, head, batch);
   }
 
@@ -145,9 +131,8 @@ DEVICE void finish(float (&d)[kCount]) {
 
 // ---- The backward pass's workspace
 
-// The fp32 sums of dQ: for a tile of queries, `kDqRuns` runs of one float4 from each thread.
-constexpr int kQueryTile = 64;  // `QUERY_TILE` in `variants.py`.
-constexpr int kDqRuns = (D + 7) / 8;
+// A thread adds four floats of dQ at once. See `backward_rows.cu`.
+constexpr int kDqVector = 4;
 
 // Whether the backward pass subtracts its statistics by `start_a_bt_plus`. A softcap must come
 // before that, and wide heads have too few scores for it to pay.
@@ -195,10 +180,4 @@ struct Pipe {
     __syncwarp();
     if (ptx::elect()) ptx::mbarrier_arrive(barrier);
   }
-};
-
-template <class Buffer, int kStages>
-struct Stages {
-  Buffer buffers[kStages];
-  DEVICE Buffer& operator[](u32 use) { return buffers[use % kStages]; }
 };

@@ -1,34 +1,22 @@
 """What Hopper's kernels are compiled for. Each field reaches the source as a macro."""
 
-import functools
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ring_kernels.cuda.architecture import Architecture, Variant, macros
+from ring_kernels.cuda.driver import tensor_map
+from ring_kernels.cuda.family import QUERY_TILE, Family, Features, MainKernel, PaddedSizes
+from ring_kernels.cuda.structs import Source
 
 ARCHITECTURE = Architecture(
-    name="Hopper",
     capability=(9, 0),
     target="sm_90a",
     folder="sm90",
     least_nvrtc=(12, 3),
     shared_memory=227 * 1024,
+    tested=True,
 )
-
-# The queries in one copy, and in one tile of dQ's sums. `kQueryTile` in `tiles.cuh`.
-QUERY_TILE = 64
-
-
-class Features(NamedTuple):
-    bfloat16: bool
-    d: int
-    dv: int
-    softcap: bool = False
-    key_mask: bool = False
-
-
-class PaddedSizes(NamedTuple):
-    padded_d: int
-    padded_dv: int
 
 
 class ForwardTiling(NamedTuple):
@@ -50,6 +38,7 @@ class Sharing(NamedTuple):
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     stages: int  # Buffers for Q and dO.
+    turn: int = QUERY_TILE
 
 
 class Tilings(NamedTuple):
@@ -67,73 +56,50 @@ TILINGS = [
 ]
 
 
-def padded_queries(n: int) -> int:
-    """The queries that the backward pass's workspace has room for."""
-    return -(-n // QUERY_TILE) * QUERY_TILE
+class Sm90Family(Family):
+    def padded(self, features: Features) -> PaddedSizes:
+        return _tilings(features).padded
+
+    def forward(self, features: Features, group: int, split_kv: bool = False) -> MainKernel:
+        padded, tiling, _ = _tilings(features)
+        cluster, consumers = 1 if group % 2 else 2, tiling.warpgroups
+        # Three consumers keep to one head, because head groups seldom divide by three.
+        sharing = Sharing(cluster, consumers == 2 and group % 4 == 0, split_kv)
+        heads = consumers if sharing.across_heads else 1
+        options = macros(features, padded, tiling, sharing)
+        return MainKernel(
+            self._with_producer("forward.cu", "fold_keys", options, consumers),
+            rows=64 * consumers // heads,
+            columns=tiling.key_tile,
+            keys_per_copy=tiling.key_tile // cluster,
+            cluster=cluster,
+            heads=cluster * heads,
+        )
+
+    def split_forward(self, features: Features, group: int) -> MainKernel | None:
+        """Only where the forward kernel has registers to spare for merging pieces."""
+        padded = self.padded(features)
+        tight = padded.padded_d == 128 and features.key_mask and group % 2 == 1
+        return None if padded.padded_dv == 256 or tight else self.forward(features, group, True)
+
+    def backward(self, features: Features) -> MainKernel:
+        padded, _, tiling = _tilings(features)
+        file, consumers = ("backward.cu", 2) if tiling.rows > 64 else ("backward_wide.cu", 3)
+        options = macros(features, padded, tiling)
+        variant = self._with_producer(file, "fold_queries", options, consumers)
+        return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
+
+    def describe(self, x: Tensor, tokens: int) -> Source:
+        return tensor_map(x, tokens)
+
+    def _with_producer(
+        self, file: str, name: str, options: tuple[str, ...], consumers: int
+    ) -> Variant:
+        return self.persistent(file, name, options, 128 * (consumers + 1))
 
 
-def choose_tilings(features: Features) -> Tilings:
-    d, dv = features.d, features.dv
-    return next(t for t in TILINGS if d <= t.padded.padded_d and dv <= t.padded.padded_dv)
+def _tilings(features: Features) -> Tilings:
+    return next(tilings for tilings in TILINGS if tilings.padded.holds(features))
 
 
-class MainKernel(NamedTuple):
-    """A persistent kernel, and the shape of its works."""
-
-    variant: Variant
-    rows: int  # The rows of the band in one work.
-    columns: int  # The columns that stream past them in one turn.
-    keys_per_copy: int
-    cluster: int = 1
-    heads: int = 1  # The query heads in one work of the forward kernel.
-
-
-@functools.cache
-def forward_kernel(features: Features, group: int, split_kv: bool = False) -> MainKernel:
-    padded, tiling, _ = choose_tilings(features)
-    cluster, consumers = 1 if group % 2 else 2, tiling.warpgroups
-    # Three consumers keep to one head, because head groups seldom divide by three.
-    sharing = Sharing(cluster, consumers == 2 and group % 4 == 0, split_kv)
-    heads = consumers if sharing.across_heads else 1
-    options = macros(features, padded, tiling, sharing)
-    return MainKernel(
-        _persistent("sm90/forward.cu", "fold_keys", options, consumers),
-        rows=64 * consumers // heads,
-        columns=tiling.key_tile,
-        keys_per_copy=tiling.key_tile // cluster,
-        cluster=cluster,
-        heads=cluster * heads,
-    )
-
-
-def can_split_kv(features: Features, group: int) -> bool:
-    """Whether the forward kernel has registers to spare for merging pieces."""
-    padded = choose_tilings(features).padded
-    tight = padded.padded_d == 128 and features.key_mask and group % 2 == 1
-    return padded.padded_dv < 256 and not tight
-
-
-def slot_size(features: Features, main: MainKernel) -> tuple[int, int]:
-    """The counters and the floats of one piece of a work, as `join_pieces` lays them out."""
-    warps = main.rows * main.heads // 16
-    return warps, warps * 32 * (choose_tilings(features).padded.padded_dv // 2 + 4)
-
-
-@functools.cache
-def backward_kernel(features: Features) -> MainKernel:
-    padded, _, tiling = choose_tilings(features)
-    file, consumers = ("sm90/backward.cu", 2) if tiling.rows > 64 else ("sm90/backward_wide.cu", 3)
-    variant = _persistent(file, "fold_queries", macros(features, padded, tiling), consumers)
-    return MainKernel(variant, tiling.rows, QUERY_TILE, keys_per_copy=tiling.rows)
-
-
-def row_kernel(features: Features, name: str) -> Variant:
-    """`row_statistics` or `round_dq`, which run before and after a backward pass."""
-    options = macros(features, choose_tilings(features).padded)
-    threads = {"row_statistics": 512, "round_dq": 128}[name]
-    return Variant(ARCHITECTURE, "sm90/backward_rows.cu", name, options, threads)
-
-
-def _persistent(file: str, name: str, options: tuple[str, ...], consumers: int) -> Variant:
-    threads = 128 * (consumers + 1)  # One more warpgroup holds the producer.
-    return Variant(ARCHITECTURE, file, name, options, threads, ARCHITECTURE.shared_memory)
+HOPPER = Sm90Family(ARCHITECTURE)

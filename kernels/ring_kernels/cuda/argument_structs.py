@@ -1,11 +1,11 @@
-"""The arguments of Hopper's kernels. The C++ structs of the same names explain the fields."""
+"""The arguments of the step's kernels. The C++ structs of the same names explain the fields."""
 
 import enum
 from ctypes import c_float, c_int32, c_int64, c_void_p
 
-from ring_kernels.cuda.structs import Strides, Struct, TensorMap, fields
+from ring_kernels.cuda.structs import Source, Strides, Struct, fields
 
-_TENSOR_MAP_ALIGNMENT = 64
+_SOURCE_ALIGNMENT = 64
 
 
 class Write(enum.IntEnum):
@@ -17,10 +17,10 @@ class Write(enum.IntEnum):
 class Inputs(Struct):
     __slots__ = ()
     _fields_ = fields(
-        _TENSOR_MAP_ALIGNMENT,
-        q=TensorMap,
-        k=TensorMap,
-        v=TensorMap,
+        _SOURCE_ALIGNMENT,
+        q=Source,
+        k=Source,
+        v=Source,
         key_mask=c_void_p,
         ranges=c_void_p,
         order=c_void_p,
@@ -40,7 +40,7 @@ class Inputs(Struct):
 class ForwardArguments(Struct):
     __slots__ = ()
     _fields_ = fields(
-        _TENSOR_MAP_ALIGNMENT,
+        _SOURCE_ALIGNMENT,
         inputs=Inputs,
         carry=c_void_p,
         out=c_void_p,
@@ -60,9 +60,9 @@ class Gradient(Struct):
 class BackwardArguments(Struct):
     __slots__ = ()
     _fields_ = fields(
-        _TENSOR_MAP_ALIGNMENT,
+        _SOURCE_ALIGNMENT,
         inputs=Inputs,
-        dout=TensorMap,
+        dout=Source,
         statistics=c_void_p,
         dq=c_void_p,
         dk=Gradient,

@@ -1,12 +1,13 @@
 // The kernels before and after a backward pass. A block handles 64 queries of one head.
 //
 // The fp32 sums of dQ are kept in the order in which a warpgroup holds them, so that adding to them
-// touches whole lines: float4 by (batch, head, 64 queries, 8 columns, thread).
+// touches whole lines. For each batch row, head and 64 queries, every thread's first `kDqVector`
+// elements come first, then every thread's next, and so on.
 //
 // A query's statistics are its delta, and the shift that turns its logits into probabilities. They
 // take 16 bytes, by (batch, head, padded query): with `kShiftInProducts` the terms that take them
 // off a score and off dP, and otherwise the two floats themselves.
-#include "tiles.cuh"
+#include "work.cuh"
 
 struct StridedInput {
   const u16* data;
@@ -99,8 +100,10 @@ struct RoundingArguments {
 extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const RoundingArguments args) {
   const Place place(args.dq_sums);
   float dq[PADDED_D / 2] = {};
-  UNROLL for (int i = 0; i < kDqRuns; ++i) {
-    unpack(dq + 4 * i, place.sums[i * kWarpgroup + threadIdx.x]);
+  UNROLL for (int i = 0; i < 4 * kDqRuns; i += kDqVector) {
+    const float* sums = (const float*)place.sums + i * kWarpgroup + kDqVector * threadIdx.x;
+    if (kDqVector == 4) unpack(dq + i, *(const float4*)sums);
+    if (kDqVector == 1) dq[i] = *sums;
   }
   UNROLL for (float& x : dq) x *= args.scale;
   GlobalRows<D>(place.batch, place.first, place.head, args.dq_sums.n, args.dq_sums.heads)

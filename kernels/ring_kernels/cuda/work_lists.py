@@ -1,4 +1,4 @@
-"""The lists of works that Hopper's persistent kernels draw from, with their last works cut."""
+"""The lists of works that the persistent kernels draw from, with their last works cut."""
 
 import math
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ring_kernels.band import Band, key_ranges, query_ranges, tile_spans
 from ring_kernels.cuda.cuts import MOST_WORKS_PER_WORKER, CutOrder, Prices, cut_order
-from ring_kernels.cuda.sm90.sweeps import Sweeps, sweep_order
-from ring_kernels.cuda.sm90.variants import QUERY_TILE
+from ring_kernels.cuda.family import QUERY_TILE
+from ring_kernels.cuda.sweeps import Sweeps, sweep_order
 from ring_kernels.tile_order import tile_order
 
 # Prices are in turns of one head, which take 1.5 to 2 microseconds at a head size of 128.

@@ -9,27 +9,17 @@ from torch import Tensor
 
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
 from ring_kernels.contract import Block, Settings
-from ring_kernels.cuda.driver import Context, stream_handle, tensor_map
-from ring_kernels.cuda.key_mask import Clipper
-from ring_kernels.cuda.sm90.argument_structs import (
+from ring_kernels.cuda.argument_structs import (
     BackwardArguments,
     ForwardArguments,
     Inputs,
     Write,
 )
-from ring_kernels.cuda.sm90.sweeps import choose_sweeps, sweep_order
-from ring_kernels.cuda.sm90.variants import (
-    ARCHITECTURE,
-    QUERY_TILE,
-    Features,
-    MainKernel,
-    backward_kernel,
-    can_split_kv,
-    forward_kernel,
-    padded_queries,
-    slot_size,
-)
-from ring_kernels.cuda.sm90.work_lists import cut_backward, cut_forward, forward_order
+from ring_kernels.cuda.driver import Context, stream_handle
+from ring_kernels.cuda.family import QUERY_TILE, Family, Features, MainKernel, padded_queries
+from ring_kernels.cuda.key_mask import Clipper
+from ring_kernels.cuda.sweeps import choose_sweeps, sweep_order
+from ring_kernels.cuda.work_lists import cut_backward, cut_forward, forward_order
 from ring_kernels.strides import aligned
 
 _MOST_LAYOUTS = 256  # A launch remembers about this many layers' addresses of Q, K and V.
@@ -38,6 +28,7 @@ _MOST_LAYOUTS = 256  # A launch remembers about this many layers' addresses of Q
 class LaunchKey(NamedTuple):
     """All that a launch depends on, but for its band and its tensors' addresses and strides."""
 
+    family: Family
     context: Context
     stream: int
     dtype: torch.dtype
@@ -79,11 +70,11 @@ class BoundLaunch:
         counter = context.counter(key.stream)
         self._kernel, self._stream = context.kernel(main.variant), stream_handle(key.stream)
         self._blocks = min(len(order), key.multiprocessors // main.cluster) * main.cluster
-        self._keys_per_copy = main.keys_per_copy
+        self._describe, self._keys_per_copy = key.family.describe, main.keys_per_copy
         self._clipper = None
         if key.masked:
             self._clipper = Clipper(
-                context, ARCHITECTURE, ranges, batch=batch, n=n, m=m, by_key=by_key
+                context, key.family.architecture, ranges, batch=batch, n=n, m=m, by_key=by_key
             )
         logit_scale, tanh_scale = key.settings.base_two_scales()
         arguments.inputs = Inputs(
@@ -118,7 +109,7 @@ class BoundLaunch:
             inputs, keys = filled.inputs, self._keys_per_copy
             for name, x, tokens in (("q", q, QUERY_TILE), ("k", k, keys), ("v", v, keys)):
                 readable = aligned(x)
-                setattr(inputs, name, tensor_map(readable, tokens))
+                setattr(inputs, name, self._describe(readable, tokens))
                 if readable is not x:
                     copies.append(readable)
             if not copies:
@@ -137,27 +128,28 @@ class BoundLaunch:
 def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     (batch, _, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     features, group = key.features, heads // kv_heads
-    main = forward_kernel(features, group)
-    works = main.rows, batch, heads // main.heads, key.multiprocessors // main.cluster
+    main, split = key.family.forward(features, group), key.family.split_forward(features, group)
+    works = main.rows, batch, heads // main.heads, key.multiprocessors * main.teams // main.cluster
     arguments = ForwardArguments(write=key.write)
-    cut = band.memo(cut_forward, main.columns, *works) if can_split_kv(features, group) else None
-    if cut is None:
+    cut = band.memo(cut_forward, main.columns, *works) if split else None
+    if split is None or cut is None:
         return BoundLaunch(
             band, key, main, band.table(device, forward_order, *works), None, arguments
         )
 
-    main = forward_kernel(features, group, split_kv=True)
-    counters, floats = slot_size(features, main)
+    # Each warp has a counter and a partial result for each piece, as `join_pieces` lays them out.
+    counters = split.rows * split.heads // 16
+    floats = counters * 32 * (key.family.padded(features).padded_dv // 2 + 4)
     arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
     order, cuts = cut.order.on(device), cut.cuts.on(device)
-    return BoundLaunch(band, key, main, order, cuts, arguments, arrivals, cut.slots * floats)
+    return BoundLaunch(band, key, split, order, cuts, arguments, arrivals, cut.slots * floats)
 
 
 def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     """The launch adds to dK and dV, whatever was asked, if several works share a tile of them."""
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
-    main, group, workers = backward_kernel(key.features), heads // kv_heads, key.multiprocessors
+    main, group, workers = key.family.backward(key.features), heads // kv_heads, key.multiprocessors
     sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers)
     works = main.rows, batch, heads // sweeps.heads, workers
     write = Write.ADD_FLOAT if sweeps.heads < group else key.write

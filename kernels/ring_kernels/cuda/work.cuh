@@ -1,7 +1,13 @@
-// What a main kernel is to do: its arguments, the queue of tiles, and the columns that rows see.
+// What a main kernel is to do: its arguments, the list of works, and the columns that rows see.
+//
+// The host defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
+// PADDED_D and PADDED_DV, and the fields of the kernel's tiling.
 #pragma once
 
-#include "tiles.cuh"
+#include "tiles.cuh"  // Each architecture has its own.
+
+constexpr int kQueryTile = 64;        // `QUERY_TILE` in `family.py`.
+constexpr int kDqRuns = (D + 7) / 8;  // The runs of eight columns in the fp32 sums of dQ.
 
 // ---- Work
 
@@ -16,7 +22,7 @@ struct Cut {
 // The arguments that both main kernels have. `argument_structs.py` mirrors every struct of
 // arguments.
 struct Inputs {
-  TensorMap q, k, v;
+  Source q, k, v;
   const u8* key_mask;  // Contiguous (batch, m), and 0 for padding.
   const int* ranges;   // The band: by query in the forward pass, and by key in the backward pass.
   const int* order;    // The works, as `tile_order.py` numbers and sorts them.
@@ -28,7 +34,7 @@ struct Inputs {
   const Cut* cuts;  // One for each entry of `order`, or null if all works are whole.
 };
 
-// A work is what one block does at a time: one tile of a band's rows,
+// A work is what one worker does at a time: one tile of a band's rows,
 // and the columns that it touches.
 struct Work {
   int batch;  // Negative when no work is left.
@@ -43,34 +49,11 @@ struct Work {
   DEVICE bool is_empty() const { return begin >= end; }
 };
 
-// Returns the next index into the order that no block has drawn. One thread calls this.
+// Returns the next index into the order that no worker has drawn. One thread calls this.
 DEVICE u32 draw(const Inputs& inputs) {
-  // Every cluster draws one index too many, and the last of those wraps the counter to zero.
-  return atomicInc(inputs.counter, inputs.works + gridDim.x / CLUSTER - 1);
+  // Every worker draws one index too many, and the last of those wraps the counter to zero.
+  return atomicInc(inputs.counter, inputs.works + gridDim.x * TEAMS / CLUSTER - 1);
 }
-
-// Lets the first block of a pair draw for both.
-struct Mailbox {
-  Pipe<1> pipe;
-  // An acknowledgement can overtake the read of its index. So an index is overwritten only once the
-  // next has been acknowledged, by when it has been acted on.
-  Stages<u32, 2> indices;
-
-  DEVICE u32 draw_shared(const Inputs& inputs, u32 use) {
-    if (CLUSTER == 1) return draw(inputs);
-    if (ptx::cluster_rank() == 0) {
-      const u32 drawn = draw(inputs);
-      ptx::send(1, indices[use], drawn, pipe.full[0]);
-      pipe.wait_empty(use + 1);
-      return drawn;
-    }
-    ptx::mbarrier_expect(pipe.full[0], sizeof(u32));
-    pipe.wait_full(use);
-    const u32 drawn = indices[use];
-    ptx::mbarrier_arrive_in(0, pipe.empty[0]);
-    return drawn;
-  }
-};
 
 // The tile of `kRows` rows at `index` in the order.
 template <int kRows>
@@ -83,36 +66,6 @@ DEVICE Work find_work(const Inputs& inputs, u32 index, int length, int heads) {
   return {batch,      int(id / tiles % heads), first, starts[first], ends[last], starts[last],
           ends[first]};
 }
-
-// Hands work from the thread that takes it to the warps that do it. `Item` is a struct of ints.
-template <class Item>
-struct Queue {
-  Pipe<2> pipe;
-  Stages<Item, 2> slots;
-
-  DEVICE void init(int warps) { pipe.init(1, warps); }
-
-  DEVICE const Item& push(u32 use, const Item& item) {
-    pipe.wait_empty(use);
-    slots[use] = item;
-    ptx::mbarrier_arrive(pipe.full[use % 2]);
-    return slots[use];
-  }
-
-  // Reading an item again after a main loop spares the registers that would hold it meanwhile.
-  DEVICE Item front(u32 use) {
-    pipe.wait_full(use);
-    Item item = slots[use];
-    UNROLL for (int& field : (int (&)[sizeof(Item) / 4]) item) field = uniform(field);
-    return item;
-  }
-
-  DEVICE Item pop(u32 use) {
-    const Item item = front(use);
-    pipe.mark_empty(use);
-    return item;
-  }
-};
 
 // ---- Scores
 

@@ -1,0 +1,170 @@
+// What every forward kernel does between its products: the online softmax over tiles of KEY_TILE
+// keys, which come last to first, and the merge with the carry.
+#pragma once
+
+#include "work.cuh"
+
+struct ForwardArguments {
+  Inputs inputs;
+  const float* carry;  // Null for zeros.
+  void* out;
+  float* lse;
+  int carries_lse;
+  Write write;
+  float4* partials;  // With SPLIT_KV, the results of the pieces.
+  u32* arrivals;     // And how many of a work's pieces are done. Zero before and after each launch.
+};
+
+DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * KEY_TILE; }
+DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, KEY_TILE); }
+
+// The tiles of a work that need no mask.
+struct InnerTiles {
+  int begin, end;
+};
+
+DEVICE InnerTiles inner_tiles(const Work& work) {
+  return {min(ceil_div(work.end - work.inner_end, KEY_TILE), count_tiles(work)),
+          (work.end - work.inner_begin) / KEY_TILE};
+}
+
+using Scores = float[KEY_TILE / 2];
+using Weights = u32[KEY_TILE / 4];
+using Output = float[PADDED_DV / 2];
+
+// 0 in place of an empty row's -inf, so that subtracting it gives no NaN.
+DEVICE float finite(float logit) { return logit == -INFINITY ? 0 : logit; }
+
+// These two reduce over the four lanes that share a row.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// The online softmax of a thread's two rows.
+struct OnlineSoftmax {
+  // `row_max` follows the largest logit only when that passes it by `kSlack`. Weights then stay
+  // within fp16's range, and most tiles need neither rescale the output nor find their largest
+  // logit.
+  static constexpr float kSlack = 12, kLargestWeight = 4000;  // Just under 2^kSlack.
+
+  float row_max[2] = {-INFINITY, -INFINITY};
+  float row_sum[2] = {};  // Sums exp2(logit - row_max) over this thread's columns.
+  float decay[2];         // What the last move of `row_max` multiplies earlier sums by.
+
+  // Turns scores into weights.
+  DEVICE void absorb(Scores& s, float logit_scale) {
+    float largest[2] = {-INFINITY, -INFINITY};
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float logit = logit_scale * quad_max(largest[r]);
+      const bool moves = logit > row_max[r] + kSlack;
+      decay[r] = moves ? ptx::exp2(row_max[r] - logit) : 1;
+      row_max[r] = moves ? logit : row_max[r];
+    }
+    float sum[2];
+    weigh(s, sum, s, logit_scale, {finite(row_max[0]), finite(row_max[1])});
+    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] = fmaf(row_sum[r], decay[r], sum[r]);
+  }
+
+  // Gives the same bits as `absorb` if that would leave `row_max` alone, without finding the
+  // largest logit. Returns false, and changes no sum, if `row_max` might have to move.
+  DEVICE bool try_absorb(Weights& p, const Scores& s, float logit_scale) {
+    Scores weights;
+    float sum[2];
+    weigh(weights, sum, s, logit_scale, row_max);
+    pack(p, weights);
+    if (!__all_sync(kAllLanes, sum[0] < kLargestWeight && sum[1] < kLargestWeight)) return false;
+    UNROLL for (int r = 0; r < 2; ++r) row_sum[r] += sum[r];
+    return true;
+  }
+
+  DEVICE void rescale(Output& o) const {
+    if (!__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) return;
+    UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= decay[half(i)];
+  }
+
+  static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s, float logit_scale,
+                           const float (&shift)[2]) {
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
+      weights[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
+      sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
+    }
+  }
+};
+
+// The key mask of one tile. Bit w of lane l says that key 32 w + l is padding.
+struct MaskedKeys {
+  u32 bits = 0;
+
+  DEVICE MaskedKeys(const Inputs& inputs, int batch, int first) {
+    const u8* kept = inputs.key_mask + i64(batch) * inputs.m;
+    UNROLL for (int w = 0; 32 * w < KEY_TILE; ++w) {
+      const int key = first + min(32 * w + lane(), KEY_TILE - 1);
+      if (KEY_MASK) bits |= u32(!kept[max(key, 0)]) << w;
+    }
+  }
+
+  DEVICE bool any() const { return KEY_MASK && __any_sync(kAllLanes, bits); }
+
+  DEVICE void hide(Scores& s) const {
+    u32 word;
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
+      if (i % 16 == 0) word = __ballot_sync(kAllLanes, bits >> i / 16 & 1) >> fragment_column();
+      if (word >> column(i) % 32 & 1) s[i] = -INFINITY;
+    }
+  }
+};
+
+// The 64 queries of one head whose output a warpgroup holds.
+struct QuerySlab {
+  int batch, first, head;
+
+  // Normalises the output and stores it. The carry is merged in as if it were one more logit.
+  DEVICE void merge_and_store(const ForwardArguments& args, const OnlineSoftmax& softmax,
+                              Output& o) const {
+    const Inputs& inputs = args.inputs;
+    const GlobalRows<DV> rows = output_rows(inputs);
+    float* lse = args.lse + (i64(batch) * inputs.heads + head) * inputs.n + first + fragment_row();
+    float share[2], old_share[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
+      const float row_max = fmaxf(softmax.row_max[r], old);
+      share[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
+      old_share[r] = ptx::exp2(old - finite(row_max));
+      // The shuffles also keep the write below behind every lane's read of `old`.
+      const float row_sum = old_share[r] + quad_sum(softmax.row_sum[r] * share[r]);
+      const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
+      share[r] *= inverse;
+      old_share[r] *= inverse;
+      if (rows.exists[r] && lane() % 4 == 0)
+        lse[8 * r] = (row_max + __log2f(row_sum)) * (1 / kLog2E);
+    }
+    UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= share[half(i)];
+    if (args.carry) rows.add_to(o, args.carry, old_share);
+    if (args.write == kRounded) {
+      rows.write(args.out, kRounded, o);
+    } else {
+      rows.write(args.out, kFloat, o);
+    }
+  }
+
+  DEVICE void prefetch_carry(const ForwardArguments& args) const {
+    const GlobalRows<DV> rows = output_rows(args.inputs);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      for (int at = lane() % 4 * 32; at < DV && rows.exists[r]; at += 128) {
+        ptx::prefetch(args.carry + rows.offset[r] + at);
+      }
+    }
+  }
+
+ private:
+  DEVICE GlobalRows<DV> output_rows(const Inputs& inputs) const {
+    return {batch, first, head, inputs.n, inputs.heads};
+  }
+};

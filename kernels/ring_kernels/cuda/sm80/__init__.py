@@ -1,0 +1,1 @@
+"""The kernels for Ampere, Ada and RTX Blackwell, on `mma.sync`, `ldmatrix` and `cp.async`."""

@@ -1,0 +1,252 @@
+// The backward step. A block's two warpgroups have the same keys, and each keeps one of their
+// gradients in registers, so that a warp has twice the keys for each fetch of Q and dO:
+// - The first forms P and dV. It also forms dQ, one turn late, since that needs every warp's dS.
+// - The second holds V in registers, loads the queries, and forms dS and dK.
+// Warps with the same keys share a scheduler, so one's arithmetic runs under the other's products.
+#include "sweep.cuh"
+
+constexpr int kSlabs = ROWS / 64, kThreads = 2 * kWarpgroup;
+
+using KeyTile = Tile<ROWS, D, PADDED_D>;
+using ValueTile = Tile<ROWS, DV, PADDED_DV>;
+
+// Where a turn's queries lie in the sequence, and in the sums of dQ.
+struct Place {
+  int query, tile;
+};
+
+struct Queries {
+  Tile<TURN, D, PADDED_D> q;
+  Tile<TURN, DV, PADDED_DV> dout;
+  Statistics statistics;
+};
+
+// A turn's dS as 8 x 8 matrices, four for each 16 keys by 16 queries.
+struct alignas(128) ScoreGradients {
+  u32 pairs[ROWS / 16][TURN / 16][4][32];
+
+  // Transposing the whole square also swaps its second and third matrices.
+  DEVICE void store(int slab, const PackedScores& ds) {
+    UNROLL for (int i = 0; i < TURN / 4; ++i) {
+      pairs[4 * slab + warp_in_group()][i / 4][i % 2 * 2 + i / 2 % 2][lane()] = ds[i];
+    }
+  }
+
+  // Queries by keys, as a first operand.
+  DEVICE void fetch(u32* x, int query_slice, int key_slice) const {
+    ptx::load_transposed(ptx::address(pairs[key_slice][query_slice]) + 16 * lane(), x);
+  }
+};
+
+struct Shared {
+  KeyTile k;
+  Queries first_queries;
+  union {
+    ValueTile v;  // It is in registers before the first turn.
+    struct {
+      Queries second_queries;
+      float4 slopes[kSlabs][TURN / 8][kWarpgroup];
+      Stages<ScoreGradients, 2> ds;
+    };
+  };
+  VisibleRows<ROWS> visible;
+  Stages<Sweep, 2> sweeps;
+  Stages<Place, 4> places;  // Those of the next turn, this one and the one before.
+
+  DEVICE Queries& queries(u32 turn) { return (&first_queries)[turn % 2]; }
+};
+
+// After this, the block's loads have landed, and it has stopped reading what it read before.
+DEVICE void finish_loads() {
+  ptx::finish_copies();
+  ptx::named_sync(1, kThreads);
+}
+
+// The two warps with the same keys meet here once the slopes of P are in shared memory.
+DEVICE int slope_barrier() { return 2 + warp_in_group(); }
+
+DEVICE int count_turns(const BackwardArguments& args, const Sweep& sweep) {
+  return sweep.tiles * args.heads_per_work * (kQueryTile / TURN);
+}
+
+// ---- The first warpgroup
+
+// A turn's dQ. Each warp has a quarter of its columns.
+class QueryGradients {
+ public:
+  DEVICE void form(Shared& shared, u32 turn) {
+    UNROLL for (int keys = 0; keys < ROWS / 16; ++keys) {
+      u32 ds[TURN / 16][4], k[4];
+      UNROLL for (int i = 0; i < TURN / 16; ++i) shared.ds[turn].fetch(ds[i], i, keys);
+      UNROLL for (int j = 0; j < kSlices; ++j) {
+        shared.k.fetch_second(k, 16 * keys, kSlices * warp_in_group() + j);
+        UNROLL for (int i = 0; i < TURN / 16; ++i) add_square(dq[i] + 8 * j, ds[i], k);
+      }
+    }
+  }
+
+  DEVICE void add_to_sums(const BackwardArguments& args, Place place) const {
+    const int first = 8 * kSlices * warp_in_group();
+    float* sums = (float*)args.dq + (i64(place.tile) * 4 * kDqRuns + first) * kWarpgroup +
+                  u32(place.query) % kQueryTile * 2 + lane();
+    UNROLL for (int j = 0; j < 8 * kSlices; ++j) {
+      if (D < PADDED_D && first + j >= 4 * kDqRuns) break;
+      UNROLL for (int i = 0; i < TURN / 16; ++i)
+          atomicAdd(sums + j * kWarpgroup + 32 * i, dq[i][j]);
+    }
+  }
+
+ private:
+  static constexpr int kSlices = PADDED_D / 64;
+  float dq[TURN / 16][8 * kSlices] = {};
+};
+
+struct ValueGradients {
+  const BackwardArguments& args;
+  Shared& shared;
+  float dv[kSlabs][PADDED_DV / 2] = {};
+
+  DEVICE void sum(const Sweep& sweep) {
+    const Inputs& inputs = args.inputs;
+    shared.k.start_load({inputs.k, sweep.batch, sweep.kv_head, inputs.m}, sweep.first_key);
+    const KeyEdges<64> edges(inputs, shared.visible, sweep, 0);
+    const int turns = uniform(count_turns(args, sweep));
+    finish_loads();
+    const Slabs<KeyTile, kSlabs, HELD> k(shared.k, 0);
+
+    const auto fold = [&](int turn, bool has_late) {
+      finish_loads();
+      const Queries& queries = shared.queries(turn);
+      const int query = shared.places[turn].query;
+      Scores s[kSlabs];
+      set_a_bt(s, k, queries.q);
+      UNROLL for (Scores& scores : s) apply_softcap(scores, inputs);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) edges.hide(s[slab], query, 64 * slab);
+
+      PackedScores p[kSlabs];
+      // The products for dQ run beside the exponentials. A softcap leaves no registers for that.
+      if (SOFTCAP) form_probabilities(p, s, queries.statistics);
+      QueryGradients dq;
+      if (has_late) dq.form(shared, turn - 1);
+      if (!SOFTCAP) form_probabilities(p, s, queries.statistics);
+      if (has_late) dq.add_to_sums(args, shared.places[turn - 1]);
+      add_a_b(dv, p, queries.dout);
+    };
+    fold(0, false);
+    NO_UNROLL for (int turn = 1; turn < turns; ++turn) fold(turn, true);
+    finish_loads();
+    QueryGradients dq;
+    dq.form(shared, turns - 1);
+    dq.add_to_sums(args, shared.places[turns - 1]);
+  }
+
+  DEVICE void form_probabilities(PackedScores (&p)[kSlabs], Scores (&s)[kSlabs],
+                                 const Statistics& statistics) const {
+    Scores slope[kSlabs];
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      probabilities(s[slab], slope[slab], args.inputs, statistics);
+      pack(p[slab], s[slab]);
+    }
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      UNROLL for (int i = 0; i < TURN / 8; ++i) {
+        const float* x = slope[slab] + 4 * i;
+        shared.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
+      }
+    }
+    ptx::named_arrive(slope_barrier(), 64);
+  }
+
+  DEVICE void finish(const Sweep& sweep, Sweep&) {
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      write_gradients<DV>(args.dv, dv[slab], 1, args, sweep, 64 * slab);
+    }
+  }
+};
+
+// ---- The second warpgroup
+
+struct KeyGradients {
+  const BackwardArguments& args;
+  Shared& shared;
+  float dk[kSlabs][PADDED_D / 2] = {};
+
+  DEVICE void sum(const Sweep& sweep) {
+    const Inputs& inputs = args.inputs;
+    shared.v.start_load({inputs.v, sweep.batch, sweep.kv_head, inputs.m}, sweep.first_key);
+    int query = sweep.start, head = sweep.first_head;
+    start_load(sweep, 0, query, head);
+    const int turns = uniform(count_turns(args, sweep));
+    finish_loads();
+    const Slabs<ValueTile, kSlabs, PADDED_DV> v(shared.v, 0);
+
+    NO_UNROLL for (int turn = 0; turn < turns; ++turn) {
+      finish_loads();
+      if (const u32 next = turn + 1; next < turns) {
+        if (next % (kQueryTile / TURN) == 0) sweep.advance(args, query, head);
+        start_load(sweep, next, query, head);
+      }
+      const Queries& queries = shared.queries(turn);
+      Scores dp[kSlabs];
+      set_a_bt(dp, v, queries.dout);
+
+      PackedScores ds[kSlabs];
+      ptx::named_sync(slope_barrier(), 64);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        Scores slope;
+        UNROLL for (int i = 0; i < TURN / 8; ++i) {
+          unpack(slope + 4 * i, shared.slopes[slab][i][threadIdx.x % kWarpgroup]);
+        }
+        score_gradients(dp[slab], slope, queries.statistics);
+        pack(ds[slab], dp[slab]);
+      }
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) shared.ds[turn].store(slab, ds[slab]);
+      add_a_b(dk, ds, queries.q);
+    }
+    finish_loads();
+  }
+
+  // Loads the queries of `turn`, which lie in the tile from `first`.
+  DEVICE void start_load(const Sweep& sweep, u32 turn, int first, int head) const {
+    const int within = turn * TURN % kQueryTile, thread = threadIdx.x % kWarpgroup;
+    const Place place = {first + within, sweep.place(args, first, head)};
+    Queries& queries = shared.queries(turn);
+    queries.q.start_load({args.inputs.q, sweep.batch, head, args.inputs.n}, place.query);
+    queries.dout.start_load({args.dout, sweep.batch, head, args.inputs.n}, place.query);
+    if (thread < TURN) {
+      const uint4* statistics = args.statistics + i64(place.tile) * kQueryTile + within;
+      ptx::start_copy(ptx::address(queries.statistics.queries + thread), statistics + thread);
+    }
+    if (thread == 0) shared.places[turn] = place;
+  }
+
+  // The other warpgroup still has a dQ to form, so this one draws the next sweep.
+  DEVICE void finish(const Sweep& sweep, Sweep& next) {
+    if (threadIdx.x == kWarpgroup) next = take_sweep(args);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      write_gradients<D>(args.dk, dk[slab], args.scale, args, sweep, 64 * slab);
+    }
+  }
+};
+
+template <class Role>
+DEVICE void run(const BackwardArguments& args, Shared& shared) {
+  for (u32 taken = 0;; ++taken) {
+    finish_loads();
+    const Sweep& sweep = shared.sweeps[taken];
+    if (!sweep.exists()) return;
+    Role role{args, shared};
+    if (sweep.tiles) role.sum(sweep);
+    role.finish(sweep, shared.sweeps[taken + 1]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    fold_queries(const __grid_constant__ BackwardArguments args) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.sweeps[0] = take_sweep(args);
+  if (warpgroup() == 0) {
+    run<ValueGradients>(args, shared);
+  } else {
+    run<KeyGradients>(args, shared);
+  }
+}

@@ -1,0 +1,107 @@
+"""What these kernels are compiled for. Each field of a tiling reaches the source as a macro."""
+
+from ctypes import c_uint8, c_void_p
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ring_kernels.cuda.architecture import Architecture, macros
+from ring_kernels.cuda.family import Family, Features, MainKernel, PaddedSizes
+from ring_kernels.cuda.structs import Source, Strides, Struct, fields
+
+_LARGE, _SMALL = 163 * 1024, 99 * 1024
+ARCHITECTURES = [
+    Architecture((8, 0), "sm_80", "sm80", least_nvrtc=(12, 3), shared_memory=_LARGE),
+    Architecture((8, 6), "sm_86", "sm80", least_nvrtc=(12, 3), shared_memory=_SMALL),
+    Architecture((8, 9), "sm_89", "sm80", least_nvrtc=(12, 3), shared_memory=_SMALL),
+    Architecture((12, 0), "sm_120", "sm80", least_nvrtc=(12, 8), shared_memory=_SMALL),
+]
+
+
+class ForwardTiling(NamedTuple):
+    teams: int  # Each does works of its own.
+    warpgroups: int  # In a team.
+    slabs: int  # Of 64 queries, for each warpgroup.
+    key_tile: int  # The keys that stream past them at a time.
+    held: int  # The columns of Q that stay in registers.
+
+
+class BackwardTiling(NamedTuple):
+    rows: int  # The keys that a block holds.
+    turn: int  # The queries that pass them at a time.
+    held: int  # The columns of K that stay in registers.
+
+
+class Tilings(NamedTuple):
+    padded: PaddedSizes
+    forward: ForwardTiling
+    lean_forward: ForwardTiling  # It leaves registers for a softcap or a key mask.
+    backward: BackwardTiling
+    lean_backward: BackwardTiling  # It fits the smaller shared memory, or a softcap's registers.
+
+
+# Measured on an H100. Other head sizes are padded to the first row that holds them.
+TILINGS = [
+    Tilings(
+        PaddedSizes(64, 64),
+        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=96, held=64),
+        lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=64, held=64),
+        backward=BackwardTiling(rows=128, turn=64, held=64),
+        lean_backward=BackwardTiling(rows=192, turn=32, held=64),
+    ),
+    Tilings(
+        PaddedSizes(128, 128),
+        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=96),
+        lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=64),
+        backward=BackwardTiling(rows=128, turn=32, held=0),
+        lean_backward=BackwardTiling(rows=128, turn=32, held=0),
+    ),
+    Tilings(
+        PaddedSizes(256, 256),
+        forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=256),
+        lean_forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=192),
+        backward=BackwardTiling(rows=64, turn=32, held=0),
+        lean_backward=BackwardTiling(rows=64, turn=16, held=128),
+    ),
+]
+
+
+class StridedSource(Struct):
+    """What a `Source` holds for these kernels."""
+
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides, unused=c_uint8 * 96)
+
+
+class Sm80Family(Family):
+    def padded(self, features: Features) -> PaddedSizes:
+        return _tilings(features).padded
+
+    def forward(self, features: Features, group: int) -> MainKernel:
+        tilings = _tilings(features)
+        tiling = tilings.lean_forward if features.softcap or features.key_mask else tilings.forward
+        options = macros(features, tilings.padded, tiling)
+        threads = 128 * tiling.warpgroups * tiling.teams
+        return MainKernel(
+            self.persistent("forward.cu", "fold_keys", options, threads),
+            rows=64 * tiling.slabs * tiling.warpgroups,
+            columns=tiling.key_tile,
+            keys_per_copy=tiling.key_tile,
+            teams=tiling.teams,
+        )
+
+    def backward(self, features: Features) -> MainKernel:
+        tilings = _tilings(features)
+        lean = features.softcap or self.architecture.shared_memory < _LARGE
+        tiling = tilings.lean_backward if lean else tilings.backward
+        options = macros(features, tilings.padded, tiling)
+        variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
+        return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
+
+    def describe(self, x: Tensor, tokens: int) -> Source:
+        strides = Strides(*(x.itemsize * stride for stride in x.stride()[:3]))
+        return Source.from_buffer_copy(StridedSource(x.data_ptr(), strides))
+
+
+def _tilings(features: Features) -> Tilings:
+    return next(tilings for tilings in TILINGS if tilings.padded.holds(features))

@@ -1,0 +1,157 @@
+"""The step contract for any family of kernels: what is allocated, and what is launched."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Gradients,
+    Partial,
+    Saved,
+    Settings,
+    deliver,
+    new_gradients,
+)
+from ring_kernels.cuda.argument_structs import (
+    DqSums,
+    RoundingArguments,
+    StatisticsArguments,
+    Write,
+)
+from ring_kernels.cuda.binding import LaunchKey, prepare_backward, prepare_forward
+from ring_kernels.cuda.driver import Context, Kernel, context_of, stream_handle
+from ring_kernels.cuda.family import QUERY_TILE, Family, Features, padded_queries
+from ring_kernels.cuda.structs import Struct
+from ring_kernels.launch_cache import LaunchCache, current_stream
+from ring_kernels.strides import aligned, row_alignment
+
+_forward_launches = LaunchCache(prepare_forward)
+_backward_launches = LaunchCache(prepare_backward)
+
+
+def forward(
+    family: Family, q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial
+) -> None:
+    write = Write.ROUNDED if result.out.dtype == q.dtype else Write.FLOAT
+    with context_of(q.get_device()) as context:
+        launch = _forward_launches.get(block.band, _key(family, context, q, block, settings, write))
+        arguments, _copies = launch.fill(q, block)
+        arguments.out, arguments.lse = result.out.data_ptr(), result.lse.data_ptr()
+        if carry.out is not None:
+            arguments.carry = carry.out.data_ptr()
+        arguments.carries_lse = carry.lse is not None
+        if launch.partial_floats:
+            partials = result.lse.new_empty(launch.partial_floats)
+            arguments.partials = partials.data_ptr()
+        launch.start(arguments, block.key_mask)
+
+
+class Backward:
+    def __init__(self, family: Family, saved: Saved, settings: Settings) -> None:
+        self._q, self._dout, self._settings = aligned(saved.q), aligned(saved.dout), settings
+        self._family, self._context = family, context_of(saved.q.get_device())
+        batch, n, heads, d = saved.q.shape
+        capped, padded_n = settings.softcap is not None, padded_queries(n)
+        self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1], capped)
+        self._row_blocks = batch * heads * padded_n // QUERY_TILE
+        self._statistics = saved.lse.new_empty(batch, heads, padded_n, 4)
+        self._sums = saved.lse.new_empty(batch, heads, padded_n, -(-d // 8) * 8)
+        self._dq_sums = DqSums(data=self._sums.data_ptr(), n=n, padded_n=padded_n, heads=heads)
+        self.delta = saved.lse.new_empty(batch, heads, n)
+
+        out = aligned(saved.out)
+        dlse = None if saved.dlse is None else saved.dlse.contiguous()
+        arguments = StatisticsArguments(
+            dq_sums=self._dq_sums,
+            out=_strided(out),
+            dout=_strided(self._dout),
+            lse=saved.lse.data_ptr(),
+            dlse=None if dlse is None else dlse.data_ptr(),
+            statistics=self._statistics.data_ptr(),
+            deltas=self.delta.data_ptr(),
+            logit_scale=settings.base_two_scales()[0],
+        )
+        with self._context:
+            self._dout_source = family.describe(self._dout, QUERY_TILE)
+            self._launch_by_rows("row_statistics", arguments)
+
+    def step(
+        self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
+        q, direct = self._q, into is not None and _writable(into.dk) and _writable(into.dv)
+        write = Write.ROUNDED if dtype == q.dtype else Write.FLOAT
+        if into is not None and direct and into.add:
+            write = Write.ADD_FLOAT
+        with self._context as context:
+            key = _key(self._family, context, q, block, self._settings, write)
+            launch = _backward_launches.get(block.band, key)
+            arguments, _copies = launch.fill(q, block)
+            # The launch may have to add where a store was asked for, and then needs fp32 zeros.
+            needs_zeros = arguments.write != write
+            sum_dtype = torch.float32 if needs_zeros else dtype
+            direct = direct and sum_dtype == dtype
+            dk, dv, _ = into if into is not None and direct else new_gradients(block, sum_dtype)
+            if needs_zeros:
+                dk.zero_()
+                dv.zero_()
+            arguments.dk, arguments.dv = _strided(dk), _strided(dv)
+            arguments.dout = self._dout_source
+            arguments.statistics, arguments.dq = self._statistics.data_ptr(), self._dq_sums.data
+            launch.start(arguments, block.key_mask)
+        if into is not None and not direct:
+            return deliver(dk, dv, into)
+        if sum_dtype != dtype:
+            dk = dk.to(dtype)  # Round one at a time, so that the first fp32 copy is freed early.
+            dv = dv.to(dtype)
+        return dk, dv
+
+    def finish(self) -> Tensor:
+        dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)
+        scale = self._settings.scale
+        arguments = RoundingArguments(dq_sums=self._dq_sums, dq=dq.data_ptr(), scale=scale)
+        with self._context:
+            self._launch_by_rows("round_dq", arguments)
+        return dq
+
+    def _launch_by_rows(self, name: str, arguments: Struct) -> None:
+        stream = stream_handle(current_stream(self._context.index))
+        _load_row_kernel(self._family, self._context, self._features, name).launch(
+            self._row_blocks, stream, arguments
+        )
+
+
+@functools.cache
+def _load_row_kernel(family: Family, context: Context, features: Features, name: str) -> Kernel:
+    return context.kernel(family.row_kernel(features, name))
+
+
+def _key(
+    family: Family, context: Context, q: Tensor, block: Block, settings: Settings, write: Write
+) -> LaunchKey:
+    stream, masked = current_stream(context.index), block.key_mask is not None
+    return LaunchKey(
+        family,
+        context,
+        stream,
+        q.dtype,
+        q.shape,
+        block.v.shape,
+        settings,
+        masked,
+        block.spare_sms,
+        write,
+    )
+
+
+def _strided(x: Tensor) -> tuple[int, tuple[int, ...]]:
+    """`x` as a `Gradient` or a `StridedInput`: its data, and the strides of its rows."""
+    return x.data_ptr(), x.stride()[:3]
+
+
+def _writable(x: Tensor) -> bool:
+    """Whether the rows of `x` are aligned for the widest stores that `GlobalRows` would use."""
+    width = 2 if x.dtype == torch.float32 else 8
+    return x.shape[-1] % width != 0 or row_alignment(x) >= width

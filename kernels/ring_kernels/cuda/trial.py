@@ -1,0 +1,103 @@
+"""Compares kernels with the reference before they first serve on a GPU that they never ran on."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ring_kernels import contract, reference
+from ring_kernels.band import Band
+from ring_kernels.contract import Block, Carry, LoadFailure, Partial, Saved, Settings
+from ring_kernels.cuda import compiler, step
+from ring_kernels.cuda.family import Family, Features
+
+# Under this window, every kernel meets whole tiles, both edges of the band, and a ragged end.
+_QUERIES, _KEYS, _WINDOW = 333, 601, 450
+_HEADS, _KV_HEADS = 4, 2
+
+
+def failure(
+    family: Family, device: torch.device, dtype: torch.dtype, head_size: int
+) -> LoadFailure | None:
+    """Why the kernels for such calls cannot be trusted on `device`, or `None` if they can."""
+    size = family.padded(Features(True, head_size, head_size)).padded_d
+    return _failure(family, device, dtype, size)
+
+
+@functools.cache
+def _failure(
+    family: Family, device: torch.device, dtype: torch.dtype, size: int
+) -> LoadFailure | None:
+    plain = Features(dtype == torch.bfloat16, size, size)
+    trials = [plain, plain._replace(softcap=True, key_mask=True)]
+    name = torch.cuda.get_device_name(device)
+    record = _record(family, trials, name)
+    if record.exists():
+        return None
+    # A new thread is outside the caller's autocast, dispatch modes and stream.
+    with ThreadPoolExecutor(1) as pool:
+        for features in trials:
+            if fault := pool.submit(_fault, family, device, dtype, features).result():
+                return LoadFailure(f"its kernels failed their trial on this {name}: {fault}")
+    with contextlib.suppress(OSError):  # A read-only cache only costs time.
+        record.touch()
+    return None
+
+
+def _record(family: Family, trials: list[Features], gpu: str) -> Path:
+    """The file that says that these binaries have passed on this kind of GPU."""
+    kernels = [x for f in trials for x in (family.forward(f, 1), family.backward(f))]
+    recipe = gpu, [compiler.fingerprint(kernel.variant) for kernel in kernels]
+    digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    return compiler.cache_folder() / f"passed-{digest[:32]}"
+
+
+def _fault(
+    family: Family, device: torch.device, dtype: torch.dtype, features: Features
+) -> str | None:
+    generator = torch.Generator("cpu").manual_seed(0)
+    shapes = [(_QUERIES, _HEADS)] * 2 + [(_KEYS, _KV_HEADS)] * 2
+    q, dout, k, v = (
+        torch.randn(1, *shape, features.d, generator=generator, device="cpu").to(dtype)
+        for shape in shapes
+    )
+    kept = torch.arange(_KEYS, device="cpu")[None] % 200 != 7
+    k, v = (x * kept[..., None, None] for x in (k, v))
+    ends = torch.arange(_QUERIES, dtype=torch.int32, device="cpu") + (_KEYS - _QUERIES + 1)
+    band = Band(torch.stack([(ends - _WINDOW).clamp(min=0), ends])[None], _KEYS)
+    settings = Settings(features.d**-0.5, softcap=2.0 if features.softcap else None)
+
+    def run(
+        forward: Callable[[Tensor, Block, Settings, Carry, Partial], None],
+        start_backward: Callable[[Saved, Settings], contract.Backward],
+        queries: Tensor,
+    ) -> dict[str, Tensor]:
+        """Both passes, on the device and in the dtype of `queries`."""
+        key_mask = kept.to(queries.device) if features.key_mask else None
+        block = Block(k.to(queries), v.to(queries), key_mask, band)
+        sum_dtype = contract.accumulator_dtype(queries.dtype)
+        lse = queries.new_empty(1, _HEADS, _QUERIES, dtype=sum_dtype)
+        out = torch.empty_like(queries)
+        forward(queries, block, settings, Carry(), Partial(out, lse))
+        backward = start_backward(Saved(queries, out, lse, dout.to(queries), None), settings)
+        dk, dv = backward.step(block, queries.dtype, True)
+        return {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}
+
+    exact = run(reference.forward, reference.Backward, q.double())
+    try:
+        ours = functools.partial(step.forward, family), functools.partial(step.Backward, family)
+        found = {name: x.cpu() for name, x in run(*ours, q.to(device)).items()}
+    except torch.OutOfMemoryError:  # That says nothing about the kernels.
+        raise
+    except RuntimeError as error:
+        return str(error).splitlines()[0].rstrip(".")
+    for name, x in found.items():
+        off = float((x - exact[name]).norm() / exact[name].norm())
+        if not off < torch.finfo(dtype).eps:
+            return f"{name} differs from the reference by {off:.2g} of its size"
+    return None
