@@ -15,7 +15,7 @@ import click
 import torch
 from torch import Tensor
 
-from ring_kernels.choice import refusal
+from ring_kernels.choice import STAND_INS, refusal
 from ring_kernels.contract import Modifiers
 from support.kernel_cases import CASES, OURS, SDPA, Case, contender
 from support.timing import measure
@@ -23,24 +23,41 @@ from support.timing import measure
 # A result that is right to its dtype's rounding lies well below these relative errors.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
 PASSES = {"forward": 1.0, "backward": 2.5}  # FLOPs, relative to forward.
-CONTENDERS = (*OURS, *SDPA, "flex")
+BACKENDS = (*OURS, *STAND_INS)
+CONTENDERS = (*BACKENDS, *SDPA, "flex")
 
 
 @click.command(help=__doc__)
 @click.option("--case", "cases", multiple=True, type=click.Choice(CASES), help="Default: all.")
 @click.option(
-    "--contender", "wanted", multiple=True, type=click.Choice(CONTENDERS), help="Default: all."
+    "--contender",
+    "wanted",
+    multiple=True,
+    type=click.Choice(CONTENDERS),
+    default=[name for name in CONTENDERS if name not in STAND_INS],
+    help="Default: all but the kernels of other GPUs.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, min_open=True),
+    default=0.25,
+    show_default=True,
+    help="The length of each timed run.",
 )
 @click.option("--json", "json_path", type=Path, help="Also write the results to this file.")
 @click.option("--plot", type=Path, help="Also draw them, in this SVG file. Needs matplotlib.")
 def main(
-    cases: tuple[str, ...], wanted: tuple[str, ...], json_path: Path | None, plot: Path | None
+    cases: tuple[str, ...],
+    wanted: tuple[str, ...],
+    seconds: float,
+    json_path: Path | None,
+    plot: Path | None,
 ) -> None:
     if plot is not None:
         import speed_chart  # Here, so that a missing matplotlib shows before the long run.
     if not torch.cuda.is_available():
         raise click.ClickException("This benchmark needs a CUDA device.")
-    entries = {name: _able(CASES[name], wanted or CONTENDERS) for name in cases or CASES}
+    entries = {name: _able(CASES[name], wanted) for name in cases or CASES}
     _compile_in_parallel(entries)
 
     columns = [name for name in CONTENDERS if any(name in names for names in entries.values())]
@@ -53,7 +70,7 @@ def main(
     click.echo(_table_row("Case", columns))
     click.echo(_table_row("---", ["---"] * len(columns)))
     for name, names in entries.items():
-        results = report["cases"][name] = _run_case(CASES[name], names)
+        results = report["cases"][name] = _run_case(CASES[name], names, seconds)
         click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
         if json_path is not None:
             json_path.write_text(json.dumps(report, indent=1))
@@ -70,16 +87,16 @@ def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
     modifiers: Modifiers = ("dropout",) if case.dropout else ()
     return [
         name
-        for name in case.contenders
+        for name in (*case.contenders, *STAND_INS)
         if name in wanted
-        and not (name in OURS and refusal(name, gpu, case.dtype, case.d, False, modifiers))
+        and not (name in BACKENDS and refusal(name, gpu, case.dtype, case.d, False, modifiers))
     ]
 
 
 def _compile_in_parallel(entries: dict[str, list[str]]) -> None:
     """Fill the compilers' caches on disk. A failure here shows again when its case runs."""
     slow = [
-        (case, name) for name in ("flex", "triton") for case in entries if name in entries[case]
+        (case, name) for name in ("flex", *BACKENDS) for case in entries if name in entries[case]
     ]
     workers = min(12, os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
@@ -104,7 +121,7 @@ def _prepare(
     return {"forward": forward, "backward": backward}, [out.detach(), *backward()]
 
 
-def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
+def _run_case(case: Case, names: list[str], seconds: float) -> dict[str, dict[str, Any]]:
     inputs = case.inputs("cuda")
     flops = case.forward_flops("cuda")
     exact = functools.cache(lambda checked: checked.exact(inputs))
@@ -114,7 +131,7 @@ def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
         try:
             passes, found = _prepare(name, case, inputs)
             # Another library drops other weights, so its result is checked without dropout.
-            checked = case if name in OURS else replace(case, dropout=0.0)
+            checked = case if name in BACKENDS else replace(case, dropout=0.0)
             if checked != case:
                 _, found = _prepare(name, checked, inputs)
         except RuntimeError as error:
@@ -133,16 +150,16 @@ def _run_case(case: Case, names: list[str]) -> dict[str, dict[str, Any]]:
 
     # A model hands its backward pass to autograd's thread once, and not once for each layer.
     with torch.autograd.set_multithreading_enabled(False):
-        times = measure(calls)
-    for (name, direction), seconds in times.items():
-        rate = flops * PASSES[direction] / seconds / 1e12
-        results[name][direction] = {"seconds": seconds, "tflops": rate}
+        times = measure(calls, seconds)
+    for (name, direction), time in times.items():
+        rate = flops * PASSES[direction] / time / 1e12
+        results[name][direction] = {"seconds": time, "tflops": rate}
     return results
 
 
 def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
     """Each of our backends on a case, over the same on the case beside it, if both were timed."""
-    for (name, row), backend in itertools.product(rows.items(), OURS):
+    for (name, row), backend in itertools.product(rows.items(), BACKENDS):
         beside = CASES[name].beside
         own, other = row.get(backend, {}), rows.get(beside or "", {}).get(backend, {})
         if "forward" in own and "forward" in other:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import click
 import torch
 
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS, STAND_INS, refusal
 from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
 from support.fuzz_run import run_case
 
@@ -66,7 +66,7 @@ def _worker() -> ProcessPoolExecutor:
 @click.option(
     "--backend",
     "backends",
-    type=click.Choice(BACKENDS),
+    type=click.Choice([*BACKENDS, *STAND_INS]),
     multiple=True,
     show_default="each GPU backend that runs here, or else the reference",
     help="A backend to test. Repeat it for several.",

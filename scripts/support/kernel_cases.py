@@ -134,6 +134,7 @@ class Case:
 
 _ALL = (*OURS, "cudnn", "flash2", "flex")
 _DENSE = (*OURS, "cudnn")
+_FLASH = (*OURS, "flash2")
 _SHORT: dict[str, Any] = {"causal": False, "batch": 8, "kv_heads": 32, "d": 64}
 CASES = {
     "8k-full": Case(8192, _ALL, causal=False),
@@ -141,8 +142,8 @@ CASES = {
     "8k-dropout": Case(8192, (*OURS, "flash2"), dropout=0.1, beside="8k-causal"),
     "32k-full": Case(32768, _ALL, causal=False),
     "32k-causal": Case(32768, _ALL),
-    "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS),
-    "32k-window": Case(32768, (*OURS, "flex"), window=4096),
+    "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS, beside="32k-causal"),
+    "32k-window": Case(32768, (*OURS, "flex"), window=4096, beside="32k-causal"),
     "32k-prompt": Case(32768, (*OURS, "flex"), prompt=16384, beside="32k-causal"),
     "32k-first-keys": Case(32768, (*OURS, "flex"), window=4096, first_keys=4, beside="32k-window"),
     "32k-blocks": Case(32768, (*OURS, "flex"), block=256, beside="32k-causal"),
@@ -150,7 +151,11 @@ CASES = {
     "8k-half-padding": Case(8192, OURS, causal=False, real_keys=4096),
     "2k-causal-batch8": Case(2048, _DENSE, batch=8),
     "16k-causal-d64": Case(16384, _DENSE, d=64),
-    "16k-causal-d256": Case(16384, _DENSE, d=256),
+    "16k-causal-d256": Case(16384, (*_DENSE, "flash2"), d=256),
+    "8k-full-d64": Case(8192, _FLASH, causal=False, d=64),
+    "8k-causal-d64": Case(8192, _FLASH, d=64),
+    "32k-full-d64": Case(32768, _FLASH, causal=False, d=64),
+    "32k-causal-d64": Case(32768, _FLASH, d=64),
     "1k-fp16": Case(1024, _DENSE, dtype=torch.float16, **_SHORT),
     "1k-fp32": Case(1024, ("triton", "efficient"), dtype=torch.float32, **_SHORT),
 }
