@@ -1,7 +1,6 @@
 // What every backward kernel does around its products. A persistent block takes tiles of ROWS keys,
 // and the queries of their heads stream past. Scores are formed transposed, keys by queries, so
-// that in registers they are already operands for dK and dV. dQ is added to fp32 sums in global
-// memory.
+// that in registers they are already operands for dK and dV. dQ goes to fp32 sums in global memory.
 //
 // A sweep is one tile of keys with all that passes it, and a turn is TURN queries of one head.
 #pragma once

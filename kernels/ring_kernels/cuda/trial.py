@@ -91,7 +91,8 @@ def _fault(
     exact = run(reference.forward, reference.Backward, q.double())
     try:
         ours = functools.partial(step.forward, family), functools.partial(step.Backward, family)
-        found = {name: x.cpu() for name, x in run(*ours, q.to(device)).items()}
+        with torch.accelerator.device_index(device.index):
+            found = {name: x.cpu() for name, x in run(*ours, q.to(device)).items()}
     except torch.OutOfMemoryError:  # That says nothing about the kernels.
         raise
     except RuntimeError as error:

@@ -91,8 +91,9 @@ class QueryGradients {
                   u32(place.query) % kQueryTile * 2 + lane();
     UNROLL for (int j = 0; j < 8 * kSlices; ++j) {
       if (D < PADDED_D && first + j >= 4 * kDqRuns) break;
-      UNROLL for (int i = 0; i < TURN / 16; ++i)
-          atomicAdd(sums + j * kWarpgroup + 32 * i, dq[i][j]);
+      UNROLL for (int i = 0; i < TURN / 16; ++i) {
+        atomicAdd(sums + j * kWarpgroup + 32 * i, dq[i][j]);
+      }
     }
   }
 
@@ -102,6 +103,7 @@ class QueryGradients {
 };
 
 struct ValueGradients {
+  static constexpr bool kDraws = false;
   const BackwardArguments& args;
   Shared& shared;
   float dv[kSlabs][PADDED_DV / 2] = {};
@@ -156,7 +158,7 @@ struct ValueGradients {
     ptx::named_arrive(slope_barrier(), 64);
   }
 
-  DEVICE void finish(const Sweep& sweep, Sweep&) {
+  DEVICE void write(const Sweep& sweep) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       write_gradients<DV>(args.dv, dv[slab], 1, args, sweep, 64 * slab);
     }
@@ -166,6 +168,7 @@ struct ValueGradients {
 // ---- The second warpgroup
 
 struct KeyGradients {
+  static constexpr bool kDraws = true;  // The next sweep, while the other forms its last dQ.
   const BackwardArguments& args;
   Shared& shared;
   float dk[kSlabs][PADDED_D / 2] = {};
@@ -188,21 +191,25 @@ struct KeyGradients {
       const Queries& queries = shared.queries(turn);
       Scores dp[kSlabs];
       set_a_bt(dp, v, queries.dout);
-
       PackedScores ds[kSlabs];
-      ptx::named_sync(slope_barrier(), 64);
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        Scores slope;
-        UNROLL for (int i = 0; i < TURN / 8; ++i) {
-          unpack(slope + 4 * i, shared.slopes[slab][i][threadIdx.x % kWarpgroup]);
-        }
-        score_gradients(dp[slab], slope, queries.statistics);
-        pack(ds[slab], dp[slab]);
-      }
+      form_score_gradients(ds, dp, queries.statistics);
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) shared.ds[turn].store(slab, ds[slab]);
       add_a_b(dk, ds, queries.q);
     }
     finish_loads();
+  }
+
+  DEVICE void form_score_gradients(PackedScores (&ds)[kSlabs], Scores (&dp)[kSlabs],
+                                   const Statistics& statistics) const {
+    ptx::named_sync(slope_barrier(), 64);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      Scores slope;
+      UNROLL for (int i = 0; i < TURN / 8; ++i) {
+        unpack(slope + 4 * i, shared.slopes[slab][i][threadIdx.x % kWarpgroup]);
+      }
+      score_gradients(dp[slab], slope, statistics);
+      pack(ds[slab], dp[slab]);
+    }
   }
 
   // Loads the queries of `turn`, which lie in the tile from `first`.
@@ -219,9 +226,7 @@ struct KeyGradients {
     if (thread == 0) shared.places[turn] = place;
   }
 
-  // The other warpgroup still has a dQ to form, so this one draws the next sweep.
-  DEVICE void finish(const Sweep& sweep, Sweep& next) {
-    if (threadIdx.x == kWarpgroup) next = take_sweep(args);
+  DEVICE void write(const Sweep& sweep) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       write_gradients<D>(args.dk, dk[slab], args.scale, args, sweep, 64 * slab);
     }
@@ -236,7 +241,8 @@ DEVICE void run(const BackwardArguments& args, Shared& shared) {
     if (!sweep.exists()) return;
     Role role{args, shared};
     if (sweep.tiles) role.sum(sweep);
-    role.finish(sweep, shared.sweeps[taken + 1]);
+    if (Role::kDraws && threadIdx.x == kWarpgroup) shared.sweeps[taken + 1] = take_sweep(args);
+    role.write(sweep);
   }
 }
 

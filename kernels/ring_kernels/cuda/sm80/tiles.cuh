@@ -7,8 +7,7 @@
 #include "ampere_ptx.cuh"
 #include "fragments.cuh"
 
-// A tensor that kernels copy tiles from. It is as large as Hopper's, so that the host code is
-// shared.
+// A tensor that kernels copy tiles from. It is padded to the size of Hopper's.
 struct alignas(64) Source {
   const u8* data;
   Strides strides;  // In bytes.
@@ -35,8 +34,7 @@ struct SourceRows {
   }
 };
 
-// See `backward_rows.cu`. These GPUs add one float at a time, and subtract the statistics as
-// floats.
+// See `backward_rows.cu`. These kernels add one float at a time, and subtract plain statistics.
 constexpr int kDqVector = 1;
 constexpr bool kShiftInProducts = false;
 
