@@ -17,6 +17,8 @@ Results = dict[str, dict[str, Any]]  # One case's results, by contender.
 CONTENDERS = {
     "cuda": ("Ours, CUDA", "#e8590c"),
     "triton": ("Ours, Triton", "#f2a93b"),
+    "cuda:sm_80": ("Ours, sm_80", "#c2255c"),
+    "cuda:sm_86": ("Ours, sm_86", "#e599b7"),
     "cudnn": ("cuDNN", "#3b7dd8"),
     "flash2": ("FlashAttention-2", "#7fb8d9"),
     "efficient": ("Memory-efficient", "#9a7fd1"),

@@ -32,7 +32,7 @@ MASKS = ("full", "causal", "window", "holes", "documents", "everything")
 N = 613
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name != "reference"])
+@pytest.fixture(params=[*(name for name in BACKENDS if name != "reference"), "cuda:sm_86"])
 def backend(request):
     if reason := refusal(request.param, torch.device(DEVICE, 0), torch.bfloat16, 64, False):
         pytest.skip(reason)

@@ -120,7 +120,8 @@ def build_with_checks(variant, struct):
         "template <class T> constexpr bool is_float = T(0.5f) != T(0);"
         "template <class T> constexpr bool is_int = !is_float<T>;"
     )
-    traits += "using StridedSource = Source;"
+    if struct is StridedSource:
+        traits += "using StridedSource = Source;"
     return compiler.build(variant, "\n".join([traits, *dict.fromkeys(layout_checks(struct))]))
 
 
