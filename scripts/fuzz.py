@@ -128,6 +128,8 @@ def main(
 
     with ThreadPoolExecutor(jobs) as threads:
         found = list(threads.map(run_variant, range(variants)))
+    while not idle.empty():  # Left to the interpreter's exit, a pool may end in a traceback.
+        idle.get().shutdown()
     for name in names:
         own = [x for variant, verdicts in found if variant.backend == name for x in verdicts]
         click.echo(f"{name}: {_summary(own)}")
