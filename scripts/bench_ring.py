@@ -20,17 +20,30 @@ from typing import NamedTuple
 import click
 import torch
 
+from ring_attention import masks
 from ring_attention.cli.ring_speed import mean_seconds, time_ring
 from ring_attention.launch import World, launch
-from ring_attention.planning.workloads import DOCUMENTS, draw_documents
+from ring_attention.planning.workloads import DOCUMENTS, draw_documents, shared_prompt
 from ring_attention.transport.base import Wait
 from support import ring_measures as measure
 from support.emulation import checking_peers
 from support.ring_measures import Bench, RingCase
 
-PARTS = ("causal", "small", "long", "short", "window", "split", "memory", "error", "planning")
+PARTS = (
+    "causal",
+    "small",
+    "long",
+    "short",
+    "window",
+    "tree",
+    "split",
+    "memory",
+    "error",
+    "planning",
+)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COUNT = click.IntRange(min=1)
+_COMPLETIONS = 8  # They take half of the sequence, and the prompt that they share the other half.
 
 
 class Report(NamedTuple):
@@ -119,10 +132,16 @@ def main(
 
 def _cases(tokens: int, size: int, draws: int, split: int) -> dict[str, tuple[str, list[RingCase]]]:
     window = RingCase(tokens, "contiguous", (tokens // 2, 0))
+    prompt = tokens * size // 2
+    tree = RingCase(tokens, mask=masks.tree(*shared_prompt(prompt, _COMPLETIONS, tokens * size)))
     cases = {
         "causal": (f"causal, {tokens:,} tokens a rank", [RingCase(tokens)]),
         "small": (f"causal, {tokens // 4:,} tokens a rank", [RingCase(tokens // 4)]),
         "window": (f"window {tokens // 2:,}, {tokens:,} tokens a rank, contiguous", [window]),
+        "tree": (
+            f"a prompt of {prompt:,} with {_COMPLETIONS} completions, {tokens:,} tokens a rank",
+            [tree],
+        ),
         "split": (
             f"causal, {tokens // 4:,} tokens a rank, head_split={split}",
             [RingCase(tokens // 4, head_split=split)],
@@ -147,6 +166,9 @@ def _speed(
     world.say(title)
     efficiencies = []
     for case in cases:
+        if case.mask is not None:
+            shares = measure.work_shares(bench, case, size)
+            world.say(f"  work from {min(shares):.3f} to {max(shares):.3f} of the mean")
         picked = measure.planning(bench, case, 0, size)[1]
         other = "gather" if picked == "ring" else "ring"
         both = case is cases[0] and case.head_split < size

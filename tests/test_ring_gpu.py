@@ -49,6 +49,8 @@ def _half_of_everything(backend, half):
     for turn, (strategy, layout) in enumerate(itertools.product(STRATEGIES, LAYOUTS)):
         check_cases(MASKS[(turn + half) % 2 :: 2], layout, N, LIKE, strategy=strategy, **how)
     check_cases(MASKS[half::2], "balanced", N, LIKE, head_split=2, **how)
+    many_bands = ["forests with images", "first keys"]
+    check_cases(many_bands, "auto", N, LIKE, strategy=STRATEGIES[half], **how)
     with mock.patch.object(head_split, "CHUNKED_BYTES", 0):
         check_cases(["holes", "everything"], "zigzag", N, LIKE, head_split=2, **how)
         check_cases(["holes"], "zigzag", N, {**LIKE, "kv_heads": 4}, head_split=2, **how)

@@ -14,11 +14,13 @@ from torch import Tensor
 from ring_attention import Ring, attention
 from ring_attention.cli.ring_speed import mean_seconds
 from ring_attention.launch import World
-from ring_attention.masks import make_mask
+from ring_attention.masks import Pattern, make_mask
 from ring_attention.masks.boundaries import read_documents
+from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.cost import make_load
-from ring_attention.planning.layouts import deal
+from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.planner import plan_rank
+from ring_attention.planning.steps import Plan
 from ring_attention.transport import Transport
 from ring_attention.transport.base import Wait, no_wait
 from support.emulation import Emulated, Loopback, Moment, Timeline, critical_path
@@ -73,6 +75,7 @@ class RingCase(NamedTuple):
     cu_seqlens: list[int] | None = None
     head_split: int = 1
     strategy: str = "auto"
+    mask: Pattern | None = None
 
     def call(self, bench: Bench, transport: Transport) -> Callable[[], object]:
         """A forward and a backward pass of one rank."""
@@ -80,6 +83,7 @@ class RingCase(NamedTuple):
             self.tokens * transport.size,
             transport,
             layout=self.layout,
+            mask=self.mask,
             cu_seqlens=self.cu_seqlens,
             strategy=self.strategy,
             head_split=self.head_split,
@@ -91,7 +95,8 @@ class RingCase(NamedTuple):
         """Both passes over the whole sequence of `size` ranks, on one device."""
         tensors = bench.tensors(self.tokens * size)
         documents = None if self.cu_seqlens is None else torch.tensor(self.cu_seqlens)
-        return lambda: len(bench.step(tensors, window=self.window, cu_seqlens=documents))
+        options = {"window": self.window, "cu_seqlens": documents, "mask": self.mask}
+        return lambda: len(bench.step(tensors, **options))
 
 
 class Emulation(NamedTuple):
@@ -224,15 +229,30 @@ def errors(bench: Bench, tensors: Sequence[Tensor], size: int, strategy: str) ->
 
 def planning(bench: Bench, case: RingCase, rank: int, size: int) -> tuple[float, str]:
     """The seconds that a new layout and its plan take, and the strategy that the plan follows."""
+    began = time.perf_counter()
+    plan = _plan(bench, case, rank, size)
+    return time.perf_counter() - began, plan.strategy
+
+
+def work_shares(bench: Bench, case: RingCase, size: int) -> list[float]:
+    """The visible pairs of each rank's launches, over their mean."""
+    plans = (_plan(bench, case, rank, size) for rank in range(size))
+    pairs = [sum(part.pairs for step in plan.steps for part in step.parts) for plan in plans]
+    return [own / statistics.mean(pairs) for own in pairs]
+
+
+def _plan(bench: Bench, case: RingCase, rank: int, size: int) -> Plan:
     length, width, d = case.tokens * size, case.head_split, bench.head_size
     load = make_load(1, bench.heads // width, bench.kv_heads // width, d, d, bench.dtype.itemsize)
-    began = time.perf_counter()
     documents = None
     if case.cu_seqlens is not None:
         documents = read_documents("cu_seqlens", torch.tensor(case.cu_seqlens))
-    positions = deal(case.layout, length, size, documents)
-    mask = make_mask(length, length, True, case.window or (None, None), documents, None)
-    plan = plan_rank(
+    rule = None if case.mask is None else case.mask._rule
+    mask = bind(rule, make_mask(length, length, True, case.window or (None, None), documents, None))
+    if rule is None:
+        positions = deal(case.layout, length, size, documents)
+    else:
+        positions = deal_for(case.layout, mask, size, has_window(rule))
+    return plan_rank(
         mask, positions, positions, rank=rank, head_split=width, strategy=case.strategy, load=load
     )
-    return time.perf_counter() - began, plan.strategy

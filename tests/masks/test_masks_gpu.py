@@ -15,7 +15,7 @@ DEVICE = "cuda"
 LIKE = {"device": DEVICE, "dtype": torch.bfloat16, "d": 128}
 
 
-@pytest.fixture(params=["cuda", "triton"])
+@pytest.fixture(params=["cuda", "cuda:sm_86", "triton"])
 def backend(request):
     if reason := refusal(request.param, torch.device(DEVICE, 0), torch.bfloat16, 128, False):
         pytest.skip(reason)

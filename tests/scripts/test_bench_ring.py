@@ -1,5 +1,7 @@
 """The ring's benchmarks, and the arithmetic of its emulation."""
 
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -47,9 +49,11 @@ def test_a_message_that_nobody_sends_is_an_error():
 
 def test_the_benchmark_emulates_and_outlives_a_failure(monkeypatch):
     monkeypatch.setattr(measure, "errors", None)
-    parts = "--only error --only small --only short --only window --only split"
+    parts = "--only error --only small --only short --only window --only split --only tree"
     result = CliRunner().invoke(bench_ring.main, f"--emulate 2 {TINY} {parts}")
-    assert result.output.count("=> efficiency") == 4
+    assert result.output.count("=> efficiency") == 5
+    least, most = re.search(r"work from (\S+) to (\S+) of the mean", result.output).groups()
+    assert 0.95 <= float(least) <= 1 <= float(most) <= 1.05
     assert result.exit_code == 1
     assert "Failed: error" in result.output
 
