@@ -25,7 +25,7 @@ from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.callers import callers_of
 from ring_attention.runtime.handles import make_handle
-from ring_attention.runtime.sharding import Sharding
+from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.unshard import Unshard, upload
 from ring_attention.torch_internals import group_named
 from ring_attention.transport import Alone, Group, Transport, connect

@@ -46,7 +46,7 @@ COUNT = click.IntRange(min=1)
 _COMPLETIONS = 8  # They take half of the sequence, and the prompt that they share the other half.
 
 
-class Report(NamedTuple):
+class CaseReport(NamedTuple):
     """One case's seconds, and what else is shown of it."""
 
     ideal: float
@@ -160,7 +160,7 @@ def _speed(
     title: str,
     cases: Sequence[RingCase],
     size: int,
-    report: Callable[[Bench, RingCase], Report],
+    report: Callable[[Bench, RingCase], CaseReport],
 ) -> None:
     """Time what `"auto"` picks for each case, and for the first case the other strategy too."""
     world.say(title)
@@ -185,7 +185,7 @@ def _speed(
     world.say(f"  => efficiency {statistics.mean(efficiencies):.3f}")
 
 
-def _emulated(size: int, check: Wait, bench: Bench, case: RingCase) -> Report:
+def _emulated(size: int, check: Wait, bench: Bench, case: RingCase) -> CaseReport:
     found = measure.emulate(bench, case, size, check)
     figures = (
         f"(device {found.device * 1e3:.2f}, of which a rank alone {found.alone * 1e3:.2f}; "
@@ -198,17 +198,17 @@ def _emulated(size: int, check: Wait, bench: Bench, case: RingCase) -> Report:
         ending = f"|{route.seconds * 1e3:.2f},{route.blocks}] "
         detail += f"{(after - before) * 1e3:.2f}{'[' if event.posts else ending}"
     detail += f"{(times[-1] - [0, *times][-2]) * 1e3:.2f}"
-    return Report(found.ideal, found.ring, figures, detail)
+    return CaseReport(found.ideal, found.ring, figures, detail)
 
 
-def _real(world: World, bench: Bench, case: RingCase) -> Report:
+def _real(world: World, bench: Bench, case: RingCase) -> CaseReport:
     whole = mean_seconds(world, case.whole_call(bench, world.size), bench.seconds)
     found = time_ring(world, partial(case.call, bench), bench.seconds)
     figures = (
         f"compute alone {max(found.kernels) * 1e3:.2f}  transfers alone "
         f"{found.transfers * 1e3:.2f}  overlap {found.overlap:.2f}  host {found.host * 1e3:.2f}"
     )
-    return Report(statistics.median(world.gather(whole)) / world.size, found.ring, figures)
+    return CaseReport(statistics.median(world.gather(whole)) / world.size, found.ring, figures)
 
 
 def _memory(bench: Bench, tokens: int) -> None:

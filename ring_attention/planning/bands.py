@@ -14,14 +14,14 @@ from ring_attention.masks.mask import BoundMask, band, band_of_runs
 from ring_attention.masks.table import BandTable
 from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.shards import RunShards, Shards, StripedShards, join_runs
-from ring_attention.planning.steps import Cut, Part
+from ring_attention.planning.steps import OwnedKeys, Part
 from ring_kernels.band import Band, visible_pairs
 
 
 class Reading(NamedTuple):
     """The keys of one launch. Interleaved shards give just one cut."""
 
-    cuts: Sequence[Cut]
+    cuts: Sequence[OwnedKeys]
     start: int  # Where they lie in their block.
 
 
@@ -77,7 +77,7 @@ def _trim(reading: Reading, needs: Sequence[range], keys: Shards) -> Reading | N
     cuts, passed = [], 0
     for owner, span in reading.cuts:
         if kept := span[max(first - passed, 0) : max(stop - passed, 0)]:
-            cuts.append(Cut(owner, kept))
+            cuts.append(OwnedKeys(owner, kept))
         passed += len(span)
     return Reading(cuts, reading.start + first)
 
@@ -114,7 +114,7 @@ def _bands_of_runs(
 
 
 def _interleaved_bands(
-    intervals: Tensor, keys: Shards, cuts: Sequence[Cut]
+    intervals: Tensor, keys: Shards, cuts: Sequence[OwnedKeys]
 ) -> Iterator[tuple[Band, float]]:
     """The band of each of `cuts`, and its visible pairs in a batch row."""
     names = _names_of_stripes(intervals, keys, cuts) if isinstance(keys, StripedShards) else cuts
@@ -127,7 +127,7 @@ def _interleaved_bands(
 
 
 def _names_of_stripes(
-    intervals: Tensor, keys: StripedShards, cuts: Sequence[Cut]
+    intervals: Tensor, keys: StripedShards, cuts: Sequence[OwnedKeys]
 ) -> list[Hashable]:
     """Two owners' stripes look alike unless a bound of `intervals` falls between them."""
     phases = Viewpoint((intervals % keys.period).sort().values.long())

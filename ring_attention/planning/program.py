@@ -1,6 +1,6 @@
 """A pass as a program: a flat list of instructions over the slots of one workspace.
 
-`lowering` writes programs, and `runtime.interpreter` runs them. In the workspace, a block is stored
+`program_lowering` writes them, and `runtime.interpreter` runs them. The workspace stores a block
 key by key, so that any run of its keys is one contiguous message:
 
     a row of K/V:        (batch, kv_heads, d + dv) in the input's dtype, then the key mask, if any

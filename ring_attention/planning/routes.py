@@ -7,10 +7,10 @@ from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.bands import Reading, make_parts
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.schedule import Schedule
-from ring_attention.planning.steps import Cut, Message, Plan, Step
+from ring_attention.planning.steps import Message, OwnedKeys, Plan, Step
 
 
-class _Route(NamedTuple):
+class _RoutedStep(NamedTuple):
     """A step that has its messages, and the keys of the parts that it still lacks."""
 
     step: Step
@@ -30,7 +30,7 @@ def make_plan(demand: Demand, schedule: Schedule, rank: int, peers: Sequence[int
     """The plan of shard `rank`, where rank `peers[r]` of the group holds shard `r`."""
     view = Viewpoint(demand.mask.intervals(demand.queries[rank]))
     own = range(demand.keys.counts[rank])
-    routes = [_Route(Step(len(own)), [Reading([Cut(rank, own)], 0)] if own else [])]
+    routes = [_RoutedStep(Step(len(own)), [Reading([OwnedKeys(rank, own)], 0)] if own else [])]
     if schedule.strategy == "ring":
         routes += _ring_routes(demand, len(schedule.hops), rank, peers)
     else:
@@ -43,7 +43,9 @@ def make_plan(demand: Demand, schedule: Schedule, rank: int, peers: Sequence[int
     return Plan(schedule.strategy, steps, band_bytes, schedule.width)
 
 
-def _ring_routes(demand: Demand, count: int, rank: int, peers: Sequence[int]) -> Iterator[_Route]:
+def _ring_routes(
+    demand: Demand, count: int, rank: int, peers: Sequence[int]
+) -> Iterator[_RoutedStep]:
     """Blocks go to the next rank, and their gradients to the rank after that.
 
     Gradients leave a step after they were made. By skipping a rank, they arrive before the launch
@@ -75,18 +77,18 @@ def _ring_routes(demand: Demand, count: int, rank: int, peers: Sequence[int]) ->
             grad_in=messages(-2, block, block.start)[0] if continued else None,
             grad_out=messages(2 if passed_on else -hop, block, block.start),
             grad_home=[] if lent[hop + 2] == lent[hop] else messages(hop, lent[hop], 0),
-            cuts=[Cut(owner, block)],
+            cuts=[OwnedKeys(owner, block)],
         )
         readings = []
         if block and (spans := demand.spans(owner, rank)):
             read = range(spans[0].start, spans[-1].stop)
-            readings.append(Reading([Cut(owner, read)], read.start - block.start))
-        yield _Route(step, readings)
+            readings.append(Reading([OwnedKeys(owner, read)], read.start - block.start))
+        yield _RoutedStep(step, readings)
 
 
 def _gather_route(
     demand: Demand, hops: range, view: Viewpoint, rank: int, peers: Sequence[int]
-) -> _Route:
+) -> _RoutedStep:
     """Each owner sends each reader one message, and gets its gradients back in the same shape."""
     readers = [(rank + hop) % demand.size for hop in hops]
     served = [Message(peers[r], spans) for r in readers if (spans := demand.spans(rank, r))]
@@ -104,14 +106,14 @@ def _gather_route(
 
     keys, fetched, readings = 0, [], []
     for chain in _chains(fetches):
-        cuts = [Cut(fetch.owner, span) for fetch in chain for span in fetch.spans]
+        cuts = [OwnedKeys(fetch.owner, span) for fetch in chain for span in fetch.spans]
         readings.append(Reading(cuts, keys))
         for fetch in chain:
             start, keys = keys, keys + sum(map(len, fetch.spans))
             fetched.append(Message(peers[fetch.owner], (range(start, keys),)))
     held = [cut for reading in readings for cut in reading.cuts]
     step = Step(keys, kv_out=served, kv_in=fetched, grad_out=fetched, grad_home=served, cuts=held)
-    return _Route(step, readings)
+    return _RoutedStep(step, readings)
 
 
 def _chains(fetches: Sequence[_Fetch]) -> list[list[_Fetch]]:

@@ -21,7 +21,7 @@ class Message(NamedTuple):
         return sum(map(len, self.spans))
 
 
-class Cut(NamedTuple):
+class OwnedKeys(NamedTuple):
     """The keys at the indices `span` of `owner`'s shard."""
 
     owner: int
@@ -57,7 +57,7 @@ class Step(NamedTuple):
     grad_in: Message | None = None  # The running dK and dV of the whole block, to be added to.
     grad_out: Sequence[Message] = ()  # One span each. They tile the block.
     grad_home: Sequence[Message] = ()  # dK and dV of own keys, to be added up.
-    cuts: Sequence[Cut] = ()  # Whose keys a block that arrives holds, in order.
+    cuts: Sequence[OwnedKeys] = ()  # Whose keys a block that arrives holds, in order.
 
 
 class Plan(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs the program of a pass, forward or backward."""
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -87,13 +88,14 @@ def run(
 
 def _behind(mark: torch.Event, device: torch.device) -> torch.Stream:
     """A stream that is only as far as `mark`. NCCL starts behind the stream that posts."""
-    stream = _side_stream(device)
+    stream = _side_stream(device, threading.get_ident())
     stream.wait_event(mark)
     return stream
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.Stream:
+@functools.lru_cache(maxsize=64)
+def _side_stream(device: torch.device, thread: int) -> torch.Stream:
+    """Each thread needs its own, since a stream's `with` block keeps its state in the stream."""
     return torch.Stream(device)
 
 

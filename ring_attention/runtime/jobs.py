@@ -18,7 +18,7 @@ from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
-from ring_attention.runtime.sharding import Sharding
+from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Modifiers
@@ -49,7 +49,7 @@ class _Signature(NamedTuple):
     deterministic_mode: bool
 
 
-class _Reading(NamedTuple):
+class _ReadBoundaries(NamedTuple):
     """A private copy of a `cu_seqlens` tensor, and what was read from it."""
 
     values: Tensor
@@ -160,10 +160,10 @@ def _documents(name: str, boundaries: Tensor) -> Documents:
     """
     boundaries = boundaries.cpu()
     key = name, boundaries.shape, boundaries.dtype
-    last: _Reading | None = _readings.get(key)
+    last: _ReadBoundaries | None = _readings.get(key)
     if last is None or not torch.equal(last.values, boundaries):
         values = boundaries.clone()
-        last = _Reading(values, read_documents(name, values))
+        last = _ReadBoundaries(values, read_documents(name, values))
         _readings.put(key, last, 16 * values.numel())  # Python's integers make up the rest.
     return last.documents
 

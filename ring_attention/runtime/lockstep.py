@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from ring_attention.runtime.callers import callers_of, enclosing_functions
-from ring_attention.runtime.sharding import Sharding
+from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport import Transport, agreement
 from ring_attention.transport.agreement import Terms
 from ring_attention.transport.base import Wait, no_wait

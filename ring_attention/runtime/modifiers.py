@@ -9,7 +9,7 @@ from torch import Tensor
 from ring_attention.masks import Mask
 from ring_attention.planning.program import Region
 from ring_attention.planning.shards import Shards
-from ring_attention.planning.steps import Cut, Step
+from ring_attention.planning.steps import OwnedKeys, Step
 from ring_kernels.contract import Block, Positions
 from ring_kernels.tables import DeviceTable
 
@@ -25,7 +25,10 @@ class Places:
     ) -> None:
         own = queries[rank]
         self._queries, self._aligned = DeviceTable(own), DeviceTable(keywords.diagonal(own))
-        self._cuts = [[Cut(rank, range(keys.counts[rank]))], *(step.cuts for step in steps[1:])]
+        self._cuts = [
+            [OwnedKeys(rank, range(keys.counts[rank]))],
+            *(step.cuts for step in steps[1:]),
+        ]
         self._keys = keys
         self._found: dict[tuple[int, range], Positions] = {}
         self.nbytes = 4 * (sum(step.keys for step in steps) + len(own) * (1 + keywords.rows))

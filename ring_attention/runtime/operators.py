@@ -25,7 +25,7 @@ from ring_kernels.contract import Saved, accumulator_dtype
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
-class _Gradients(NamedTuple):
+class _InputGradients(NamedTuple):
     dq: Tensor
     dk: Tensor
     dv: Tensor
@@ -81,7 +81,7 @@ def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, T
     return out, lse, admission.ticket
 
 
-def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> _Gradients:
+def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> _InputGradients:
     tensors, options = call.tensors, call.options
     if job.modifying is not None:
         job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
@@ -91,7 +91,7 @@ def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> 
         job, saved, tensors.k, tensors.v, tensors.key_mask, admission.await_check
     )
     dsinks = None if tensors.sinks is None else sinks.gradient(tensors.sinks, saved.lse, delta)
-    return _Gradients(apply_sign(dq, options), dk, dv, dsinks)
+    return _InputGradients(apply_sign(dq, options), dk, dv, dsinks)
 
 
 # Autograd, for both routes.

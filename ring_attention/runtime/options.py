@@ -17,7 +17,7 @@ from ring_kernels.contract import Settings
 NO_DROPOUT = 0.0  # As a default, this very object is known without a check.
 
 
-class Rule(NamedTuple):
+class OptionRule(NamedTuple):
     """How an option is treated on its way to the kernels."""
 
     read: Callable[[str, Any], Any]  # From a name and a user's value to the checked value.
@@ -81,22 +81,22 @@ def _probability(name: str, value: Any) -> float:
 class Options(NamedTuple):
     """The scalar arguments of `attention()` and `decode()`, checked."""
 
-    causal: Annotated[bool, Rule(_flag)] = False
-    window_left: Annotated[int | None, Rule(_integer)] = None
-    window_right: Annotated[int | None, Rule(_integer)] = None
-    scale: Annotated[float | None, Rule(_number)] = None
-    softcap: Annotated[float | None, Rule(_positive_number)] = None
-    dropout: Annotated[float, Rule(_probability)] = NO_DROPOUT
+    causal: Annotated[bool, OptionRule(_flag)] = False
+    window_left: Annotated[int | None, OptionRule(_integer)] = None
+    window_right: Annotated[int | None, OptionRule(_integer)] = None
+    scale: Annotated[float | None, OptionRule(_number)] = None
+    softcap: Annotated[float | None, OptionRule(_positive_number)] = None
+    dropout: Annotated[float, OptionRule(_probability)] = NO_DROPOUT
     # These three change how a rank computes its share, but not what it sends or expects.
-    backend: Annotated[str, Rule(_text, compared=False)] = "auto"
-    bucket_size: Annotated[int | None, Rule(_positive_integer, compared=False)] = None
-    deterministic: Annotated[bool, Rule(_flag, compared=False)] = False
+    backend: Annotated[str, OptionRule(_text, compared=False)] = "auto"
+    bucket_size: Annotated[int | None, OptionRule(_positive_integer, compared=False)] = None
+    deterministic: Annotated[bool, OptionRule(_flag, compared=False)] = False
     # A rank that records no graph would later miss the backward pass. No tensor shows that inside
     # an operator, so it travels as an option.
-    needs_grad: Annotated[bool, Rule(_flag, label="whether gradients are needed")] = False
+    needs_grad: Annotated[bool, OptionRule(_flag, label="whether gradients are needed")] = False
 
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, OptionRule] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(Options, include_extras=True).items()
 }

@@ -17,7 +17,7 @@ from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.head_split import Chunk, HeadSplit, choose_chunks
 from ring_attention.runtime.modifiers import Modifying, Places
 from ring_attention.runtime.passes import Job
-from ring_attention.runtime.sharding import Sharding
+from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.trades import Tokens
 from ring_attention.transport import Alone, Transport
 from ring_kernels.contract import Backend, Settings, accumulator_dtype

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.runtime.lockstep import taking_part
-from ring_attention.runtime.sharding import Sharding
+from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport import all_to_all
 from ring_attention.transport.agreement import Terms
 

@@ -16,14 +16,14 @@ from torch import Tensor, multiprocessing, nn
 from ring_attention.compat.distributed import all_gather_same_dim, is_distributed
 from ring_attention.launch import World, launch
 
-Tensors = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 
 
 class Comparison(NamedTuple):
     """The tensors that one rank computed, and their true values in float64, by the same names."""
 
-    found: Tensors
-    expected: Tensors
+    found: NamedTensors
+    expected: NamedTensors
 
 
 Check = Callable[[SimpleNamespace, World], Comparison]
@@ -122,7 +122,7 @@ def own_batch_size(options: SimpleNamespace, world: World) -> int:
     return options.batch_size + world.rank * options.batch_size_var_len
 
 
-def differentiate(function: Callable[..., Tensor], **inputs: Tensor) -> Tensors:
+def differentiate(function: Callable[..., Tensor], **inputs: Tensor) -> NamedTensors:
     """The output of `function`, and its float inputs' gradients under a random upstream one."""
     inputs = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
     out = function(*inputs.values())
@@ -134,7 +134,7 @@ def differentiate(function: Callable[..., Tensor], **inputs: Tensor) -> Tensors:
     return {"out": out, **{f"d{name}": x.grad for name, x in inputs.items() if x.grad is not None}}
 
 
-def train_step(model: nn.Module, x: Tensor) -> Tensors:
+def train_step(model: nn.Module, x: Tensor) -> NamedTensors:
     """The output of `model` under DDP, and the gradients of its input and weights."""
     wrapped = nn.parallel.DistributedDataParallel(model) if is_distributed() else model
     found = differentiate(wrapped, x=x)

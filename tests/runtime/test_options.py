@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 # All that a new option `gain`, which multiplies the scores, changes: each line and its successor.
 NEW_OPTION = {
     "ring_attention/runtime/options.py": {
-        "    causal: Annotated[": "    gain: Annotated[float | None, Rule(_number)] = None"
+        "    causal: Annotated[": "    gain: Annotated[float | None, OptionRule(_number)] = None"
     },
     "ring_attention/functional.py": {
         "    causal: bool = False,": "    gain: float | None = None,",
