@@ -184,6 +184,16 @@ def test_on_a_gpu(name, backend, dtype, d):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("arch", "d"), [(86, 128), (100, 256)])
+def test_another_gpus_tiles_and_its_loads_without_tma(monkeypatch, arch, d):
+    targets = pytest.importorskip("ring_kernels.triton.targets")
+    if targets.target_of(torch.device("cuda", 0)).arch != 90:
+        pytest.skip("only Hopper stands in for other GPUs")
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(arch, 132))
+    check_case("everything", "triton", "cuda:0", torch.bfloat16, 500, d)
+
+
+@pytest.mark.gpu
 def test_a_graph_follows_its_seed_and_the_host_never_waits():
     step = ModifiedStep(CASES["dropout"], "triton", "cuda:0", torch.bfloat16, 500, 128)
     step.run()  # Compiling may synchronise.

@@ -10,7 +10,8 @@ from cases import CASES, make_case
 from oracle import check, dense, draw, error
 from ring_attention import Ring, attention
 from ring_kernels.band import Band, clip, key_ranges, query_ranges
-from ring_kernels.contract import Block, Carry, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Partial, Positions, Saved, Settings
+from ring_kernels.tables import DeviceTable
 from support.stand_ins import run_threads
 
 pytest.importorskip("triton")
@@ -19,7 +20,7 @@ import triton
 
 import ring_kernels.triton as backend
 from ring_kernels.triton.step_launches import bind_clip
-from triton_targets import compiling_for, run_step, shared_memory_over
+from support.triton_builds import OPTIONS, TileRow, compiling_for, run_step
 
 interpreted = triton_interpreter.interpreted
 
@@ -91,28 +92,53 @@ def test_what_it_cannot_do_is_refused(interpreted):
     assert "miscomputes bfloat16" in interpreted(_refusal, torch.bfloat16)
 
 
-# Each GPU with every option on, and with a row of the table that is tight there.
+# A tight row of each family's tiles. `scripts/check_tiles.py` builds them all.
 BUILDS = [
-    ("sm_80", torch.bfloat16, 128),
-    ("sm_86", torch.float32, 256),
-    ("sm_90", torch.bfloat16, 256),
-    ("sm_100", torch.float16, 64),
-    ("gfx942", torch.bfloat16, 256),
-    ("gfx1100", torch.float16, 8),
+    TileRow("sm_80", torch.bfloat16, 128),
+    TileRow("sm_86", torch.float16, 128, OPTIONS),
+    TileRow("sm_90", torch.bfloat16, 256, OPTIONS),
+    TileRow("sm_100", torch.bfloat16, 256),
+    TileRow("sm_120", torch.bfloat16, 128),
+    TileRow("gfx942", torch.bfloat16, 256, OPTIONS),
+    TileRow("gfx1100", torch.float16, 8, OPTIONS),
 ]
 
 
-@pytest.mark.parametrize(("target", "dtype", "d"), BUILDS, ids=str)
-def test_compiles_within_shared_memory(target, dtype, d):
-    assert not shared_memory_over(target, dtype, d)
+@pytest.mark.parametrize("row", BUILDS, ids=lambda row: row.gpu)
+def test_tiles_suit_their_gpu(row):
+    assert not [fault for report in row.reports() for fault in row.faults(report)]
+
+
+def test_the_check_of_tiles_finds_each_fault():
+    hopper = TileRow("sm_90", torch.bfloat16, 256, OPTIONS)
+    report = hopper.reports()[-1]._replace(tensor_memory=1024)
+    assert len(hopper._replace(gpu="sm_86").faults(report)) == 4
+    assert "key_gradients falls back from tcgen05" in hopper._replace(gpu="sm_100").faults(report)
+    assert TileRow("gfx1100", torch.bfloat16, 128).reports()[-1].loop_spills
 
 
 def test_a_new_length_compiles_nothing():
     with compiling_for("sm_90") as launches:
         for n in (256, 1, 17, 1000):
-            run_step(torch.bfloat16, 16, n, masked=True)
-    assert len(launches) == 4 * 7
-    assert len({launch.metadata.hash for launch in launches}) == 5
+            run_step(torch.bfloat16, 16, OPTIONS, n)
+    assert len(launches) == 4 * 9
+    assert len({launch.binary.hash for launch in launches}) == 6
+
+
+def test_a_new_seed_rate_or_share_of_the_heads_compiles_nothing():
+    q, lse = torch.empty(2, 32, 8, 16, dtype=torch.bfloat16), torch.empty(2, 8, 32)
+    k, key_mask, tokens = q[:, :, :2], torch.ones(2, 32, dtype=torch.bool), torch.arange(32)
+    band = Band(torch.zeros(1, 2, 32).int(), 32)
+    with compiling_for("sm_90") as launches:
+        for number, dropout, rows in ((0, 0.1, 1), (1, 0.5, 2), (16, 1.0, 2)):
+            block = Block(k, k, key_mask, band)._replace(
+                positions=Positions(*map(DeviceTable, (tokens, tokens, tokens.repeat(rows, 1)))),
+                seed=torch.arange(20)[number],
+                alibi_slopes=torch.ones(rows, 32),
+                first_head=number,
+            )
+            backend.forward(q, block, Settings(0.1, 5.0, dropout=dropout), Carry(), Partial(q, lse))
+    assert len({launch.binary.hash for launch in launches}) == 3
 
 
 def _summary(x):
@@ -133,7 +159,7 @@ def test_a_warm_step_skips_tritons_dispatch_and_launches_the_same(target):
     def both_passes():
         backend.forward(q, block, settings, Carry(), Partial(q, lse))
         backend.Backward(Saved(q, q, lse, q, None), settings).step(block, q.dtype, last=True)
-        found = [(x.metadata.hash, x.programs, _summary(x.arguments)) for x in launches]
+        found = [(x.binary.hash, x.programs, _summary(x.arguments)) for x in launches]
         launches.clear()
         return found
 
@@ -144,7 +170,7 @@ def test_a_warm_step_skips_tritons_dispatch_and_launches_the_same(target):
         # A binary may assume a pointer's dtype and alignment.
         for out in (q, q.float(), q.new_empty(q.numel() + 1)[1:].view_as(q)):
             backend.forward(q, block, settings, Carry(), Partial(out, lse))
-    assert len({x.metadata.hash for x in launches if x.metadata.name == "fold_keys"}) == 3
+    assert len({x.binary.hash for x in launches if x.binary.name == "fold_keys"}) == 3
 
 
 def _check_clipping():

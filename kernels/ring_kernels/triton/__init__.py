@@ -92,7 +92,7 @@ class Backward:
         sources = {
             "Out": describe(out, _STATISTICS_ROWS),
             "DOut": describe(dout, _STATISTICS_ROWS),
-            "bases": (None, None) if target.has_tma else (out, dout),
+            "bases": (None, None) if target.uses_tma else (out, dout),
         }
         kernel = _bind_statistics(out.device, target, (out.dtype, dout.dtype), out.shape, padded_n)
         dlse = None if saved.dlse is None else saved.dlse.contiguous()

@@ -55,6 +55,17 @@ def row_statistics(
 
 
 @triton.jit
+def load_statistic(x: tl.tensor, base: tl.tensor, unit: tl.tensor, query: tl.tensor) -> tl.tensor:
+    """A tile of the shifts or the deltas. `x` and `base` are as for `load_tile`."""
+    QUERIES: tl.constexpr = x.block_shape[1]
+    if base is None:
+        return x.load([unit, query]).reshape(QUERIES)
+    else:
+        first = (unit * x.strides[0] + query) // QUERIES * QUERIES  # This proves it aligned.
+        return tl.load(base + first + tl.arange(0, QUERIES))
+
+
+@triton.jit
 def score_gradients(
     s: tl.tensor, p: tl.tensor, dp: tl.tensor, delta: tl.tensor, tanh_scale: tl.tensor
 ) -> tl.tensor:
@@ -121,8 +132,8 @@ def query_gradients(
     q, dout = load_tile(Qs, batch, first, head), load_tile(DOuts, batch, first, head)
     if HOLD:
         q, dout = in_registers(q, rows, n), in_registers(dout, rows, n)
-    shift = Shifts.load([batch * heads + head, first]).reshape(ROWS)[:, None]
-    delta = Deltas.load([batch * heads + head, first]).reshape(ROWS)[:, None]
+    shift = load_statistic(Shifts, bases[4], batch * heads + head, first)[:, None]
+    delta = load_statistic(Deltas, bases[5], batch * heads + head, first)[:, None]
     dropout = Dropout(query_words, key_words, threshold)
     alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
@@ -255,8 +266,8 @@ def key_gradients(
             queries = query + tl.arange(0, COLUMNS)
             head = kv_head * GROUP + index % GROUP
             q, dout = load_tile(Qs, batch, query, head), load_tile(DOuts, batch, query, head)
-            shift = Shifts.load([batch * heads + head, query]).reshape(COLUMNS)
-            delta = Deltas.load([batch * heads + head, query]).reshape(COLUMNS)
+            shift = load_statistic(Shifts, bases[4], batch * heads + head, query)
+            delta = load_statistic(Deltas, bases[5], batch * heads + head, query)
 
             s = scores(k, q, tanh_scale, MATH)
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)

@@ -27,8 +27,8 @@ def next_work(
 def load_tile(source: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A `(tokens, size)` tile. Whatever lies past the tensor's ends reads as zero.
 
-    `source` is a descriptor, its base pointer on a GPU without TMA, and its head size. Triton can
-    emulate descriptors on such a GPU, but then loads one element at a time.
+    `source` is a descriptor, its base pointer where TMA is not used, and its head size. Triton can
+    emulate descriptors on a GPU without TMA, but then loads one element at a time.
     """
     x, base, size = source
     ROWS: tl.constexpr = x.block_shape[2]

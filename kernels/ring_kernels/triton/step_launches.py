@@ -33,6 +33,7 @@ class StepKey(NamedTuple):
     q_shape: torch.Size
     v_shape: torch.Size
     settings: Settings
+    has_modifiers: bool
     math: targets.Math
     mask_strides: tuple[int, ...] | None
     scalars: tuple[tuple[str, float], ...]  # The arguments of this role and of the modifiers.
@@ -52,10 +53,11 @@ class StepLaunch:
     def __init__(self, band: Band, key: StepKey) -> None:
         (batch, n, heads, d), (_, m, kv_heads, dv) = key.q_shape, key.v_shape
         target, by_key = targets.target_of(key.device), key.role == "dkv"
-        tile = getattr(choose_tiles(target.arch, key.dtype.itemsize, max(d, dv)), key.role)
+        tiles = choose_tiles(target.arch, key.dtype.itemsize, max(d, dv), key.has_modifiers)
+        tile = getattr(tiles, key.role)
         workers = 2 * target.multiprocessors  # Most tiles leave room for two programs on each.
         side, own_heads, section = key_ranges, heads, 1
-        self._queries, self._keys, self._has_tma = tile.rows, tile.columns, target.has_tma
+        self._queries, self._keys, self._uses_tma = tile.rows, tile.columns, target.uses_tma
         if by_key:
             side, own_heads = query_ranges, kv_heads
             section = section_size(triton.cdiv(m, tile.rows), batch * kv_heads, workers)
@@ -108,11 +110,11 @@ class StepLaunch:
         }
         bases = [q, block.k, block.v]
         if per_query is not None:
-            bases.append(per_query.dout)
+            bases += per_query
             sources["DOut"] = describe(per_query.dout, queries)
             for name, x in (("Shifts", per_query.shifts), ("Deltas", per_query.deltas)):
                 sources[name] = Descriptor(x, list(x.shape), list(x.stride()), [1, queries])
-        sources["bases"] = (None,) * len(bases) if self._has_tma else tuple(bases)
+        sources["bases"] = (None,) * len(bases) if self._uses_tma else tuple(bases)
 
         ranges, kept = self._ranges, None
         if self._clip is not None and block.key_mask is not None:
@@ -137,6 +139,7 @@ def find_launch(
         q_shape=q.shape,
         v_shape=block.v.shape,
         settings=settings,
+        has_modifiers=settings.dropout > 0 or block.alibi_slopes is not None,
         math=targets.choose_math(targets.target_of(device), dtype),
         mask_strides=None if block.key_mask is None else block.key_mask.stride(),
         scalars=tuple(scalars.items()),

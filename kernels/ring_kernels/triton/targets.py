@@ -16,8 +16,13 @@ class TritonTarget(NamedTuple):
         return isinstance(self.arch, int)
 
     @property
-    def has_tma(self) -> bool:
-        return isinstance(self.arch, int) and self.arch >= 90
+    def uses_tma(self) -> bool:
+        """Whether tiles are loaded by the tensor memory accelerator, and not through pointers.
+
+        Blackwell has one too, but some drivers encode a faulty descriptor there for a small tensor
+        that is not dense. Triton 3.6 does not repair it, and 3.8 only for drivers up to CUDA 13.1.
+        """
+        return self.arch == 90
 
 
 class Math(NamedTuple):
