@@ -14,6 +14,7 @@ from ring_attention.masks.boundaries import Boundaries, boundary_tensor
 from ring_attention.masks.pattern import check_pattern
 from ring_attention.ring import Ring
 from ring_attention.runtime.call import NO_HANDLES, Handles, Tensors
+from ring_attention.runtime.modifiers import snapshot_seed
 from ring_attention.runtime.options import is_integer
 from ring_attention.torch_internals import forward_mode_is_on
 from ring_kernels.contract import accumulator_dtype
@@ -189,7 +190,7 @@ def _read_seed(seed: Any, device: torch.device) -> Tensor:
             )
         if seed.device != device:
             raise ValueError(f"seed is on {seed.device}. Move it to {device}, where q is.")
-        return seed.reshape(1).clone()  # The caller may advance it before the backward pass.
+        return snapshot_seed(seed)
     if not is_integer(seed):
         raise TypeError(f"seed is {seed!r}. Pass an integer, a tensor of one int64, or None.")
     if not -(2**63) <= seed < 2**64:

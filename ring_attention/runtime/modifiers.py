@@ -1,4 +1,4 @@
-"""Dropout and ALiBi: where each launch's queries and keys lie in the whole sequence."""
+"""Dropout and ALiBi: a call's seed, and where each launch's tokens lie in the whole sequence."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,3 +59,20 @@ class Modifying(NamedTuple):
             alibi_slopes=self.alibi_slopes,
             first_head=self.first_head,
         )
+
+
+def snapshot_seed(seed: Tensor) -> Tensor:
+    """`seed` as a `(1,)` tensor that keeps its value if the caller advances `seed`."""
+    if torch.compiler.is_compiling():
+        return torch.ops.ring_attention.copy_seed(seed)
+    return _copy_seed(seed)
+
+
+def _copy_seed(seed: Tensor) -> Tensor:
+    return seed.reshape(1).clone()
+
+
+# Inductor would drop a plain copy, and the backward pass would then read the caller's tensor.
+_library = torch.library.Library("ring_attention", "FRAGMENT")
+_library.define("copy_seed(Tensor seed) -> Tensor")
+_library.impl("copy_seed", _copy_seed, "CompositeExplicitAutograd")

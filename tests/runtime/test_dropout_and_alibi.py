@@ -30,8 +30,8 @@ def _weights(attend):
     identity = torch.eye(N, **FP64)[None, :, None].expand(2, -1, 4, -1)
     v = identity.clone().requires_grad_()
     out = attend(q, k, v)
-    (dv,) = torch.autograd.grad(out, v, identity)
-    return out.detach().transpose(1, 2), dv.permute(0, 2, 3, 1)
+    out.backward(identity)
+    return out.detach().transpose(1, 2), v.grad.permute(0, 2, 3, 1)
 
 
 def _halved(q, k, v, **options):
@@ -50,6 +50,7 @@ def _compiled(function, backend):
 WAYS = {
     "eager": lambda: _halved,
     "checkpoint": lambda: _in_checkpoint(use_reentrant=False),
+    "reentrant": lambda: _in_checkpoint(use_reentrant=True),
     "keep": lambda: _in_checkpoint(use_reentrant=False, context_fn=keep_attention),
     "aot_eager": lambda: _compiled(_halved, "aot_eager"),
     "compiled checkpoint": lambda: _compiled(_in_checkpoint(use_reentrant=False), "aot_eager"),
@@ -87,13 +88,26 @@ def test_a_seed_is_any_64_bits_and_leaves_the_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_seed_may_advance_before_the_backward_pass():
-    def attend(q, k, v, seed=torch.tensor([3])):  # noqa: B008
+@pytest.mark.parametrize("way", ["eager", "inductor", "inductor, in the graph"])
+def test_a_seed_may_advance_before_the_backward_pass(way):
+    seed, in_graph = torch.tensor(3), way.endswith("graph")
+
+    def layer(q, k, v):
         out = _halved(q, k, v, seed=seed)
-        seed += 1
+        if in_graph:
+            seed.add_(1)
         return out
 
-    assert error(*_weights(attend)) < 1e-12
+    def attend(*qkv):
+        out = (layer if way == "eager" else _compiled(layer, "inductor"))(*qkv)
+        if not in_graph:
+            seed.add_(1)
+        return out
+
+    forward, backward = _weights(attend)
+    assert seed == 4
+    assert torch.equal(forward != 0, kept(3, 0.5, 2, 4, N, N))
+    assert error(backward, forward) < 1e-12
 
 
 def test_new_seeds_share_one_graph():
