@@ -17,6 +17,7 @@ from ring_attention.masks.boundaries import (
     check_end,
     read_documents,
 )
+from ring_attention.masks.handles import make_handle
 from ring_attention.masks.mask import checked_length, make_mask
 from ring_attention.masks.pattern import Pattern, check_pattern
 from ring_attention.masks.rules import bind, has_window
@@ -24,7 +25,6 @@ from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.callers import callers_of
-from ring_attention.runtime.handles import make_handle
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.unshard import Unshard, upload
 from ring_attention.torch_internals import group_named
@@ -118,8 +118,8 @@ class Ring:
             sharding.transport
         )  # Now, so that a child that is forked later knows what it is.
         self._sharding, self._on_default_group = sharding, on_default_group
-        with torch.inference_mode(False):  # Autograd could not save inference tensors.
-            self._handle = make_handle(sharding)
+        self._handle = make_handle(sharding)
+        with torch.inference_mode(False):  # Autograd could not save an inference tensor.
             self._positions = sharding.positions[sharding.transport.rank]
         self._mask = None if sharding.mask is None else Pattern(sharding.mask)
         self._id = uuid.uuid4()

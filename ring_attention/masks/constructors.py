@@ -94,10 +94,12 @@ def _tree(lengths: Integers, parents: Integers) -> Rule:
     by_row, parents_by_row = _by_segment("lengths", lengths), _by_segment("parents", parents)
     if len(parents_by_row) == 1:
         parents_by_row *= len(by_row)
+    elif len(by_row) == 1:
+        by_row *= len(parents_by_row)
     if len(parents_by_row) != len(by_row):
         raise ValueError(
             f"lengths has {len(by_row)} rows and parents has {len(parents_by_row)}. "
-            "Pass one list of parents for all rows, or one for each."
+            "For each of them, pass one list for all rows, or one for each."
         )
     checked_length("The sum of lengths", max(sum(map(abs, row)) for row in by_row))
     return Tree(by_row, parents_by_row)

@@ -1,7 +1,5 @@
 """`Pattern`: a mask as users hold it."""
 
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import display
+from ring_attention.masks.handles import make_handle, resolve
 from ring_attention.masks.mask import BoundMask, checked_length, make_mask
 from ring_attention.masks.rules import Rule, bind, combine
 from ring_attention.masks.trees import Tree
@@ -23,7 +22,7 @@ class Pattern:
     """
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._handle = rule, _new_handle(rule)
+        self._rule, self._handle = rule, make_handle(rule)
 
     def __and__(self, other: "Pattern") -> "Pattern":
         if not isinstance(other, Pattern):
@@ -90,7 +89,11 @@ class Pattern:
 def build(make: Callable[..., Rule], *arguments: Any) -> Pattern:
     """The pattern of `make(*arguments)`. That reads tensors' values, so it cannot be traced."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(build)(make, *arguments)
+        return torch.compiler.disable(_build)(make, *arguments)
+    return _build(make, *arguments)
+
+
+def _build(make: Callable[..., Rule], *arguments: Any) -> Pattern:
     return Pattern(make(*arguments))
 
 
@@ -111,26 +114,7 @@ def tree_in(rule: Rule) -> Tree | None:
     return trees.pop() if trees else None
 
 
-# A pattern passes through operators as a one-element tensor, so that a new one needs no new graph.
-_rules: weakref.WeakValueDictionary[int, Rule] = weakref.WeakValueDictionary()
-_serials = itertools.count()
-
-
-def _new_handle(rule: Rule) -> Tensor:
-    serial = next(_serials)
-    _rules[serial] = rule
-    with torch.inference_mode(False):  # Autograd could not save an inference tensor.
-        handle = torch.tensor([serial], device="cpu")
-    # The rule lives as long as any alias of the handle, such as one that a graph has saved.
-    vars(handle.untyped_storage())["rule"] = rule
-    return handle
-
-
 def rule_of(handle: Tensor) -> Rule:
     """The rule of the pattern that has this `handle`."""
-    try:
-        return _rules[int(handle)]
-    except KeyError:
-        raise RuntimeError(
-            "This call's mask no longer exists. Keep a reference to it until backward has run."
-        ) from None
+    rule: Rule = resolve(handle)
+    return rule

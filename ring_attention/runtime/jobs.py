@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Documents, read_documents
+from ring_attention.masks.handles import resolve
 from ring_attention.masks.mask import MAX_LENGTH, BoundMask, Mask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.call import Call, compared_fields
-from ring_attention.runtime.handles import resolve
 from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, kernel_settings
 from ring_attention.runtime.passes import Job

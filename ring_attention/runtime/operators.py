@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ring_attention.masks.handles import resolve
 from ring_attention.runtime import passes, sinks
 from ring_attention.runtime.call import Call, Tensors, flatten, schema, unflatten
-from ring_attention.runtime.handles import resolve
 from ring_attention.runtime.jobs import backend_for, run_job
 from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import apply_sign

@@ -1,13 +1,17 @@
 """Masks in calls: a ring's layout and default, the ranks' check, modules and `torch.compile`."""
 
+import gc
+import multiprocessing
 import pickle
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from cases import MASK_CASES, make_case
 from oracle import assert_matches, check, dense, draw, error, expectations, mask_of, results
 from ring_attention import FlashAttention, Ring, attention, masks
+from ring_attention.masks.handles import resolve
 from ring_attention.nn import Decoder
 from ring_attention.planning.workloads import shared_prompt
 from support.stand_ins import run_threads
@@ -205,3 +209,31 @@ def test_a_mask_may_be_built_inside_compiled_code():
             out = compiled(*tensors, torch.tensor(ids))
         mask = mask_of(["|", ["causal"], ["blocks", ids]])
         assert error(out, dense(*tensors, mask=mask)[0]) < 1e-12
+
+
+class _WithItsOwnMask(torch.nn.Module):
+    def forward(self, q, k, v):
+        return attention(q, k, v, mask=masks.window(3, 0) | masks.first(2))
+
+
+def test_a_mask_may_be_built_while_exporting_or_among_fake_tensors():
+    tensors = draw(n=N, **FP64)
+    program = torch.export.export(_WithItsOwnMask(), tuple(tensors)).module()
+    gc.collect()
+    assert error(program(*tensors), dense(*tensors, mask=mask_of(FIRST))[0]) < 1e-12
+    with FakeTensorMode():
+        assert _WithItsOwnMask()(*draw(n=N)).shape == tensors[0].shape
+
+
+def _first_handle():
+    return masks.causal()._handle.tolist()
+
+
+def test_a_handle_never_means_another_mask_in_another_process():
+    """An exported program holds handles as constants."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        foreign = torch.tensor(pool.apply(_first_handle))
+    own = masks.first(1)
+    assert resolve(own._handle) is own._rule
+    with pytest.raises(RuntimeError, match="does not exist in this process"):
+        resolve(foreign)

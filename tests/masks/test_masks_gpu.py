@@ -18,6 +18,7 @@ LIKE = {"device": DEVICE, "dtype": torch.bfloat16, "d": 128}
 @pytest.fixture(params=["cuda", "cuda:sm_86", "triton"])
 def backend(request):
     if reason := refusal(request.param, torch.device(DEVICE, 0), torch.bfloat16, 128, False):
+        assert "trial" not in reason, reason  # Wrong kernels must not pass for absent ones.
         pytest.skip(reason)
     return request.param
 

@@ -161,6 +161,11 @@ def test_a_rule_lives_as_long_as_any_alias_of_its_handle():
     assert rule() is None
 
 
+def test_the_rows_of_a_tree_may_share_their_lengths():
+    mask = masks.tree([2, 1, 2], [[-1, 0, 0], [-1, 0, 1]])
+    assert mask.position_ids.tolist() == [[0, 1, 2, 2, 3], [0, 1, 2, 3, 4]]
+
+
 def _comb(teeth):
     mask = masks.window(0, 0)
     for offset in range(2, 2 * teeth, 2):
