@@ -44,7 +44,7 @@ class FlashAttention(nn.Module):
             self.sinks = sinks
         else:
             self.register_buffer("sinks", sinks)
-        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None), persistent=False)
+        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None))
         self.options = options
 
     def forward(

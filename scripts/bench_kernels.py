@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ring_kernels.choice import STAND_INS, refusal
-from ring_kernels.contract import Modifiers
+from ring_kernels.contract import LoadFailure, Modifiers
 from support.kernel_cases import CASES, OURS, SDPA, Case, contender
 from support.timing import measure
 
@@ -85,12 +85,14 @@ def main(
 def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
     gpu = torch.device("cuda", 0)
     modifiers: Modifiers = ("dropout",) if case.dropout else ()
-    return [
-        name
-        for name in (*case.contenders, *STAND_INS)
-        if name in wanted
-        and not (name in BACKENDS and refusal(name, gpu, case.dtype, case.d, False, modifiers))
-    ]
+    able = []
+    for name in (name for name in (*case.contenders, *STAND_INS) if name in wanted):
+        reason = name in BACKENDS and refusal(name, gpu, case.dtype, case.d, False, modifiers)
+        if isinstance(reason, LoadFailure):
+            raise click.ClickException(f"The backend {name} cannot run: {reason}.")
+        if not reason:
+            able.append(name)
+    return able
 
 
 def _compile_in_parallel(entries: dict[str, list[str]]) -> None:

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_backends import require
 from oracle import dense, draw, error
 from ring_attention import decode
 from ring_attention.runtime import split_kv
 from ring_attention.transport.distributed import Distributed
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS
 
 ALLOWED = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 4e-3}
 
@@ -164,8 +165,7 @@ def test_sub_groups(ranks):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
 def test_gpu_backends(backend):
-    if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, 128, False):
-        pytest.skip(reason)
+    require(backend, 128)
     for n, m in [(1, 20_001), (70, 3000), (2, 5)]:
         tensors = draw(n=n, m=m, d=128, kv_heads=2, device="cuda", dtype=torch.bfloat16)
         for options in _cases(m, "cuda"):

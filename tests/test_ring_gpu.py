@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
+from gpu_backends import require
 from oracle import check_ring, draw
 from ring_attention import Ring
 from ring_attention.planning.fabric import WIDE_CHANNELS
 from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split, preparation
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS
 from rings import (
     LAYOUTS,
     STRATEGIES,
@@ -34,9 +35,7 @@ N = 613
 
 @pytest.fixture(params=[*(name for name in BACKENDS if name != "reference"), "cuda:sm_86"])
 def backend(request):
-    if reason := refusal(request.param, torch.device(DEVICE, 0), torch.bfloat16, 64, False):
-        pytest.skip(reason)
-    return request.param
+    return require(request.param)
 
 
 def _bench(backend, heads, kv_heads):

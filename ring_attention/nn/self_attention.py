@@ -59,7 +59,7 @@ class SelfAttention(nn.Module):
             )
         self.head_size, self.rotary_base = head_size, rotary_base
         self.head_counts = [heads, kv_heads, kv_heads]
-        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None), persistent=False)
+        self.register_buffer("alibi_slopes", options.pop("alibi_slopes", None))
         self.options = {"causal": causal, **options}
         self.to_qkv = nn.Linear(dim, sum(self.head_counts) * head_size, bias=False)
         self.to_out = nn.Linear(heads * head_size, dim, bias=False)

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from cases import CASES, make_case
+from gpu_backends import require
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import attention
 from ring_kernels.band import Band
-from ring_kernels.choice import STAND_INS, choose, refusal
+from ring_kernels.choice import STAND_INS, choose
 from ring_kernels.contract import Block, Carry, Partial, Settings
 
 pytestmark = pytest.mark.gpu
@@ -22,9 +23,7 @@ FP32 = {"device": "cuda", "dtype": torch.float32}
 
 @pytest.fixture(params=["cuda", *STAND_INS, "triton"])
 def backend(request):
-    if reason := refusal(request.param, torch.device("cuda", 0), torch.bfloat16, 64, False):
-        pytest.skip(reason)
-    return request.param
+    return require(request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -87,8 +86,7 @@ def test_more_tiles_than_multiprocessors(backend, options, d):
 @pytest.fixture(params=["cuda", *STAND_INS])
 def few_multiprocessors(request, monkeypatch):
     """A backend whose small calls take the paths of large ones: a group to a sweep, and waves."""
-    if reason := refusal(request.param, torch.device("cuda", 0), torch.bfloat16, 64, False):
-        pytest.skip(reason)
+    require(request.param)
     from ring_kernels.cuda.driver import context_of
 
     monkeypatch.setattr(context_of(0), "multiprocessors", 16)
@@ -269,10 +267,9 @@ def test_tensors_past_two_to_the_31_elements():
     """One test for all backends and both sides, since each run takes about 35 GB."""
     if torch.cuda.get_device_properties(0).total_memory < 45 * 2**30:
         pytest.skip("needs 45 GB")
-    for name in ("cuda", "cuda:sm_86", "triton"):
-        if not refusal(name, torch.device("cuda", 0), torch.bfloat16, 128, False):
-            _check_far_end(name, 524_416, 128)
-            _check_far_end(name, 128, 524_416)
+    for name in ("triton", "cuda:sm_86", "cuda"):
+        _check_far_end(require(name, 128), 524_416, 128)
+        _check_far_end(name, 128, 524_416)
 
 
 def _check_far_end(backend, n, m):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import triton_interpreter
+from gpu_backends import require
 from ring_kernels.band import Band
-from ring_kernels.choice import STAND_INS, choose, refusal
+from ring_kernels.choice import STAND_INS, choose
 from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
 
 interpreted = triton_interpreter.interpreted
@@ -176,6 +177,5 @@ def test_tritons_interpreter(interpreted, promise, d, masked):
 @pytest.mark.parametrize("backend", ["cuda", *STAND_INS, "triton"])
 @pytest.mark.parametrize("promise", PROMISES)
 def test_on_a_gpu(promise, backend, shape):
-    if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, 64, False):
-        pytest.skip(reason)
+    require(backend)
     check(promise, ContractCase(backend, "cuda:0", torch.bfloat16, **shape))

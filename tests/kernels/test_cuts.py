@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cases import CASES, make_case
+from gpu_backends import require
 from oracle import check
 from ring_attention import attention
-from ring_kernels.choice import STAND_INS, refusal
+from ring_kernels.choice import STAND_INS
 from ring_kernels.cuda import work_lists
 from ring_kernels.cuda.cuts import Cut, Prices, cut_order, cut_works
 
@@ -79,8 +80,7 @@ def is_hopper():
 @pytest.fixture
 def cheap_cuts(monkeypatch):
     """Makes small calls cut their works. Returns a list that collects the results."""
-    if reason := refusal("cuda", torch.device("cuda", 0), torch.bfloat16, 64, False):
-        pytest.skip(reason)
+    require("cuda")
     free, record = Prices(start=0, least=1, launch=0), []
 
     def cut_for_free(order, turns, workers, prices):
@@ -110,8 +110,7 @@ def test_cut_works_add_up(cheap_cuts, name, d, kv_heads, n):
 def test_the_sm80_kernels_cut_only_their_sweeps(cheap_cuts, backend, name, d, n):
     n += 2 * STAND_INS.index(backend)
     tensors, options = make_case(name, n, d=d, kv_heads=1, device="cuda", dtype=torch.bfloat16)
-    if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, d, False):
-        pytest.skip(reason)
+    require(backend, d)
     cheap_cuts.clear()  # The kernels' trial may have run just now.
     check(*tensors, backend=backend, **options)
     [cut] = cheap_cuts

@@ -22,7 +22,7 @@ class Kernels:
         self.runs, self.spoil, self.gpu = 0, lambda name, x, block: x, "RTX 4090"
 
     def forward(self, family, q, block, settings, carry, result):
-        self.runs += 1
+        self.runs += carry.out is None
         wide = Partial(result.out.float(), result.lse)
         reference.forward(q, block, settings, carry, wide)
         result.out.copy_(self.spoil("the output", wide.out, block))
@@ -36,7 +36,7 @@ class Kernels:
             return self.spoil("dK", dk, block), self.spoil("dV", dv, block)
 
         return SimpleNamespace(
-            step=step, finish=lambda: self.spoil("dQ", backward.finish(), *blocks)
+            step=step, finish=lambda: self.spoil("dQ", backward.finish(), blocks[0])
         )
 
 
@@ -55,7 +55,7 @@ def kernels(monkeypatch, tmp_path):
 
 
 def new_process():
-    for cached in (trial._failure, cuda._family, choice._warn_once, choice.choose):
+    for cached in (trial.failure, cuda._family, choice._warn_once, choice.choose):
         cached.cache_clear()
 
 
@@ -66,17 +66,18 @@ def refusal(head_size=64, dtype=torch.bfloat16):
 def test_a_pass_is_remembered_for_these_binaries_on_this_kind_of_gpu(kernels, monkeypatch):
     assert refusal() is None
     new_process()
-    assert refusal() is refusal(40) is None
+    assert refusal() is None
     assert kernels.runs == 2
     assert refusal(dtype=torch.float16) is None
-    assert kernels.runs == 4
+    assert refusal(40) is None
+    assert kernels.runs == 6
     kernels.gpu = "L40S"
     new_process()
     assert refusal() is None
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
     new_process()
     assert refusal() is None
-    assert kernels.runs == 8
+    assert kernels.runs == 10
 
 
 @pytest.mark.parametrize("factor", [0, 1.02, math.nan])
@@ -90,7 +91,7 @@ def test_any_wrong_result_fails_and_is_not_remembered(kernels, wrong, factor):
 def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels, monkeypatch):
     targets = pytest.importorskip("ring_kernels.triton.targets")
     monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(89, 128))
-    kernels.spoil = lambda name, x, block: x if block.key_mask is None else -x
+    kernels.spoil = lambda name, x, block: x if block.key_mask is None else 2 * x
     with pytest.warns(RuntimeWarning, match="slower backend than 'cuda'.*failed their trial"):
         assert choice.choose("auto", GPU, torch.bfloat16, 64, False).__name__.endswith("triton")
     with pytest.raises(RuntimeError, match=r"failed their trial.*Use backend='auto'"):

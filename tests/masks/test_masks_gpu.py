@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cases import MASK_CASES, make_case
+from gpu_backends import require
 from oracle import assert_matches, check, draw, error, expectations, mask_of, results
 from ring_attention import Ring, attention, masks
-from ring_kernels.choice import refusal
 from support.stand_ins import run_threads
 
 pytestmark = pytest.mark.gpu
@@ -17,10 +17,7 @@ LIKE = {"device": DEVICE, "dtype": torch.bfloat16, "d": 128}
 
 @pytest.fixture(params=["cuda", "cuda:sm_86", "triton"])
 def backend(request):
-    if reason := refusal(request.param, torch.device(DEVICE, 0), torch.bfloat16, 128, False):
-        assert "trial" not in reason, reason  # Wrong kernels must not pass for absent ones.
-        pytest.skip(reason)
-    return request.param
+    return require(request.param, 128)
 
 
 def _case(name, n):

@@ -168,4 +168,7 @@ def test_self_attention_drops_only_in_training():
     assert error(module(x), plain(x)) > 0.1
     assert torch.equal(module.eval()(x), plain(x))
     assert error(plain(x), _seeded(SelfAttention, 8, 2, rotary_base=None)(x)) > 0.1
-    assert module.state_dict().keys() == {"to_qkv.weight", "to_out.weight"}
+    assert SelfAttention(8, 2).state_dict().keys() == {"to_qkv.weight", "to_out.weight"}
+    restored = SelfAttention(8, 2, **options).to("meta").to_empty(device="cpu")
+    restored.load_state_dict(plain.state_dict())
+    assert torch.equal(restored(x), plain(x))

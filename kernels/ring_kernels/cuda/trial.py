@@ -19,21 +19,16 @@ from ring_kernels.cuda.family import Family, Features
 # Under this window, every kernel meets whole tiles, both edges of the band, and a ragged end.
 _QUERIES, _KEYS, _WINDOW = 333, 601, 450
 _HEADS, _KV_HEADS = 4, 2
+_PARTS = slice(0, 470), slice(470, _KEYS)  # Two steps, as in a ring.
+_SPARE_SMS = 2**20  # Few blocks run, so each uses its buffers for one work after another.
 
 
+@functools.cache
 def failure(
     family: Family, device: torch.device, dtype: torch.dtype, head_size: int
 ) -> LoadFailure | None:
     """Why the kernels for such calls cannot be trusted on `device`, or `None` if they can."""
-    size = family.padded(Features(True, head_size, head_size)).padded_d
-    return _failure(family, device, dtype, size)
-
-
-@functools.cache
-def _failure(
-    family: Family, device: torch.device, dtype: torch.dtype, size: int
-) -> LoadFailure | None:
-    plain = Features(dtype == torch.bfloat16, size, size)
+    plain = Features(dtype == torch.bfloat16, head_size, head_size)
     trials = [plain, plain._replace(softcap=True, key_mask=True)]
     name = torch.cuda.get_device_name(device)
     record = _record(family, trials, name)
@@ -69,7 +64,8 @@ def _fault(
     kept = torch.arange(_KEYS, device="cpu")[None] % 200 != 7
     k, v = (x * kept[..., None, None] for x in (k, v))
     ends = torch.arange(_QUERIES, dtype=torch.int32, device="cpu") + (_KEYS - _QUERIES + 1)
-    band = Band(torch.stack([(ends - _WINDOW).clamp(min=0), ends])[None], _KEYS)
+    ranges = torch.stack([(ends - _WINDOW).clamp(min=0), ends])[None]
+    bands = [Band(ranges.clamp(x.start, x.stop) - x.start, x.stop - x.start) for x in _PARTS]
     settings = Settings(features.d**-0.5, softcap=2.0 if features.softcap else None)
 
     def run(
@@ -78,14 +74,24 @@ def _fault(
         queries: Tensor,
     ) -> dict[str, Tensor]:
         """Both passes, on the device and in the dtype of `queries`."""
-        key_mask = kept.to(queries.device) if features.key_mask else None
-        block = Block(k.to(queries), v.to(queries), key_mask, band)
+        first, second = (
+            Block(
+                k[:, part].to(queries),
+                v[:, part].to(queries),
+                kept[:, part].to(queries.device) if features.key_mask else None,
+                band,
+                _SPARE_SMS,
+            )
+            for part, band in zip(_PARTS, bands, strict=True)
+        )
         sum_dtype = contract.accumulator_dtype(queries.dtype)
         lse = queries.new_empty(1, _HEADS, _QUERIES, dtype=sum_dtype)
-        out = torch.empty_like(queries)
-        forward(queries, block, settings, Carry(), Partial(out, lse))
+        carry, out = torch.empty_like(queries, dtype=sum_dtype), torch.empty_like(queries)
+        forward(queries, first, settings, Carry(), Partial(carry, lse))
+        forward(queries, second, settings, Carry(carry, lse), Partial(out, lse))
         backward = start_backward(Saved(queries, out, lse, dout.to(queries), None), settings)
-        dk, dv = backward.step(block, queries.dtype, True)
+        steps = backward.step(first, sum_dtype, False), backward.step(second, queries.dtype, True)
+        dk, dv = (torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
         return {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}
 
     exact = run(reference.forward, reference.Backward, q.double())

@@ -1,0 +1,14 @@
+"""Skipping the tests of a GPU backend that cannot run here."""
+
+import pytest
+import torch
+
+from ring_kernels.choice import refusal
+
+
+def require(backend, head_size=64):
+    """Returns `backend`, or skips the test. Wrong kernels must not pass for absent ones."""
+    if reason := refusal(backend, torch.device("cuda", 0), torch.bfloat16, head_size, False):
+        assert "trial" not in reason, reason
+        pytest.skip(reason)
+    return backend
