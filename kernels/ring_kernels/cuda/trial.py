@@ -21,6 +21,7 @@ _QUERIES, _KEYS, _WINDOW = 333, 601, 450
 _HEADS, _KV_HEADS = 4, 2
 _PARTS = slice(0, 470), slice(470, _KEYS)  # Two steps, as in a ring.
 _SPARE_SMS = 2**20  # Few blocks run, so each uses its buffers for one work after another.
+_TOLERANCE = 1.5  # In epsilons. Rounding alone makes about 0.3, or 0.8 at a head size of 1.
 
 
 @functools.cache
@@ -105,6 +106,6 @@ def _fault(
         return str(error).splitlines()[0].rstrip(".")
     for name, x in found.items():
         off = float((x - exact[name]).norm() / exact[name].norm())
-        if not off < torch.finfo(dtype).eps:
+        if not off < _TOLERANCE * torch.finfo(dtype).eps:
             return f"{name} differs from the reference by {off:.2g} of its size"
     return None
