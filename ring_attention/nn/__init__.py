@@ -1,7 +1,18 @@
-"""Modules that take `ring=`, and a loss whose gradients stay exact under DDP and FSDP."""
+"""Modules that take `ring=`, pieces for layers that mix tokens, and a loss for DDP and FSDP."""
 
 from ring_attention.nn.decoder import Decoder
+from ring_attention.nn.exchange import sum_over_ring
+from ring_attention.nn.halo import with_halo
 from ring_attention.nn.loss import cross_entropy, next_token_labels
+from ring_attention.nn.scans import scan_by_heads
 from ring_attention.nn.self_attention import SelfAttention
 
-__all__ = ["Decoder", "SelfAttention", "cross_entropy", "next_token_labels"]
+__all__ = [
+    "Decoder",
+    "SelfAttention",
+    "cross_entropy",
+    "next_token_labels",
+    "scan_by_heads",
+    "sum_over_ring",
+    "with_halo",
+]

@@ -1,0 +1,122 @@
+"""`scan_by_heads()`: a recurrence on a ring, whose ranks trade tokens for heads around it."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ring_attention.nn.documents import check_shard, document_rows
+from ring_attention.nn.exchange import Parcels, swap
+from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.runtime.unshard import upload
+
+
+def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: Ring) -> Tensor:
+    """This rank's shard of `scan` of each whole document. Differentiable.
+
+    Each rank scans the whole sequence for its share of the heads, so any layout will do. Ranks
+    beyond the number of heads get none.
+
+    Args:
+        scan: It is called as `scan(heads, *inputs)` for each document, with the `slice` of the
+            heads that the inputs now hold, by which it picks its own weights. It treats each head
+            on its own, and returns the shape of its first input.
+        inputs: This rank's shards, `(batch, n, heads, ...)`. Any but the first may have fewer
+            heads, each shared by a group of neighbours. `scan` gets such groups too, of one size.
+        ring: The tokens' ring, whose documents each start from an empty state.
+
+    Returns:
+        A tensor of the first input's shape and dtype.
+    """
+    try:
+        _check(inputs, ring)
+    except Exception as error:
+        refuse_on_all_ranks(ring, error)
+        raise
+    first, shards = inputs[0], ring._sharding.positions
+    batch, held, heads, *sizes = first.shape
+    shares = [range(heads * r // ring.size, heads * (r + 1) // ring.size) for r in range(ring.size)]
+    own = shares[ring.rank]
+    fields: dict[str, object] = {"the other sizes": [(len(x), *x.shape[2:]) for x in inputs]}
+
+    outward = [_by_heads(x, shares, shards.counts, ring.rank) for x in inputs]
+    order = upload(torch.cat(list(shards)), first.device)
+    ascending = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)).to(order))
+    whole = [
+        torch.cat(list(arrived), 1).index_select(1, ascending)
+        for arrived in swap(ring, "scan_by_heads()", fields, *outward)
+    ]
+    if own and ring.seq_len:
+        whole = [
+            _even_groups(x, heads // y.shape[2], own) for x, y in zip(whole, inputs, strict=True)
+        ]
+        out = _scan_documents(scan, slice(own.start, own.stop), whole, ring).to(first.dtype)
+    else:  # Nothing is computed, but the backward pass must come this way on every rank.
+        out = _nothing_from(scan, inputs, whole)
+
+    back = Parcels(
+        out.index_select(1, order).split(list(shards.counts), 1),
+        [(batch, held, len(share), *sizes) for share in shares],
+    )
+    (arrived,) = swap(ring, "the end of scan_by_heads()", fields, back)
+    return torch.cat(list(arrived), 2)
+
+
+def _check(inputs: Sequence[Tensor], ring: Ring) -> None:
+    if isinstance(inputs, Tensor) or not inputs:
+        raise TypeError("inputs is no list of tensors. Pass one or more, such as [v, q, k].")
+    for index, x in enumerate(inputs):
+        check_shard(f"inputs[{index}]", x, ring, 3)
+        if len(x) != len(inputs[0]) or not x.shape[2] or inputs[0].shape[2] % x.shape[2]:
+            raise ValueError(
+                f"inputs[{index}] has shape {tuple(x.shape)}, and the first "
+                f"{tuple(inputs[0].shape)}. Pass the same batch, and a divisor of its heads."
+            )
+    document_rows(ring, len(inputs[0]))
+
+
+def _by_heads(x: Tensor, shares: list[range], counts: Sequence[int], rank: int) -> Parcels:
+    """Each rank gets the groups of `x` that its share of the heads reads."""
+    width = shares[-1].stop // x.shape[2]
+    groups = [range(s.start // width, -(-s.stop // width)) if s else range(0) for s in shares]
+    pieces: Sequence[Tensor]
+    if width == 1:  # One split has a far cheaper backward pass than a slice for each rank.
+        pieces = x.split([len(group) for group in groups], 2)
+    else:
+        pieces = [x[:, :, group.start : group.stop] for group in groups]
+    return Parcels(pieces, [(len(x), n, len(groups[rank]), *x.shape[3:]) for n in counts])
+
+
+def _even_groups(x: Tensor, width: int, heads: range) -> Tensor:
+    """`x`, repeated for each of `heads` if they would not read its groups equally."""
+    if x.shape[2] == 1 or not (heads.start % width or heads.stop % width):
+        return x
+    return x[:, :, [head // width - heads.start // width for head in heads]]
+
+
+def _scan_documents(
+    scan: Callable[..., Tensor], heads: slice, whole: list[Tensor], ring: Ring
+) -> Tensor:
+    rows, results = document_rows(ring, len(whole[0])), []
+    for boundaries, *row in zip(rows, *(x.chunk(len(rows)) for x in whole), strict=True):
+        lengths = [end - start for start, end in pairwise(boundaries) if end > start]
+        documents = zip(*(x.split(lengths, 1) for x in row), strict=True)
+        results.append(_joined([scan(heads, *document) for document in documents], 1))
+    return _joined(results, 0)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _nothing_from(
+    scan: Callable[..., Tensor], inputs: Sequence[Tensor], whole: list[Tensor]
+) -> Tensor:
+    """An empty result that depends on the inputs and on `scan`'s weights, as other ranks' do.
+
+    DDP and FSDP2 expect a gradient for those weights from every rank, so one token is scanned.
+    """
+    token = [x.new_zeros(len(x), 1, 1, *x.shape[3:]) for x in inputs]
+    zero = sum(x.sum() for x in [scan(slice(0, 1), *token)[:, :0], *whole])
+    return (whole[0] + zero).to(whole[0].dtype)
