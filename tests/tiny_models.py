@@ -35,11 +35,12 @@ FAMILIES = {
 }
 
 
-def make_model(family="llama", **changes):
+def make_model(family="llama", auto="CausalLM", **changes):
     settings = {**_SIZES, **FAMILIES.get(family, {}), **changes}
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    maker = getattr(transformers, f"AutoModelFor{auto}" if auto else "AutoModel")
+    return maker.from_config(config, attn_implementation="eager")
 
 
 def tokens(rows, length, seed=0):

@@ -1,10 +1,12 @@
 """`ring-attention check`."""
 
+import os
 import sys
 from datetime import timedelta
 
 import click
 
+from ring_attention.cli.check_model import check_model
 from ring_attention.cli.diagnosis import Finding, examine
 from ring_attention.launch import DEVICES, World, launch
 from ring_attention.transport.base import name_ranks
@@ -12,14 +14,26 @@ from ring_attention.transport.base import name_ranks
 
 @click.command()
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
-@click.option("--timeout", type=click.IntRange(1), default=60, help="Seconds to wait for a rank.")
-def check(device: str, timeout: int) -> None:
+@click.option(
+    "--timeout", type=click.IntRange(1, 86_400), default=60, help="Seconds to wait for a rank."
+)
+@click.option("--model", metavar="NAME_OR_FOLDER", help="Check this Hugging Face model instead.")
+def check(device: str, timeout: int, model: str | None) -> None:
     """Find out whether this set-up works, and exit with 1 if it does not.
 
     Shows versions, and each backend's error against float64 or why it is unavailable. Under
     torchrun, also a real ring's error, the speed of its links, its efficiency and overlap, and the
     likely cause when those are poor.
+
+    With --model, it builds a small random copy of that architecture, runs it on a ring of local
+    processes on the CPU, and compares it with the unsharded run. No weights are read.
     """
+    if model is not None:
+        if device not in ("auto", "cpu") or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise click.UsageError(
+                "--model starts its own ranks on the CPU. Run it without torchrun and --device."
+            )
+        sys.exit(0 if check_model(model, timeout) else 1)
     try:
         with launch(device, timedelta(seconds=timeout)) as world:
             faults = sum(_report(world, finding) for finding in examine(world))

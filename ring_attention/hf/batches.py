@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.hf.models import any_enabled
-from ring_attention.hf.tokens import IGNORE, LABELS, Sequences, read_batch
+from ring_attention.hf.shard_notes import NO_CACHE, ShardNotes, keep_notes
+from ring_attention.hf.tokens import IGNORE, LABELS, PER_IMAGE, Sequences, read_batch
 from ring_attention.ring import Ring
 from ring_attention.transport import Group, agreement, connect
 
@@ -24,7 +25,10 @@ class _Report(NamedTuple):
     type_error: str | None
     value_error: str | None
     disagreement: str | None  # How the batches of this rank's ring differ.
-    labelled: int  # The number of tokens with a label, in the whole ring's batches.
+    # What the whole ring's batches hold:
+    predicted: int  # Tokens with a shifted label, which a causal language model predicts.
+    labelled: int  # Tokens with a label of their own.
+    rows: int
 
 
 def shard_batch(
@@ -39,7 +43,8 @@ def shard_batch(
         batch: What a tokenizer or collator gives, the same on each rank of the ring: `input_ids`
             `(batch, length)` and, at will, `attention_mask`, `labels`, and `position_ids`,
             `cu_seq_lens_q` or `seq_idx` to mark packed documents. Without `labels`, each token is
-            predicted from the earlier ones of its document.
+            predicted from the earlier ones of its document. `inputs_embeds` may stand for
+            `input_ids`, a classifier's `labels` may have one entry a row, and images stay whole.
         group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
         loss_group: The ranks whose gradients are averaged, data-parallel and ring: a
             `ProcessGroup` or any `DeviceMesh`. The default is the world. The mean of their losses
@@ -70,8 +75,14 @@ def shard_batches(
     except ValueError as error:
         value_error = str(error)
     summaries = _gather([_summary(whole) for whole in wholes], group)
-    labelled = sum(int((whole.tokens["shift_labels"] != IGNORE).sum()) for whole in wholes)
-    own = _Report(type_error, value_error, _disagreement(summaries), labelled)
+    own = _Report(
+        type_error,
+        value_error,
+        _disagreement(summaries),
+        predicted=sum(whole.count("shift_labels") for whole in wholes),
+        labelled=sum(whole.count("labels") for whole in wholes),
+        rows=sum(whole.shape[0] for whole in wholes),
+    )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
 
@@ -83,13 +94,17 @@ def shard_batches(
             stacklevel=2,
         )
 
-    # Each rank counted its whole ring's labels, so the sum has every label `size` times. The
-    # divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
-    divisor = max(sum(report.labelled for report in reports) / size, 1) / len(reports)
-    return [
-        {**_shard(whole, group, size, ring_options), "num_items_in_batch": divisor}
-        for whole in wholes
-    ]
+    # Each rank counted its whole ring's labels, so the sum has every label `size` times. A divisor
+    # is a float, because FSDP2 would round a tensor to the weights' dtype.
+    predicted = max(sum(report.predicted for report in reports) / size, 1) / len(reports)
+    labelled = max(sum(report.labelled for report in reports) / size, 1) / len(reports)
+    rows = sum(report.rows for report in reports) / len(reports)
+    shards = [_shard(whole, group, size, ring_options) for whole in wholes]
+    for whole, shard in zip(wholes, shards, strict=True):
+        shard["num_items_in_batch"] = predicted
+        notes = ShardNotes(whole.given, whole.shape[1], shard.get("attention_mask"), labelled, rows)
+        keep_notes(shard["ring"], notes)
+    return shards
 
 
 def _gather(value: Any, group: Group) -> list[Any]:
@@ -116,10 +131,16 @@ def _raise_first_problem(reports: list[_Report]) -> None:
 def _summary(whole: Sequences) -> dict[str, Any]:
     """The shape and a checksum of each tensor."""
     tensors = whole.tokens | ({} if whole.cu_seqlens is None else {"documents": whole.cu_seqlens})
-    return {
-        name: (x.shape, zlib.crc32(x.detach().double().numpy().tobytes()))
-        for name, x in tensors.items()
-    }
+    for name in ("labels", *PER_IMAGE):
+        if torch.is_tensor(whole.rest.get(name)):
+            tensors[name] = whole.rest[name]
+    return {name: (x.shape, _checksum(name, x.detach())) for name, x in tensors.items()}
+
+
+def _checksum(name: str, x: Tensor) -> int:
+    if name in ("inputs_embeds", "pixel_values"):  # They are large, and a sample tells them apart.
+        x = x[..., :1]
+    return zlib.crc32(x.cpu().double().numpy().tobytes())
 
 
 def _disagreement(summaries: list[list[dict[str, Any]]]) -> str | None:
@@ -136,10 +157,12 @@ def _disagreement(summaries: list[list[dict[str, Any]]]) -> str | None:
 
 
 def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -> dict[str, Any]:
-    given = whole.tokens["input_ids"].shape[1]
-    # A model cannot run on an empty shard. Padding at the end is harmless, since no real token
-    # attends to a later one.
-    length = max(given, size)
+    given, tokens = whole.shape[1], whole.tokens
+    length = max(given, size)  # A model cannot run on an empty shard.
+    if length > given:
+        tokens = {
+            "attention_mask": torch.ones(whole.shape, dtype=torch.bool, device="cpu")
+        } | tokens
     cu_seqlens = whole.cu_seqlens
     if cu_seqlens is not None:
         cu_seqlens = cu_seqlens.masked_fill(cu_seqlens == given, length)
@@ -149,7 +172,8 @@ def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -
 
     def shard(name: str, x: Tensor) -> Tensor:
         padding = x.new_full((len(x), length - given, *x.shape[2:]), IGNORE * (name in LABELS))
-        return ring.shard(torch.cat([x, padding], 1)).to(whole.device)
+        x = ring.shard(torch.cat([x, padding], 1) if length > given else x).to(whole.device)
+        return x.movedim(2, 0) if name == "position_ids" and x.dim() == 3 else x
 
-    shards = {name: shard(name, x) for name, x in whole.tokens.items()}
-    return {**whole.rest, **shards, "use_cache": False, "ring": ring}
+    shards = {name: shard(name, x) for name, x in tokens.items()}
+    return {**whole.rest, **shards, "use_cache": NO_CACHE if size > 1 else False, "ring": ring}

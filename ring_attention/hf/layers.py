@@ -1,33 +1,63 @@
 """The two functions that transformers calls: one for each kind of mask, and one in each layer."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import causal_mask_function
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ring_attention.functional import attention
+from ring_attention.hf.mask_functions import MaskFunction, is_causal, whole_mask
+from ring_attention.hf.numbering import tune_temperature
+from ring_attention.hf.running import current_run
 from ring_attention.hf.tokens import boundaries
+from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
 
 # A layer that passes one of these keywords expects it to change the result, so it is refused. Other
 # unknown keywords are ignored: transformers hands every keyword of the model to every layer.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices")
 
+# The types of language model that have been enabled inside a multimodal one, which may add blocks.
+MULTIMODAL_TEXT: set[str] = set()
 
-class LayerMask(NamedTuple):
-    """What layers get in place of a dense mask."""
+
+@dataclass(frozen=True)
+class LayerMask:
+    """What layers get in place of a dense mask. Without `pattern` or `dense`, it is causal."""
 
     keys: int  # How many of the layer's keys exist. A static cache has unused slots after them.
-    key_mask: Tensor | None
-    window: int | None
-    cu_seqlens: Tensor | None
+    key_mask: Tensor | None = None
+    window: int | None = None
+    cu_seqlens: Tensor | None = None
+    ring: Ring | None = None  # For layers that drop keywords, in a recomputation too.
+    pattern: Pattern | None = None  # Any other mask on a ring.
+    dense: Tensor | None = None  # Any other mask without a ring, as PyTorch's attention takes it.
 
     @property
     def ndim(self) -> int:
         """transformers takes a 4-D mask to be finished, and hands it to the layers unchanged."""
         return 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Read where a multimodal model hands its mask to its language model's mask function."""
+        return 1, 1, 1, self.keys
+
+    def __getitem__(self, index: Any) -> "LayerMask":
+        """The mask of the last queries, which Gemma 4 takes for its layers that share K and V."""
+        every = slice(None)
+        match index:
+            case (batch, heads, slice(start=first, stop=None, step=None), keys) if (
+                batch == heads == keys == every and (not first or (first < 0 and not self.ring))
+            ):
+                return self if self.dense is None else replace(self, dense=self.dense[index])
+        raise ValueError(
+            "This model slices its attention mask, which ring attention never forms. Use another "
+            "attn_implementation."
+        )
 
 
 def describe_mask(
@@ -36,32 +66,64 @@ def describe_mask(
     q_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = causal_mask_function,
+    mask_function: MaskFunction = causal_mask_function,
     attention_mask: Tensor | LayerMask | None = None,
     local_size: int | None = None,
-    use_vmap: bool = False,
     device: torch.device | str = "cpu",
-    **_: Any,
+    **options: Any,
 ) -> LayerMask:
     """The entry in `AttentionMaskInterface`. `attention_mask` is `(batch, tokens so far)`."""
     if isinstance(attention_mask, LayerMask):  # `generate` has already called this function.
         return attention_mask
-    if use_vmap:
-        raise ValueError(
-            "This model adds a mask function of its own, which ring attention cannot follow. "
-            "Use another attn_implementation."
-        )
     keys = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) + q_length - kv_offset
-    if attention_mask is not None:
-        return LayerMask(keys, attention_mask[:, kv_offset : kv_offset + keys], local_size, None)
-    if mask_function is causal_mask_function or keys != q_length or keys < 2:
-        return LayerMask(keys, None, local_size, None)
+    key_mask = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + keys]
+    causal, run = _is_causal(mask_function, local_size, options), current_run()
+    if run is not None:
+        if causal:
+            return LayerMask(keys, key_mask, local_size, ring=run.ring)
+        pattern = torch.compiler.disable(whole_mask)(mask_function, run.ring, key_mask)
+        return LayerMask(keys, key_mask, ring=run.ring, pattern=pattern)
+    if not causal:
+        dense = sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            q_offset=int(q_offset),
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            device=device,
+            **options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+        )
+        return LayerMask(keys, dense=dense)
+    if (
+        key_mask is not None
+        or mask_function is causal_mask_function
+        or keys != q_length
+        or keys < 2
+    ):
+        return LayerMask(keys, key_mask, local_size)
 
     # If transformers has found packed documents, only `mask_function` knows them. A document starts
     # at each token that the function does not let see the token before it.
     rows, tokens = torch.arange(batch_size, device=device), torch.arange(keys, device=device)
     follows = mask_function(rows[:, None], 0, tokens, (tokens - 1).clamp(min=0)) & (tokens > 0)
     return LayerMask(keys, None, local_size, boundaries(~follows.expand(batch_size, -1)))
+
+
+def _is_causal(function: MaskFunction, window: int | None, options: dict[str, Any]) -> bool:
+    if function is causal_mask_function:
+        return True
+    if not torch.compiler.is_compiling():
+        return is_causal(function, window)
+    # The compiler cannot look inside a function, so it stops only where there may be more to find.
+    config = options["config"]
+    doubtful = (
+        options.get("use_vmap")
+        or "allow_is_bidirectional_skip" in options
+        or getattr(config, "attention_chunk_size", None)
+        or getattr(config, "model_type", None) in MULTIMODAL_TEXT
+    )
+    return not doubtful or torch.compiler.disable(is_causal)(function, window)
 
 
 def attend(
@@ -80,24 +142,37 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The entry in `AttentionInterface`: `(batch, heads, n, d)` in, `(batch, n, heads, d)` out."""
-    _check_call(module, attention_mask, ring, options)
-    keys, key_mask, window, cu_seqlens = attention_mask
+    _check_call(module, attention_mask, options)
+    mask, ring = attention_mask, ring or attention_mask.ring
+    if mask.dense is not None:
+        if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):
+            raise ValueError(
+                f"{type(module).__name__} has a mask that is not causal, and a softcap, sinks or "
+                "cu_seq_lens_q. Call model(**hf.shard_batch(batch)), even on one device."
+            )
+        return sdpa_attention_forward(
+            module, query, key, value, mask.dense, dropout=dropout, scaling=scaling
+        )
+
+    # On a ring, the documents are the ring's.
+    cu_seqlens = None if ring else cu_seq_lens_q if mask.cu_seqlens is None else mask.cu_seqlens
     if ring is not None:
-        # transformers takes each jump in a shard's positions for a new document. The ring knows the
-        # true documents.
-        cu_seqlens = None
-    elif cu_seqlens is None:
-        cu_seqlens = cu_seq_lens_q
-    if keys < key.shape[2]:
-        key, value = key[:, :, :keys], value[:, :, :keys]
+        query = tune_temperature(module, query, ring)
+    if mask.keys < key.shape[2]:
+        key, value = key[:, :, : mask.keys], value[:, :, : mask.keys]
+    kv_cu_seqlens, dropped = None, mask.keys - query.shape[2]
+    if mask.cu_seqlens is not None and cu_seqlens is not None and dropped:
+        cu_seqlens, kv_cu_seqlens = (cu_seqlens - dropped).clamp(min=0), cu_seqlens
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        causal=True,
-        window=None if window is None else (window - 1, 0),
-        key_mask=key_mask,
+        mask=mask.pattern,
+        causal=mask.pattern is None,
+        window=None if mask.window is None else (mask.window - 1, 0),
+        key_mask=mask.key_mask,
         cu_seqlens=cu_seqlens,
+        kv_cu_seqlens=kv_cu_seqlens,
         scale=scaling,
         softcap=softcap,
         sinks=s_aux,
@@ -107,26 +182,11 @@ def attend(
     return out, None
 
 
-def attend_in_ring(*args: Any, ring: Ring | None = None, **options: Any) -> tuple[Tensor, None]:
-    """`attend` for `require_ring=True`."""
-    if ring is None:
-        raise ValueError(
-            "The model was enabled with require_ring=True, but this batch carries no ring. Call "
-            "model(**hf.shard_batch(batch)), or hf.enable(model) to run without a ring."
-        )
-    return attend(*args, ring=ring, **options)
-
-
-def _check_call(module: nn.Module, mask: Any, ring: Ring | None, options: dict[str, Any]) -> None:
+def _check_call(module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
     if not isinstance(mask, LayerMask):
         raise ValueError(
             f"{type(module).__name__} got a ready-made attention mask. Pass attention_mask as "
             "(batch, tokens), and mark packed documents by position_ids."
-        )
-    if not options.get("is_causal", getattr(module, "is_causal", True)):
-        raise ValueError(
-            f"{type(module).__name__} is not causal. Use a causal language model, or call "
-            "ring_attention.attention() from a layer of your own."
         )
     if options.get("output_attentions"):
         raise ValueError("output_attentions needs the weights, which only 'eager' attention forms.")
@@ -136,13 +196,3 @@ def _check_call(module: nn.Module, mask: Any, ring: Ring | None, options: dict[s
                 f"{type(module).__name__} passes {name}, which ring attention cannot apply. "
                 "Use another attn_implementation."
             )
-    if ring is not None and ring.size > 1 and _wants_router_loss(module, options):
-        raise ValueError(
-            "output_router_logits=True adds a router loss, which each rank would compute from its "
-            "own shard alone. Set output_router_logits=False."
-        )
-
-
-def _wants_router_loss(module: nn.Module, options: dict[str, Any]) -> bool:
-    default = getattr(getattr(module, "config", None), "output_router_logits", False)
-    return bool(options.get("output_router_logits", default))

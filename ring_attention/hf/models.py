@@ -1,90 +1,143 @@
-"""`enable()`: switch a model's attention, unless a ring would change what the model computes."""
+"""`enable()`: switch a model's attention, and prepare its other parts for shards."""
 
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ring_attention.hf.layers import attend, attend_in_ring, describe_mask
-
-# The names avoid the word "flash", which transformers reserves for its own implementations.
-IMPLEMENTATIONS = {"ring_attention": attend, "ring_attention_required": attend_in_ring}
-
-# These traits cannot be read from a model's configuration, so they are listed by model type.
-_DROPS_KEYWORDS = ("nemotron",)
-_OWN_MASKS = ("doge", "hrm_text", "moshi")
-_PLAIN_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
+from ring_attention.hf import support
+from ring_attention.hf.classifiers import pool_the_first_token
+from ring_attention.hf.forward import (
+    ShardLoss,
+    Traits,
+    has_our_attention,
+    parameters_of,
+    run_layer,
+    run_model,
+)
+from ring_attention.hf.hybrids import mixers_in, shard_mixer
+from ring_attention.hf.images import encode_once
+from ring_attention.hf.layers import MULTIMODAL_TEXT, attend, describe_mask
+from ring_attention.hf.numbering import (
+    numbers_in_its_own_way,
+    scales_by_length,
+    show_the_largest_position,
+)
+from ring_attention.hf.private_hooks import has_stock_forward, is_wrapped, source_of, wrap_method
+from ring_attention.hf.routers import share_router_loss
+from ring_attention.hf.support import IMPLEMENTATION, Head
 
 
 def enable(model: nn.Module, require_ring: bool = False) -> None:
-    """Make a transformers language model compute its attention with `attention()`.
+    """Make a transformers model compute its attention with `attention()`, and take shards.
 
     A batch from `shard_batch` then runs on its ring, and any other on this device alone. No other
     model is affected, and `model.set_attn_implementation("sdpa")` undoes it.
 
     Args:
-        model: A causal language model, with or without its head, or a wrapper around one.
+        model: A language model, with or without its head, or a wrapper around one or several.
         require_ring: Refuse a batch that did not go through `shard_batch`.
 
     Raises:
-        ValueError: The model has a part that a ring would get wrong.
+        ValueError: A model has a part that a ring would get wrong. None has then been changed.
     """
-    inner = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
-    if inner is None:
+    found = list(models_in(model))
+    if not found:
         raise TypeError(
             f"model is a {type(model).__name__}. Pass a transformers model; in your own, call "
             "ring_attention.attention()."
         )
-    if reason := _refusal(inner):
-        raise ValueError(f"{type(inner).__name__} cannot run on a ring: {reason}.")
-
-    name = "ring_attention_required" if require_ring else "ring_attention"
-    AttentionInterface.register(name, IMPLEMENTATIONS[name])
-    AttentionMaskInterface.register(name, describe_mask)
-    inner.set_attn_implementation(name)
-    if inner.config._attn_implementation != name:  # transformers only warns when it cannot switch.
-        raise ValueError(
-            f"{type(inner).__name__} does not let its attention be replaced. Use a model that "
-            "calls transformers' AttentionInterface."
-        )
+    for part in model.modules():
+        support.check_adapters(part)
+    for inner in found:
+        if reason := support.refusal(inner):
+            raise ValueError(f"{type(inner).__name__} cannot run on a ring: {reason}.")
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    for inner in found:
+        _prepare(inner, require_ring)
 
 
 def any_enabled() -> bool:
     """Whether `enable` has been called in this process."""
-    return any(name in AttentionInterface() for name in IMPLEMENTATIONS)
+    return IMPLEMENTATION in AttentionInterface()
 
 
-def _refusal(model: PreTrainedModel) -> str | None:
-    """Why a ring would change what `model` computes, and what to do about it, or else `None`."""
-    config = model.config
-    if config.is_encoder_decoder or config.get_text_config() is not config:
-        return "it has an encoder. Load its language model alone, such as Gemma3ForCausalLM"
-    if not (model.can_generate() or model.base_model is model):
-        return "its head is not a causal language model's. Load it with AutoModelForCausalLM"
+def is_enabled(model: Any) -> bool:
+    """Whether the transformers model `model` takes shards."""
+    return is_wrapped(model, "forward") and (
+        has_our_attention(model) or not model.ring_traits.has_attention
+    )
 
-    layers = set(getattr(config, "layer_types", None) or ())
-    if "chunked_attention" in layers or getattr(config, "attention_chunk_size", None):
-        return "it has chunked attention. Use a model with full or sliding-window attention"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "its temperature would count a shard's tokens. Set attn_temperature_tuning=False"
-    others = layers - {"full_attention", "sliding_attention"}
-    if others or any(isinstance(m, nn.Conv1d) for m in model.modules()):
-        return (
-            "it has recurrent, convolutional or sparse layers, which would see one shard alone. "
-            "Use a model with only full or sliding-window attention"
+
+def models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
+    """The transformers models in `module` that are no part of another."""
+    if isinstance(module, PreTrainedModel) and not support.is_container(module):
+        yield module
+    elif isinstance(module, nn.Module):
+        for child in module.children():
+            yield from models_in(child)
+
+
+def _prepare(model: Any, require_ring: bool) -> None:
+    config, text = model.config.get_text_config(), support.language_model(model)
+    has_attention = config.model_type not in support.WITHOUT_ATTENTION
+    if has_attention:
+        _switch_attention(model, text)
+    mixers, by_length = mixers_in(text), scales_by_length(config)
+    for mixer in mixers:
+        shard_mixer(mixer)
+    if by_length:
+        show_the_largest_position(text)
+    if isinstance(getattr(text, "pooler", None), nn.Module):
+        wrap_method(text.pooler, "forward", pool_the_first_token)
+    takes_images = model.config.model_type in support.WITH_IMAGES
+    if takes_images:
+        wrap_method(model.base_model, "get_image_features", torch.compiler.disable(encode_once))
+    if config is not model.config:
+        MULTIMODAL_TEXT.add(config.model_type)
+
+    # Attention finds its ring in its mask. Only the other parts need more in a recomputation.
+    layers: list[nn.Module] = []
+    if mixers or by_length:
+        layers = [m for m in text.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for layer in layers:
+        wrap_method(layer, "forward", run_layer)
+
+    has_routers = hasattr(config, "output_router_logits")
+    if has_routers:  # TRL takes Mixtral's router loss for every model.
+        share_router_loss(importlib.import_module("transformers.models.mixtral.modeling_mixtral"))
+
+    # Trainers call a model's backbone themselves, so each level takes shards.
+    for level in support.levels(model):
+        head = support.head_of(level)
+        assert head is not None
+        share_router_loss(source_of(level))
+        if head is Head.CAUSAL and not isinstance(level.loss_function, ShardLoss):
+            level.loss_function = ShardLoss(level.loss_function)
+        level.ring_traits = Traits(
+            head=head,
+            require_ring=require_ring,
+            parameters=parameters_of(level),
+            has_attention=has_attention,
+            takes_images=takes_images and level.config is model.config,
+            has_routers=has_routers,
+            has_own_positions=numbers_in_its_own_way(level),
+            has_stock_forward=has_stock_forward(level),
+            layers=layers,
         )
-    if not model.is_backend_compatible() or config.model_type in _DROPS_KEYWORDS:
-        return "it does not pass keywords on to its attention. Use a model that does"
-    if config.model_type in _OWN_MASKS:
-        return "it makes masks of its own. Use a model with full or sliding-window attention"
+        wrap_method(level, "forward", run_model)
 
-    rope = getattr(config, "rope_parameters", None) or {}
-    if not rope and config.model_type not in _PLAIN_LEARNED_POSITIONS:
-        return "it may number its positions in its own way. Use a model with rotary positions"
-    # A configuration has one set of rotary parameters, or one set for each type of layer.
-    for parameters in (rope, *rope.values()):
-        kind = parameters.get("rope_type", "") if isinstance(parameters, dict) else ""
-        if "dynamic" in kind or kind == "longrope":
-            return (
-                f"its rope_type {kind!r} would scale by the largest position in each shard. "
-                "Use a fixed scaling, such as 'yarn' or 'linear'"
-            )
-    return None
+
+def _switch_attention(model: Any, text: Any) -> None:
+    """Encoders of images and sound keep the attention that they have."""
+    text.set_attn_implementation({"": IMPLEMENTATION})
+    if not has_our_attention(model):  # transformers only warns when it cannot switch.
+        raise ValueError(
+            f"{type(model).__name__} does not let its attention be replaced. Use a model that "
+            "calls transformers' AttentionInterface."
+        )

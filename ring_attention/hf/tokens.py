@@ -1,6 +1,8 @@
 """What a tokenizer or collator gives, read as whole sequences before they are sharded."""
 
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +14,13 @@ LABELS = ("labels", "shift_labels")
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+PER_IMAGE = ("pixel_values", "image_grid_thw", "image_position_ids")
 _REFUSED = {
     "ring": "It is already sharded: pass the whole batch, once",
     "num_items_in_batch": "Remove it; to accumulate gradients, use shard_batches",
     "cache": "A ring takes whole sequences: remove it",
+    "cache_params": "A ring takes whole sequences: remove it",
+    "encoder_hidden_states": "Cross-attention does not run on a ring: remove it",
     "past_key_values": "A ring takes whole sequences: remove it",
     "logits_to_keep": "It would count within each shard: remove it",
 }
@@ -24,16 +29,28 @@ _REFUSED = {
 class Sequences(NamedTuple):
     """A batch that can be sharded: each token carries its own position and its shifted label."""
 
-    tokens: dict[str, Tensor]  # Each `(batch, length, ...)`, on the CPU.
+    tokens: dict[str, Tensor]  # Each `(batch, length, ...)`, and but for embeddings on the CPU.
     cu_seqlens: Tensor | None
     rest: dict[str, Any]  # The entries without a value for each token, which all ranks get whole.
-    device: torch.device  # Where `input_ids` came from, and where the shards go.
+    device: torch.device  # Where the tokens came from, and where the shards go.
+    given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
+
+    @property
+    def shape(self) -> torch.Size:
+        """`(batch, length)`."""
+        return self.tokens["position_ids"].shape[:2]
+
+    def count(self, labels: str) -> int:
+        """How many tokens have a label under the name `labels`."""
+        return int((self.tokens[labels] != IGNORE).sum()) if labels in self.tokens else 0
 
 
 def read_batch(batch: Mapping[str, Any]) -> Sequences:
     """Check `batch`, find its documents, and fill in positions and shifted labels."""
     tokens, rest, device = _split(batch)
-    real = tokens.pop("attention_mask", torch.ones_like(tokens["input_ids"]))
+    given = frozenset([*tokens, *rest])
+    shape = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"].shape[:2]
+    real = tokens.pop("attention_mask", torch.ones(shape, device="cpu"))
     if ((real != 0) & (real != 1)).any():
         raise ValueError(
             "attention_mask has values other than 0 and 1. Mark documents by position_ids."
@@ -45,11 +62,13 @@ def read_batch(batch: Mapping[str, Any]) -> Sequences:
     starts = _document_starts(batch, tokens, real)
     index = torch.arange(real.shape[1], device="cpu")
     tokens.setdefault("position_ids", index - (index * starts).cummax(1).values)
-    if "labels" not in tokens:
+    if "labels" not in given and "input_ids" in tokens:
         predictable = real & real.roll(1, 1) & ~starts
         tokens["labels"] = tokens["input_ids"].long().masked_fill(~predictable, IGNORE)
-    tokens.setdefault("shift_labels", F.pad(tokens["labels"][:, 1:], (0, 1), value=IGNORE))
-    return Sequences(tokens, boundaries(starts) if starts[:, 1:].any() else None, rest, device)
+    if "labels" in tokens:
+        tokens.setdefault("shift_labels", F.pad(tokens["labels"][:, 1:], (0, 1), value=IGNORE))
+    cu_seqlens = boundaries(starts) if starts[:, 1:].any() else None
+    return Sequences(tokens, cu_seqlens, rest, device, given)
 
 
 def boundaries(starts: Tensor) -> Tensor:
@@ -68,22 +87,93 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any],
     for name, fix in _REFUSED.items():
         if name in given:
             raise ValueError(f"batch has {name}. {fix}.")
-    if "input_ids" not in given:
-        raise ValueError(f"batch has {list(given)}, but no input_ids. Pass a tokenizer's output.")
+    shape, device = _shape_and_device(given)
+    rest = {name: given.pop(name) for name in PER_IMAGE if name in given}
+    if _labels_whole_rows(given, shape):
+        rest["labels"] = torch.as_tensor(given.pop("labels"), device=device)
 
-    tokens = {name: _rows(name, given.pop(name)) for name in _PER_TOKEN if name in given}
-    shape, device = tokens["input_ids"].shape, tokens["input_ids"].device
-    if not shape.numel():
-        raise ValueError(f"input_ids has shape {tuple(shape)}. Pass at least one token.")
-    for name, x in tokens.items():
-        if x.shape != shape and (name, x.shape) != ("position_ids", (1, shape[1])):
+    tokens = {}
+    if torch.is_tensor(given.get("position_ids")) and given["position_ids"].dim() == 3:
+        tokens["position_ids"] = _positions_on_axes(given.pop("position_ids"), shape)
+    for name, value in given.items():
+        if name in _PER_TOKEN:
+            x = _rows(name, value)
+            if x.shape != shape and (name, x.shape) != ("position_ids", (1, shape[1])):
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}. Pass that of input_ids, {tuple(shape)}."
+                )
+            tokens[name] = x.expand(shape)
+        elif (extra := _per_token(name, value, shape)) is not None:
+            tokens[name] = extra
+        else:
+            rest[name] = value
+    on_host = {name: x if name == "inputs_embeds" else x.cpu() for name, x in tokens.items()}
+    return on_host, rest, device
+
+
+def _shape_and_device(given: dict[str, Any]) -> tuple[torch.Size, torch.device]:
+    """`(batch, length)`, and where the tokens are."""
+    if "input_ids" in given:
+        name, x = "input_ids", _rows("input_ids", given["input_ids"])
+    elif "inputs_embeds" in given:
+        name, x = "inputs_embeds", given["inputs_embeds"]
+        if not torch.is_tensor(x) or x.dim() != 3:
+            raise ValueError("inputs_embeds is no tensor of (batch, tokens, width). Pass one.")
+    else:
+        raise ValueError(f"batch has {list(given)}, but no input_ids. Pass a tokenizer's output.")
+    if not x.numel():
+        raise ValueError(f"{name} has shape {tuple(x.shape)}. Pass at least one token.")
+    return x.shape[:2], x.device
+
+
+def _labels_whole_rows(given: dict[str, Any], shape: torch.Size) -> bool:
+    """Whether `labels` has a class or some scores for each row, as a classifier's has."""
+    labels = _as_tensor(given.get("labels"))
+    if labels is None or labels.shape[:1] != shape[:1]:
+        return False
+    return labels.is_floating_point() or (labels.dim() == 1 and shape != (1, 1))
+
+
+def _positions_on_axes(positions: Tensor, shape: torch.Size) -> Tensor:
+    """Positions in time, height and width, and perhaps first in the text, with that axis last."""
+    if len(positions) not in (3, 4) or positions.shape[1:] != shape:
+        raise ValueError(
+            f"position_ids has shape {tuple(positions.shape)}. Pass that of input_ids, "
+            f"{tuple(shape)}, or three or four axes of that shape."
+        )
+    return positions.movedim(0, -1)
+
+
+def _per_token(name: str, value: Any, shape: torch.Size) -> Tensor | None:
+    """`value` as `(batch, length, ...)`, if it has an entry for each token."""
+    x = _as_tensor(value)
+    if x is None:
+        return None
+    rows, length = shape
+    if x.shape[:2] == shape:
+        return x
+    if x.shape in ((length,), (1, length)) and length != rows:
+        if rows == 1 and not torch.is_tensor(value):  # A tokenizer's list for a single text.
+            return x.reshape(shape)
+        if length > 1:
             raise ValueError(
-                f"{name} has shape {tuple(x.shape)}. Pass that of input_ids, {tuple(shape)}."
+                f"{name} has shape {tuple(x.shape)}, and so seems to have a value for each token. "
+                f"Expand it to {tuple(shape)} to have it sharded, or keep it out of the batch."
             )
-        tokens[name] = x.expand(shape)
-    tokens |= {name: x for name, x in given.items() if torch.is_tensor(x) and x.shape[:2] == shape}
-    rest = {name: x for name, x in given.items() if name not in tokens}
-    return {name: x.cpu() for name, x in tokens.items()}, rest, device
+    if x.shape[:2] == (rows, length - 1) and length > 2:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, one token fewer than input_ids, and would not "
+            "line up with a shard. Pad it by one at the end, where it then lines up with "
+            "shift_labels, or keep it out of the batch."
+        )
+    return None
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if not isinstance(value, Mapping | str | None):
+        with suppress(TypeError, ValueError, RuntimeError):
+            return torch.as_tensor(value)
+    return None
 
 
 def _rows(name: str, value: Any) -> Tensor:
@@ -108,14 +198,31 @@ def _document_starts(batch: Mapping[str, Any], tokens: dict[str, Tensor], real: 
     elif "seq_idx" in tokens:
         starts[:, 1:] = tokens["seq_idx"].diff() != 0
     elif "position_ids" in tokens:
-        # A document continues while positions rise by one. Across padding they may also rise by the
-        # number of slots, since some collators count padding. The padding's own are ignored.
-        positions, index = tokens["position_ids"], torch.arange(real.shape[1], device="cpu")
-        last_real = torch.where(real, index, -1).cummax(1).values[:, :-1]
-        step = positions[:, 1:] - positions.gather(1, last_real.clamp(min=0))
-        continues = (step == 1) | (step == index[1:] - last_real) | (last_real < 0)
-        starts[:, 1:] = real[:, 1:] & ~continues
+        masked = batch.get("attention_mask") is not None
+        starts[:, 1:] = _restarts(tokens["position_ids"], real, masked)
     return starts
+
+
+def _restarts(positions: Tensor, real: Tensor, masked: bool) -> Tensor:
+    """Which tokens after the first start a document, by their positions. Padding's are ignored."""
+    if positions.dim() == 3:
+        if positions.shape[2] == 3:  # Time, height and width stand still or fall within an image.
+            return torch.zeros_like(real[:, 1:])
+        positions = positions[..., 0]
+    index = torch.arange(real.shape[1], device="cpu")
+    last_real = torch.where(real, index, -1).cummax(1).values[:, :-1]
+    step = positions[:, 1:] - positions.gather(1, last_real.clamp(min=0))
+    # Without a mask, transformers starts a document at any jump. With one it starts none, so a jump
+    # ahead stays within its sample, and only positions that start again are taken for packing.
+    restarts = real[:, 1:] & (last_real >= 0) & (step < 1 if masked else step != 1)
+    if masked and restarts.any():
+        warnings.warn(
+            "position_ids start again within a row, so shard_batch keeps those documents apart. "
+            "Without shard_batch, the batch's attention_mask would make transformers run them as "
+            "one sequence. Remove attention_mask, or mark the documents by cu_seq_lens_q.",
+            stacklevel=2,
+        )
+    return restarts
 
 
 def _flat_boundaries(batch: Mapping[str, Any], total: int) -> Tensor:

@@ -16,7 +16,9 @@ from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
 from ring_attention.hf.batches import shard_batches
-from ring_attention.hf.models import IMPLEMENTATIONS, enable
+from ring_attention.hf.models import enable, is_enabled, models_in
+from ring_attention.hf.shard_notes import notes_of
+from ring_attention.hf.support import Head, check_adapters, head_of
 from ring_attention.hf.tokens import IGNORE, LABELS
 from ring_attention.ring import Ring
 from ring_attention.transport import agreement, connect
@@ -151,11 +153,23 @@ class RingTrainer(Trainer):
         )
 
     def _shard(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        fillers = [not batch["share"].own for batch in batches]
         batches = [_for_model(batch) for batch in batches]
         if self.ring_size > 1 and batches:
             # A collator may be random, so all ranks of a ring take the first one's batches.
             dist.broadcast_object_list(batches, group=self._ring_group, group_src=0)
-        return shard_batches(batches, self._ring_group, **self.ring_options)
+        shards = shard_batches(batches, self._ring_group, **self.ring_options)
+        for shard, is_filler in zip(shards, fillers, strict=True):
+            notes = notes_of(shard["ring"])
+            notes.loss_factor, notes.is_filler = self.args.world_size, is_filler
+        return shards
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """`Trainer`'s estimate, for the tokens that the data had."""
+        return super().floating_point_ops(_counted(inputs))
+
+    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
+        super()._track_num_input_tokens(_counted(inputs))
 
     def _labelled(self, shard: dict[str, Any]) -> Tensor:
         """All rings' labelled tokens. `Trainer` itself multiplies the loss by the world's size."""
@@ -235,7 +249,27 @@ def _for_model(batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
+def _counted(shard: dict[str, Any]) -> dict[str, Any]:
+    """The tokens of `shard` that one process would count: no filler, and no padding of ours."""
+    if "ring" not in shard or "input_ids" not in shard:
+        return shard
+    notes = notes_of(shard["ring"])
+    held = 0 if notes.is_filler else int((shard["ring"].positions < notes.length).sum())
+    counted = {"input_ids": shard["input_ids"][:, :held]}
+    if "attention_mask" in notes.given:  # A shard leaves out a mask that hides nothing.
+        mask = shard.get("attention_mask", torch.ones_like(shard["input_ids"]))
+        counted["attention_mask"] = mask[:, :held]
+    return counted
+
+
 def _enabled(model: Any) -> Any:
-    if model.config._attn_implementation not in IMPLEMENTATIONS:
-        enable(model)
+    for inner in models_in(model):
+        if head_of(inner) not in (Head.CAUSAL, Head.NONE):
+            raise ValueError(
+                f"RingTrainer trains causal language models, and {type(inner).__name__} is none. "
+                "Write the loop yourself with hf.enable and hf.shard_batch."
+            )
+        if not is_enabled(inner):
+            enable(inner)
+    check_adapters(model)
     return model

@@ -96,6 +96,7 @@ def test_cu_seq_lens_run_through_all_rows():
         ([1, 1, 1, 1, 0], [0, 1, 0, 1, 0], [[0, 2, 5]]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:position_ids start again")
 def test_the_positions_of_padding_start_no_document(mask, positions, documents):
     found = read_batch({"input_ids": [2] * 5, "attention_mask": mask, "position_ids": positions})
     assert (found.cu_seqlens if documents is None else found.cu_seqlens.tolist()) == documents
@@ -106,6 +107,29 @@ def test_a_tokenizers_lists_get_labels():
     shard = hf.shard_batch({"input_ids": ids, "attention_mask": mask, "note": "kept"})
     assert shard["shift_labels"].tolist() == [[X, 6, 7, X], [9, X, X, X]]
     assert (shard["num_items_in_batch"], shard["note"]) == (3, "kept")
+
+
+def _extras():
+    old = torch.arange(44.0).view(2, 22)
+    extras = {"old": torch.nn.functional.pad(old, (0, 1)), "listed": [[1] * 23, [2] * 23]}
+    shard = hf.shard_batch({**plain(), **extras})
+    assert shard["ring"].unshard(shard["old"])[:, :-1].equal(old)
+    assert shard["listed"].shape == shard["input_ids"].shape
+
+
+def test_values_for_each_token_are_sharded(ranks):
+    ranks.run(2, _extras)
+
+
+def test_packing_with_a_mask_is_warned_of_and_either_fix_keeps_the_documents():
+    batch = {"input_ids": [[5, 6, 7, 8]], "position_ids": [[0, 1, 0, 1]]}
+    masked = {**batch, "attention_mask": [[1, 1, 1, 1]]}
+    with pytest.warns(UserWarning, match="one sequence"):
+        assert read_batch(masked).cu_seqlens.tolist() == [[0, 2, 4]]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for fixed in (batch, {**masked, "cu_seq_lens_q": [0, 2, 4]}):
+            assert read_batch(fixed).cu_seqlens.tolist() == [[0, 2, 4]]
 
 
 def test_a_batch_without_any_label_does_not_divide_by_zero():
@@ -124,6 +148,9 @@ def test_a_batch_without_any_label_does_not_divide_by_zero():
         ({"cu_seq_lens_q": [0, 3], "cu_seq_lens_k": [0, 1, 3]}, "cu_seq_lens_k"),
         ({"num_items_in_batch": 2}, "shard_batches"),
         ({"ring": object()}, "already sharded"),
+        ({"old_log_probs": torch.zeros(1, 2)}, "old_log_probs .* Pad it by one"),
+        ({"weights": torch.ones(3)}, "weights .* Expand it"),
+        ({"position_ids": torch.ones(2, 1, 3)}, "three or four axes"),
     ],
 )
 def test_refuses_bad_batches(changes, message):

@@ -110,21 +110,6 @@ def test_compiles_whole(ranks):
     ranks.run(2, _compiled)
 
 
-def _router_loss():
-    for settings, keywords in (
-        ({"output_router_logits": True}, {}),
-        ({}, {"output_router_logits": True}),
-    ):
-        model = make_model("gpt_oss", **settings)
-        hf.enable(model)
-        with pytest.raises(ValueError, match="router loss"):
-            model(**hf.shard_batch(plain()), **keywords)
-
-
-def test_refuses_a_router_loss_per_shard(ranks):
-    ranks.run(2, _router_loss)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_runs_as_before_without_a_ring(family):
     before, model = make_model(family), make_model(family)
@@ -165,50 +150,10 @@ def test_generates_as_before(family, cache):
     assert_same(logits(model), expected)
 
 
-_LONGROPE = {
-    "rope_type": "longrope",
-    "factor": 2.0,
-    "short_factor": [1.0] * 4,
-    "long_factor": [2.0] * 4,
-    "original_max_position_embeddings": 1024,
-}
-_DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-_BY_LAYER = {"full_attention": _DYNAMIC, "sliding_attention": {"rope_type": "default"}}
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "message"),
-    [
-        ("llama", {"rope_parameters": _DYNAMIC}, "'dynamic'"),
-        ("llama", {"rope_parameters": _LONGROPE}, "'longrope'"),
-        ("gemma3_text", {"rope_parameters": _BY_LAYER}, "'dynamic'"),
-        ("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2}, "chunked attention"),
-        ("nemotron", {}, "keywords"),
-        ("opt", {"ffn_dim": 16}, "rotary"),
-        ("mamba", {}, "recurrent"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent"),
-    ],
-)
-def test_refuses_models_that_a_ring_would_change(family, settings, message):
-    model = make_model(family, **settings)
-    with pytest.raises(ValueError, match=message):
-        hf.enable(model)
-    assert model.config._attn_implementation == "eager"
-
-
-def test_refuses_other_heads_and_other_modules():
-    with pytest.raises(ValueError, match="AutoModelForCausalLM"):
-        hf.enable(transformers.LlamaForSequenceClassification(make_model().config))
-    with pytest.raises(TypeError, match="transformers model"):
-        hf.enable(torch.nn.Linear(1, 1))
-
-
 @pytest.mark.parametrize(
     ("settings", "keywords", "message"),
     [
         ({}, {"attention_mask": torch.zeros(2, 1, 23, 23)}, "ready-made"),
-        ({}, {"is_causal": False}, "not causal"),
-        ({"is_causal": False}, {}, "not causal"),
         ({}, {"output_attentions": True}, "output_attentions"),
     ],
 )

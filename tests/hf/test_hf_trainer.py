@@ -1,6 +1,7 @@
 """`hf.RingTrainer` against transformers' own `Trainer` in one process."""
 
 import functools
+import itertools
 from datetime import timedelta
 from unittest import mock
 
@@ -47,7 +48,7 @@ def _score(prediction):
     return {"score": float(sum(i * x for i, x in enumerate(by_sample, 1)))}
 
 
-def _make(kind, folder, batch_size, *, settings=(), **options):
+def _make(kind, folder, batch_size, *, settings=(), model=None, **options):
     arguments = {
         "per_device_train_batch_size": batch_size,
         "per_device_eval_batch_size": batch_size,
@@ -64,7 +65,7 @@ def _make(kind, folder, batch_size, *, settings=(), **options):
     }
     options = {"train_dataset": SAMPLES, "data_collator": _collate, **options}
     arguments = transformers.TrainingArguments(folder, **arguments)
-    model = make_model().double()  # In fp32, a small update to a weight is mostly rounding.
+    model = (model or make_model()).double()  # In fp32, a small update is mostly rounding.
     return kind(model, arguments, eval_dataset=SAMPLES, compute_metrics=_score, **options)
 
 
@@ -95,6 +96,68 @@ def test_matches_one_process(ranks, tmp_path, world, dataset):
         for resume in (None, f"{tmp_path}/one/checkpoint-3")
     ]
     ranks.run(world, as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
+
+
+def _counts(kind, folder, batch_size, **options):
+    samples = [{"input_ids": ids} for ids in tokens(3, 16)]
+    counts = []
+    for counted in ("all", "non_padding"):
+        settings = {"include_num_input_tokens_seen": counted, "max_steps": 1}
+        trainer = _make(
+            kind, folder, batch_size, settings=settings, train_dataset=samples, **options
+        )
+        trainer.train()
+        counts += [trainer.state.num_input_tokens_seen, trainer.state.total_flos]
+    return counts
+
+
+def test_counts_tokens_as_one_process_does(ranks, tmp_path):
+    expected = _counts(transformers.Trainer, tmp_path, 2)
+    assert expected[::2] == [48, 48]
+    counts = functools.partial(_counts, hf.RingTrainer, tmp_path, 1, ring_size=2)
+    assert ranks.run(4, as_under_torchrun, counts) == [expected] * 4
+
+
+def _with_router_loss(kind, folder):
+    router = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model = make_model("gpt_oss", experts_implementation="eager", **router)
+    model.config.keys_to_ignore_at_inference = ["aux_loss", "router_logits"]
+    return _outcome(_make(kind, folder, 4, model=model, settings={"max_steps": 3}))
+
+
+def test_a_router_loss_keeps_its_weight(ranks, tmp_path):
+    expected = _with_router_loss(transformers.Trainer, tmp_path)
+    for found in ranks.run(2, as_under_torchrun, _with_router_loss, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _noise(folder):
+    """What NEFTune adds to the embeddings, and what dropout then leaves of them."""
+    model, seen = make_model("gpt2", embd_pdrop=0.5), {}
+    settings = {"neftune_noise_alpha": 5, "max_steps": 1, "learning_rate": 0}
+    samples = [{"input_ids": torch.full((64,), 7)}]
+    trainer = _make(
+        hf.RingTrainer, folder, 1, model=model, settings=settings, train_dataset=samples
+    )
+    backbone = model.transformer
+
+    def note(_, inputs, out):
+        places = backbone.wpe.weight[positions[0]]
+        seen.update(noise=(inputs[0] - places - backbone.wte.weight[7]).detach(), kept=out != 0)
+
+    positions = []
+    backbone.wpe.register_forward_pre_hook(lambda _, inputs: positions.append(inputs[0]))
+    backbone.drop.register_forward_hook(note)
+    trainer.train()
+    return seen
+
+
+def test_each_shard_draws_its_own_noise_at_the_sequences_scale(ranks, tmp_path):
+    found = ranks.run(4, as_under_torchrun, _noise, tmp_path)
+    for own, other in itertools.combinations(found, 2):
+        assert own["noise"].abs().max() == pytest.approx(5 / (64 * 32) ** 0.5, rel=0.03)
+        assert not torch.allclose(own["noise"], other["noise"])
+        assert 0.4 < (own["kept"] == other["kept"]).float().mean() < 0.6
 
 
 def _unlabelled(samples):
@@ -151,6 +214,7 @@ def test_rings_get_the_options_and_groups_keep_the_worlds_timeout(ranks, tmp_pat
         ({"ring_size": 2}, "ring_size is 2"),
         ({"settings": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
         ({"compute_loss_func": print}, "compute_loss_func"),
+        ({"model": make_model(auto="SequenceClassification")}, "causal language models"),
     ],
 )
 def test_refuses_what_it_cannot_honour(tmp_path, options, message):

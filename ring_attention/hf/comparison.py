@@ -1,0 +1,167 @@
+"""A small copy of an architecture on a ring, against its own unsharded run with eager attention."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ring_attention.hf.batches import shard_batch
+from ring_attention.hf.miniatures import VOCABULARY, miniature, skeleton
+from ring_attention.hf.models import enable
+from ring_attention.hf.support import Head, head_of
+from ring_attention.hf.tokens import IGNORE
+
+LIMIT = 3e-4  # Relative. Rounding in fp32 stays well below it, and a wrong token is far above.
+_LENGTH = 23
+_DOCUMENTS = (9, 1, 13)
+
+Batch = dict[str, Tensor]
+
+
+class Verdict(NamedTuple):
+    """How an architecture fared."""
+
+    outcome: str  # "matches", "refused", "wrong", or "unbuilt" if it did not run even unsharded.
+    detail: str
+    error: float = 0.0
+
+
+class _Result(NamedTuple):
+    logits: Tensor  # Of the real tokens, row after row.
+    loss: Tensor
+    gradients: dict[str, Tensor]
+
+
+def compare(config: PreTrainedConfig) -> Verdict:
+    """Compare the logits, the loss and all gradients on plain, padded and packed batches.
+
+    All ranks of the world call it together. The packed batch runs with checkpointing.
+    """
+    if refusal := _refusal_of(config):
+        return refusal
+    batches = _batches()
+    try:
+        model = miniature(config).train()
+        expected = {name: _step(model, _unpacked(batch)) for name, batch in batches.items()}
+    except Exception as error:
+        return Verdict("unbuilt", _describe(error))
+
+    worst = Verdict("matches", "")
+    try:
+        enable(model, require_ring=True)
+        for name, batch in batches.items():
+            if name == "packed" and model.supports_gradient_checkpointing:
+                model.gradient_checkpointing_enable()
+            errors = _errors(_step_on_ring(model, batch), expected[name])
+            part = max(errors, key=errors.__getitem__)
+            if errors[part] >= worst.error:
+                outcome = "matches" if errors[part] <= LIMIT else "wrong"
+                worst = Verdict(outcome, f"{part} of the {name} batch", errors[part])
+    except ValueError as error:
+        if not _is_ours(error):
+            raise
+        return Verdict("refused", str(error))
+    return worst
+
+
+def _refusal_of(config: PreTrainedConfig) -> Verdict | None:
+    """What `enable` has against the model as it is, since a small copy may lack the cause."""
+    try:
+        enable(skeleton(config))
+    except Exception as error:
+        if isinstance(error, ValueError) and _is_ours(error):
+            return Verdict("refused", str(error))
+    return None
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether the adapter raised `error` on purpose."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    module = trace.tb_frame.f_globals["__name__"] if trace else ""
+    return module.startswith(f"{__package__}.") and module != miniature.__module__
+
+
+def _batches() -> dict[str, Batch]:
+    generator, index = torch.Generator().manual_seed(0), torch.arange(_LENGTH)
+    ids = torch.randint(2, VOCABULARY, (3, _LENGTH), generator=generator)
+    mask = torch.stack([index >= 7, index < 10, index >= 0])
+    labels = ids.masked_fill(~(mask & mask.roll(1, 1)), IGNORE)
+    positions = torch.cat([torch.arange(length) for length in _DOCUMENTS])[None]
+    return {
+        "plain": {"input_ids": ids[:2], "labels": ids[:2]},
+        "padded": {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels},
+        "packed": {
+            "input_ids": ids[:1],
+            "cu_seq_lens_q": torch.tensor([0, *_DOCUMENTS]).cumsum(0),
+            "labels": ids[:1].masked_fill(positions == 0, IGNORE),
+        },
+    }
+
+
+def _unpacked(batch: Batch) -> Batch:
+    """Each document in a row of its own, which is what packing must equal."""
+    if "cu_seq_lens_q" not in batch:
+        return batch
+    columns = {**batch, "attention_mask": torch.ones_like(batch["labels"])}
+    return {
+        name: pad_sequence(list(columns[name][0].split(_DOCUMENTS)), True, padding)
+        for name, padding in (("input_ids", 0), ("attention_mask", 0), ("labels", IGNORE))
+    }
+
+
+def _step(model: PreTrainedModel, batch: Batch) -> _Result:
+    options = {"use_cache": False} if head_of(model) is Head.CAUSAL else {}
+    outputs, gradients = _passes(model, {**batch, **options})
+    return _Result(_real(outputs.logits.detach(), batch), outputs.loss.detach(), gradients)
+
+
+def _step_on_ring(model: PreTrainedModel, batch: Batch) -> _Result:
+    shard = shard_batch(batch)
+    outputs, gradients = _passes(model, shard)
+    logits = _real(shard["ring"].unshard(outputs.logits.detach()), batch)
+    parts = [outputs.loss.detach().reshape(1), *(x.flatten() for x in gradients.values())]
+    mean = torch.cat(parts) / shard["ring"].size
+    if shard["ring"].size > 1:
+        dist.all_reduce(mean)
+    loss, *means = mean.split([len(part) for part in parts])
+    return _Result(logits, loss, dict(zip(gradients, means, strict=True)))
+
+
+def _passes(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    model.zero_grad()
+    outputs = model(**inputs)
+    outputs.loss.backward()
+    return outputs, {
+        name: (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+        for name, weight in model.named_parameters()
+    }
+
+
+def _real(logits: Tensor, batch: Batch) -> Tensor:
+    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+    return logits[mask.bool()]
+
+
+def _errors(found: _Result, expected: _Result) -> dict[str, float]:
+    def error(x: Tensor, true: Tensor, least: float = 0.0) -> float:
+        return float(((x - true).norm() / true.norm().clamp(min=least)).nan_to_num(torch.inf))
+
+    # A gradient that is zero but for rounding, as a key's bias has, is held to the others' scale.
+    least = 1e-3 * max(float(x.norm()) for x in expected.gradients.values())
+    return {
+        "the logits": error(found.logits, expected.logits),
+        "the loss": error(found.loss, expected.loss),
+        **{
+            f"the gradient of {name}": error(found.gradients[name], true, least)
+            for name, true in expected.gradients.items()
+        },
+    }

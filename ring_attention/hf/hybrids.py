@@ -1,0 +1,136 @@
+"""Convolutions and scans on a ring, through the few functions that all hybrid models share.
+
+Each is called as before, with whichever kernel transformers has found for it, on other tokens.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ring_attention.hf.private_hooks import divert, lacking, source_of, wrap_method
+from ring_attention.hf.running import ShardRun, current_run
+from ring_attention.hf.shard_notes import notes_of
+from ring_attention.nn import scan_by_heads, with_halo
+
+Stock = Callable[..., Any]
+
+# These describe the shard's documents as transformers sees them. The ring's own replace them.
+_PACKING = ("cu_seqlens", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "ring")
+
+
+def mixers_in(model: nn.Module) -> list[nn.Module]:
+    """The modules of `model` that mix tokens by a convolution, and perhaps a scan after it."""
+    return [m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children())]
+
+
+def shard_mixer(mixer: nn.Module) -> None:
+    """Make the convolution and the scan of `mixer` see whole documents while a shard runs."""
+    source = source_of(mixer)
+    if not hasattr(source, "causal_conv1d_fn"):
+        raise lacking(f"{type(mixer).__name__} does not call causal_conv1d_fn")
+    for name, on_ring in _FUNCTIONS.items():
+        if hasattr(source, name):
+            divert(source, name, torch.compiler.disable(on_ring))
+    wrap_method(mixer, "forward", _run_mixer)
+
+
+def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    run = current_run()
+    if run is None:
+        return stock(*args, **kwargs)
+    if len(run.ring.positions) == 1:  # transformers takes this for decoding, and drops the mask.
+        call = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
+        if "attention_mask" in call.signature.parameters:
+            if call.arguments.get("attention_mask") is None:
+                call.arguments["attention_mask"] = notes_of(run.ring).key_mask
+            args, kwargs = call.args[1:], call.kwargs
+    convolutions, scans = run.convolutions, run.scans
+    out = stock(*args, **kwargs)
+    is_recurrent = any("A_log" in name for name, _ in mixer.named_parameters())
+    if run.convolutions == convolutions or (is_recurrent and run.scans == scans):
+        raise ValueError(
+            f"{type(mixer).__name__} has mixed tokens without transformers' shared convolution and "
+            "scans, and so within one shard. If its layers were replaced, as by use_kernels=True, "
+            "load the model without that."
+        )
+    return out
+
+
+def _others(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _PACKING}
+
+
+def _of_heads(options: dict[str, Any], heads: slice, *weights: str) -> dict[str, Any]:
+    """`options`, in which each of `weights` keeps only the entries of `heads`."""
+    found = [name for name in weights if options.get(name) is not None]
+    return _others(options) | {name: options[name][heads] for name in found}
+
+
+def _convolution(
+    run: ShardRun, stock: Stock, x: Tensor, weight: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    """`x` is `(batch, channels, n)`."""
+    run.convolutions += 1
+    reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
+
+    def convolve(tokens: Tensor) -> Tensor:
+        return stock(tokens.mT, weight, *args, **_others(options)).mT
+
+    return with_halo(convolve, x.mT, run.ring, reach).mT
+
+
+def _delta_rule(
+    run: ShardRun, stock: Stock, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **kw: Any
+) -> tuple[Tensor, None]:
+    """Gated DeltaNet and KDA. All are `(batch, n, heads, ...)`."""
+    run.scans += 1
+
+    def scan(heads: slice, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        return stock(q, k, v, g=g, beta=beta, **_others(kw))[0]
+
+    return scan_by_heads(scan, [v, q, k, g, beta], run.ring), None
+
+
+def _mamba2(
+    run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
+) -> Tensor:
+    """`x` and `dt` are `(batch, n, heads, ...)`, and `B` and `C` have groups of heads."""
+    run.scans += 1
+
+    def scan(heads: slice, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        return stock(x, dt, A[heads], B, C, **_of_heads(kw, heads, "D", "dt_bias"))
+
+    return scan_by_heads(scan, [x, dt, B, C], run.ring)
+
+
+def _mamba1(
+    run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
+) -> Tensor:
+    """Each channel of `x`, `(batch, channels, n)`, is a head, and all share `B` and `C`."""
+    run.scans += 1
+    gate = kw.pop("z")
+
+    def scan(heads: slice, x: Tensor, dt: Tensor, z: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        options = _of_heads(kw, heads, "D", "delta_bias")
+        return stock(x.mT, dt.mT, A[heads], B[:, :, 0].mT, C[:, :, 0].mT, z=z.mT, **options).mT
+
+    inputs = [x.mT, dt.mT, gate.mT, B.mT[:, :, None], C.mT[:, :, None]]
+    return scan_by_heads(scan, inputs, run.ring).mT
+
+
+def _unfused(*_: Any, **__: Any) -> None:
+    """`None` from a fused convolution and scan makes the mixer call them one by one."""
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _mamba2,
+    "mamba_selective_scan": _mamba1,
+    "mamba2_split_conv1d_scan_combined": _unfused,
+    "mamba_inner_fn": _unfused,
+}

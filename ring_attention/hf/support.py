@@ -1,0 +1,145 @@
+"""Which models run on a ring, and why the others do not. `scripts/sweep_models.py` tests this."""
+
+from enum import Enum
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+# The name avoids the word "flash", which transformers reserves for its own implementations.
+IMPLEMENTATION = "ring_attention"
+
+WITH_IMAGES = ("gemma3", "gemma4", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+WITHOUT_ATTENTION = ("mamba", "mamba2", "falcon_mamba")
+
+# A model with rotary positions and only full or sliding attention is taken at its word. Any other
+# may count or mix tokens in ways that its configuration does not tell, so it must be listed here.
+_HYBRIDS = """
+    bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid jamba kimi_linear lara_mini lfm2
+    lfm2_moe lfm3 mamba mamba2 nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba
+    zamba2
+"""
+_ENCODERS = """
+    bert bert-generation camembert data2vec-text distilbert electra ernie roberta
+    roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl
+"""
+_DECODERS = "biogpt codegen ctrl falcon gpt2 gpt_bigcode gptj llama4_text opt stablelm"
+_COMPARED = frozenset(f"{_HYBRIDS} {_ENCODERS} {_DECODERS}".split())
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_COMPARED_LAYERS = {"chunked_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
+
+# These traits cannot be read from a model's configuration either.
+_OWN_MASKS = ("doge", "hrm_text", "moshi")
+# The classifiers, beside transformers' generic one, whose choice of tokens is known.
+_KNOWN_POOLING = (
+    "bert",
+    "camembert",
+    "distilbert",
+    "electra",
+    "gpt2",
+    "modernbert",
+    "roberta",
+    "xlm-roberta",
+)
+
+_ELSEWHERE = "Use a model that docs/models.md lists"
+
+
+class Head(Enum):
+    """What a model makes of its last hidden states."""
+
+    NONE = "nothing"
+    CAUSAL = "the next token"
+    TOKENS = "a class for each token"
+    SEQUENCES = "a class or score for each sequence"
+
+
+def head_of(model: PreTrainedModel) -> Head | None:
+    """The model's head, or `None` for one that the adapter does not know."""
+    names = [kind.__name__ for kind in type(model).__mro__]
+    if any(name.endswith("ForSequenceClassification") for name in names):
+        return Head.SEQUENCES
+    if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
+        return Head.TOKENS
+    if model.can_generate():
+        return Head.CAUSAL
+    return Head.NONE if model.base_model is model else None
+
+
+def is_container(model: PreTrainedModel) -> bool:
+    """Whether `model` is a class of the user's that only holds other models."""
+    own = not any(k.__module__.startswith("transformers.models.") for k in type(model).__mro__)
+    parts = [m for m in model.modules() if m is not model and isinstance(m, PreTrainedModel)]
+    return own and head_of(model) is Head.NONE and any(part.can_generate() for part in parts)
+
+
+def levels(model: PreTrainedModel) -> list[Any]:
+    """`model`, and each model within it on the way to its language model, which comes last."""
+    text = language_model(model)
+    found = [m for m in model.modules() if isinstance(m, PreTrainedModel)]
+    return [m for m in found if any(part is text for part in m.modules()) and head_of(m)]
+
+
+def language_model(model: PreTrainedModel) -> Any:
+    """The backbone that turns embedded tokens into hidden states."""
+    config = model.config.get_text_config()
+    found = (m for m in model.modules() if isinstance(m, PreTrainedModel) and m.config is config)
+    return next(found, model).base_model
+
+
+def refusal(model: PreTrainedModel) -> str | None:
+    """Why a ring would change what `model` computes, and what to do about it, or else `None`."""
+    config, text = model.config.get_text_config(), language_model(model)
+    if model.config.is_encoder_decoder:
+        return "it has an encoder and a decoder, and so two sequences. Use a model with one"
+    head = head_of(model)
+    if head is None or (head is Head.SEQUENCES and not _pools_as_known(model)):
+        return (
+            "its head would read one shard as the sequence. Load it with AutoModel, and give a "
+            "head of your own shard['ring'].unshard(last_hidden_state)"
+        )
+    if config.model_type in _OWN_MASKS:
+        return f"it makes masks of its own. {_ELSEWHERE}"
+    if getattr(config, "alibi", False):
+        return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
+    if getattr(config, "z_loss_coefficient", 0):
+        return "its z-loss would be a mean over each shard. Set z_loss_coefficient=0.0"
+    if isinstance(getattr(text, "pooler", None), nn.Linear):
+        return (
+            "its pooler would read each shard's first token. Load it with add_pooling_layer=False"
+        )
+
+    compared = config.model_type in _COMPARED
+    known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if compared else set())
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
+        return f"its layers of type {min(others)!r} would see one shard alone. {_ELSEWHERE}"
+    if compared:
+        return None
+    if any(isinstance(module, nn.Conv1d) for module in text.modules()):
+        return f"its convolutions would see one shard alone. {_ELSEWHERE}"
+    if not text.is_backend_compatible():
+        return f"it does not declare that it works with any AttentionInterface. {_ELSEWHERE}"
+    if not getattr(config, "rope_parameters", None):
+        return f"it has no rotary positions, and may count a shard's tokens itself. {_ELSEWHERE}"
+    return None
+
+
+def _pools_as_known(model: PreTrainedModel) -> bool:
+    generic = any(k.__name__ == "GenericForSequenceClassification" for k in type(model).__mro__)
+    return generic or model.config.model_type in _KNOWN_POOLING
+
+
+def check_adapters(model: nn.Module) -> None:
+    """Refuse those of peft's methods that read or add tokens."""
+    for config in (getattr(model, "peft_config", None) or {}).values():
+        if getattr(config, "is_prompt_learning", False):
+            raise ValueError(
+                f"peft's {type(config).__name__} would put its virtual tokens before every shard. "
+                "Use LoraConfig."
+            )
+        if getattr(config, "alora_invocation_tokens", None):
+            raise ValueError(
+                "peft would look for alora_invocation_tokens in each shard alone. Use a LoraConfig "
+                "without them."
+            )

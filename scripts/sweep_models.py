@@ -1,0 +1,124 @@
+"""Compare a small copy of every type of language model in transformers with its unsharded run.
+
+    python scripts/sweep_models.py --page docs/models.md
+
+It exits with 1 if any is wrong or crashes.
+"""
+
+import re
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import click
+import transformers
+from transformers.models.auto import modeling_auto
+
+from ring_attention.cli.local_ring import compare_all
+from ring_attention.hf.comparison import Verdict
+
+KINDS = {
+    "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "multimodal": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+OUTCOMES = ("matches", "refused", "unbuilt", "wrong", "crashes")  # From the best to the worst.
+
+# Some types' defaults are incomplete, or leave out a kind of layer that their checkpoints have.
+_CONVOLVING = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+COMPLETIONS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2": _CONVOLVING,
+    "lfm2_moe": _CONVOLVING,
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+}
+
+
+@click.command(help=__doc__)
+@click.argument("types", nargs=-1)
+@click.option("--kind", type=click.Choice(list(KINDS)), default="causal", help="Which types.")
+@click.option("--ranks", type=click.IntRange(2), multiple=True, default=(2, 3), help="Ring sizes.")
+@click.option(
+    "--page",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A page whose table for this kind is rewritten.",
+)
+def main(types: tuple[str, ...], kind: str, ranks: tuple[int, ...], page: Path | None) -> None:
+    if unknown := [name for name in types if name not in KINDS[kind]]:
+        raise click.UsageError(f"transformers has no {kind} language model of type {unknown[0]!r}.")
+    if page and (types or _marker(kind) not in page.read_text()):
+        raise click.UsageError(f"--page needs all types, and a page that has {_marker(kind)}.")
+    transformers.logging.set_verbosity_error()
+    configs, verdicts = {}, {}
+    for name in types or sorted(KINDS[kind]):
+        try:
+            configs[name] = default_config(name, kind)
+        except Exception as error:
+            verdicts[name] = Verdict("unbuilt", f"It has no default configuration: {error!r:.99}")
+    for size in ranks:
+        for name, verdict in zip(configs, compare_all([*configs.values()], size, 60), strict=True):
+            worst = f"{verdict.error:.1e} in " * bool(verdict.error)
+            print(
+                f"{size} ranks  {name:<28}{verdict.outcome:<9}{worst}{verdict.detail}", flush=True
+            )
+            verdicts[name] = max(verdicts.get(name, verdict), verdict, key=_badness)
+
+    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    print(", ".join(f"{outcome}: {counts[outcome]}" for outcome in OUTCOMES))
+    if page:
+        before, _, after = page.read_text().split(_marker(kind))
+        page.write_text(_marker(kind).join([before, table(verdicts), after]))
+    sys.exit(1 if counts["wrong"] or counts["crashes"] else 0)
+
+
+def default_config(name: str, kind: str) -> Any:
+    config = transformers.AutoConfig.for_model(name, **COMPLETIONS.get(name, {}))
+    if kind == "causal" and name in KINDS["masked"]:  # BERT and its like can be either.
+        config.is_decoder = True
+    return config
+
+
+def table(verdicts: dict[str, Verdict]) -> str:
+    """The types by outcome, and the refused ones by their reason."""
+    groups = defaultdict(list)
+    for name, verdict in sorted(verdicts.items()):
+        reason = ""
+        if verdict.outcome == "refused":
+            reason = re.sub(r"^\w+ cannot run on a ring: |\. .*", "", verdict.detail)
+            reason = ": " + re.sub(
+                r"of type '\w+'", "of another type", re.sub(r"^[A-Z]\w+", "it", reason)
+            )
+        groups[OUTCOMES.index(verdict.outcome), reason].append(name)
+    titles = (
+        "Match",
+        "Refused",
+        "Untested, since no small copy runs even unsharded",
+        *OUTCOMES[3:],
+    )
+    rows = [
+        f"| {titles[outcome]}{reason} | {len(names)} | {', '.join(names)} |"
+        for (outcome, reason), names in sorted(groups.items())
+    ]
+    header = f"| In transformers {transformers.__version__} | Count | Types |"
+    return "\n".join(["", "", header, "|---|---|---|", *rows, "", ""])
+
+
+def _marker(kind: str) -> str:
+    return f"<!-- {kind} -->"
+
+
+def _badness(verdict: Verdict) -> tuple[int, float]:
+    return OUTCOMES.index(verdict.outcome), verdict.error
+
+
+if __name__ == "__main__":
+    main()

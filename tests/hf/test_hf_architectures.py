@@ -1,0 +1,93 @@
+"""One architecture of each kind, compared as `scripts/sweep_models.py` compares them all."""
+
+from unittest import mock
+
+import pytest
+from click.testing import CliRunner
+
+pytest.importorskip("transformers")
+
+import sweep_models
+from ring_attention import hf
+from ring_attention.cli import main
+from ring_attention.hf import comparison, hybrids
+from tiny_models import make_model, plain
+
+KINDS = {
+    "Gated DeltaNet, in a multimodal model": ("qwen3_5", "causal"),
+    "KDA and latent attention": ("kimi_linear", "causal"),
+    "Mamba 2 with groups": ("nemotron_h", "causal"),
+    "Mamba 1 without attention": ("mamba", "causal"),
+    "learned positions": ("opt", "causal"),
+    "dropped keywords": ("nemotron", "causal"),
+    "an encoder": ("roberta", "masked"),
+    "an encoder with windows": ("modernbert", "masked"),
+}
+
+
+def _compare(name, kind="causal"):
+    return comparison.compare(sweep_models.default_config(name, kind))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_matches_its_unsharded_run(ranks, kind):
+    for verdict in ranks.run(3, _compare, *KINDS[kind]):
+        assert verdict.outcome == "matches", verdict
+        assert 0 < verdict.error < 3e-5
+
+
+def _without_a_halo():
+    with mock.patch.object(hybrids, "with_halo", lambda function, x, *_: function(x)):
+        return _compare("lfm2")
+
+
+def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
+    assert {verdict.outcome for verdict in ranks.run(3, _without_a_halo)} == {"wrong"}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("minimax", "'linear_attention'"),
+        ("bloom", "AttentionInterface"),
+        ("mobilebert", "may count"),
+    ],
+)
+def test_refuses_by_name(name, reason):
+    verdict = _compare(name, "masked")
+    assert verdict.outcome == "refused"
+    assert reason in verdict.detail
+
+
+def test_refuses_settings_that_a_listed_type_cannot_have():
+    with pytest.raises(ValueError, match="alibi"):
+        hf.enable(comparison.miniature(sweep_models.transformers.FalconConfig(alibi=True)))
+    config = sweep_models.transformers.BambaConfig(z_loss_coefficient=0.1)
+    with pytest.raises(ValueError, match=r"Set z_loss_coefficient=0.0"):
+        hf.enable(comparison.miniature(config))
+
+
+def test_a_mixer_that_avoids_the_shared_functions_is_refused():
+    model = make_model("lfm2", layer_types=["conv", "full_attention"])
+    model.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states
+    hf.enable(model)
+    with pytest.raises(ValueError, match=r"Lfm2ShortConv .* within one shard"):
+        model(**hf.shard_batch(plain()))
+
+
+def test_the_table_groups_types_by_reason():
+    refused = "{}ForCausalLM cannot run on a ring: it is odd. Use another."
+    verdicts = {name: comparison.Verdict("refused", refused.format(name)) for name in "BA"}
+    rows = sweep_models.table(verdicts | {"c": comparison.Verdict("matches", "")}).splitlines()
+    assert rows[4:6] == ["| Match | 1 | c |", "| Refused: it is odd | 2 | A, B |"]
+
+
+def test_the_command_checks_a_folder(tmp_path):
+    def check():
+        return CliRunner().invoke(main, ["check", "--model", str(tmp_path)])
+
+    result = check()
+    assert (result.exit_code, "Cannot read the configuration" in result.output) == (1, True)
+    make_model("qwen3").config.save_pretrained(tmp_path)
+    result = check()
+    assert (result.exit_code, "It matches" in result.output) == (0, True), result.output
