@@ -1,0 +1,135 @@
+"""A hybrid of Qwen3.5's shape on a ring: the cost of its linear layers, and its losses.
+
+    python scripts/bench_hybrid.py --emulate 8           # one rank of eight against one device
+    torchrun --nproc-per-node 2 scripts/bench_hybrid.py  # real ranks against one
+
+Install flash-linear-attention first, or the scans are transformers' slow ones. An emulated rank
+sends its messages to itself, so their time on real links is not included. It exits with 1 if a
+target is missed.
+"""
+
+import copy
+import importlib.util
+import sys
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+from ring_attention import Ring, hf
+from ring_attention.hf.miniatures import miniature
+from ring_attention.hf.running import ShardRun, within
+from ring_attention.launch import DEVICES, World, launch
+from ring_attention.transport.base import Messages, Wait
+from support.emulation import Emulated, Loopback, checking_peers
+
+MOST_TIME = 1.5  # Of an emulated rank, over one device's on as many tokens.
+MOST_DRIFT = 1e-2  # Of a ring's loss from one rank's, relative, in bf16.
+
+
+@click.command(help=__doc__)
+@click.option("--emulate", type=click.IntRange(2), help="The ranks of which one is emulated.")
+@click.option("--tokens", type=click.IntRange(8), default=16384, help="Tokens of each rank.")
+@click.option("--steps", type=click.IntRange(2), default=6, help="Training steps to compare.")
+@click.option("--small", is_flag=True, help="Use a tiny model, to try the script on a CPU.")
+@click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
+def main(emulate: int | None, tokens: int, steps: int, small: bool, device: str) -> None:
+    with launch(device) as world:
+        if (emulate is None) == (world.size == 1):
+            raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
+        name = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
+        has_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None
+        world.say(f"On {name}, with{'out' * (not has_kernels)} flash-linear-attention.")
+        model = make_model(small).to(world.device, torch.bfloat16)
+        hf.enable(model)
+        if emulate:
+            met = time_linear_layers(model, emulate, tokens, world)
+        else:
+            met = compare_losses(model, tokens, steps, world)
+    sys.exit(0 if met else 1)
+
+
+def make_model(small: bool) -> Any:
+    """Three linear layers and one of attention. The vocabulary is small, to keep logits small."""
+    config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, vocab_size=4096)
+    torch.manual_seed(0)
+    return miniature(config) if small else transformers.AutoModelForCausalLM.from_config(config)
+
+
+class ByteLoopback(Loopback):
+    """A `Loopback` for messages of any shape and dtype, some of them empty."""
+
+    def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
+        sends, receives = (
+            [(peer, x.view(-1).view(torch.uint8)) for peer, x in side if x.numel()]
+            for side in (sends, receives)
+        )
+        return super().exchange(sends, receives, blocks)
+
+
+def time_linear_layers(model: Any, size: int, tokens: int, world: World) -> bool:
+    """The forward and backward passes of the mixers alone, with their projections."""
+    mixers = [layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")]
+    like = {"device": world.device, "dtype": model.dtype}
+    x = torch.randn(1, tokens, model.config.hidden_size, **like).requires_grad_()
+
+    def step(ring: Ring | None) -> None:
+        for mixer in mixers:
+            within(None if ring is None else ShardRun(ring, {}), mixer, x).backward(x.detach())
+        model.zero_grad()
+
+    # The noise that stands for the peers' messages includes decays, which must be negative.
+    loopback = ByteLoopback(-torch.rand(2 * x.numel(), **like))
+    with torch.autograd.set_multithreading_enabled(False), checking_peers(size) as check:
+        ring = Ring(size * tokens, Emulated(size // 2, size, loopback, check), layout="zigzag")
+        seconds = {}
+        for name, where in (("alone", None), ("ring", ring)):
+            step(where)  # This compiles the kernels.
+            timer = Timer("step(where)", globals={"step": step, "where": where})
+            seconds[name] = timer.blocked_autorange(min_run_time=2).median
+    loopback.close()
+    ratio = seconds["ring"] / seconds["alone"]
+    world.say(
+        f"{len(mixers)} linear layers on {tokens} tokens: {1e3 * seconds['alone']:.1f} ms alone, "
+        f"{1e3 * seconds['ring']:.1f} ms as one emulated rank of {size}. The ratio is {ratio:.2f}; "
+        f"the target is at most {MOST_TIME}."
+    )
+    return ratio <= MOST_TIME
+
+
+def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
+    """Each rank first trains a copy on the whole sequence by itself."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(2, 64, (1, tokens * world.size), generator=generator).to(world.device)
+    batch = {"input_ids": ids, "labels": ids}
+    model.gradient_checkpointing_enable()
+    alone = _train(copy.deepcopy(model), batch, steps, sharded=False)
+    shared = _train(model, batch, steps, sharded=True)
+    drift = float((shared / alone - 1).abs().max())
+    for title, losses in (("One rank", alone), (f"{world.size} ranks", shared)):
+        world.say(f"{title:<10}{' '.join(f'{loss:.4f}' for loss in losses)}")
+    world.say(f"They differ by at most {drift:.1e}; the target is at most {MOST_DRIFT}.")
+    return drift <= MOST_DRIFT and bool(alone[-1] < (1 - MOST_DRIFT) * alone[0])
+
+
+def _train(model: Any, batch: dict[str, Tensor], steps: int, sharded: bool) -> Tensor:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # Adam would hide a constant factor.
+    losses = []
+    for _ in range(steps):
+        loss = model(**(hf.shard_batch(batch) if sharded else batch | {"use_cache": False})).loss
+        loss.backward()
+        losses.append(loss.detach())
+        if sharded:
+            for x in (losses[-1], *(weight.grad for weight in model.parameters())):
+                dist.all_reduce(x.div_(dist.get_world_size()))
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses).cpu()
+
+
+if __name__ == "__main__":
+    main()
