@@ -102,6 +102,11 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
             "tokens alone. To generate, give the model the whole prompt without shard_batch. In "
             "place of peft's prefix tuning, which passes a cache, use LoRA."
         )
+    if inputs.get("position_ids") is None and model.ring_traits.has_attention:
+        raise ValueError(
+            "The shard has no position_ids, so the model would number each shard from 0. Pass all "
+            "that hf.shard_batch returned."
+        )
     kept = inputs.get("logits_to_keep")
     if isinstance(kept, Tensor) or kept:
         raise ValueError("logits_to_keep would count within each shard. Remove it.")

@@ -105,10 +105,6 @@ def refusal(model: PreTrainedModel) -> str | None:
         return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
     if getattr(config, "z_loss_coefficient", 0):
         return "its z-loss would be a mean over each shard. Set z_loss_coefficient=0.0"
-    if isinstance(getattr(text, "pooler", None), nn.Linear):
-        return (
-            "its pooler would read each shard's first token. Load it with add_pooling_layer=False"
-        )
 
     compared = config.model_type in _COMPARED
     known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if compared else set())
@@ -122,6 +118,8 @@ def refusal(model: PreTrainedModel) -> str | None:
         return f"it does not declare that it works with any AttentionInterface. {_ELSEWHERE}"
     if not getattr(config, "rope_parameters", None):
         return f"it has no rotary positions, and may count a shard's tokens itself. {_ELSEWHERE}"
+    if isinstance(getattr(text, "pooler", None), nn.Linear):
+        return f"its pooler would read each shard's first token. {_ELSEWHERE}"
     return None
 
 

@@ -94,7 +94,7 @@ def test_the_ring_survives_checkpointing(ranks):
 
 def _compiled():
     torch.compiler.reset()
-    model = make_model(num_hidden_layers=1)
+    model = make_model("mistral", num_hidden_layers=1)
     batches = [packed([(7, 1, 16)]), packed([(12, 12)]), packed([(3, 4, 5, 12)])]
     expected = [step(model, unpacked(batch)) for batch in batches]
     hf.enable(model)

@@ -246,6 +246,7 @@ def _refused_calls():
         (cache, "prefix tuning"),
         ({"input_ids": None, "inputs_embeds": prompted}, "prompt tuning"),
         ({"logits_to_keep": 1}, "logits_to_keep"),
+        ({"position_ids": None}, "no position_ids"),
         ({"shift_labels": None}, "no shift_labels"),
     ):
         with pytest.raises(ValueError, match=message):
