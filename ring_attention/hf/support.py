@@ -30,7 +30,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _COMPARED_LAYERS = {"chunked_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 # These traits cannot be read from a model's configuration either.
-_OWN_MASKS = ("doge", "hrm_text", "moshi")
+_OWN_MASKS = ("doge", "gemma4_assistant", "gemma4_unified_assistant", "hrm_text", "moshi")
 # The classifiers, beside transformers' generic one, whose choice of tokens is known.
 _KNOWN_POOLING = (
     "bert",
@@ -99,7 +99,7 @@ def refusal(model: PreTrainedModel) -> str | None:
             "its head would read one shard as the sequence. Load it with AutoModel, and give a "
             "head of your own shard['ring'].unshard(last_hidden_state)"
         )
-    if config.model_type in _OWN_MASKS:
+    if config.model_type in _OWN_MASKS or model.config.model_type in _OWN_MASKS:
         return f"it makes masks of its own. {_ELSEWHERE}"
     if getattr(config, "alibi", False):
         return f"it adds its alibi to a dense mask. {_ELSEWHERE}"

@@ -20,6 +20,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import attention, hf
+from ring_attention.checkpointing import keep_attention
 from ring_attention.hf import private_hooks
 from ring_attention.nn import cross_entropy
 from tiny_models import make_model, packed, padded, plain, step, tokens, unpacked
@@ -174,16 +175,20 @@ def _recomputed():
     batches = [packed([(7, 1, 15)]), padded(), padded(3)]
     reference = make_model("lfm2", **_LFM2)
     sum(reference(**unpacked(batch), use_cache=False).loss for batch in batches).backward()
-    for outside in (False, True):
+    for way in ("outside", "reentrant", "selective"):
         model = make_model("lfm2", **_LFM2)
         hf.enable(model)
         for layer in model.model.layers:
             for part in layer.children():
                 part.register_forward_pre_hook(_drop_ring, with_kwargs=True)
-        if outside:
+        if way == "outside":
             apply_activation_checkpointing(model, check_fn=set(model.model.layers).__contains__)
+        elif way == "reentrant":
+            model.gradient_checkpointing_enable({"use_reentrant": True})
         else:
-            model.gradient_checkpointing_enable()
+            model.gradient_checkpointing_enable(
+                {"use_reentrant": False, "context_fn": keep_attention}
+            )
         sum(model(**hf.shard_batch(batch)).loss for batch in batches).backward()
         found = mean_over_ranks(gradients(model)).values()
         assert_same(dict(enumerate(found)), dict(enumerate(gradients(reference).values())))
