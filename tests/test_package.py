@@ -60,7 +60,7 @@ main()
 
 def python(folder, path, *arguments, **variables):
     """Run Python in `folder`, finding the project on `path`."""
-    path = os.pathsep.join(map(str, [*path, ROOT / "tests"]))
+    path = os.pathsep.join(map(str, [*path, ROOT / "tests", ROOT / "scripts"]))
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=folder,

@@ -143,6 +143,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """The entry in `AttentionInterface`: `(batch, heads, n, d)` in, `(batch, n, heads, d)` out."""
     _check_call(module, attention_mask, options)
+    if ring is not None and ring.size > 1 and attention_mask.ring is None:
+        _refuse_router_loss(module, options)
     mask, ring = attention_mask, ring or attention_mask.ring
     if mask.dense is not None:
         if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):
@@ -180,6 +182,16 @@ def attend(
         ring=ring,
     )
     return out, None
+
+
+def _refuse_router_loss(module: nn.Module, options: dict[str, Any]) -> None:
+    """For a model that has our attention, but not the wrappers that share that loss."""
+    default = getattr(getattr(module, "config", None), "output_router_logits", False)
+    if options.get("output_router_logits", default):
+        raise ValueError(
+            "Each rank would take the router loss from its own shard, because this model is an "
+            "unpickled or rebuilt copy of an enabled one. Call hf.enable() on it."
+        )
 
 
 def _check_call(module: nn.Module, mask: Any, options: dict[str, Any]) -> None:

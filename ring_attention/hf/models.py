@@ -24,7 +24,6 @@ from ring_attention.hf.images import encode_once
 from ring_attention.hf.layers import MULTIMODAL_TEXT, attend, describe_mask
 from ring_attention.hf.numbering import (
     numbers_in_its_own_way,
-    scales_by_length,
     show_the_largest_position,
 )
 from ring_attention.hf.private_hooks import has_stock_forward, is_wrapped, source_of, wrap_method
@@ -88,7 +87,7 @@ def _prepare(model: Any, require_ring: bool) -> None:
     has_attention = config.model_type not in support.WITHOUT_ATTENTION
     if has_attention:
         _switch_attention(model, text)
-    mixers, by_length = mixers_in(text), scales_by_length(config)
+    mixers, by_length = mixers_in(text), support.scales_by_length(config)
     for mixer in mixers:
         shard_mixer(mixer)
     if by_length:

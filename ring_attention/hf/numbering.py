@@ -62,18 +62,6 @@ def _on_three_axes(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
     return ring.shard(positions, dim=2)
 
 
-def scales_by_length(config: Any) -> bool:
-    """Whether the rotary embeddings depend on the largest position that they are given."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    # A configuration has one set of rotary parameters, or one set for each type of layer.
-    for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict):
-            kind = parameters.get("rope_type", "")
-            if "dynamic" in kind or kind == "longrope" or "long_mscale" in parameters:
-                return True
-    return False
-
-
 def show_the_largest_position(model: nn.Module) -> None:
     """Give the rotary embeddings in `model` one more token, at the sequence's largest position."""
     found = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
 from ring_attention.hf.private_hooks import source_of
+from ring_attention.hf.support import IMPLEMENTATION, needs_only_attention
 from ring_attention.ring import Ring
 
 
@@ -66,6 +67,9 @@ NO_CACHE = _NoCache()
 
 def _ignores_the_ring(model: PreTrainedModel) -> bool:
     """A model or an attention function of the user's own may well pass `ring` to `attention()`."""
+    if model.config._attn_implementation == IMPLEMENTATION:
+        # It was unpickled, or made from an enabled model's configuration, and so has no wrappers.
+        return not needs_only_attention(model)
     attention = AttentionInterface().get(model.config._attn_implementation or "eager")
     is_users = attention and not attention.__module__.startswith(("transformers", __package__))
     return not is_users and source_of(model).__name__.startswith("transformers")
@@ -73,7 +77,7 @@ def _ignores_the_ring(model: PreTrainedModel) -> bool:
 
 def not_enabled(model: PreTrainedModel) -> ValueError:
     return ValueError(
-        f"A shard reached a {type(model).__name__} with its stock attention, which would attend "
-        "within the shard alone. Call hf.enable() on every model that gets shards, a reference "
-        "model or teacher too."
+        f"A shard reached a {type(model).__name__} with its stock attention or its stock "
+        "forward, which would take it for the sequence. Call hf.enable() on every model that "
+        "gets shards, a reference model or teacher too."
     )

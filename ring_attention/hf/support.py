@@ -31,6 +31,8 @@ _COMPARED_LAYERS = {"chunked_attention", "linear_attention", "conv", "hybrid", "
 
 # These traits cannot be read from a model's configuration either.
 _OWN_MASKS = ("doge", "gemma4_assistant", "gemma4_unified_assistant", "hrm_text", "moshi")
+_DROPS_KEYWORDS = ("nemotron",)
+_PLAIN_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
 # The classifiers, beside transformers' generic one, whose choice of tokens is known.
 _KNOWN_POOLING = (
     "bert",
@@ -121,6 +123,30 @@ def refusal(model: PreTrainedModel) -> str | None:
     if isinstance(getattr(text, "pooler", None), nn.Linear):
         return f"its pooler would read each shard's first token. {_ELSEWHERE}"
     return None
+
+
+def scales_by_length(config: Any) -> bool:
+    """Whether the rotary embeddings depend on the largest position that they are given."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    # A configuration has one set of rotary parameters, or one set for each type of layer.
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict):
+            kind = parameters.get("rope_type", "")
+            if "dynamic" in kind or kind == "longrope" or "long_mscale" in parameters:
+                return True
+    return False
+
+
+def needs_only_attention(model: PreTrainedModel) -> bool:
+    """Whether `model` takes shards with our attention alone, and none of `enable`'s wrappers."""
+    config = model.config
+    return (
+        (config.model_type not in _COMPARED or config.model_type in _PLAIN_LEARNED_POSITIONS)
+        and config.model_type not in _DROPS_KEYWORDS
+        and config.get_text_config() is config
+        and not scales_by_length(config)
+        and refusal(model) is None
+    )
 
 
 def _pools_as_known(model: PreTrainedModel) -> bool:

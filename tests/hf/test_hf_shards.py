@@ -212,6 +212,7 @@ def _several_models():
     for model, reference in zip(copy.deepcopy(models).values(), expected, strict=True):
         assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), reference)
     loaded = pickle.loads(pickle.dumps(models["policy"]))
+    assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
     hf.enable(loaded)
     assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
     models["policy"].set_attn_implementation("sdpa")
@@ -221,6 +222,29 @@ def _several_models():
 
 def test_every_model_in_a_wrapper_is_enabled_and_no_other_takes_a_shard(ranks):
     ranks.run(3, _several_models)
+
+
+def _copies_without_wrappers():
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    small = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    for config, options in [
+        (transformers.LlamaConfig(**small, rope_parameters=dynamic), {}),
+        (transformers.NemotronConfig(**small), {}),
+        (transformers.MixtralConfig(**small), {"output_router_logits": True}),
+        (transformers.MixtralConfig(**small, output_router_logits=True), {}),
+    ]:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        hf.enable(model)
+        rebuilt, batch = type(model)(model.config), {"input_ids": torch.arange(12)[None]}
+        with pytest.raises(ValueError, match=r"Call hf.enable\(\)"):
+            rebuilt(**hf.shard_batch(batch), **options)
+        hf.enable(rebuilt)
+        assert rebuilt(**hf.shard_batch(batch), **options).logits.shape[1] == 4
+
+
+def test_a_rebuilt_model_that_needs_more_than_attention_is_refused(ranks):
+    ranks.run(3, _copies_without_wrappers)
 
 
 def _attention_of_the_users_own():
