@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
+from transformers.utils import ModelOutput
 
 from ring_attention.hf.classifiers import classify_sequences, classify_tokens
 from ring_attention.hf.numbering import own_positions
@@ -33,16 +34,23 @@ class Traits:
     head: Head
     require_ring: bool
     parameters: tuple[str, ...]  # Those of its `forward`, in order.
+    takes_use_cache: bool
     has_attention: bool
     takes_images: bool
     has_routers: bool
     has_own_positions: bool
+    backbone_suffices: bool  # Nothing outside its backbone needs to know of the shard.
     has_stock_forward: bool  # Another library's may take its loss in a way of its own.
     layers: list[nn.Module]  # Those that need to know the run when they are recomputed.
 
 
 def parameters_of(model: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(model).forward).parameters)[1:]
+
+
+def takes_use_cache(model: nn.Module) -> bool:
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    return any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,8 +68,13 @@ def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
 
     inputs = dict(zip(traits.parameters, args, strict=False)) | kwargs
+    names_tokens = "input_ids" in inputs or "inputs_embeds" in inputs
+    if switched and traits.backbone_suffices and not names_tokens:
+        return stock(*args, **kwargs)  # A subclass's own signature. Its backbone gets the shard.
     if isinstance(inputs.get("use_cache"), type(NO_CACHE)) or "use_cache" not in inputs:
         inputs["use_cache"] = False
+    if traits.backbone_suffices and not traits.takes_use_cache and "use_cache" not in kwargs:
+        del inputs["use_cache"]
     try:
         if not switched:
             raise not_enabled(model)
@@ -96,7 +109,7 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
             f"{len(ring.positions)}. Tokens that are added to a shard, as by peft's prompt tuning, "
             "would be added on every rank. Use LoRA, or add them before hf.shard_batch."
         )
-    if inputs["use_cache"] or any(inputs.get(name) is not None for name in _CACHES):
+    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
         raise ValueError(
             "A shard came with a cache or with use_cache=True, but a cache would hold this rank's "
             "tokens alone. To generate, give the model the whole prompt without shard_batch. In "
@@ -152,7 +165,7 @@ def _run_shard(model: Any, stock: Stock, run: ShardRun) -> Any:
         outputs = stock(**inputs)
     if traits.head is Head.CAUSAL and traits.has_stock_forward and not run.loss_taken:
         _refuse_own_loss(model, outputs)
-    return outputs.to_tuple() if as_tuple else outputs
+    return outputs.to_tuple() if as_tuple and isinstance(outputs, ModelOutput) else outputs
 
 
 def _wants_router_loss(model: Any, inputs: dict[str, Any]) -> bool:

@@ -26,7 +26,10 @@ MULTIMODAL_TEXT: set[str] = set()
 
 @dataclass(frozen=True)
 class LayerMask:
-    """What layers get in place of a dense mask. Without `pattern` or `dense`, it is causal."""
+    """What layers get in place of a dense mask. Without `pattern` or `dense`, it is causal.
+
+    A `device_map` does not move its tensors to each layer's device, so `attend` does.
+    """
 
     keys: int  # How many of the layer's keys exist. A static cache has unused slots after them.
     key_mask: Tensor | None = None
@@ -153,7 +156,7 @@ def attend(
                 "cu_seq_lens_q. Call model(**hf.shard_batch(batch)), even on one device."
             )
         return sdpa_attention_forward(
-            module, query, key, value, mask.dense, dropout=dropout, scaling=scaling
+            module, query, key, value, mask.dense.to(key.device), dropout=dropout, scaling=scaling
         )
 
     # On a ring, the documents are the ring's.
@@ -172,7 +175,7 @@ def attend(
         mask=mask.pattern,
         causal=mask.pattern is None,
         window=None if mask.window is None else (mask.window - 1, 0),
-        key_mask=mask.key_mask,
+        key_mask=None if mask.key_mask is None else mask.key_mask.to(key.device),
         cu_seqlens=cu_seqlens,
         kv_cu_seqlens=kv_cu_seqlens,
         scale=scaling,

@@ -18,6 +18,7 @@ from ring_attention.hf.forward import (
     parameters_of,
     run_layer,
     run_model,
+    takes_use_cache,
 )
 from ring_attention.hf.hybrids import mixers_in, shard_mixer
 from ring_attention.hf.images import encode_once
@@ -122,10 +123,16 @@ def _prepare(model: Any, require_ring: bool) -> None:
             head=head,
             require_ring=require_ring,
             parameters=parameters_of(level),
+            takes_use_cache=takes_use_cache(level),
             has_attention=has_attention,
             takes_images=takes_images and level.config is model.config,
             has_routers=has_routers,
             has_own_positions=numbers_in_its_own_way(level),
+            backbone_suffices=(
+                head is Head.CAUSAL
+                and not (has_routers or has_stock_forward(level))
+                and support.needs_only_attention(level)
+            ),
             has_stock_forward=has_stock_forward(level),
             layers=layers,
         )

@@ -21,7 +21,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import attention, hf
 from ring_attention.checkpointing import keep_attention
-from ring_attention.hf import private_hooks
+from ring_attention.hf import layers, private_hooks
 from ring_attention.nn import cross_entropy
 from tiny_models import make_model, packed, padded, plain, step, tokens, unpacked
 
@@ -338,6 +338,48 @@ def _with_a_forward_like_trls():
 
 def test_another_librarys_forward_takes_its_own_loss(ranks):
     ranks.run(3, _with_a_forward_like_trls)
+
+
+class _Forwarding(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs).logits
+
+
+class _Fixed(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, position_ids, ring):
+        return super().forward(input_ids, position_ids=position_ids, ring=ring).logits
+
+
+class _Tupled(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return (super().forward(input_ids, **kwargs)[0],)
+
+
+def _subclasses():
+    for kind in (_Forwarding, _Fixed, _Tupled):
+        model, batch = make_model("llama"), plain()
+        expected = model(batch["input_ids"]).logits
+        model.__class__ = kind
+        hf.enable(model, require_ring=True)
+        shard = hf.shard_batch(batch)
+        call = functools.partial(model, position_ids=shard["position_ids"], ring=shard["ring"])
+        if kind is _Tupled:
+            (logits,) = call(shard["input_ids"], return_dict=False)
+        else:
+            logits = call(shard["input_ids"])
+        torch.testing.assert_close(shard["ring"].unshard(logits), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_subclass_keeps_its_own_signature_and_result(ranks):
+    ranks.run(3, _subclasses)
+
+
+def test_padding_follows_a_layer_to_its_device():
+    x = torch.empty(1, 2, 4, 8, device="meta")
+    mask = layers.LayerMask(4, torch.ones(1, 4, dtype=torch.bool))
+    with mock.patch.object(layers, "attention") as called:
+        layers.attend(nn.Identity(), x, x, x, mask)
+    assert called.call_args.kwargs["key_mask"].device == x.device
 
 
 def _another_head():
