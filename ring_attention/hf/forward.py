@@ -56,6 +56,10 @@ def takes_use_cache(model: nn.Module) -> bool:
 def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of an enabled model, and of each of its parts that is a model too."""
     outer, traits = current_run(), model.ring_traits
+    if outer is not None and kwargs.get("ring") is None:
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        if _is_other(ids, outer, "input_ids"):
+            return within(None, run_model, model, stock, *args, **kwargs)
     if outer is not None:
         return outer.backbone_output() if outer.backbone_output else stock(*args, **kwargs)
     ring, switched = kwargs.get("ring"), has_our_attention(model) or not traits.has_attention
@@ -82,11 +86,19 @@ def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise
-    run = ShardRun(ring, inputs)
+    run = ShardRun(ring, inputs, has_stock_forward=traits.has_stock_forward)
     if model.training and ring.size > 1 and not torch.compiler.is_compiling():
         with own_noise(model, tokens, ring):
             return within(run, _run_shard, model, stock, run)
     return within(run, _run_shard, model, stock, run)
+
+
+def _is_other(x: Any, run: ShardRun, name: str) -> bool:
+    """Whether a forward of the user's own passes `x` on where the shard has something else."""
+    given = run.inputs.get(name)
+    if run.has_stock_forward or x is given or not isinstance(x, Tensor) or given is None:
+        return False
+    return not torch.equal(x, given.to(x.device))
 
 
 def has_our_attention(model: Any) -> bool:
@@ -120,6 +132,13 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
             "The shard has no position_ids, so the model would number each shard from 0. Pass all "
             "that hf.shard_batch returned."
         )
+    traits = model.ring_traits
+    if traits.head is Head.NONE and traits.has_routers and _wants_router_loss(model, inputs):
+        raise ValueError(
+            "A backbone was asked for its router logits outside its model's forward, so a router "
+            "loss would cover one shard alone. Call model(**shard), or set "
+            "output_router_logits=False."
+        )
     kept = inputs.get("logits_to_keep")
     if isinstance(kept, Tensor) or kept:
         raise ValueError("logits_to_keep would count within each shard. Remove it.")
@@ -150,6 +169,8 @@ def _run_shard(model: Any, stock: Stock, run: ShardRun) -> Any:
         positions = torch.compiler.disable(own_positions)(model, inputs, ring)
         if positions is not None:
             inputs["position_ids"] = positions
+    if traits.head is Head.CAUSAL and not isinstance(model.loss_function, ShardLoss):
+        _take_on_later_loss(model)
     asked = inputs.get("return_dict")
     as_tuple = not (model.config.return_dict if asked is None else asked)
     if as_tuple:
@@ -192,6 +213,13 @@ def _with_router_loss(model: Any, stock: Stock, run: ShardRun) -> Any:
     return outputs
 
 
+@torch.compiler.disable
+def _take_on_later_loss(model: Any) -> None:
+    """A `loss_function` that was set after `enable` serves if it knows of shifted labels."""
+    if "shift_labels" in inspect.signature(model.loss_function).parameters:
+        model.loss_function = ShardLoss(model.loss_function)
+
+
 def _refuse_own_loss(model: Any, outputs: Any) -> None:
     if getattr(outputs, "loss", None) is not None:
         raise ValueError(
@@ -209,7 +237,8 @@ class ShardLoss:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         run = current_run()
-        if run is not None:
+        labels = kwargs.get("labels", args[1] if len(args) > 1 else None)
+        if run is not None and not _is_other(labels, run, "labels"):
             run.loss_taken = True
             if kwargs.get("shift_labels") is None and run.ring.size > 1:
                 if run.inputs.get("shift_labels") is None:

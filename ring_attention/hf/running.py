@@ -15,6 +15,7 @@ class ShardRun:
     ring: Ring
     inputs: dict[str, Any]  # The model's keywords. A recomputation has none.
     backbone_output: Callable[[], Any] | None = None  # What a classifier's backbone returns.
+    has_stock_forward: bool = True  # A user's own may also run the model on other tokens.
     # What has gone through the ring, so that what has not can be refused:
     loss_taken: bool = False
     router_loss_taken: bool = False

@@ -247,6 +247,41 @@ def test_a_rebuilt_model_that_needs_more_than_attention_is_refused(ranks):
     ranks.run(3, _copies_without_wrappers)
 
 
+class _WithExtras(transformers.LlamaForCausalLM):
+    """Beside the shard, it runs other tokens of the same length, and takes a loss on them."""
+
+    def forward(self, input_ids, other, **kwargs):
+        outputs = super().forward(input_ids, **kwargs)
+        logits = self.lm_head(self.model(other).last_hidden_state)
+        return outputs.loss, self.loss_function(logits, other, self.config.vocab_size)
+
+
+def _code_of_the_users_own_around_a_shard():
+    stock, shard = make_model(), hf.shard_batch(plain())
+    other = (shard["input_ids"] + 1) % stock.config.vocab_size
+    expected = {"loss": stock(**plain()).loss.detach()}
+    model = _WithExtras(copy.deepcopy(stock.config))
+    model.load_state_dict(stock.state_dict())
+    hf.enable(model)
+    loss, other_loss = model(other=other, **shard)
+    assert_same(mean_over_ranks({"loss": loss.detach()}), expected)
+    torch.testing.assert_close(other_loss, stock(other, labels=other).loss)
+
+    hf.enable(stock)
+    stock.loss_function = transformers.loss.loss_utils.ForCausalLMLoss
+    assert_same(mean_over_ranks({"loss": stock(**shard).loss.detach()}), expected)
+
+    experts = make_model("gpt_oss", output_router_logits=True)
+    hf.enable(experts)
+    with pytest.raises(ValueError, match=r"router loss would cover one shard.*Call model"):
+        type(experts).forward(experts, **shard)
+    assert experts(**shard).aux_loss > 0
+
+
+def test_code_of_the_users_own_around_a_shard(ranks):
+    ranks.run(3, _code_of_the_users_own_around_a_shard)
+
+
 def _attention_of_the_users_own():
     def attend(_, q, k, v, mask, ring, **__):
         return attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True, ring=ring), None
