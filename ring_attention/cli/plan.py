@@ -1,7 +1,6 @@
 """`ring-attention plan`: compare layouts and strategies before renting the GPUs."""
 
 import math
-import re
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import click
 
 from ring_attention import masks
+from ring_attention.cli.arguments import tokens
 from ring_attention.masks.mask import MAX_LENGTH, make_mask
 from ring_attention.masks.rules import bind
 from ring_attention.planning.cost import Split
@@ -30,26 +30,19 @@ _LABELLED_RANKS = 16
 _COMPLETIONS = 8
 
 
-def _tokens(text: str) -> int:
-    found = re.fullmatch(r"(\d+)([km]?)", text.strip().lower().replace("_", ""))
-    if not found:
-        raise ValueError(f"{text!r} is no number of tokens. Write, say, 4096, 64k or 1M.")
-    return int(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]
-
-
 @click.command()
-@click.option("--seq-len", type=_tokens, default="64k", metavar="TOKENS", help="As 4096, 64k, 1M.")
+@click.option("--seq-len", type=tokens, default="64k", metavar="TOKENS", help="As 4096, 64k, 1M.")
 @click.option("--ranks", type=_RANKS, default=8)
 @click.option("--heads", type=_SIZE, default=32)
 @click.option("--kv-heads", type=_SIZE, default=8)
 @click.option("--head-size", type=_SIZE, default=128)
 @click.option("--dtype", type=click.Choice(list(_ITEMSIZES)), default="bf16")
 @click.option("--causal/--no-causal", default=True)
-@click.option("--window", type=_tokens, metavar="TOKENS", help="How far a query sees each way.")
+@click.option("--window", type=tokens, metavar="TOKENS", help="How far a query sees each way.")
 @click.option("--documents", help="Packing: 'short' or 'long' to draw them, or lengths: 48k,16k.")
 @click.option(
     "--prompt",
-    type=_tokens,
+    type=tokens,
     metavar="TOKENS",
     help="A prompt that the completions share. They divide the rest of the sequence equally.",
 )
@@ -166,7 +159,7 @@ def _boundaries(documents: str, length: int, seed: int) -> list[int]:
     if documents in DOCUMENTS:
         return draw_documents(documents, length, seed)
     try:
-        boundaries = [0, *accumulate(map(_tokens, documents.split(",")))]
+        boundaries = [0, *accumulate(map(tokens, documents.split(",")))]
     except ValueError as error:
         raise click.UsageError(f"--documents takes 'short', 'long' or lengths: {error}") from None
     if boundaries[-1] != length:

@@ -42,6 +42,12 @@ def test_a_wrong_or_broken_backend_is_a_fault(monkeypatch, spoilt, words):
     assert f"reference  {words}" in output
 
 
+@pytest.mark.parametrize("seconds", ["0", "9" * 30])
+def test_a_timeout_out_of_range_is_refused(seconds):
+    result = CliRunner().invoke(main, ["check", "--timeout", seconds], catch_exceptions=False)
+    assert (result.exit_code, "1<=x<=86400" in result.output) == (2, True)
+
+
 def _check_bad_link():
     def doubled(self, x):
         return (x * (1 + dist.get_rank())).contiguous()
