@@ -11,6 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+except ImportError:
+
+    class TorchDispatchMode:  # type: ignore[no-redef]
+        def __init__(self) -> None:
+            raise RuntimeError("This PyTorch has no dispatch modes. Pass keep_attention=False.")
+
 
 def _assume_so() -> bool:
     return True
@@ -35,6 +43,11 @@ def forward_mode_is_on() -> bool:
 def profiler_is_on() -> bool:
     """Whether a profiler may be recording. An idle range would cost as much as a launch."""
     return _profiler_enabled()
+
+
+def version_of(x: Tensor) -> int:
+    """A number that grows whenever `x` is changed in place. The fallback never does."""
+    return 0 if x.is_inference() else getattr(x, "_version", 0)
 
 
 def require(condition: Tensor, message: str) -> None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from gradients import assert_same, gradients
+from gradients import assert_same, gradients, mean_over_ranks
 from oracle import dense, draw, error
 from ring_attention import Ring, nn
 
@@ -159,16 +159,29 @@ def _trainer(run):
     assert abs(names["trainer"].state.log_history[-1]["train_loss"] / loss - 1) < 1e-5
 
 
-def _checkpointing(run):
-    from tiny_models import make_model
-
-    layer, model, ring = nn.SelfAttention(16, 2), make_model(), Ring(SEQ_LEN)
+def _checkpointed_layer(run, **given):
+    layer, ring = nn.SelfAttention(16, 2), Ring(SEQ_LEN)
     x = ring.shard(torch.randn(2, SEQ_LEN, 16)).requires_grad_()
-    names = run(layer=layer, x=x, ring=ring, model=model)
+    names = run(layer=layer, x=x, ring=ring, **given)
     (found,) = torch.autograd.grad(names["out"].square().sum(), x)
     (expected,) = torch.autograd.grad(layer(x, ring=ring).square().sum(), x)
     assert error(found, expected) < 1e-5
+
+
+def _checkpointing(run):
+    from tiny_models import make_model
+
+    _checkpointed_layer(run, model=(model := make_model()))
     assert model.is_gradient_checkpointing
+
+
+def _saving_memory(run):
+    from tiny_models import make_model, padded, step
+
+    run(model=(model := make_model()), batch=padded())
+    expected = step(make_model(), padded())
+    del expected["loss"]
+    assert_same(mean_over_ranks(gradients(model)), expected)
 
 
 # The keys are a page and a section. Any other example runs with nothing given.
@@ -178,10 +191,12 @@ CHECKS = {
     "interfaces.md#flashattention": _flash_attention,
     "interfaces.md#scaled_dot_product_attention": _scaled_dot_product_attention,
     "interfaces.md#decoding": _decoding,
+    "long-context.md#your-own-model": _checkpointed_layer,
     "nn.md": _ready_made_layers,
     "training.md#your-own-model": _own_model,
 }
 CHECKS_WITH_TRANSFORMERS = {
+    "long-context.md#a-hugging-face-model": _saving_memory,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
     "training.md#ringtrainer": _trainer,

@@ -10,12 +10,13 @@ except ImportError as error:
     ) from error
 
 from ring_attention.hf.batches import shard_batch, shard_batches
+from ring_attention.hf.memory import save_memory
 from ring_attention.hf.models import enable
 
 if TYPE_CHECKING:
     from ring_attention.hf.trainer import RingTrainer
 
-__all__ = ["RingTrainer", "enable", "shard_batch", "shard_batches"]
+__all__ = ["RingTrainer", "enable", "save_memory", "shard_batch", "shard_batches"]
 
 
 def __getattr__(name: str) -> Any:

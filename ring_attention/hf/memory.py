@@ -1,0 +1,101 @@
+"""`save_memory()`: checkpoint a model's layers, offload what they keep, and tile their MLPs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ring_attention import checkpointing
+from ring_attention.hf.models import models_in
+from ring_attention.hf.private_hooks import lacking, wrap_method
+from ring_attention.hf.support import language_model
+
+# An MLP with such a part reads other tokens than its own, or records its routing for a loss.
+_NOT_TOKEN_BY_TOKEN = ("Router", "Experts", "Moe", "MoE", "Conv1d", "BatchNorm")
+
+
+def save_memory(
+    model: nn.Module, *, offload: bool = True, keep_attention: bool = True, mlp_tiles: int = 1
+) -> None:
+    """Checkpoint every layer of a transformers model, in place of `gradient_checkpointing_enable`.
+
+    A later call of either replaces this one's checkpointing. The results do not change.
+
+    Args:
+        model: A language model, or a wrapper around one or several.
+        offload: Keep each layer's input, and what `keep_attention` keeps, in pinned host memory.
+        keep_attention: Keep attention's output, so that the ring does not run a second time.
+        mlp_tiles: Run each dense MLP on this many parts of the tokens in turn, so that only one
+            part's activations exist at a time. That costs one more forward pass of the MLP.
+    """
+    found = list(models_in(model))
+    if not found:
+        raise TypeError(
+            f"model is a {type(model).__name__}. Pass a transformers model; in your own, call "
+            "ring_attention.checkpointing.offloaded()."
+        )
+    if isinstance(mlp_tiles, bool) or not isinstance(mlp_tiles, int) or mlp_tiles < 1:
+        raise ValueError(f"mlp_tiles is {mlp_tiles!r}. Pass a positive integer.")
+    for inner in found:
+        if not (inner.supports_gradient_checkpointing and _layers(inner)):
+            raise ValueError(
+                f"{type(inner).__name__} has no layers that transformers can checkpoint. Call "
+                "ring_attention.checkpointing.offloaded() on them yourself."
+            )
+        if mlp_tiles > 1 and not _dense_mlps(inner):
+            raise ValueError(
+                f"{type(inner).__name__} has no dense MLP module to run in tiles. Pass mlp_tiles=1."
+            )
+    for inner in found:
+        _checkpoint_layers(inner, offload, keep_attention)
+        for mlp in _dense_mlps(inner):
+            vars(mlp)["ring_tiles"] = mlp_tiles
+            if mlp_tiles > 1:
+                wrap_method(mlp, "forward", _run_in_tiles)
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    return [m for m in language_model(model).modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+def _checkpoint_layers(model: Any, offload: bool, keep_attention: bool) -> None:
+    """transformers' own `offload=True` makes the compute wait, and leaves attention's output."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    keep = {"context_fn": checkpointing.keep_attention} if keep_attention else {}
+    enable({"use_reentrant": False, **keep})
+    for layer in _layers(model) if offload else ():
+        if not hasattr(layer, "_gradient_checkpointing_func"):
+            raise lacking("checkpointed layers have no _gradient_checkpointing_func")
+        vars(layer)["_gradient_checkpointing_func"] = functools.partial(
+            checkpointing.offloaded, keep_attention=keep_attention
+        )
+
+
+def _dense_mlps(model: Any) -> list[nn.Module]:
+    def is_dense(mlp: nn.Module) -> bool:
+        names = " ".join(type(part).__name__ for part in mlp.modules())
+        return not any(word in names for word in _NOT_TOKEN_BY_TOKEN)
+
+    children = (child for layer in _layers(model) for child in layer.children())
+    return [child for child in children if type(child).__name__.endswith("MLP") and is_dense(child)]
+
+
+def _run_in_tiles(mlp: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Every rank runs equally many tiles, some perhaps empty, in case each gathers weights."""
+    if mlp.ring_tiles == 1:
+        return stock(*args, **kwargs)
+    if len(args) != 1 or kwargs:
+        raise ValueError(
+            f"{type(mlp).__name__} takes more than hidden states, so it cannot run in tiles. Call "
+            "hf.save_memory with mlp_tiles=1."
+        )
+    (hidden,) = args
+    if torch.is_grad_enabled():
+        stock = functools.partial(checkpoint, stock, use_reentrant=False)
+    elif hidden.shape[-2] == 1:  # A step of decoding.
+        return stock(hidden)
+    return torch.cat([stock(tile) for tile in hidden.tensor_split(mlp.ring_tiles, -2)], -2)
