@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ring_attention import checkpointing
 from ring_attention.hf.models import models_in
 from ring_attention.hf.private_hooks import lacking, wrap_method
+from ring_attention.hf.running import current_run
 from ring_attention.hf.support import language_model
 
 # An MLP with such a part reads other tokens than its own, or records its routing for a loss.
@@ -96,6 +97,8 @@ def _run_in_tiles(mlp: Any, stock: Callable[..., Tensor], /, *args: Any, **kwarg
     (hidden,) = args
     if torch.is_grad_enabled():
         stock = functools.partial(checkpoint, stock, use_reentrant=False)
-    elif hidden.shape[-2] == 1:  # A step of decoding.
+    elif hidden.shape[-2] == 1 and current_run() is None:  # A step of decoding.
         return stock(hidden)
-    return torch.cat([stock(tile) for tile in hidden.tensor_split(mlp.ring_tiles, -2)], -2)
+    # The gradient of `tensor_split` would be a tensor of the whole size for each tile.
+    sizes = [(hidden.shape[-2] + tile) // mlp.ring_tiles for tile in range(mlp.ring_tiles)]
+    return torch.cat([stock(tile) for tile in hidden.split(sizes, -2)], -2)
