@@ -13,13 +13,17 @@ from ring_attention.runtime.unshard import upload
 
 
 class _HaloPlan(NamedTuple):
-    """Indices into the pool: this rank's tokens, those that arrive, and last a token of zeros."""
+    """How to compute the edges: the own tokens within `reach` after a gap or a document's start.
 
-    sent: Tensor  # The own tokens that the ranks need, rank after rank.
-    sent_counts: list[int]
+    The pool holds the own tokens that the edges read, those that arrive, and last one of zeros.
+    """
+
+    edges: Tensor  # Indices into the shard.
+    picked: Tensor  # Likewise: what the edges read, and then what the ranks need, rank after rank.
+    picked_counts: list[int]
     arriving_counts: list[int]
     sources: Tensor  # `(rows, extended length)`: each token's place in the pool.
-    own: Tensor  # `(rows, n)`: each own token's place in the extended row.
+    places: Tensor  # `(rows, edges)`: each edge's place in the extended row.
 
 
 def with_halo(function: Callable[[Tensor], Tensor], x: Tensor, ring: Ring, reach: int) -> Tensor:
@@ -27,9 +31,10 @@ def with_halo(function: Callable[[Tensor], Tensor], x: Tensor, ring: Ring, reach
 
     Args:
         function: Maps `(batch, tokens, ...)` to as many tokens, of which each depends on itself and
-            on the `reach` before it alone. Before a document's start it sees zeros.
+            on the `reach` before it alone. Before a document's start it sees zeros. It is called
+            on the shard as it is, and again on the start of each run, behind that run's halo.
         x: This rank's shard, `(batch, n, ...)`.
-        ring: Any layout will do. Each run of consecutive tokens costs `reach` more.
+        ring: Any layout will do. Each run of consecutive tokens costs up to `2 * reach` more.
         reach: For a causal convolution, `(width - 1) * dilation`.
     """
     try:
@@ -40,16 +45,17 @@ def with_halo(function: Callable[[Tensor], Tensor], x: Tensor, ring: Ring, reach
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise
-    batch, _, *sizes = x.shape
+    batch, held, *sizes = x.shape
     plan = _plan_of(ring, batch, reach)
-    parcels = Parcels(
-        x.index_select(1, upload(plan.sent, x.device)).split(plan.sent_counts, 1),
-        [(batch, count, *sizes) for count in plan.arriving_counts],
-    )
+    read, *sent = x.index_select(1, upload(plan.picked, x.device)).split(plan.picked_counts, 1)
+    parcels = Parcels(sent, [(batch, count, *sizes) for count in plan.arriving_counts])
     fields: dict[str, object] = {"reach": reach, "the other sizes": (batch, *sizes)}
     (arrived,) = swap(ring, "with_halo()", fields, parcels)
-    pool = torch.cat([x, *arrived, x.new_zeros(batch, 1, *sizes)], 1)
-    return _take(function(_take(pool, plan.sources)), plan.own)
+    pool = torch.cat([read, *arrived, x.new_zeros(batch, 1, *sizes)], 1)
+    edges = _take(function(_take(pool, plan.sources)), plan.places)
+    if len(plan.edges) == held:
+        return edges
+    return function(x).index_copy(1, upload(plan.edges, x.device), edges)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:
@@ -65,38 +71,40 @@ def _plan_of(ring: Ring, batch: int, reach: int) -> _HaloPlan:
     plan = ring._sharding.plans.get(key)
     if plan is None:
         plan = _make_plan(ring, batch, reach)
-        ring._sharding.plans.put(
-            key, plan, plan.sent.nbytes + plan.sources.nbytes + plan.own.nbytes
-        )
+        ring._sharding.plans.put(key, plan, sum(x.nbytes for x in plan if isinstance(x, Tensor)))
     return plan
 
 
 def _make_plan(ring: Ring, batch: int, reach: int) -> _HaloPlan:
     shards, own = ring._sharding.positions, ring.positions
+    run_starts = torch.where(_after_gap(own), own, 0).cummax(0).values
+    is_edge = (own - document_starts(ring, batch, own).maximum(run_starts) < reach).any(0)
+    edges = own[is_edge]
+    is_read = is_edge | torch.isin(own, _missing(edges, reach))
+
     wanted = _missing(own, reach)
-    sent, arriving = [], []
+    picked, arriving = [is_read.nonzero()[:, 0]], []
     for theirs in shards:
         needed = _missing(theirs, reach)
-        sent.append(torch.searchsorted(own, needed[torch.isin(needed, own)]))
+        picked.append(torch.searchsorted(own, needed[torch.isin(needed, own)]))
         arriving.append(wanted[torch.isin(wanted, theirs)])
-    pooled, order = torch.cat([own, *arriving]).sort()
+    pooled, order = torch.cat([own[is_read], *arriving]).sort()
     zeros = len(pooled)
 
-    # A run starts at each gap and at each document. `reach` slots go before it.
-    starts = document_starts(ring, batch, own)
-    begins = _after_gap(own) | (starts == own)
-    places = torch.arange(len(own), device="cpu") + begins.cumsum(1) * reach
+    # A run of edges starts at each gap and at each document. `reach` slots go before it.
+    starts = document_starts(ring, batch, edges)
+    begins = _after_gap(edges) | (starts == edges)
+    places = torch.arange(len(edges), device="cpu") + begins.cumsum(1) * reach
     # A convolution cannot run on fewer tokens than its width, as on an empty shard.
-    length = max(len(own) + int(begins.sum(1).max()) * reach, reach + 1)
+    length = max(len(edges) + int(begins.sum(1).max()) * reach, reach + 1)
     sources = torch.full((len(starts), length), zeros, device="cpu")
-    sources.scatter_(1, places, torch.arange(len(own), device="cpu").expand_as(places))
+    sources.scatter_(1, places, order[torch.searchsorted(pooled, edges)].expand_as(places))
     for back in range(1, reach + 1):
-        row, token = (begins & (own - back >= starts)).nonzero(as_tuple=True)
-        sources[row, places[row, token] - back] = order[
-            torch.searchsorted(pooled, own[token] - back)
-        ]
-    counts = [len(x) for x in sent], [len(x) for x in arriving]
-    return _HaloPlan(torch.cat(sent), *counts, sources, places)
+        row, edge = (begins & (edges - back >= starts)).nonzero(as_tuple=True)
+        before = torch.searchsorted(pooled, edges[edge] - back)
+        sources[row, places[row, edge] - back] = order[before]
+    counts = [len(x) for x in picked], [len(x) for x in arriving]
+    return _HaloPlan(is_edge.nonzero()[:, 0], torch.cat(picked), *counts, sources, places)
 
 
 def _after_gap(positions: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,9 +43,10 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
 
     outward = [_by_heads(x, shares, shards.counts, ring.rank) for x in inputs]
     order = upload(torch.cat(list(shards)), first.device)
-    ascending = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)).to(order))
+    indices = torch.arange(len(order), device=order.device)
+    ascending = torch.empty_like(order).scatter_(0, order, indices)
     whole = [
-        torch.cat(list(arrived), 1).index_select(1, ascending)
+        _Reorder.apply(torch.cat(list(arrived), 1), ascending, order)
         for arrived in swap(ring, "scan_by_heads()", fields, *outward)
     ]
     if own and ring.seq_len:
@@ -56,11 +58,24 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
         out = _nothing_from(scan, inputs, whole)
 
     back = Parcels(
-        out.index_select(1, order).split(list(shards.counts), 1),
+        _Reorder.apply(out, order, ascending).split(list(shards.counts), 1),
         [(batch, held, len(share), *sizes) for share in shares],
     )
     (arrived,) = swap(ring, "the end of scan_by_heads()", fields, back)
     return torch.cat(list(arrived), 2)
+
+
+class _Reorder(torch.autograd.Function):
+    """The tokens of `x` in another order. `index_select`'s own backward would add atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(1, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(1, ctx.inverse), None, None
 
 
 def _check(inputs: Sequence[Tensor], ring: Ring) -> None:
@@ -99,11 +114,17 @@ def _scan_documents(
     scan: Callable[..., Tensor], heads: slice, whole: list[Tensor], ring: Ring
 ) -> Tensor:
     rows, results = document_rows(ring, len(whole[0])), []
-    for boundaries, *row in zip(rows, *(x.chunk(len(rows)) for x in whole), strict=True):
+    by_row = (_cut(x, [len(x) // len(rows)] * len(rows), 0) for x in whole)
+    for boundaries, *row in zip(rows, *by_row, strict=True):
         lengths = [end - start for start, end in pairwise(boundaries) if end > start]
-        documents = zip(*(x.split(lengths, 1) for x in row), strict=True)
+        documents = zip(*(_cut(x, lengths, 1) for x in row), strict=True)
         results.append(_joined([scan(heads, *document) for document in documents], 1))
     return _joined(results, 0)
+
+
+def _cut(x: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    """Even a split into one part would copy the gradient."""
+    return [x] if len(sizes) == 1 else x.split(sizes, dim)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

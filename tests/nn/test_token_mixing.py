@@ -13,7 +13,13 @@ from ring_attention import Ring, nn
 from rings import LAYOUTS, make_ring
 
 # Each is a length, and the documents of two rows.
-SEQUENCES = [(29, None), (29, [[0, 9, 10, 29], [0, 2, 29, 29]]), (29, [0, 14, 29]), (2, None)]
+SEQUENCES = [
+    (29, None),
+    (29, [[0, 9, 10, 29], [0, 2, 29, 29]]),
+    (29, [0, 14, 29]),
+    (2, None),
+    (83, [[0, 9, 10, 60, 83], [0, 20, 24, 77, 83]]),  # Its runs are longer than the halo.
+]
 
 
 def _convolve(weight, x):
@@ -93,8 +99,9 @@ def _shares_of_the_work():
 
 
 def test_no_rank_gets_the_whole_sequence_at_full_width(ranks):
-    for halo, scan in ranks.run(3, _shares_of_the_work):
-        assert halo in ((203, 6), (206, 6))
+    for edges, shard, scan in ranks.run(3, _shares_of_the_work):
+        assert edges in ((6, 6), (12, 6))
+        assert shard == (200, 6)
         assert scan == (600, 2)
 
 
