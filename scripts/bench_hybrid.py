@@ -3,13 +3,11 @@
     python scripts/bench_hybrid.py --emulate 8           # one rank of eight against one device
     torchrun --nproc-per-node 2 scripts/bench_hybrid.py  # real ranks against one
 
-Install flash-linear-attention first, or the scans are transformers' slow ones. An emulated rank
-sends its messages to itself, so their time on real links is not included. It exits with 1 if a
-target is missed.
+Install flash-linear-attention first, or the scans are transformers' slow ones. Its first run
+spends minutes on tuning. An emulated rank sends its messages to itself, so their time on real links
+is not included. It exits with 1 if a target is missed.
 """
 
-import copy
-import importlib.util
 import sys
 from typing import Any
 
@@ -29,6 +27,7 @@ from support.emulation import Emulated, Loopback, checking_peers
 
 MOST_TIME = 1.5  # Of an emulated rank, over one device's on as many tokens.
 MOST_DRIFT = 1e-2  # Of a ring's loss from one rank's, relative, in bf16.
+FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stable at any width.
 
 
 @click.command(help=__doc__)
@@ -42,22 +41,25 @@ def main(emulate: int | None, tokens: int, steps: int, small: bool, device: str)
         if (emulate is None) == (world.size == 1):
             raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
         name = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
-        has_kernels = world.device.type == "cuda" and importlib.util.find_spec("fla") is not None
+        model = make_model(small, world.device).to(world.device)
+        has_kernels = "fla.ops.gated_delta_rule" in sys.modules  # Its import may fail silently.
         world.say(f"On {name}, with{'out' * (not has_kernels)} flash-linear-attention.")
-        model = make_model(small).to(world.device, torch.bfloat16)
         hf.enable(model)
         if emulate:
-            met = time_linear_layers(model, emulate, tokens, world)
+            met = time_linear_layers(model.bfloat16(), emulate, tokens, world)
         else:
             met = compare_losses(model, tokens, steps, world)
     sys.exit(0 if met else 1)
 
 
-def make_model(small: bool) -> Any:
+def make_model(small: bool, device: torch.device) -> Any:
     """Three linear layers and one of attention. The vocabulary is small, to keep logits small."""
     config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, vocab_size=4096)
     torch.manual_seed(0)
-    return miniature(config) if small else transformers.AutoModelForCausalLM.from_config(config)
+    if small:
+        return miniature(config)
+    with device:  # A CPU would take many seconds to draw the weights.
+        return transformers.AutoModelForCausalLM.from_config(config)
 
 
 class ByteLoopback(Loopback):
@@ -102,13 +104,18 @@ def time_linear_layers(model: Any, size: int, tokens: int, world: World) -> bool
 
 
 def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
-    """Each rank first trains a copy on the whole sequence by itself."""
+    """Each rank first trains on the whole sequence by itself. `model` comes in fp32."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(2, 64, (1, tokens * world.size), generator=generator).to(world.device)
     batch = {"input_ids": ids, "labels": ids}
-    model.gradient_checkpointing_enable()
-    alone = _train(copy.deepcopy(model), batch, steps, sharded=False)
-    shared = _train(model, batch, steps, sharded=True)
+    start = [weight.detach().clone() for weight in model.parameters()]
+    model.bfloat16().gradient_checkpointing_enable()
+
+    # The ring takes one rank's learning rate, so a constant factor in its gradients would show.
+    loss = _passes(model, batch, sharded=False)
+    rate = FIRST_FALL * loss / sum(w.grad.float().square().sum() for w in model.parameters())
+    dist.broadcast(rate, 0)
+    alone, shared = (_train(model, start, batch, float(rate), steps, x) for x in (False, True))
     drift = float((shared / alone - 1).abs().max())
     for title, losses in (("One rank", alone), (f"{world.size} ranks", shared)):
         world.say(f"{title:<10}{' '.join(f'{loss:.4f}' for loss in losses)}")
@@ -116,19 +123,35 @@ def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
     return drift <= MOST_DRIFT and bool(alone[-1] < (1 - MOST_DRIFT) * alone[0])
 
 
-def _train(model: Any, batch: dict[str, Tensor], steps: int, sharded: bool) -> Tensor:
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # Adam would hide a constant factor.
-    losses = []
+def _train(
+    model: Any,
+    start: list[Tensor],
+    batch: dict[str, Tensor],
+    rate: float,
+    steps: int,
+    sharded: bool,
+) -> Tensor:
+    """Plain SGD on weights in fp32, since most of a step would be lost to rounding in bf16."""
+    masters, losses = [weight.clone() for weight in start], []
     for _ in range(steps):
-        loss = model(**(hf.shard_batch(batch) if sharded else batch | {"use_cache": False})).loss
-        loss.backward()
-        losses.append(loss.detach())
-        if sharded:
-            for x in (losses[-1], *(weight.grad for weight in model.parameters())):
-                dist.all_reduce(x.div_(dist.get_world_size()))
-        optimizer.step()
-        optimizer.zero_grad()
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            weight.detach().copy_(master)
+        losses.append(_passes(model, batch, sharded))
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            master.sub_(weight.grad, alpha=rate)
     return torch.stack(losses).cpu()
+
+
+def _passes(model: Any, batch: dict[str, Tensor], sharded: bool) -> Tensor:
+    """The whole batch's loss. Its gradients are left on the weights."""
+    model.zero_grad()
+    loss = model(**(hf.shard_batch(batch) if sharded else batch | {"use_cache": False})).loss
+    loss.backward()
+    loss = loss.detach()
+    if sharded:
+        for x in (loss, *(weight.grad for weight in model.parameters())):
+            dist.all_reduce(x.div_(dist.get_world_size()))
+    return loss
 
 
 if __name__ == "__main__":
