@@ -35,16 +35,18 @@ class _Result(NamedTuple):
     gradients: dict[str, Tensor]
 
 
-def compare(config: PreTrainedConfig) -> Verdict:
+def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
     """Compare the logits, the loss and all gradients on plain, padded and packed batches.
 
     All ranks of the world call it together. The packed batch runs with checkpointing.
     """
     if refusal := _refusal_of(config):
         return refusal
-    batches = _batches()
+    batches = {
+        name: {key: x.to(device) for key, x in batch.items()} for name, batch in _batches().items()
+    }
     try:
-        model = miniature(config).train()
+        model = miniature(config).to(device).train()
         expected = {name: _step(model, _unpacked(batch)) for name, batch in batches.items()}
     except Exception as error:
         return Verdict("unbuilt", _describe(error))

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 pytest.importorskip("transformers")
@@ -34,6 +35,18 @@ def test_matches_its_unsharded_run(ranks, kind):
     for verdict in ranks.run(3, _compare, *KINDS[kind]):
         assert verdict.outcome == "matches", verdict
         assert 0 < verdict.error < 3e-5
+
+
+def _compare_on_a_gpu(name, kind):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return comparison.compare(sweep_models.default_config(name, kind), "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_matches_on_two_nccl_ranks(nccl_ranks, kind):
+    for verdict in nccl_ranks.run(2, _compare_on_a_gpu, *KINDS[kind]):
+        assert verdict.outcome == "matches", verdict
 
 
 def _without_a_halo():

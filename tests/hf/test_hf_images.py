@@ -129,8 +129,9 @@ def _same(found, expected):
     assert_same(*({name: x[name] for name in names} for x in (found, expected)), 1e-4)
 
 
-def _with_images(family):
-    reference, model = _model(family), _model(family)
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+def _with_images(family, device="cpu"):
+    reference, model = _model(family).to(device), _model(family).to(device)
     hf.enable(model)
     encoded = []
     encoder = getattr(model.model, "visual", None) or model.model.vision_tower
@@ -140,7 +141,7 @@ def _with_images(family):
     )
     # Images that straddle shards; one image, which leaves ranks none; and text alone.
     for starts in ([(0, 2), (0, 10), (0, 17), (1, 6)], [(1, 1)], []):
-        batch = _batch(family, starts)
+        batch = {name: x.to(device) for name, x in _batch(family, starts).items()}
         expected = step(reference, batch)
         _same(mean_over_ranks(step(model, hf.shard_batch(batch))), expected)
         if starts:
@@ -164,6 +165,12 @@ def test_trains_and_generates_as_before_without_a_ring(family):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_matches_one_process_and_encodes_each_image_once(ranks, family):
     ranks.run(3, _with_images, family)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_vl_moe"])
+def test_two_nccl_ranks_match_one_process(nccl_ranks, family):
+    nccl_ranks.run(2, _with_images, family, "cuda")
 
 
 def _given_positions_and_packing():
