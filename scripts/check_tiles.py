@@ -9,11 +9,12 @@ import itertools
 import click
 import torch
 
+from ring_kernels.triton import tiles
 from support.triton_builds import GPUS, OPTIONS, BuildReport, TileRow
 
 # Each row is built bare and with every option. Its two builds share the 16-bit types between them.
 DTYPES = {"16": (torch.bfloat16, torch.float16), "32": (torch.float32, torch.float32)}
-HEAD_SIZES = ("64", "128", "256")
+HEAD_SIZES = ("64", "128", "256", "512")
 
 
 @click.command(help=__doc__)
@@ -26,6 +27,8 @@ def main(gpus: tuple[str, ...], widths: tuple[str, ...], sizes: tuple[str, ...])
     click.echo("Registers / spills in loops / KiB of shared memory: forward, dQ, dK and dV\n")
     failed = 0
     for gpu, bits, size in itertools.product(gpus or GPUS, widths or DTYPES, sizes or HEAD_SIZES):
+        if int(size) not in tiles.HEAD_SIZES[int(bits) // 8]:
+            continue
         for dtype, options in zip(DTYPES[bits], ((), OPTIONS), strict=True):
             row = TileRow(gpu, dtype, int(size), options)
             reports = row.reports()

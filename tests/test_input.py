@@ -69,7 +69,7 @@ REFUSALS = [
     ({"backend": "flash"}, ValueError, "backend='flash' is unknown"),
     ({"backend": ["cuda"]}, TypeError, "backend is ['cuda']"),
     ({"backend": "cuda"}, RuntimeError, "the tensors are on cpu"),
-    ({"q": WIDE, "k": WIDE, "backend": "triton"}, RuntimeError, "head size is 256, not 264"),
+    ({"q": WIDE, "k": WIDE, "backend": "triton"}, RuntimeError, "float32 is 256, not 264"),
     ({"ring": 2}, TypeError, "ring is a int"),
     ({"ring": Ring(9)}, ValueError, "q has 8 tokens, but rank 0 holds 9"),
     ({"kv_ring": Ring(8)}, ValueError, "kv_ring was given without ring"),

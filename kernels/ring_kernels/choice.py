@@ -12,6 +12,7 @@ from ring_kernels.contract import Backend, LoadFailure, Modifiers
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
 # These run the CUDA kernels of other GPUs on the one at hand, to test them and to time them.
 STAND_INS = ("cuda:sm_80", "cuda:sm_86")
+_LARGEST_HEAD_SIZE = {"cuda": 256, "triton": 512}
 
 
 @functools.cache
@@ -63,8 +64,10 @@ def _fastest(
         reason = refusal(name, device, dtype, head_size, deterministic, modifiers)
         if reason is None:
             return name
-        # A backend that did not import cannot say that the call is beyond every GPU kernel.
-        if isinstance(reason, LoadFailure) and dtype != torch.float64 and head_size <= 256:
+        # The user can mend a failure to load, or pass Triton's widest heads in 16 bits.
+        can_mend = isinstance(reason, LoadFailure) or (dtype == torch.float32 and head_size > 256)
+        # A backend that did not import cannot say that the call is beyond all of its kernels.
+        if can_mend and dtype != torch.float64 and head_size <= _LARGEST_HEAD_SIZE[name]:
             _warn_once(name, reason)
     return "reference"
 

@@ -119,11 +119,11 @@ class TileRow(NamedTuple):
     options: tuple[str, ...] = ()
 
     def reports(self) -> list[BuildReport]:
-        """Those of `MAIN_KERNELS`, in that order."""
+        """Those of `MAIN_KERNELS`, in that order. Where dK and dV are apart, each has its own."""
         with compiling_for(self.gpu) as launches:
             run_step(self.dtype, self.head_size, self.options)
-        binaries = {launch.binary.name: launch.binary for launch in launches}
-        return [read_report(binaries[name]) for name in MAIN_KERNELS]
+        binaries = [launch.binary for launch in launches]
+        return [read_report(x) for name in MAIN_KERNELS for x in binaries if x.name == name]
 
     def may_spill(self) -> bool:
         if self.gpu == "sm_90":  # Its tiles are chosen by timing.
@@ -131,6 +131,8 @@ class TileRow(NamedTuple):
         # In each of these rows, one kernel or more spilled with every tile that was tried.
         if self.gpu == "gfx1100":
             return self.head_size > 64 or self.dtype == torch.float32
+        if self.gpu == "sm_100" and self.head_size > 256:
+            return True
         return self.gpu != "gfx942" and self.dtype == torch.float32 and self.head_size > 128
 
     def faults(self, report: BuildReport) -> list[str]:

@@ -211,7 +211,7 @@ def test_auto_takes_the_fastest_backend_that_can():
 
     assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else "triton")
     assert chosen(torch.float32) == chosen(torch.bfloat16, deterministic=True) == "triton"
-    assert chosen(torch.float64) == chosen(torch.bfloat16, 257) == "reference"
+    assert chosen(torch.float64) == chosen(torch.bfloat16, 513) == "reference"
     with pytest.raises(RuntimeError, match=r"not deterministic|needs compute capability"):
         attention(*draw(**BF16), backend="cuda", deterministic=True)
 

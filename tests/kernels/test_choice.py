@@ -50,8 +50,8 @@ def test_it_warns_once_and_only_where_the_backend_would_run(
 ):
     assert auto() == ("cuda", [])
     monkeypatch.setattr(owner, name, broken)
-    assert auto(torch.float32) == auto(deterministic=True) == ("triton", [])
-    assert auto(device="cpu") == auto(head_size=300) == ("reference", [])
+    assert auto(torch.float32) == auto(deterministic=True) == auto(head_size=512) == ("triton", [])
+    assert auto(device="cpu") == auto(head_size=513) == ("reference", [])
     with monkeypatch.context() as blackwell:
         blackwell.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
         assert auto() == ("triton", [])
@@ -59,6 +59,12 @@ def test_it_warns_once_and_only_where_the_backend_would_run(
     assert chosen == "triton"
     assert cause in warning
     assert auto(torch.float16, 64) == ("triton", [])
+
+
+def test_heads_that_only_16_bits_fit_warn_in_fp32():
+    chosen, [warning] = auto(torch.float32, 512)
+    assert chosen == "reference"
+    assert "head size in torch.float32 is 256, not 512" in warning
 
 
 def test_a_missing_triton_warns_unless_it_is_not_needed(monkeypatch):

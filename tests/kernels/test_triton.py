@@ -19,7 +19,9 @@ pytest.importorskip("triton")
 import triton
 
 import ring_kernels.triton as backend
+from ring_kernels.triton import step_launches
 from ring_kernels.triton.step_launches import bind_clip
+from ring_kernels.triton.tiles import TileShape, TileShapes
 from support.triton_builds import OPTIONS, TileRow, compiling_for, run_step
 
 interpreted = triton_interpreter.interpreted
@@ -36,7 +38,8 @@ def test_every_option(interpreted, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "n", "d", "dv"), [("causal", 200, 111, 1), ("everything", 150, 1, 24)]
+    ("name", "n", "d", "dv"),
+    [("causal", 200, 111, 1), ("everything", 150, 1, 24), ("window", 40, 512, 300)],
 )
 def test_fp16_and_odd_head_sizes(interpreted, name, n, d, dv):
     interpreted(_check_case, name, torch.float16, n, d, dv)
@@ -65,6 +68,17 @@ def _check_ring():
 
 def test_steps_of_a_ring_accumulate(interpreted):
     interpreted(_check_ring)
+
+
+def _check_apart():
+    tiles = TileShapes(*[TileShape(64, 64, 4, 1, apart=True)] * 3)
+    with mock.patch.object(step_launches, "choose_tiles", return_value=tiles):
+        _check_case("everything", torch.float32, 37, 20, 8)
+        _check_ring()
+
+
+def test_dk_and_dv_can_take_a_launch_each(interpreted):
+    interpreted(_check_apart)
 
 
 def _check_steep_logits():
@@ -97,6 +111,7 @@ BUILDS = [
     TileRow("sm_80", torch.bfloat16, 128),
     TileRow("sm_86", torch.float16, 128, OPTIONS),
     TileRow("sm_90", torch.bfloat16, 256, OPTIONS),
+    TileRow("sm_90", torch.bfloat16, 512),
     TileRow("sm_100", torch.bfloat16, 256),
     TileRow("sm_120", torch.bfloat16, 128),
     TileRow("gfx942", torch.bfloat16, 256, OPTIONS),
@@ -104,7 +119,7 @@ BUILDS = [
 ]
 
 
-@pytest.mark.parametrize("row", BUILDS, ids=lambda row: row.gpu)
+@pytest.mark.parametrize("row", BUILDS, ids=lambda row: f"{row.gpu}-{row.head_size}")
 def test_tiles_suit_their_gpu(row):
     assert not [fault for report in row.reports() for fault in row.faults(report)]
 

@@ -22,7 +22,7 @@ from ring_kernels.triton.backward_kernels import row_statistics
 from ring_kernels.triton.bound_kernel import BoundKernel
 from ring_kernels.triton.modifier_arguments import modifier_arguments
 from ring_kernels.triton.step_launches import PerQuery, describe, find_launch
-from ring_kernels.triton.tiles import LARGEST_TILE
+from ring_kernels.triton.tiles import HEAD_SIZES, LARGEST_TILE
 
 _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
 
@@ -36,8 +36,8 @@ def refusal(
 ) -> str | None:
     if dtype == torch.float64:
         return "it has no float64 kernels"
-    if head_size > 256:
-        return f"its largest head size is 256, not {head_size}"
+    if head_size > (largest := HEAD_SIZES[dtype.itemsize][-1]):
+        return f"its largest head size in {dtype} is {largest}, not {head_size}"
     if triton.knobs.runtime.interpret:
         return "Triton's interpreter miscomputes bfloat16" if dtype == torch.bfloat16 else None
     if device.type != "cuda":
@@ -106,7 +106,8 @@ class Backward:
 
         dk, dv, add = new_gradients(block, dtype) if into is None else into
         launch = find_launch("dkv", q, block, settings, ADD=add, **_row_layouts(dk, dv), **scalars)
-        launch.start(q, block, self._per_query, dk=dk, dv=dv, **pointers)
+        for to_dk, to_dv in ((dk, None), (None, dv)) if launch.apart else ((dk, dv),):
+            launch.start(q, block, self._per_query, dk=to_dk, dv=to_dv, **pointers)
 
         carry, dq_dtype = self._dq, q.dtype if last else torch.float32
         in_place = carry is not None and carry.dtype == dq_dtype

@@ -238,6 +238,7 @@ def key_gradients(
     """One program holds a tile of one head's keys, and its group's queries stream past.
 
     Scores are transposed, keys by queries, so that they feed both sums without another transpose.
+    If `dk` or `dv` is `None`, the compiler drops all that only its sum needs.
     """
     ROWS: tl.constexpr = K.block_shape[2]
     COLUMNS: tl.constexpr = Q.block_shape[2]
@@ -288,7 +289,9 @@ def key_gradients(
         kept = is_kept(key_mask, batch, rows, m)[:, None]
         dk_acc, dv_acc = tl.where(kept, dk_acc, 0.0), tl.where(kept, dv_acc, 0.0)
     batch, keys, kv_head = batch.to(tl.int64), rows.to(tl.int64), kv_head.to(tl.int64)
-    starts = (batch * dk_batch + keys * dk_token + kv_head * dk_head) * DK_VECTOR
-    write_rows(dk_acc * scale, dk, starts, rows < m, D, ADD)
-    starts = (batch * dv_batch + keys * dv_token + kv_head * dv_head) * DV_VECTOR
-    write_rows(dv_acc, dv, starts, rows < m, DV, ADD)
+    if dk is not None:
+        starts = (batch * dk_batch + keys * dk_token + kv_head * dk_head) * DK_VECTOR
+        write_rows(dk_acc * scale, dk, starts, rows < m, D, ADD)
+    if dv is not None:
+        starts = (batch * dv_batch + keys * dv_token + kv_head * dv_head) * DV_VECTOR
+        write_rows(dv_acc, dv, starts, rows < m, DV, ADD)

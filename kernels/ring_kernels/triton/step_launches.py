@@ -55,6 +55,7 @@ class StepLaunch:
         target, by_key = targets.target_of(key.device), key.role == "dkv"
         tiles = choose_tiles(target.arch, key.dtype.itemsize, max(d, dv), key.has_modifiers)
         tile = getattr(tiles, key.role)
+        self.apart: bool = tile.apart
         workers = 2 * target.multiprocessors  # Most tiles leave room for two programs on each.
         side, own_heads, section = key_ranges, heads, 1
         self._queries, self._keys, self._uses_tma = tile.rows, tile.columns, target.uses_tma
@@ -99,7 +100,7 @@ class StepLaunch:
         )
 
     def start(
-        self, q: Tensor, block: Block, per_query: PerQuery | None, **pointers: Tensor
+        self, q: Tensor, block: Block, per_query: PerQuery | None, **pointers: Tensor | None
     ) -> None:
         """Launch on aligned tensors. Only the backward kernels have `per_query`."""
         queries, keys = self._queries, self._keys

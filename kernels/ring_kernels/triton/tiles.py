@@ -9,6 +9,7 @@ class TileShape(NamedTuple):
     warps: int
     stages: int
     hold: bool = False  # Whether Q, and for dQ also dO, stay in registers.
+    apart: bool = False  # Whether dK and dV take a launch each, which then holds just one sum.
 
 
 class TileShapes(NamedTuple):
@@ -21,11 +22,13 @@ def _tiles(*shapes: tuple[Any, ...]) -> TileShapes:
     return TileShapes(*(TileShape(*shape) for shape in shapes))
 
 
-# By bytes an element and the largest head size served. Measured on an H100, but for the last two.
+# By bytes an element and the largest head size served. Measured on an H100, but for a head size
+# of 512 and the last two.
 HOPPER = {
     (2, 64): _tiles((64, 128, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
     (2, 128): _tiles((64, 64, 4, 3, True), (64, 64, 4, 3, True), (64, 64, 4, 2)),
     (2, 256): _tiles((128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2)),
+    (2, 512): _tiles((64, 32, 8, 2), (64, 16, 8, 2), TileShape(64, 16, 8, 2, apart=True)),
     (4, 64): _tiles((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)),
     (4, 128): _tiles((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
     (4, 256): _tiles((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
@@ -45,18 +48,21 @@ SM_80 = {
     (2, 64): _tiles((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
     (2, 128): _tiles((128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 4, 2)),
     (2, 256): _tiles((64, 32, 8, 2), (64, 32, 8, 2), (64, 32, 8, 2)),
+    (2, 512): _tiles((32, 32, 8, 2), (32, 16, 8, 2), TileShape(32, 16, 8, 2, apart=True)),
     **NVIDIA_FP32,
 }
 SM_86 = {
     (2, 64): _tiles((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
     (2, 128): _tiles((128, 64, 8, 2), (128, 64, 8, 2), (128, 16, 8, 3)),
     (2, 256): _tiles((64, 32, 8, 2), (64, 16, 4, 2), (32, 32, 8, 2)),
+    (2, 512): _tiles((32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
     **NVIDIA_FP32,
 }
 SM_100 = {  # With fewer than 64 rows, a product falls back from `tcgen05` to `mma.sync`.
     (2, 64): _tiles((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
     (2, 128): _tiles((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
     (2, 256): _tiles((64, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
+    (2, 512): _tiles((64, 16, 8, 2), (64, 16, 8, 1), TileShape(64, 16, 8, 1, apart=True)),
     **NVIDIA_FP32,
 }
 SM_120 = {
@@ -68,6 +74,7 @@ GFX942 = {
     (2, 64): _tiles((128, 64, 4, 2), (128, 32, 4, 2), (128, 64, 4, 1)),
     (2, 128): _tiles((128, 64, 4, 1), (128, 32, 4, 2), (128, 32, 4, 1)),
     (2, 256): _tiles((64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+    (2, 512): _tiles((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
     (4, 64): _tiles((64, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
     (4, 128): _tiles((64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
     (4, 256): _tiles((32, 16, 4, 1), (32, 16, 4, 1), (32, 16, 4, 1)),
@@ -76,12 +83,16 @@ GFX1100 = {
     (2, 64): _tiles((64, 16, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1)),
     (2, 128): _tiles((64, 16, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1)),
     (2, 256): _tiles((32, 32, 8, 1), (32, 16, 8, 1), (32, 16, 8, 1)),
+    (2, 512): _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     (4, 64): _tiles((16, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     (4, 128): _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     (4, 256): _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 
 LARGEST_TILE = 128
+# By bytes an element. At 512, even the smallest fp32 tiles need 160 KiB of shared memory on most of
+# NVIDIA's GPUs, and spill thousands of registers.
+HEAD_SIZES = {2: (64, 128, 256, 512), 4: (64, 128, 256)}
 
 
 def choose_tiles(
@@ -101,4 +112,4 @@ def choose_tiles(
             table = GFX942 if arch.startswith("gfx9") else GFX1100
         case _:  # These need the least shared memory of NVIDIA's, so they suit an unknown GPU too.
             table = SM_86
-    return table[element_size, next(size for size in (64, 128, 256) if head_size <= size)]
+    return table[element_size, next(size for size in HEAD_SIZES[element_size] if head_size <= size)]
