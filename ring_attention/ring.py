@@ -1,10 +1,10 @@
 """`Ring`: which rank holds which token of one sequence."""
 
 import dataclasses
+import hashlib
 import operator
 import uuid
 import weakref
-import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.unshard import Unshard, upload
 from ring_attention.torch_internals import group_named
 from ring_attention.transport import Alone, Group, Transport, connect
+from ring_attention.transport.peer import SharesMemory
 
 # So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
 _rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
@@ -64,6 +65,9 @@ class Ring:
             K/V heads.
         check: Before each pass and each `unshard`, make sure over the host that all ranks make the
             same call, and raise on all of them if they do not.
+        peer_memory: Let the GPUs of a node copy into each other's memory, which takes no
+            multiprocessor and less host time than NCCL. Other nodes are still reached by NCCL. The
+            first call tests it, and raises on all ranks if any cannot use it.
     """
 
     def __init__(
@@ -77,6 +81,7 @@ class Ring:
         strategy: str = "auto",
         head_split: int = 1,
         check: bool = True,
+        peer_memory: bool = False,
     ) -> None:
         transport = connect(group)
         check = bool(check) and transport.size > 1
@@ -89,6 +94,7 @@ class Ring:
                 documents = read_documents("cu_seqlens", boundary_tensor("cu_seqlens", cu_seqlens))
                 check_end("cu_seqlens", documents, length)
             head_split = _checked_head_split(head_split, transport.size)
+            peer_memory = _checked_peer_memory(peer_memory, transport)
             if mask is None:
                 positions = deal(layout, length, transport.size, documents)
             else:
@@ -110,6 +116,7 @@ class Ring:
             layout=_layout_name(layout),
             check=check,
             mask=None if mask is None else mask._rule,
+            peer_memory=peer_memory,
         )
         self._adopt(sharding, on_default_group=group is None)
 
@@ -258,7 +265,20 @@ def _layout_name(layout: str | Tensor) -> str:
     data = bytearray(4 * len(layout))  # PyTorch gives a tensor's bytes only through NumPy.
     if data:
         torch.frombuffer(data, dtype=torch.int32).copy_(layout)
-    return f"a tensor with checksum {zlib.crc32(data):08x}"
+    return f"a tensor with checksum {hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def _checked_peer_memory(peer_memory: bool, transport: Transport) -> bool:
+    if not isinstance(peer_memory, bool):
+        raise TypeError(f"peer_memory is {peer_memory!r}. Pass True or False.")
+    if transport.size == 1:  # Nothing travels.
+        return False
+    if peer_memory and not isinstance(transport, SharesMemory):
+        raise ValueError(
+            f"peer_memory is True, but a {type(transport).__name__} has none. Pass a ProcessGroup "
+            "as the group, or peer_memory=False."
+        )
+    return peer_memory
 
 
 def _checked_head_split(head_split: int, size: int) -> int:

@@ -60,18 +60,18 @@ class Delayed(Distributed):
         on_gpu = any(x.is_cuda for x in (*buffers, *(x for _, x in sends)))
         if self.late == "kernels":
             wait = post()
-            _pause(on_gpu, 1 + self.rank)
+            pause(on_gpu, 1 + self.rank)
             return wait
         if not on_gpu:
             return lambda: post()()
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # NCCL starts behind the stream that posts.
-            _pause(on_gpu, 1 + self.rank)
+            pause(on_gpu, 1 + self.rank)
             return post()
 
 
-def _pause(on_gpu, milliseconds):
+def pause(on_gpu, milliseconds):
     if on_gpu:
         torch.cuda._sleep(2_000_000 * milliseconds)
     else:

@@ -65,6 +65,7 @@ _COMPLETIONS = 8
     help="A rank's GB/s each way. The default is 300 within a node, and 50 between nodes.",
 )
 @click.option("--network", type=_SPEED, help="The same, only between nodes: 400 Gb/s is 50.")
+@click.option("--peer-memory", is_flag=True, help="Copy within a node, as Ring(peer_memory=True).")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -89,6 +90,7 @@ def plan(
     node_size: int,
     link: float | None,
     network: float | None,
+    peer_memory: bool,
     plot: Path | None,
 ) -> None:
     """Model one layer's forward and backward pass in each layout and strategy."""
@@ -125,7 +127,7 @@ def plan(
         chunks = choose_chunks(heads // head_split, kv_heads // head_split, q_bytes, in_ring)
         split = Split(head_split, len(chunks))
     machines = node_size, _rates(link, network), _hardware(tflops)
-    setup = Setup(mask, ranks, heads, kv_heads, head_size, itemsize, split, *machines)
+    setup = Setup(mask, ranks, heads, kv_heads, head_size, itemsize, split, *machines, peer_memory)
     forecasts = [found for layout in layouts for found in forecast(setup, layout)]
 
     click.echo(

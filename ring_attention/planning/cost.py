@@ -205,8 +205,13 @@ class Model:
     def _price_of(self, transfers: Sequence[Transfer], fabric: Fabric) -> _Price:
         if not transfers:
             return _FREE
-        further = self.hardware.host_message_seconds * (len(transfers) - 1)
-        host = self.hardware.host_exchange_seconds + further
+        hardware, host = self.hardware, 0.0
+        copies = [x for x in transfers if fabric.is_copy(x.sender, x.receiver)]
+        if copies:
+            sent = sum(x.sender == 0 for x in copies)
+            host += hardware.host_crossing_seconds + hardware.host_copy_seconds * sent
+        if messages := len(transfers) - len(copies):
+            host += hardware.host_exchange_seconds + hardware.host_message_seconds * (messages - 1)
         return _Price(fabric.seconds(transfers, 0), fabric.blocks(transfers), host)
 
     def _traded(self, ring: Cost, inward: int, outward: int) -> Cost:
@@ -216,7 +221,8 @@ class Model:
         all-to-alls do, and take their multiprocessors from it while they last.
         """
         hardware, (width, chunks), nodes = self.hardware, self.split, self.fabric.nodes
-        group = fabric_of(nodes[:width] if nodes else [0] * width)._replace(rates=self.fabric.rates)
+        members = fabric_of(nodes[:width] if nodes else [0] * width)
+        group = members._replace(rates=self.fabric.rates, copy_engines=self.fabric.copy_engines)
         pairs = [pair for peer in range(1, width) for pair in ((0, peer), (peer, 0))]
         trades = [
             self._price_of([Transfer(*pair, nbytes // width) for pair in pairs], group)

@@ -3,6 +3,9 @@
 A channel is one block of NCCL's kernel, and takes a whole multiprocessor (SM). The rule is that of
 `addP2pToPlan` in NCCL's `enqueue.cc`, where the ranks of a communicator share its channels. The
 rates are those that NCCL itself budgets for an H100.
+
+With peer memory, a message within a node is a copy instead. It takes no channel, and a GPU's copies
+follow each other at the full rate of its links.
 """
 
 from collections.abc import Iterable
@@ -15,6 +18,7 @@ _NETWORK_CHANNELS = 4  # The most that a peer gets once a communicator spans nod
 _SMALLEST_PART = 64 * 2**10  # Bytes. A message is not spread so thin that a channel gets less.
 _LARGEST_PART = 16 * 2**20  # Within a node, a message's channels double until none gets more.
 _LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
+_COPY_LATENCY = 3e-6  # Seconds between two copies on a copy engine.
 
 
 class Rates(NamedTuple):
@@ -41,6 +45,14 @@ class Fabric(NamedTuple):
     nodes: tuple[int, ...] | None = None  # Each rank's node, or `None` if all share one.
     rates: Rates = Rates()
     width: int = CHANNELS  # All the communicator's channels.
+    copy_engines: bool = False  # Whether messages within a node go through peer memory.
+
+    def is_remote(self, sender: int, receiver: int) -> bool:
+        return self.nodes is not None and self.nodes[sender] != self.nodes[receiver]
+
+    def is_copy(self, sender: int, receiver: int) -> bool:
+        """Whether a copy engine carries a message between these two, and not NCCL."""
+        return self.copy_engines and not self.is_remote(sender, receiver)
 
     def channels(self, nbytes: int) -> int:
         """The channels on which a message of `nbytes` travels."""
@@ -62,6 +74,8 @@ class Fabric(NamedTuple):
         """
         by_distance: dict[int, int] = {}
         for sender, receiver, nbytes in transfers:
+            if self.is_copy(sender, receiver):
+                continue
             distance = (receiver - sender) % self.size
             by_distance[distance] = max(by_distance.get(distance, 0), self.channels(nbytes))
         return min(sum(by_distance.values()), self.width)
@@ -73,11 +87,15 @@ class Fabric(NamedTuple):
         for sender, receiver, nbytes in transfers:
             if not nbytes:
                 continue
-            remote = self.nodes is not None and self.nodes[sender] != self.nodes[receiver]
-            channel = rates.network_channel if remote else rates.nvlink_channel
-            slowest = max(slowest, nbytes / (self.channels(nbytes) * channel))
+            remote = self.is_remote(sender, receiver)
+            seconds = nbytes / (rates.network if remote else rates.nvlink)
+            if self.copy_engines and not remote:
+                seconds += _COPY_LATENCY
+            else:
+                channel = rates.network_channel if remote else rates.nvlink_channel
+                slowest = max(slowest, nbytes / (self.channels(nbytes) * channel))
             link = remote, sender == rank
-            busy[link] = busy.get(link, 0) + nbytes / (rates.network if remote else rates.nvlink)
+            busy[link] = busy.get(link, 0) + seconds
         return _LATENCY + max(slowest, *busy.values()) if busy else 0.0
 
 

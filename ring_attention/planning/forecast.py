@@ -11,7 +11,7 @@ from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Rates, fabric_of
 from ring_attention.planning.hardware import NODE_SIZE, Hardware
 from ring_attention.planning.layouts import deal, deal_for, join
-from ring_attention.planning.program import Post, Program, RowBytes
+from ring_attention.planning.program import Program, RowBytes
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import Programs
 from ring_attention.planning.routes import make_plan
@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     node_size: int = NODE_SIZE
     rates: Rates = Rates()
     hardware: Hardware = Hardware()
+    peer_memory: bool = False
 
 
 class Prediction(NamedTuple):
@@ -103,7 +104,8 @@ class _Study:
         # Chunks may share a single K/V head.
         load = make_load(mask.rows, heads, max(kv_heads, 1), d, d, setup.itemsize)
         nodes = fabric_of(rank // setup.node_size for rank in range(setup.ranks))
-        self.model = Model(load, nodes._replace(rates=setup.rates), setup.split, setup.hardware)
+        fabric = nodes._replace(rates=setup.rates, copy_engines=setup.peer_memory)
+        self.model = Model(load, fabric, setup.split, setup.hardware)
         self.demand = Demand(mask, shards, shards)
         self.pairs = total_pairs(self.demand, _SAMPLED_QUERIES)
         count = _WHOLE_RING if len(shards) <= _WHOLE_RING else _WHOLE_RING // 4
@@ -145,5 +147,4 @@ class _Study:
 
 
 def _bytes_sent(program: Program) -> int:
-    posts = (x for turn in program.turns for x in turn.instructions if isinstance(x, Post))
-    return sum(parcel.region.nbytes for post in posts for parcel in post.sends)
+    return sum(parcel.region.nbytes for post in program.posts() for parcel in post.sends)

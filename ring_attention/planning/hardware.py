@@ -26,6 +26,8 @@ class Hardware(NamedTuple):
     host_pass_seconds: float = 860e-6  # With autograd and the ranks' check.
     host_exchange_seconds: float = 90e-6
     host_message_seconds: float = 33e-6  # For each message of an exchange after the first.
+    host_crossing_seconds: float = 35e-6  # For an exchange through peer memory,
+    host_copy_seconds: float = 10e-6  # and for each message that it sends.
     host_trade_seconds: float = 390e-6  # For an all-to-all, with its packing and unpacking.
     host_launch_seconds: float = 60e-6
 

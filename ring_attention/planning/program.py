@@ -7,7 +7,7 @@ key by key, so that any run of its keys is one contiguous message:
     a row of gradients:  (batch, kv_heads, d + dv) in fp32
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ring_kernels.band import Band
@@ -42,6 +42,10 @@ class Region(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    def start(self, offsets: Sequence[int]) -> int:
+        """Its first byte in a workspace whose slots begin at `offsets`."""
+        return offsets[self.slot] + self.first * self.row_bytes
 
     def cut(self, span: range) -> "Region":
         """The rows in `span`, which counts from this region's first."""
@@ -83,6 +87,7 @@ class Post(NamedTuple):
     sends: Sequence[Parcel]
     receives: Sequence[Parcel]
     width: int  # The channels of the communicator that carries it.
+    exchange: int = 0  # Its index among those of the pass, which all ranks count alike.
 
 
 class Launch(NamedTuple):
@@ -141,3 +146,7 @@ class Program(NamedTuple):
     # Set if all that the program does is one launch on all own keys, as on one device. A call that
     # short is bound by the host, so the passes make that launch without the interpreter.
     only_band: Band | None
+    exchanges: int  # With those in which this rank has no message.
+
+    def posts(self) -> Iterator[Post]:
+        return (x for turn in self.turns for x in turn.instructions if isinstance(x, Post))

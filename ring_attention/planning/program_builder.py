@@ -34,7 +34,7 @@ class Target(NamedTuple):
     rank: int
     size: int
     rows: RowBytes
-    fabric: Fabric | None = None  # `None` if transfers do not run on the GPU's multiprocessors.
+    fabric: Fabric | None = None  # `None` if the host carries the transfers.
     pair_flops: int = 0  # Of the forward pass, over the whole batch.
     hardware: Hardware = Hardware()
 
@@ -83,7 +83,7 @@ class Builder:
         self.receives: list[Parcel] = []
         self._steps = steps
         self._turns: list[tuple[int, list[Instruction]]] = []
-        self._checked = False
+        self._checked, self._exchanges = False, 0
         self._leaving: list[Region] = []  # These are free once that exchange is over.
 
         # Own keys are packed once, for all the steps that send from them.
@@ -127,8 +127,9 @@ class Builder:
     def overlap(self, launches: Sequence[Launch]) -> None:
         """Post what is queued, run `launches` beside it, and wait for it."""
         fabric = self.target.fabric
-        post = Post(self.sends, self.receives, CHANNELS if fabric is None else fabric.width)
-        self.sends, self.receives = [], []
+        width = CHANNELS if fabric is None else fabric.width
+        post = Post(self.sends, self.receives, width, self._exchanges)
+        self.sends, self.receives, self._exchanges = [], [], self._exchanges + 1
         if post.sends or post.receives:
             if fabric is not None:
                 launches = self._making_room(launches, fabric, self.target.transfers(post))
@@ -163,7 +164,8 @@ class Builder:
         match [instruction for turn in turns for instruction in turn.instructions]:
             case [Launch(keys, band), AwaitCheck()] if keys == range(self._steps[0].keys):
                 only_band = band
-        return Program(self._direction, turns, len(launches), offsets, end, only_band)
+        direction, exchanges = self._direction, self._exchanges
+        return Program(direction, turns, len(launches), offsets, end, only_band, exchanges)
 
     def _making_room(
         self, launches: Sequence[Launch], fabric: Fabric, transfers: Sequence[Transfer]
@@ -174,6 +176,8 @@ class Builder:
         find no SM start when it ends.
         """
         hardware, blocks = self.target.hardware, fabric.blocks(transfers)
+        if not blocks:
+            return list(launches)
         pair = hardware.pair_seconds(self.target.pair_flops, self._direction)
         seconds = [pair * launch.band.memo(visible_pairs) for launch in launches]
         total = sum(seconds)

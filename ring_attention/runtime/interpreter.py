@@ -1,7 +1,5 @@
 """Runs the program of a pass, forward or backward."""
 
-import functools
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -21,10 +19,10 @@ from ring_attention.planning.program import (
     Program,
     Zero,
 )
+from ring_attention.runtime.carriers import GroupCarrier, PeerCarrier
 from ring_attention.runtime.modifiers import Modifying
-from ring_attention.runtime.workspace import KeyGradients, Keys, Workspace
-from ring_attention.transport import LostPeerError, Transport
-from ring_attention.transport.base import Wait
+from ring_attention.runtime.workspace import KeyGradients, Keys
+from ring_attention.transport import LostPeerError
 from ring_kernels.contract import Block
 
 _NOTHING = nullcontext()
@@ -37,15 +35,13 @@ RunFinish = Callable[[range, KeyGradients | None], None]
 def run(
     program: Program,
     own: Keys,
-    transport: Transport,
-    await_check: Wait,
+    carrier: GroupCarrier | PeerCarrier,
     launch: RunLaunch,
     finish: RunFinish | None = None,
     modifying: Modifying | None = None,
 ) -> None:
     """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
-    space, device = Workspace(program, own), own.k.device
-    profiling, mark, step = torch_internals.profiler_is_on(), None, 0
+    space, profiling, step = carrier.space, torch_internals.profiler_is_on(), 0
     try:
         for step, instructions in program.turns:
             with _label(program, step) if profiling else _NOTHING:
@@ -58,10 +54,8 @@ def run(
                                 block = modifying.apply(block, step, keys)
                             into = None if sums is None else space.gradients(sums)
                             launch(instruction, block, into)
-                        case Post(sends, receives, width):
-                            messages = space.messages(sends), space.messages(receives)
-                            with _NOTHING if mark is None else _behind(mark, device):
-                                wait, mark = transport.exchange(*messages, width), None
+                        case Post():
+                            wait = carrier.post(instruction)
                         case AwaitExchange():
                             wait()
                         case Add(source, target):
@@ -75,28 +69,15 @@ def run(
                             space.pack(own.cut(keys), target)
                         case Join(sources, target):
                             torch.cat([space.bytes(x) for x in sources], out=space.bytes(target))
-                        case Mark() if device.type == "cuda":
-                            mark = torch.accelerator.current_stream(device).record_event()
+                        case Mark():
+                            carrier.mark()
                         case AwaitCheck():
-                            await_check()
+                            carrier.await_check()
     except LostPeerError as error:
         if isinstance(instruction, AwaitCheck):  # Its error already says where it happened.
             raise
         where = f"At step {step} of the {program.direction} pass"
         raise LostPeerError(f"{where}: {error}") from error.__cause__
-
-
-def _behind(mark: torch.Event, device: torch.device) -> torch.Stream:
-    """A stream that is only as far as `mark`. NCCL starts behind the stream that posts."""
-    stream = _side_stream(device, threading.get_ident())
-    stream.wait_event(mark)
-    return stream
-
-
-@functools.lru_cache(maxsize=64)
-def _side_stream(device: torch.device, thread: int) -> torch.Stream:
-    """Each thread needs its own, since a stream's `with` block keeps its state in the stream."""
-    return torch.Stream(device)
 
 
 def _label(program: Program, step: int) -> AbstractContextManager[object]:

@@ -88,7 +88,10 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
         if prepared is None:
             rings, signature = Rings(queries=ring, keys=kv_ring), _Signature(*key)
             mask, backend = _ring_mask(call, rings, signature), backend_for(call)
-            terms = _terms(call, rings, signature, backend) if ring.check else None
+            named = (
+                _terms(call, rings, signature, backend) if ring.check or ring.peer_memory else None
+            )
+            terms = named if ring.check else None
         else:
             terms = prepared.terms
     except Exception as error:
@@ -104,7 +107,8 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
         if prepared is None:
             admission.await_check()  # Preparing may connect the ranks, which all must join.
             admission = Admission(admission.ticket)
-            prepared = _Prepared(_prepare(call, mask, rings, backend, ring.plans), terms)
+            job = _prepare(call, mask, rings, backend, ring.plans)
+            prepared = _Prepared(job if named is None else job._replace(name=named.digest), terms)
             ring.jobs.put(key, prepared, prepared.job.nbytes)
         return run_pass(call, prepared.job, admission)
 
@@ -184,6 +188,7 @@ def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) ->
         **ring.placement(),
         "strategy": ring.strategy,
         "head_split": ring.head_split,
+        "peer_memory": ring.peer_memory,
         "kv_ring": None if rings.keys is ring else rings.keys.placement(),
         **compared_fields(call),
         "mask": signature.mask,
@@ -236,7 +241,8 @@ def _check_rings(call: Call, rings: Rings) -> None:
     n, (_, m, kv_heads, _) = call.tensors.q.shape[1], call.tensors.k.shape
     if (kv_ring.transport.rank, kv_ring.transport.size) != (rank, size):
         raise ValueError("ring and kv_ring are over different groups. Make both on one group.")
-    for name, default in (("strategy", "auto"), ("head_split", 1), ("mask", None)):
+    defaults = {"strategy": "auto", "head_split": 1, "mask": None, "peer_memory": False}
+    for name, default in defaults.items():
         if getattr(kv_ring, name) not in (default, getattr(ring, name)):
             raise ValueError(
                 f"kv_ring has {name}={getattr(kv_ring, name)!r}, but ring, which decides, has "

@@ -1,18 +1,21 @@
 """The forward and the backward pass: their results, and what their programs' launches do."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.planning.program import Launch
+from ring_attention.planning.program import Launch, Program
 from ring_attention.planning.program_lowering import Programs
+from ring_attention.runtime.carriers import GroupCarrier, PeerCarrier
 from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.interpreter import run
 from ring_attention.runtime.modifiers import Modifying
 from ring_attention.runtime.workspace import KeyGradients, Keys
 from ring_attention.transport.base import Transport, Wait, no_wait
+from ring_attention.transport.peer import PeerMemory
 from ring_kernels.contract import (
     Backend,
     Backward,
@@ -38,6 +41,18 @@ class Job(NamedTuple):
     out_dtype: torch.dtype  # In which the backend keeps the output.
     sum_dtype: torch.dtype
     modifying: Modifying | None = None
+    peers: PeerMemory | None = None
+    name: str = ""  # With `peers`: the same on all ranks, and for all calls that have this job.
+
+    @property
+    def ring_peers(self) -> PeerMemory | None:
+        """`peers` if the ring has steps. Then even a rank with no message must keep count."""
+        return self.peers if self.peers is not None and len(self.programs.plan.steps) > 1 else None
+
+    def carrier(self, program: Program, own: Keys, await_check: Wait) -> GroupCarrier | PeerCarrier:
+        if (peers := self.ring_peers) is None:
+            return GroupCarrier(program, own, self.transport, await_check)
+        return PeerCarrier(program, own, self.transport, await_check, peers)
 
     @property
     def nbytes(self) -> int:
@@ -66,16 +81,14 @@ def forward(
     `await_check` is called once, before anything is sent. It raises if the ranks disagree.
     """
     own, result = _own_keys(k, v, key_mask), _new_result(job, q, v)
+    if job.peers is not None:
+        job.peers.begin_pass(f"the forward pass {job.name}")
     if job.split is None:
         _forward(job, q, own, sinks, result, await_check)
-        return result
-
-    def run_chunk(q: Tensor, own: Keys, sinks: Tensor | None, first_head: int) -> Partial:
-        found = _new_result(job, q, own.v)
-        _forward(job.with_modifiers(first_head=first_head), q, own, sinks, found, no_wait)
-        return found
-
-    job.split.forward(run_chunk, q, own, sinks, result, await_check)
+    else:
+        job.split.forward(partial(_forward_chunk, job), q, own, sinks, result, await_check)
+    if job.peers is not None:
+        job.peers.end_pass()
     return result
 
 
@@ -89,19 +102,32 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
     own = _own_keys(k, v, key_mask)
+    if job.peers is not None:
+        job.peers.begin_pass(f"the backward pass {job.name}")
     if job.split is None:
-        return _backward(job, saved, own, k.dtype, await_check)
-
-    def run_chunk(
-        saved: Saved, own: Keys, dtype: torch.dtype, first_head: int
-    ) -> tuple[Tensor, KeyGradients]:
-        chunk = job.with_modifiers(first_head=first_head)
-        dq, dk, dv, _ = _backward(chunk, saved, own, dtype, no_wait)
-        return dq, KeyGradients(dk, dv)
-
-    delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
-    dq, (dk, dv) = job.split.backward(run_chunk, saved, delta, own, await_check)
+        dq, dk, dv, delta = _backward(job, saved, own, k.dtype, await_check)
+    else:
+        delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
+        run_chunk = partial(_backward_chunk, job)
+        dq, (dk, dv) = job.split.backward(run_chunk, saved, delta, own, await_check)
+    if job.peers is not None:
+        job.peers.end_pass()
     return dq, dk, dv, delta
+
+
+def _forward_chunk(
+    job: Job, q: Tensor, own: Keys, sinks: Tensor | None, first_head: int
+) -> Partial:
+    found = _new_result(job, q, own.v)
+    _forward(job.with_modifiers(first_head=first_head), q, own, sinks, found, no_wait)
+    return found
+
+
+def _backward_chunk(
+    job: Job, saved: Saved, own: Keys, dtype: torch.dtype, first_head: int
+) -> tuple[Tensor, KeyGradients]:
+    dq, dk, dv, _ = _backward(job.with_modifiers(first_head=first_head), saved, own, dtype, no_wait)
+    return dq, KeyGradients(dk, dv)
 
 
 def _own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
@@ -122,12 +148,12 @@ def _forward(
 ) -> None:
     program = job.programs.forward
     carry = _NO_CARRY if sinks is None else Carry(lse=result.lse.copy_(sinks[:, None]))
-    if program.only_band is not None and job.modifying is None:
+    if program.only_band is not None and job.modifying is None and job.ring_peers is None:
         job.backend.forward(q, Block(*own, program.only_band), job.settings, carry, result)
         await_check()
         return
     kernels = _ForwardKernels(job, q, carry, result)
-    run(program, own, job.transport, await_check, kernels.launch, None, job.modifying)
+    run(program, own, job.carrier(program, own, await_check), kernels.launch, None, job.modifying)
     if not program.launches:
         result.out.zero_()
         if sinks is None:
@@ -140,13 +166,15 @@ def _backward(
     """As `backward`, with dK and dV in `dtype`."""
     program = job.programs.backward
     work = job.backend.Backward(saved, job.settings) if program.launches else None
-    if work is not None and program.only_band is not None and job.modifying is None:
+    direct = job.modifying is None and job.ring_peers is None
+    if work is not None and program.only_band is not None and direct:
         dk, dv = work.step(Block(*own, program.only_band), dtype, True)
         await_check()
     else:
         dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
         kernels = _BackwardKernels(work, result)
-        run(program, own, job.transport, await_check, kernels.launch, kernels.finish, job.modifying)
+        carrier = job.carrier(program, own, await_check)
+        run(program, own, carrier, kernels.launch, kernels.finish, job.modifying)
     if work is not None:
         return work.finish(), dk, dv, work.delta
     # No query sees a key, so the output is zero.

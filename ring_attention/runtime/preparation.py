@@ -1,6 +1,6 @@
 """All that the first call of its kind works out: its plan, and the job that runs the plan."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from ring_attention.runtime.passes import Job
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.trades import Tokens
 from ring_attention.transport import Alone, Transport
+from ring_attention.transport.peer import PeerMemory, SharesMemory
 from ring_kernels.contract import Backend, Settings, accumulator_dtype
 
 
@@ -65,14 +66,18 @@ def prepare(
             plans.put(key, programs, plan.nbytes)
         return Job(programs, Alone(), backend, settings, None, *dtypes)
 
-    transport = rings.queries.transport
-    fabric = transport.open(shapes.device)
+    transport, peers = rings.queries.transport, None
+    if rings.queries.peer_memory:
+        peers = cast(SharesMemory, transport).peer_memory(shapes.device)
+    fabric = transport.open(shapes.device) if peers is None else peers.fabric
     ring_key = mask, shapes, None if rings.keys is rings.queries else rings.keys
     prepared = plans.get(ring_key)
     if prepared is None:
-        prepared = _prepare_ring(shapes, mask, rings, fabric)
+        prepared = _prepare_ring(shapes, mask, rings, fabric, peers)
         plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
-    return Job(prepared.programs, transport, backend, settings, prepared.split, *dtypes)
+    return Job(
+        prepared.programs, transport, backend, settings, prepared.split, *dtypes, peers=peers
+    )
 
 
 def with_places(job: Job, keywords: Mask, rings: Rings | None) -> Job:
@@ -94,11 +99,11 @@ class _RingPrograms(NamedTuple):
 
 
 def _prepare_ring(
-    shapes: Shapes, mask: BoundMask, rings: Rings, fabric: Fabric | None
+    shapes: Shapes, mask: BoundMask, rings: Rings, fabric: Fabric | None, peers: PeerMemory | None
 ) -> _RingPrograms:
     ring, split = rings.queries, None
     if ring.head_split > 1 and shapes.batch:
-        split, chunk = _split_heads(shapes, rings)
+        split, chunk = _split_heads(shapes, rings, peers)
         shapes = shapes._replace(heads=len(chunk.heads), kv_heads=len(chunk.kv_heads))
     plan = plan_rank(
         mask,
@@ -110,21 +115,22 @@ def _prepare_ring(
         load=_load(shapes),
         fabric=fabric,
     )
-    if fabric is not None:
+    if fabric is not None and peers is None:
         fabric = ring.transport.open(shapes.device, width=plan.width)
     return _RingPrograms(_lower(plan, shapes, ring.transport, fabric), split)
 
 
-def _split_heads(shapes: Shapes, rings: Rings) -> tuple[HeadSplit, Chunk]:
+def _split_heads(shapes: Shapes, rings: Rings, peers: PeerMemory | None) -> tuple[HeadSplit, Chunk]:
     """The head split of this rank, and one of its equal chunks."""
     ring = rings.queries
     transport, width = ring.transport, ring.head_split
     first = transport.rank // width * width
     members = range(first, first + width)
-    transport.open(shapes.device, members)
+    if peers is None:
+        transport.open(shapes.device, members)
 
     def tokens(side: Sharding) -> Tokens:
-        return Tokens(transport, members, [side.positions[rank] for rank in members])
+        return Tokens(transport, peers, members, [side.positions[rank] for rank in members])
 
     # All ranks must chunk alike, so this counts an average shard.
     token_bytes = shapes.batch * shapes.heads * shapes.d * shapes.dtype.itemsize

@@ -22,6 +22,7 @@ class Sharding:
     layout: str  # Its name, or a tensor's checksum.
     check: bool
     mask: Rule | None = None
+    peer_memory: bool = False
 
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ring_attention.runtime.carriers import trade_by_copies
 from ring_attention.runtime.workspace import allocate
 from ring_attention.transport.base import Trade, Transport, Wait
+from ring_attention.transport.peer import PeerMemory
 from ring_kernels.strides import ALIGNMENT, aligned
 from ring_kernels.tables import DeviceTable
 
@@ -30,8 +32,14 @@ class Field(NamedTuple):
 class Tokens:
     """The tokens of a head split's members, which form a band only when sorted by position."""
 
-    def __init__(self, transport: Transport, members: range, positions: Sequence[Tensor]) -> None:
-        self._transport, self._members = transport, members
+    def __init__(
+        self,
+        transport: Transport,
+        peers: PeerMemory | None,
+        members: range,
+        positions: Sequence[Tensor],
+    ) -> None:
+        self._transport, self._peers, self._members = transport, peers, members
         self._counts = [len(held) for held in positions]
         self._own, self.total = self._counts[members.index(transport.rank)], sum(self._counts)
         # Tables are int32, and PyTorch scatters by int64 indices.
@@ -41,12 +49,11 @@ class Tokens:
         """Start to trade. The result gives each field as `(batch, all tokens, its heads, size)`."""
         row, device = _Row(fields), fields[0].tensor.device
         sent = allocate(len(self._members) * self._own * row.nbytes, device)
-        received = allocate(self.total * row.nbytes, device)
         for index, (tensor, heads) in enumerate(fields):
             source = self._by_member(_in_words(tensor), heads)
             row.by_member(sent, index, source).copy_(source)
         await_check()
-        wait = self._trade(sent, self._own_sizes(row), received, self._member_sizes(row))
+        received, wait = self._trade(sent, self._own_sizes(row), self._member_sizes(row))
 
         def finish() -> list[Tensor]:
             wait()
@@ -64,12 +71,11 @@ class Tokens:
         """Start the inverse. Once waited for, `results` have filled the heads of `fields`."""
         row, device = _Row(fields), fields[0].tensor.device
         sent = allocate(self.total * row.nbytes, device)
-        received = allocate(len(self._members) * self._own * row.nbytes, device)
         order = self._sorting_order(device)
         for index, source in enumerate(map(_in_words, results)):
             target = row.by_token(sent, index, source, source.shape[2], self.total)
             target.index_copy_(1, order, source)
-        wait = self._trade(sent, self._member_sizes(row), received, self._own_sizes(row))
+        received, wait = self._trade(sent, self._member_sizes(row), self._own_sizes(row))
 
         def finish() -> None:
             wait()
@@ -89,10 +95,14 @@ class Tokens:
         return [count * row.nbytes for count in self._counts]
 
     def _trade(
-        self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]
-    ) -> Wait:
-        trade = Trade(self._members, sent, sent_sizes, received, received_sizes)
-        return self._transport.trade(trade)
+        self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]
+    ) -> tuple[Tensor, Wait]:
+        """Start an all-to-all, and return where it lands and the wait for that."""
+        transport, peers, members = self._transport, self._peers, self._members
+        if peers is not None:
+            return trade_by_copies(transport, peers, members, sent, sent_sizes, received_sizes)
+        received = allocate(sum(received_sizes), sent.device)
+        return received, transport.trade(Trade(members, sent, sent_sizes, received, received_sizes))
 
     def _by_member(self, x: Tensor, heads: range) -> Tensor:
         """The `heads` of each member's share: `(batch, tokens, members, heads, size)`."""

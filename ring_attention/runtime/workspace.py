@@ -51,16 +51,18 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
 
 
 class Workspace:
-    """The slots of `program`, for blocks like `own`. Slots rotate, so most views recur."""
+    """The slots of `program`, in `memory`, for blocks like `own`. Views recur, so they are kept."""
 
-    def __init__(self, program: Program, own: Keys) -> None:
+    def __init__(self, program: Program, own: Keys, memory: Tensor) -> None:
         self._offsets, self._masked = program.offsets, own.mask is not None
         self._batch, _, self._heads, self._d = own.k.shape
         self._dv = own.v.shape[3]
-        self._bytes = allocate(program.workspace_bytes, own.k.device)
+        self._bytes = memory
         self._narrow = self._bytes.view(own.k.dtype)
         self._wide = self._bytes.view(accumulator_dtype(own.k.dtype))
         self._byte_views: dict[Region, Tensor] = {}
+        self._sum_views: dict[Region, Tensor] = {}
+        self._packing_views: dict[Region, Tensor] = {}
         self._key_views: dict[Region, Keys] = {}
         self._gradient_views: dict[Region, KeyGradients] = {}
 
@@ -88,17 +90,22 @@ class Workspace:
 
     def sums(self, region: Region) -> Tensor:
         """dK and dV together, as one contiguous run of numbers."""
-        return self._flat(self._wide, region)
+        if region not in self._sum_views:
+            self._sum_views[region] = self._flat(self._wide, region)
+        return self._sum_views[region]
 
     def pack(self, own: Keys, region: Region) -> None:
         """Copy `own` into `region`."""
-        side_by_side = self._heads_of(self._narrow, region, 0, self._d + self._dv)
-        torch.cat([own.k, own.v], dim=3, out=side_by_side)
+        if region not in self._packing_views:
+            self._packing_views[region] = self._heads_of(
+                self._narrow, region, 0, self._d + self._dv
+            )
+        torch.cat([own.k, own.v], dim=3, out=self._packing_views[region])
         if own.mask is not None:
             self._mask(region).copy_(own.mask)
 
     def _start(self, region: Region) -> int:
-        return self._offsets[region.slot] + region.first * region.row_bytes
+        return region.start(self._offsets)
 
     def _flat(self, base: Tensor, region: Region) -> Tensor:
         unit = base.itemsize

@@ -7,12 +7,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.torch_internals import group_timeout
 from ring_attention.transport import agreement
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
 from ring_attention.transport.groups import cut_gloo
 from ring_attention.transport.hosts import Hosts
 from ring_attention.transport.lifetime import per_group
 from ring_attention.transport.links import Links
+from ring_attention.transport.peer.joining import join
+from ring_attention.transport.peer.memory import Node, PeerMemory
 
 Group = dist.ProcessGroup | DeviceMesh | None
 
@@ -26,12 +29,22 @@ class Distributed:
         self._hosts = Hosts(group)
         self._links = Links(group)
         self._failed = False
+        self._peer_memories: dict[torch.device, PeerMemory] = {}
+        self._node_hosts: list[Hosts] = []
 
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
     ) -> Fabric | None:
         gather = partial(agreement.gather, self, "connecting the ranks")
         return self._links.open(device, members, width, gather)
+
+    def peer_memory(self, device: torch.device) -> PeerMemory:
+        if device not in self._peer_memories:
+            self._peer_memories[device] = join(self, device, self._meet_node)
+        memory = self._peer_memories[device]
+        if memory.fabric.nodes is not None:
+            self.open(device)
+        return memory
 
     def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         return self._links.exchange(sends, receives, width)
@@ -48,13 +61,26 @@ class Distributed:
         NCCL's are left alone, since a stream would go on from a cancelled one with wrong data.
         """
         self._failed = True
+        for memory in self._peer_memories.values():
+            memory.abort()
         # If all ranks have heard of the failure, none is waiting, and the user's group is spared.
         self._hosts.unless_answered(lambda: cut_gloo(self.group))
 
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""
+        for memory in self._peer_memories.values():
+            memory.close()
         self._links.close(self._failed)
-        self._hosts.close()
+        for hosts in (*self._node_hosts, self._hosts):
+            hosts.close()
+
+    def _meet_node(self, ranks: list[int]) -> Node:
+        timeout = group_timeout(self.group).total_seconds()
+        if len(ranks) == 1:
+            return Node(ranks, Alone(), timeout)
+        hosts = Hosts(self.group, f"node {ranks[0]}/{len(self._node_hosts)}", ranks)
+        self._node_hosts.append(hosts)
+        return Node(ranks, hosts, timeout)
 
 
 _transport_of = per_group(Distributed, Distributed.close)

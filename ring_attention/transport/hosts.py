@@ -11,7 +11,7 @@ stopped never returns. So does the rest of an announcement that its caller does 
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
@@ -26,10 +26,16 @@ _GRACE = 2.0  # Seconds that a background thread gets to finish, or to find out 
 
 
 class Hosts:
-    """`announce` for one process group. Each `name` is a separate series of announcements."""
+    """`announce` for one process group. Each `name` is a separate series of announcements.
 
-    def __init__(self, group: dist.ProcessGroup, name: str = "check") -> None:
-        self.rank, self.size = group.rank(), group.size()
+    With `ranks`, only those take part, and each is known by its index among them.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, name: str = "check", ranks: Sequence[int] | None = None
+    ) -> None:
+        ranks = ranks or range(group.size())
+        self.rank, self.size = ranks.index(group.rank()), len(ranks)
         self._member = Member(self.rank, self.size, group_timeout(group).total_seconds())
         self._store = dist.PrefixStore(f"ring_attention/{name}", group.get_group_store())
         self._board: Board | None = None

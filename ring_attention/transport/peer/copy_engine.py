@@ -1,0 +1,198 @@
+"""Every call that peer memory makes of the CUDA driver."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ring_attention.torch_internals import require
+from ring_attention.transport.base import Wait
+
+_HANDLE_BYTES = 64
+_HALF_WRITTEN = "ring_attention lost a peer, so the result of this pass is incomplete."
+
+
+class Copy(NamedTuple):
+    """One message, from this GPU to a peer's."""
+
+    target: int  # An address.
+    offset: int  # In the source.
+    nbytes: int
+
+
+class Handshake(NamedTuple):
+    """A write to one counter and then waits on others, which a single driver call queues."""
+
+    operations: list[Any]
+    values: list[Any]  # The part of each operation that holds the exchange's number.
+
+
+class CopyEngine:
+    """One GPU's memory for peers, and the stream on which it copies into theirs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._driver, self._context = self._open()
+        driver = self._driver
+        wide = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
+        if not self._call("cuDeviceGetAttribute", wide, self._call("cuDeviceGet", device.index)):
+            raise RuntimeError("its GPU's streams cannot wait on 64-bit counters")
+        # CUDA clamps the priority to its highest, which keeps the stream off the kernels' queues.
+        independent = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._stream = self._call("cuStreamCreateWithPriority", independent, -100)
+        self._events: list[Any] = []
+        self._ready, self._idle_events = self._new_event(), list[Any]()
+        self._caller: Any = None  # The stream of the latest pass.
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Bytes that peers can attach. PyTorch's own will not do, if its segments can expand."""
+        try:
+            address = self._call("cuMemAlloc", nbytes)
+        except RuntimeError:
+            torch.cuda.empty_cache()
+            address = self._call("cuMemAlloc", nbytes)
+        return self._tensor(int(address), nbytes)
+
+    def free(self, memory: Tensor) -> None:
+        """All peers must have detached it."""
+        self._call("cuMemFree", memory.data_ptr())
+
+    def export(self, memory: Tensor) -> str:
+        """The name by which another process attaches `memory`."""
+        handle = self._call("cuIpcGetMemHandle", memory.data_ptr())
+        return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+
+    def attach(self, name: str) -> int:
+        """The address at which this GPU can write to a peer's memory."""
+        handle = self._driver.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), bytes.fromhex(name), _HANDLE_BYTES)
+        across_gpus = int(self._driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(self._call("cuIpcOpenMemHandle", handle, across_gpus))
+
+    def detach(self, address: int) -> None:
+        self._call("cuIpcCloseMemHandle", address)
+
+    def register(self, address: int, nbytes: int) -> Tensor:
+        """The host's bytes at `address`, as the GPU sees them."""
+        self._call("cuMemHostRegister", address, nbytes, self._driver.CU_MEMHOSTREGISTER_DEVICEMAP)
+        return self._tensor(int(self._call("cuMemHostGetDevicePointer", address, 0)), nbytes)
+
+    def unregister(self, address: int) -> None:
+        self._call("cuMemHostUnregister", address)
+
+    def handshake(self, own: int, awaited: Sequence[int]) -> Handshake:
+        """From the addresses of the counters. A write comes after all that the stream has done."""
+        kinds, handshake = self._driver.CUstreamBatchMemOpType, Handshake([], [])
+        for index, address in enumerate([own, *awaited]):
+            operation = self._driver.CUstreamBatchMemOpParams()
+            if index == 0:
+                value, kind = operation.writeValue, kinds.CU_STREAM_MEM_OP_WRITE_VALUE_64
+            else:  # Without flags, it waits until the counter is at least the value.
+                value, kind = operation.waitValue, kinds.CU_STREAM_MEM_OP_WAIT_VALUE_64
+            value.operation, value.address, value.flags = kind, address, 0
+            handshake.operations.append(operation)
+            handshake.values.append(value)
+        return handshake
+
+    def begin_pass(self) -> None:
+        """Take the current stream for this pass's, behind the last pass, whose slots it reuses."""
+        earlier, self._caller = self._caller, self._driver.CUstream(self._current_stream())
+        if earlier is not None and int(earlier) != int(self._caller):
+            self._call("cuEventRecord", self._ready, earlier)
+            self._call("cuStreamWaitEvent", self._caller, self._ready, 0)
+
+    def mark(self) -> None:
+        """Let the next transfer start once the pass's stream has come this far."""
+        with self._context:
+            _checked(self._driver.cuEventRecord(self._ready, self._caller), "cuEventRecord")
+
+    def transfer(
+        self, number: int, before: Handshake, source: int, copies: Sequence[Copy], after: Handshake
+    ) -> Wait:
+        """Queue exchange `number` behind the `mark`. The result makes the pass's stream wait."""
+        driver, stream = self._driver, self._stream
+        over = self._idle_events.pop() if self._idle_events else self._new_event()
+        with self._context:
+            _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
+            self._shake(before, number)
+            for target, offset, nbytes in copies:
+                _checked(self._copy(target, source + offset, nbytes), "cuMemcpyDtoDAsync")
+            self._shake(after, number)
+            _checked(driver.cuEventRecord(over, stream), "cuEventRecord")
+
+        def wait() -> None:
+            with self._context:
+                _checked(driver.cuStreamWaitEvent(self._caller, over, 0), "cuStreamWaitEvent")
+            self._idle_events.append(over)
+
+        return wait
+
+    def stop_unless(self, intact: Tensor) -> None:
+        """Make the current stream end the use of this GPU here, unless it finds `intact` true."""
+        require(intact, _HALF_WRITTEN)
+
+    def synchronize(self) -> None:
+        """Wait for all work on the GPU."""
+        self._call("cuCtxSynchronize")
+
+    def close(self) -> None:
+        while self._events:
+            self._call("cuEventDestroy", self._events.pop())
+        self._call("cuStreamDestroy", self._stream)
+
+    def _shake(self, handshake: Handshake, number: int) -> None:
+        operations, values = handshake
+        for value in values:
+            value.value64 = number
+        queued = self._driver.cuStreamBatchMemOp(self._stream, len(operations), operations, 0)
+        _checked(queued, "cuStreamBatchMemOp")
+
+    def _copy(self, target: int, source: int, nbytes: int) -> tuple[Any, ...]:
+        return self._driver.cuMemcpyDtoDAsync(target, source, nbytes, self._stream)
+
+    def _new_event(self) -> Any:
+        untimed = int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._events.append(self._call("cuEventCreate", untimed))
+        return self._events[-1]
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        with self._context:
+            return _checked(getattr(self._driver, function)(*arguments), function)
+
+    def _open(self) -> tuple[Any, AbstractContextManager[object]]:
+        """The driver, and the GPU's context."""
+        from ring_kernels.cuda import bindings, driver  # Only now, since they are slow to import.
+
+        if self.device.type != "cuda" or torch.version.hip:
+            raise RuntimeError(f"its tensors are on {self.device}, which is no NVIDIA GPU")
+        if bindings.import_error is not None:
+            raise RuntimeError(f"it needs `pip install cuda-bindings` ({bindings.import_error})")
+        return bindings.driver, driver.context_of(self.device.index)
+
+    def _current_stream(self) -> int:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
+                "would not advance the ranks' counters. Leave attention() out of the graph."
+            )
+        return torch.cuda.current_stream(self.device).cuda_stream
+
+    def _tensor(self, address: int, nbytes: int) -> Tensor:
+        array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        with torch.inference_mode(False), torch.cuda.device(self.device):
+            found = torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=array), device=self.device
+            )
+        if found.data_ptr() != address:
+            raise RuntimeError("PyTorch copied the driver's memory, where it should share it")
+        return found
+
+
+def _checked(result: tuple[Any, ...], function: str) -> Any:
+    if result[0]:
+        raise RuntimeError(f"The CUDA driver's {function} failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,134 @@
+"""Peer memory among real processes, over a stand-in for the CUDA driver."""
+
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import peer_rings
+from oracle import draw
+from peer_rings import memory_of, peer_group
+from ring_attention import Ring, attention
+from ring_attention.transport.peer import memory as peer_memory
+from ring_attention.transport.peer.copy_engine import CopyEngine
+from rings import check_cases
+from support.stand_ins import run_threads
+
+pytest.importorskip("cuda.bindings")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in needs /proc")
+
+LIKE = {"device": "cpu", "dtype": torch.float32, "d": 8}
+N = 45
+
+
+@pytest.mark.parametrize(
+    ("size", "setting"),
+    [
+        (2, {"one_queue": True}),
+        (3, {"jitter": 1e-3}),
+        (4, {"node_size": 2}),
+        (4, {"node_size": 3, "one_queue": True}),
+    ],
+)
+def test_every_layout_strategy_and_mask(ranks, size, setting):
+    ranks.run(size, peer_rings.check_everything, N, LIKE, 7, **setting)
+
+
+def test_the_forward_pass_has_the_same_bits_as_on_the_group(ranks):
+    ranks.run(4, peer_rings.check_same_bits_as_the_groups_own_transport, N, LIKE)
+
+
+def test_late_copies_and_late_kernels_change_nothing(ranks):
+    ranks.run(4, peer_rings.check_delayed, N, LIKE)
+
+
+def test_one_rank_may_run_ahead(ranks):
+    ranks.run(4, peer_rings.check_one_rank_running_ahead, N, LIKE)
+
+
+def test_beside_fsdp(ranks):
+    ranks.run(4, peer_rings.check_beside_fsdp, N, LIKE, one_queue=True)
+
+
+def _many_calls():
+    with mock.patch.object(peer_memory, "_BOOKINGS", 5):
+        peer_rings.check_many_calls(60, 10, 100, LIKE, jitter=2e-4)
+
+
+def test_calls_of_more_shapes_than_stay_booked(ranks):
+    ranks.run(3, _many_calls)
+
+
+def test_slots_grow_are_reused_and_go_with_the_group(ranks):
+    ranks.run(3, peer_rings.check_growth_and_freeing, N, LIKE)
+
+
+def _call(ring, **options):
+    leaves = map(ring.shard, draw(n=N, kv_heads=2, **LIKE))
+    return attention(*leaves, ring=ring, **options)
+
+
+def _disagreements():
+    with peer_group(LIKE) as group:
+        rank = dist.get_rank()
+        with pytest.raises(ValueError, match=r"peer_memory \(False on ranks 0, 2; True on rank 1"):
+            _call(Ring(N, group, peer_memory=rank == 1))
+        ring = Ring(N, group, peer_memory=True)
+        first = _call(ring)
+        for _ in range(2):  # Rank 0 has its booking and has begun, and the others have none.
+            with pytest.raises(ValueError, match="disagree on causal"):
+                _call(ring, causal=rank > 0)
+            memory_of(group, LIKE)._numbered += 2**32 - 3  # Counters of 32 bits would wrap.
+            assert torch.equal(_call(ring), first)
+        with pytest.raises(ValueError, match="kv_ring has peer_memory=True"):
+            _call(Ring(N, group), kv_ring=ring)
+
+
+def test_a_refused_call_leaves_the_ranks_in_step(ranks):
+    ranks.run(3, _disagreements)
+
+
+def _unusable():
+    faults = {
+        "register": (RuntimeError("no"), "Rank 1 could not share host memory with its node: no"),
+        "allocate": (RuntimeError("full"), "Rank 1 could not allocate memory for its peers: full"),
+        "attach": (RuntimeError("no access"), "Rank 1 could not attach its peers' memory: no acc"),
+        "_copy": (lambda *_: (0,), "could not pass known data to its peers: other bytes arrived"),
+        "transfer": (RuntimeError("no"), "could not pass known data to its peers"),
+    }
+    with peer_group(LIKE) as group:
+        for method, (fault, message) in faults.items():
+            faulty = mock.patch.object(CopyEngine, method, side_effect=fault)
+            refusal = pytest.raises(ValueError, match=f"cannot be used here.*{message}")
+            with faulty if dist.get_rank() == 1 else nullcontext(), refusal:
+                _call(Ring(N, group, peer_memory=True))
+        for peers in (False, True):
+            check_cases(["causal"], "zigzag", N, LIKE, group=group, peer_memory=peers)
+    with pytest.raises(ValueError, match="its tensors are on cpu, which is no NVIDIA GPU"):
+        _call(Ring(N, peer_memory=True))
+
+
+def test_if_one_rank_cannot_use_it_all_say_why_and_the_group_goes_on(ranks):
+    ranks.run(3, _unusable)
+
+
+@pytest.mark.parametrize(
+    ("how", "timeout", "one_queue"),
+    [("raises", 20, False), ("killed", 20, True), ("stalls", 3, False)],
+)
+def test_the_others_raise_when_a_rank_is_lost_in_a_pass(ranks, how, timeout, one_queue):
+    options = {"last_dies": how != "raises", "one_queue": one_queue}
+    *waits, _ = ranks.run(3, peer_rings.check_lost_rank, how, N, LIKE, timeout, **options)
+    assert max(waits) < 4.5
+
+
+def test_the_keyword_is_honoured_or_refused():
+    q, k, v = draw(n=N, **LIKE)
+    assert torch.equal(attention(q, k, v, ring=Ring(N, peer_memory=True)), attention(q, k, v))
+    with pytest.raises(TypeError, match="Pass True or False"):
+        Ring(N, peer_memory="no")
+    with pytest.raises(ValueError, match="a Threaded has none"):
+        run_threads(2, lambda transport: Ring(N, transport, peer_memory=True))
