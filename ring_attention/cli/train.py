@@ -9,22 +9,29 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
 from ring_attention.launch import DEVICES, World, launch
+from ring_attention.masks.mask import MAX_LENGTH
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.training import checkpoint
-from ring_attention.training.loop import Hyperparameters, Trainer, compute_dtype
-from ring_attention.training.text import read_texts, standard_library
+from ring_attention.training.joined_text import JoinedText
+from ring_attention.training.loop import TO_SAVE_MEMORY, Hyperparameters, Trainer, compute_dtype
+from ring_attention.training.text import standard_library
 from ring_kernels.choice import BACKENDS, choose
 
 COUNT = click.IntRange(min=1)
+SIZE = click.IntRange(1, 2**31)
 BATCH_TOKENS = 2048  # The default batch size gives a step about this many tokens.
 SAVE_EVERY = 100
 
 
 @click.command()
-@click.argument("text", nargs=-1, type=click.Path(path_type=Path))
+@click.argument("text", nargs=-1, type=NamedPath(path_type=Path))
 @click.option(
-    "--seq-len", type=click.IntRange(min=2), default=512, help="The length of a sequence, in bytes."
+    "--seq-len",
+    type=TokenRange(2, MAX_LENGTH),
+    default=512,
+    help="The length of a sequence, in bytes, as 4096, 64k or 1M.",
 )
 @click.option("--steps", type=COUNT, default=100, help="Stop after this step.")
 @click.option(
@@ -35,15 +42,17 @@ SAVE_EVERY = 100
 )
 @click.option(
     "--batch-size",
-    type=COUNT,
+    type=SIZE,
     show_default=f"{BATCH_TOKENS} / seq-len, and at least one for each ring",
     help="The number of sequences in a step, over all rings.",
 )
 @click.option(
-    "--learning-rate", type=click.FloatRange(0, 1), default=3e-3, help="AdamW's learning rate."
+    "--learning-rate", type=NumberRange(0, 1), default=3e-3, help="AdamW's learning rate."
 )
-@click.option("--dim", type=COUNT, default=256, help="The model's width.")
-@click.option("--layers", type=COUNT, default=2, help="The number of transformer blocks.")
+@click.option("--dim", type=SIZE, default=256, help="The model's width.")
+@click.option(
+    "--layers", type=click.IntRange(1, 2**12), default=2, help="The number of transformer blocks."
+)
 @click.option(
     "--heads", type=COUNT, default=4, help="The number of query heads, each of size dim / heads."
 )
@@ -72,7 +81,7 @@ SAVE_EVERY = 100
 @click.option(
     "--checkpoint",
     "path",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=NamedPath(dir_okay=False, path_type=Path),
     help="Save to this file, and resume from it if it exists.",
 )
 @click.option(
@@ -89,20 +98,17 @@ def train(steps: int, device: str, path: Path | None, save_every: int | None, **
     """
     if save_every and not path:
         raise click.UsageError("--save-every needs a file to save to. Add --checkpoint FILE.")
-    try:
-        with launch(device) as world:
-            trainer = _prepare(world, path, **run)
-            checkpoint_step = trainer.step if path else None
-            world.agree(steps=steps, save_every=save_every, checkpoint_step=checkpoint_step)
-            if trainer.step >= steps:
-                world.say(f"'{path}' is already at step {trainer.step}. Raise --steps to go on.")
-                return
-            lines = _run(trainer, steps, path, save_every or SAVE_EVERY)
-            _show_progress(world, lines, trainer.step, steps)
-            if path:
-                world.say(f"Saved step {trainer.step} to '{path}'.")
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
+    with explaining_errors(TO_SAVE_MEMORY), launch(device) as world:
+        trainer = _prepare(world, path, **run)
+        checkpoint_step = trainer.step if path else None
+        world.agree(steps=steps, save_every=save_every, checkpoint_step=checkpoint_step)
+        if trainer.step >= steps:
+            world.say(f"'{path}' is already at step {trainer.step}. Raise --steps to go on.")
+            return
+        lines = _run(trainer, steps, path, save_every or SAVE_EVERY)
+        _show_progress(world, lines, trainer.step, steps)
+        if path:
+            world.say(f"Saved step {trainer.step} to '{path}'.")
 
 
 def _prepare(
@@ -116,13 +122,14 @@ def _prepare(
 ) -> Trainer:
     """Read the text, fill in the defaults, and resume from `path` if it exists."""
     with world.together():
-        data = "\n".join(read_texts(text or standard_library(), world.say)).encode()
+        data = JoinedText(text or standard_library(), world.say)
         state = checkpoint.load(path) if path and os.path.exists(path) else None
         if path and world.rank == 0:
             checkpoint.check_writable(path)
 
     rings = world.size // (ring_size or world.size)
     saved_size = state["settings"].get("batch_size") if state else None
+    saved_size = saved_size if isinstance(saved_size, int) and saved_size > 0 else None
     default_size = saved_size or max(1, rings, BATCH_TOKENS // options["seq_len"])
     options["batch_size"] = options["batch_size"] or default_size
     heads = options["heads"]

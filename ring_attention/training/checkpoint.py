@@ -13,6 +13,7 @@ import torch
 FORMAT = "ring-attention"
 VERSION = 1
 FIELDS = {"step": int, "settings": dict, "text": str, "model": dict, "optimizer": dict}
+_FOLDER = 0x10  # Among the attributes of a ZIP entry, which no checksum covers.
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
@@ -38,13 +39,18 @@ def load(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums.
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            # torch.load would skip such an entry, and leave its tensor uninitialised.
+            if any(entry.external_attr & _FOLDER for entry in archive.infolist()):
+                raise zipfile.BadZipFile("an entry is marked as a folder")
         state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError(
             f"'{path}' holds objects other than tensors and plain values, so it is not a "
             f"checkpoint of ours and was not loaded. {advice}"
         ) from None
-    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged header can make either reader raise almost anything.
         raise ValueError(f"'{path}' cannot be read as a checkpoint: {error}. {advice}") from None
 
     if not isinstance(state, dict) or state.get("format") != FORMAT:
@@ -57,6 +63,8 @@ def load(path: Path) -> dict[str, Any]:
     for name, kind in FIELDS.items():
         if not isinstance(state.get(name), kind):
             raise ValueError(f"'{path}' lacks its '{name}'. {advice}")
+    if state["step"] < 0:
+        raise ValueError(f"'{path}' has a negative step. {advice}")
     return state
 
 

@@ -1,7 +1,7 @@
 """Training the small decoder on bytes, with the same losses however the ranks are arranged."""
 
-import hashlib
 import math
+import os
 import random
 import sys
 import time
@@ -15,9 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from ring_attention.launch import World
 from ring_attention.nn import Decoder, cross_entropy, next_token_labels
 from ring_attention.ring import Ring
+from ring_attention.training.joined_text import JoinedText
 
 VOCABULARY = 256  # Each byte is a token.
 WARM_UP_STEPS = 10
+TO_SAVE_MEMORY = "Lower --dim, --layers, --batch-size or --seq-len."
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Trainer:
     def __init__(
         self,
         world: World,
-        text: bytes,
+        text: JoinedText,
         hyperparameters: Hyperparameters,
         *,
         ring_size: int | None = None,
@@ -65,7 +67,7 @@ class Trainer:
         backend: str = "auto",
     ) -> None:
         self.world, self.hyperparameters, self.step = world, hyperparameters, 0
-        self.digest = hashlib.sha256(text).hexdigest()
+        self.text, self.digest = text, text.digest
         world.agree(**asdict(hyperparameters), text=self.digest, ring_size=ring_size, layout=layout)
         seq_len, batch_size = hyperparameters.seq_len, hyperparameters.batch_size
         if len(text) < seq_len:
@@ -73,9 +75,10 @@ class Trainer:
                 f"The text is too short: {len(text):,} bytes for --seq-len {seq_len}. "
                 "Pass more text, or a lower --seq-len."
             )
-        self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
         mesh = world.mesh(ring_size)
+        with world.together():
+            _check_fit(hyperparameters, world)
         self.ring = Ring(seq_len, None if mesh is None else mesh["ring"], layout=layout)
         self.rings = world.size // self.ring.size
         if batch_size < self.rings:
@@ -104,7 +107,8 @@ class Trainer:
         starts = [draw.randint(0, len(self.text) - seq_len) for _ in range(batch_size)]
         ring_index = self.world.rank // self.ring.size
         own = starts[ring_index :: self.rings]
-        return torch.stack([self.text[start : start + seq_len] for start in own])
+        data = bytearray().join(self.text.read(start, seq_len) for start in own)
+        return torch.frombuffer(data, dtype=torch.uint8).view(len(own), seq_len)
 
     def advance(self) -> StepReport:
         """Take one optimizer step."""
@@ -156,8 +160,19 @@ class Trainer:
             raise ValueError(f"The checkpoint has other settings. Pass {options} {advice}")
         if state["text"] != self.digest:
             raise ValueError(f"The checkpoint was trained on other text. Pass that text {advice}")
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        try:
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            if len(state["optimizer"]["state"]) != len(list(self.model.parameters())):
+                raise ValueError("some weights have no moments")
+            for weight, moments in self.optimizer.state.items():
+                if not weight.shape == moments["exp_avg"].shape == moments["exp_avg_sq"].shape:
+                    raise ValueError("a weight's moments have another shape")
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                "The checkpoint's weights or optimizer do not fit its settings. Restore it from a "
+                f"copy, or pass another --checkpoint to start afresh. ({error!r:.200})"
+            ) from None
         self.step = state["step"]
 
 
@@ -166,6 +181,25 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32
+
+
+def _check_fit(sizes: Hyperparameters, world: World) -> None:
+    """Refuse a run that surely cannot fit, before the system kills it for trying."""
+    if world.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(world.device).total_memory
+    elif sys.platform == "win32":
+        return
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # Both are lower bounds. A weight comes with a gradient and two moments, all in fp32.
+    weights = 16 * sizes.layers * 10 * sizes.dim**2
+    tokens = sizes.batch_size * sizes.seq_len // world.size
+    activations = tokens * (4 * VOCABULARY + 16 * sizes.layers * sizes.dim)
+    if (needed := max(weights, activations)) > memory:
+        raise ValueError(
+            f"A rank would need more than {needed / 2**30:,.0f} GiB of memory, and has "
+            f"{memory / 2**30:,.0f}. {TO_SAVE_MEMORY}"
+        )
 
 
 def _peak_bytes(device: torch.device) -> float:

@@ -1,70 +1,87 @@
 """Reading text as people save it: UTF-8, UTF-16 or UTF-32, with any line ends, in any folders."""
 
 import codecs
-import os
+import io
+import json
 import re
 import sysconfig
+import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
-_MARKS = (  # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_UNMARKED_UTF16 = ("utf-16-le", "utf-16-be")
+from ring_attention.training.files import Note, UnreadableError, open_bytes, read_each
+
+BLOCK_BYTES = 2**20
 _BINARY = re.compile("[\x00-\x06]")  # Not even a terminal's log has these control codes.
+_JSON = re.compile(r'[\s\[]*\{\s*"')
+_OTHER_FORMATS = {  # By a pattern for the first bytes. They only explain a refusal.
+    rb"PAR1": "is Parquet. Export its text, or use scripts/finetune.py, which reads *.parquet",
+    rb"ARROW1|\xff{4}": "is an Arrow table. Export it as text, or for finetune.py as Parquet",
+    rb"\x93NUMPY": "is a NumPy array. If it holds token ids, pass the text that they came from",
+    rb"PK\x03\x04": "is a ZIP archive, or a document in one. Unpack it, or export it as text",
+    rb"(?s).{257}ustar": "is a tar archive. Unpack it, and pass the folder",
+    rb"%PDF": "is a PDF. Extract its text, as pdftotext does",
+}
 
 
-def read_texts(
-    paths: Iterable[str | Path], note: Callable[[str], object] = warnings.warn
-) -> list[str]:
+def read_texts(paths: Iterable[str | Path], note: Note = warnings.warn) -> list[str]:
     """The text of each file in `paths`, and of each text file under the folders among them.
 
     A folder is read in the order of its names, without hidden entries and empty files. `note` is
-    told of files in it that cannot be read as text, and of each file whose encoding is a guess.
+    told of files in it that cannot be read as text, of guessed encodings, and of JSON.
 
     Raises:
         ValueError: A path is missing or unreadable, or holds no text.
     """
     texts = []
-    for path in map(Path, paths):
-        found = _read_folder(path, note) if os.path.isdir(path) else [read_text(path, note)]
-        found = [text for text in found if text.strip()]
-        if not found:
-            cause = "holds no text files" if path.is_dir() else "is empty"
-            raise ValueError(f"'{path}' {cause}. Pass a file or folder with text in it.")
-        texts += found
+
+    def read(path: Path, named: bool, note: Note) -> bool:
+        text = "".join(read_blocks(path, note, decompress=named))
+        if found := bool(text.strip()):
+            texts.append(text)
+        return found
+
+    read_each(paths, read, note)
     return texts
 
 
-def read_text(path: Path, note: Callable[[str], object] = warnings.warn) -> str:
-    """One file's text, without a byte-order mark and with `\\n` for every line end."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"'{path}' cannot be read: {error.strerror}. Check the path.") from None
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding in _UNMARKED_UTF16:
-            raise ValueError(
-                f"'{path}' is not UTF-16 text, yet byte {data.index(0)} is zero. If it is text, "
-                "remove its zero bytes or save it as UTF-8."
-            ) from None
-        raise ValueError(
-            f"'{path}' is not {encoding.upper()} text: byte {error.start} is "
-            f"{data[error.start]:#04x}. If it is text, save it as UTF-8."
-        ) from None
-    if _BINARY.search(text):
-        raise ValueError(f"'{path}' holds binary data. Pass plain text.")
-    if encoding in _UNMARKED_UTF16:  # UTF-8 with a stray zero byte can look the same.
+def read_blocks(path: Path, note: Note, decompress: bool = True) -> Iterator[str]:
+    """One file's text, a block at a time. `note` is told of a guessed encoding, and of JSON."""
+    for index, block in enumerate(decode(path, note, decompress)):
+        if index == 0 and _JSON.match(block):
+            note(
+                f"'{path}' looks like JSON, and is read as it stands, with its keys and escapes. "
+                "For only its text, extract that, as with: jq -r .text"
+            )
+        yield block
+
+
+def decode(path: Path, note: Note, decompress: bool = True) -> Iterator[str]:
+    """One file in blocks of text, with no byte-order mark and `\\n` for every line end."""
+    with open_bytes(path, decompress) as file:
+        head = file.read(BLOCK_BYTES)
+        # A checkpoint holds a hash of its text, so this must not be a matter of statistics.
+        encoding = json.detect_encoding(head)
+        unmarked = encoding.endswith(("-le", "-be"))
+        lines = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+        end = 0
+        for data in chain([head], iter(partial(file.read, BLOCK_BYTES), b""), [b""]):
+            start, end = end, end + len(data)
+            try:
+                text = lines.decode(data, final=not data)
+            except UnicodeDecodeError as error:
+                raise _refusal(path, encoding, data, start, error) from None
+            if _BINARY.search(text) or (unmarked and _has_unassigned(text)):
+                raise _refusal(path, encoding, data, start)
+            yield text
+    if unmarked:  # UTF-8 with a stray zero byte can look the same.
         note(
             f"'{path}' has zero bytes and no byte-order mark, so it was read as "
             f"{encoding.upper()}. If it is not that, remove its zero bytes or save it as UTF-8."
         )
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def standard_library() -> list[Path]:
@@ -72,52 +89,29 @@ def standard_library() -> list[Path]:
     return sorted(p for p in Path(sysconfig.get_path("stdlib")).glob("*.py") if p.stat().st_size)
 
 
-def _encoding(data: bytes) -> str:
-    """Which of the Unicode encodings `data` has.
-
-    A checkpoint holds a hash of its text, so a file must always decode the same. The statistical
-    detectors of charset-normalizer and chardet do not suit: they refuse or misread some UTF-16
-    without a mark, and can pick a wrong legacy encoding without any error.
-    """
-    for marks, encoding in _MARKS:
-        if data.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero byte beside each space and line end.
-    if b"\0" in data:
-        little, big = (_count_blanks(data, encoding) for encoding in _UNMARKED_UTF16)
-        if little != big:
-            return "utf-16-le" if little > big else "utf-16-be"
-    return "utf-8"
+def _has_unassigned(text: str) -> bool:
+    """Token ids are valid UTF-16, but many of them name no character. New emoji lie further up."""
+    return any(c <= "\uffff" and unicodedata.category(c) == "Cn" for c in set(text))
 
 
-def _count_blanks(data: bytes, encoding: str) -> int:
-    return sum(map(data.decode(encoding, "replace").count, " \n\r"))
-
-
-def _read_folder(folder: Path, note: Callable[[str], object]) -> list[str]:
-    texts, skipped = [], []
-    for path in _files(folder, set()):
-        try:
-            texts.append(read_text(path, note))
-        except ValueError as error:
-            skipped.append(error)
-    if skipped:
-        note(f"Skipped {len(skipped)} of the files in '{folder}'. The first: {skipped[0]}")
-    return texts
-
-
-def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """The files under `folder`, following links, though never to the same folder twice."""
-    seen.add(folder.resolve())
-    try:
-        entries = sorted(folder.iterdir(), key=lambda path: path.name)
-    except OSError as error:
-        raise ValueError(f"'{folder}' cannot be read: {error.strerror}. Check the path.") from None
-    for path in entries:
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            if path.resolve() not in seen:
-                yield from _files(path, seen)
-        elif path.is_file() or not path.exists():  # A broken link is noted; a pipe would block.
-            yield path
+def _refusal(
+    path: Path, encoding: str, data: bytes, start: int, error: UnicodeDecodeError | None = None
+) -> UnreadableError:
+    """Why the block `data`, which begins at byte `start`, is not text."""
+    for pattern, cause in _OTHER_FORMATS.items():
+        if re.match(pattern, data):
+            return UnreadableError(f"'{path}' {cause}.")
+    control = re.search(rb"[\x00-\x06]", data)
+    if error and (not control or encoding in ("utf-16", "utf-32")):
+        place = start + len(data) - len(error.object) + error.start
+        return UnreadableError(
+            f"'{path}' is not {error.encoding.upper()} text: byte {place} is "
+            f"{error.object[error.start]:#04x}. If it is text in a Windows code page or the like, "
+            "save it as UTF-8."
+        )
+    where = f": byte {start + control.start()} is {ord(control[0]) or 'zero'}" if control else ""
+    return UnreadableError(
+        f"'{path}' holds binary data, such as token ids{where}. If it is text, remove its zero "
+        "bytes and control codes. If it is UTF-16 with no byte-order mark, save it as UTF-8, as "
+        "with: iconv -f UTF-16LE -t UTF-8 (or -f UTF-16BE)"
+    )

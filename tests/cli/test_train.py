@@ -13,6 +13,7 @@ from command import TINY, losses, train
 from ring_attention import launch
 from ring_attention.cli import main
 from ring_attention.training import checkpoint
+from ring_attention.training.joined_text import JoinedText
 from ring_attention.training.loop import Hyperparameters, Trainer
 
 PRINTED = 1.5e-4  # Equal losses may round to neighbours in the last printed digit.
@@ -66,17 +67,17 @@ def test_resuming_with_other_ring_sizes(ranks, text, alone, tmp_path):
     assert "already at step 8" in train(*saving)[1]
 
 
-def _batches():
+def _batches(text):
     world = launch.World(torch.device("cpu"), dist.get_rank(), 4)
-    trainer = Trainer(world, bytes(range(256)), HYPERPARAMETERS, ring_size=2)
+    trainer = Trainer(world, JoinedText([text], print), HYPERPARAMETERS, ring_size=2)
     before = trainer.batch().tolist()
     trainer.advance()
     assert trainer.batch().tolist() != before
     return before
 
 
-def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks):
-    a, b, c, d = ranks.run(4, _batches)
+def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, text):
+    a, b, c, d = ranks.run(4, _batches, text)
     assert a == b != c == d
 
 
@@ -141,11 +142,47 @@ def test_bad_input_names_the_cause_before_any_step(text):
         (["--save-every", 2], "Add --checkpoint"),
         (["--checkpoint", text], "cannot be read as a checkpoint"),
         (["--checkpoint", text / "run.pt"], "cannot be written"),
+        ([""], "path is empty"),
+        (["--checkpoint", ""], "path is empty"),
+        (["--seq-len", "64k"], "for --seq-len 65536"),
+        (["--seq-len", "lots"], "no number of tokens"),
+        (["--learning-rate", "nan"], "not a number"),
+        (["--dim", 1_000_000], "Lower --dim"),
+        (["--batch-size", 2**31], "Lower --dim"),
+        (["--heads", 10**30], "heads"),
+        (["--kv-heads", 10**30], "heads"),
+        *(([name, 10**400], "not in the range") for name in ("--dim", "--layers", "--batch-size")),
     ):
         code, output = train(text, *options)
         assert code != 0
         assert cause in output
         assert "loss" not in output
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_lack_of_memory_names_what_to_lower(text, monkeypatch, allocate):
+    monkeypatch.setattr(Trainer, "advance", lambda self: allocate(2**60))
+    code, output = train(text)
+    assert (code, "Out of memory. Lower --dim" in output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda state: state["model"].popitem(),
+        lambda state: state["optimizer"].clear(),
+        lambda state: state["optimizer"]["state"].popitem(),
+        lambda state: state["optimizer"]["state"][0].update(exp_avg=torch.zeros(1)),
+        lambda state: state.update(step=-1),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(text, tmp_path, spoil):
+    path = tmp_path / "run.pt"
+    losses(*train(text, "--checkpoint", path, "--steps", 1))
+    spoil(state := checkpoint.load(path))
+    checkpoint.save(path, state)
+    code, output = train(text, "--checkpoint", path)
+    assert (code, "Restore it from a copy" in output) == (1, True)
 
 
 def test_speed_leaves_out_the_first_step(text, monkeypatch):

@@ -1,5 +1,6 @@
 """A checkpoint survives a failed save, and a file that is not one is refused."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
@@ -69,3 +70,13 @@ def test_damage_is_noticed(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match="cannot be read as a checkpoint"):
         checkpoint.load(path)
+
+
+def test_no_damaged_header_crashes_or_changes_the_result(tmp_path):
+    path, state = tmp_path / "run.pt", make_state(1) | {"model": {"weight": torch.ones(2)}}
+    checkpoint.save(path, state)
+    whole = path.read_bytes()
+    for place in range(whole.index(b"PK\1\2"), len(whole)):  # The directory has no checksum.
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        with contextlib.suppress(ValueError):
+            assert checkpoint.load(path)["model"]["weight"].tolist() == [1, 1]

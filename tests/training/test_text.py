@@ -1,12 +1,23 @@
 """Text is read as people save it."""
 
+import array
+import bz2
 import gzip
+import hashlib
+import lzma
+import os
+import random
+import tarfile
+import tracemalloc
 
 import pytest
 
+from ring_attention.training import text
+from ring_attention.training.joined_text import JoinedText
 from ring_attention.training.text import read_texts
 
 TEXT = "Naïve café\n\n\t“長い文章” 🙂\n"
+TOKEN_IDS = [*random.Random(0).choices(range(7, 50257), k=500), 32, 10]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -26,9 +37,9 @@ def test_encodings_and_line_ends(tmp_path, encoding, mark, line_end):
     assert len(notes) == (encoding != "utf-8" and not mark)
 
 
-def test_a_stray_zero_byte_that_looks_like_utf16_is_pointed_out(tmp_path):
-    (tmp_path / "log.txt").write_bytes(b"a stray \0 byte")
-    with pytest.warns(UserWarning, match=r"log\.txt' has zero bytes.*read as UTF-16-BE"):
+def test_zero_bytes_that_look_like_utf16_are_pointed_out(tmp_path):
+    (tmp_path / "log.txt").write_bytes(b"a\0 \0b\0")
+    with pytest.warns(UserWarning, match=r"log\.txt' has zero bytes.*read as UTF-16-LE"):
         read_texts([tmp_path])
 
 
@@ -55,10 +66,23 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         (b"\xef\xbb\xbf\r\n", "is empty"),
         ("café au lait".encode("cp1252"), "byte 3 is 0xe9.*save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "not UTF-16"),
-        (gzip.compress(TEXT.encode(), mtime=0), "not UTF|binary"),
+        ("Grüße aus Köln\r\n".encode("cp1252"), "byte 2 is 0xfc"),
+        ("Привет, мир!".encode("cp1251"), "save it as UTF-8"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "cut short"),
+        (b"PAR1\x15\x04\x15\0PAR1", "is Parquet"),
+        (b"\x93NUMPY\x01\0v\0{'descr': '<u2'}", "NumPy array"),
+        (gzip.compress(tarfile.TarInfo("a").tobuf(), mtime=0), "tar archive"),
+        (array.array("H", TOKEN_IDS).tobytes(), "token ids"),
+        (array.array("I", TOKEN_IDS).tobytes(), "token ids"),
+        (array.array("H", [72, *TOKEN_IDS]).tobytes(), "token ids"),
+        (array.array("I", [72, *TOKEN_IDS]).tobytes(), "token ids"),
+        ("Привет, мир!\n".encode("utf-16-le"), "iconv -f UTF-16LE"),
+        ("一二 三\n".encode("utf-16-le"), "iconv -f UTF-16LE"),  # It begins with a zero byte.
+        (b"a stray \0 byte", "byte 8 is zero.*remove its zero bytes"),
         (b"a stray \0 byte\n", "byte 8 is zero.*remove its zero bytes"),
         (b"text\0\0\0\0\0\0", "binary"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_without_text_names_the_cause(tmp_path, data, cause):
     path = tmp_path / "input.txt"
@@ -71,3 +95,86 @@ def test_a_file_without_text_names_the_cause(tmp_path, data, cause):
 def test_a_folder_without_text_is_refused(tmp_path):
     with pytest.raises(ValueError, match="holds no text files"):
         read_texts([tmp_path])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "content", ["ACGT" * 50, "\x1b[31mERROR\x1b[0m!\n" * 50, "┌──┐\n│a │\n└──┘\n" * 20, "é", "hi"]
+)
+def test_text_that_is_not_prose_is_not_mistaken(tmp_path, encoding, content):
+    (tmp_path / "a.txt").write_bytes(content.encode(encoding))
+    assert read_texts([tmp_path], pytest.fail) == [content]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_a_block_may_end_anywhere(tmp_path, monkeypatch, encoding):
+    (tmp_path / "a.txt").write_bytes((TEXT * 5).replace("\n", "\r\n").encode(encoding))
+    for size in range(40, 140, 4):
+        monkeypatch.setattr(text, "BLOCK_BYTES", size)
+        assert read_texts([tmp_path], print) == [TEXT * 5]
+
+
+def test_a_bad_byte_after_the_first_block_is_placed(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 16)
+    (tmp_path / "a.txt").write_bytes(b"plain " * 9 + b"caf\xe9 au lait")
+    with pytest.raises(ValueError, match="byte 57 is 0xe9"):
+        read_texts([tmp_path / "a.txt"])
+
+
+def _zstd(data):
+    return pytest.importorskip("pyarrow").compress(data, "zstd", asbytes=True)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, _zstd])
+def test_a_compressed_file_is_read_when_it_is_named(tmp_path, compress):
+    (tmp_path / "packed").write_bytes(compress(TEXT.encode("utf-16")))
+    assert read_texts([tmp_path / "packed"]) == [TEXT]
+    (tmp_path / "plain").write_text("plain")
+    with pytest.warns(UserWarning, match="Skipped 1 .* is compressed. Name the file"):
+        assert read_texts([tmp_path]) == ["plain"]
+    (tmp_path / "packed").write_bytes(compress(TEXT.encode())[:-6])
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read_texts([tmp_path / "packed"])
+
+
+def test_json_is_pointed_out_in_a_few_lines(tmp_path):
+    for name in "abcde":
+        (tmp_path / name).write_text('{"text": "a\\nb"}\n')
+    notes = []
+    assert read_texts([tmp_path], notes.append) == ['{"text": "a\\nb"}\n'] * 5
+    assert ["looks like JSON" in note for note in notes] == [True] * 3 + [False]
+    assert "2 more" in notes[3]
+
+
+def test_an_empty_name_is_not_the_current_folder():
+    with pytest.raises(ValueError, match="path is empty"):
+        read_texts([""])
+
+
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(TEXT.encode())
+        assert read_texts([f"/dev/fd/{reader}"]) == [TEXT]
+
+
+def test_joined_text_keeps_nothing_of_a_skipped_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 16)
+    spoilt = b"good at first " * 9 + b"\xff"
+    for name, data in enumerate([b" \n", spoilt, TEXT.encode(), spoilt, b"end", spoilt]):
+        (tmp_path / str(name)).write_bytes(data)
+    joined, expected = JoinedText([tmp_path], print), f"{TEXT}\nend".encode()
+    assert joined.read(0, len(joined)) == expected
+    assert joined.digest == hashlib.sha256(expected).hexdigest()
+
+
+def test_joined_text_is_not_held_in_memory(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a line of text.\n" * 2**21)
+    read_texts([__file__])  # The imports are not counted.
+    tracemalloc.start()
+    try:
+        assert len(JoinedText([tmp_path], print)) == 2**25
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
