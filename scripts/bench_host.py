@@ -1,14 +1,16 @@
-"""The host time and the reserved memory of a ring of real processes, with the ranks' check on.
+"""The host time and the reserved memory of a ring of real processes.
 
     torchrun --nproc-per-node 8 scripts/bench_host.py
 
 The processes may share one GPU, since neither figure waits for it. This uses only public names, so
-it measures whichever version of the package is on the path.
+it measures whichever version of the package is on the path. The part `peer` compares the host time
+of peer memory with that of the group's own transport, and is the only one without the ranks' check.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 import torch
@@ -17,7 +19,7 @@ import torch.distributed as dist
 from ring_attention import Ring, attention
 from ring_attention.launch import World, launch
 
-PARTS = ("host", "memory")
+PARTS = ("host", "peer", "memory")
 COUNT = click.IntRange(min=1)
 
 
@@ -38,8 +40,11 @@ def main(only: Sequence[str], tokens: int, host_tokens: int, calls: int, device:
         if "host" in only:
             for strategy in ("ring", "gather"):
                 call = _call(world, host_tokens, strategy)
-                seconds = statistics.median(world.gather(_host_seconds(world, call, calls)))
+                (seconds,) = _host_seconds(world, [call], calls)
                 world.say(f"host time, {strategy}: {seconds * 1e3:.2f} ms")
+        if "peer" in only:
+            for strategy in ("ring", "gather"):
+                _compare_transports(world, host_tokens, strategy, calls)
         if "memory" in only:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -54,8 +59,17 @@ def main(only: Sequence[str], tokens: int, host_tokens: int, calls: int, device:
             )
 
 
-def _call(world: World, tokens: int, strategy: str) -> Callable[[], object]:
-    ring = Ring(tokens * world.size, strategy=strategy)
+def _compare_transports(world: World, tokens: int, strategy: str, calls: int) -> None:
+    both = [_call(world, tokens, strategy, check=False, peer_memory=x) for x in (False, True)]
+    group, peer = _host_seconds(world, both, calls)
+    world.say(
+        f"host time without the check, {strategy}: {group * 1e3:.2f} ms on the group, "
+        f"{peer * 1e3:.2f} ms on peer memory, ratio {peer / group:.2f}"
+    )
+
+
+def _call(world: World, tokens: int, strategy: str, **options: Any) -> Callable[[], object]:
+    ring = Ring(tokens * world.size, strategy=strategy, **options)
     q, k, v, dout = (
         torch.randn(1, tokens, heads, 128, dtype=torch.bfloat16, device=world.device)
         for heads in (32, 8, 8, 32)
@@ -64,18 +78,22 @@ def _call(world: World, tokens: int, strategy: str) -> Callable[[], object]:
     return lambda: torch.autograd.grad(attention(*leaves, causal=True, ring=ring), leaves, dout)
 
 
-def _host_seconds(world: World, call: Callable[[], object], calls: int) -> float:
-    """The median time in which `call` returns, when all ranks start it together on an idle GPU."""
-    hosts, seconds = dist.new_group(backend="gloo"), []
+def _host_seconds(
+    world: World, contenders: Sequence[Callable[[], object]], calls: int
+) -> list[float]:
+    """The median time in which each returns, when all ranks start it together on an idle GPU."""
+    hosts, seconds = dist.new_group(backend="gloo"), [list[float]() for _ in contenders]
     assert isinstance(hosts, dist.ProcessGroup)
     for _ in range(calls + 2):
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        dist.barrier(hosts)
-        began = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[2:])  # The first calls plan, compile and connect.
+        for call, own in zip(contenders, seconds, strict=True):
+            if world.device.type == "cuda":
+                torch.cuda.synchronize()
+            dist.barrier(hosts)
+            began = time.perf_counter()
+            call()
+            own.append(time.perf_counter() - began)
+    # The first calls plan, compile and connect.
+    return [statistics.median(world.gather(statistics.median(own[2:]))) for own in seconds]
 
 
 if __name__ == "__main__":

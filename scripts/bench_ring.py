@@ -41,6 +41,7 @@ PARTS = (
     "error",
     "planning",
 )
+TRANSPORTS = ("group", "peer")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COUNT = click.IntRange(min=1)
 _COMPLETIONS = 8  # They take half of the sequence, and the prompt that they share the other half.
@@ -58,6 +59,14 @@ class CaseReport(NamedTuple):
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--emulate", type=click.IntRange(min=2), help="The ranks to emulate on one device.")
 @click.option("--only", type=click.Choice(PARTS), multiple=True, default=PARTS)
+@click.option(
+    "--transport",
+    "transports",
+    type=click.Choice(TRANSPORTS),
+    multiple=True,
+    default=TRANSPORTS[:1],
+    help="The group's own, which on GPUs is NCCL, or peer memory. Repeat it to compare them.",
+)
 @click.option("--tokens", type=click.IntRange(min=32), default=8192, help="On each rank.")
 @click.option("--heads", type=COUNT, default=32)
 @click.option("--kv-heads", type=COUNT, default=8)
@@ -75,6 +84,7 @@ class CaseReport(NamedTuple):
 def main(
     emulate: int | None,
     only: Sequence[str],
+    transports: Sequence[str],
     tokens: int,
     heads: int,
     kv_heads: int,
@@ -105,13 +115,13 @@ def main(
         if emulate:
             report = partial(_emulated, size, stack.enter_context(checking_peers(size)))
         parts: dict[str, Callable[[], None]] = {
-            part: partial(_speed, world, bench, title, cases, size, report)
+            part: partial(_speeds, world, bench, title, cases, size, report, transports)
             for part, (title, cases) in _cases(
                 tokens, size, draws, math.gcd(size, kv_heads)
             ).items()
         }
         if emulate:
-            parts["memory"] = partial(_memory, bench, tokens)
+            parts["memory"] = partial(_memory, bench, tokens, transports)
             parts["error"] = partial(_error, bench, tokens)
             parts["planning"] = partial(_planning, bench, tokens)
 
@@ -154,16 +164,29 @@ def _cases(tokens: int, size: int, draws: int, split: int) -> dict[str, tuple[st
     return cases
 
 
-def _speed(
+def _speeds(
     world: World,
     bench: Bench,
     title: str,
     cases: Sequence[RingCase],
     size: int,
     report: Callable[[Bench, RingCase], CaseReport],
+    transports: Sequence[str],
+) -> None:
+    for transport in transports:
+        peers = transport == "peer"
+        world.say(title + ", peer memory" * peers)
+        _speed(world, bench, [case._replace(peer_memory=peers) for case in cases], size, report)
+
+
+def _speed(
+    world: World,
+    bench: Bench,
+    cases: Sequence[RingCase],
+    size: int,
+    report: Callable[[Bench, RingCase], CaseReport],
 ) -> None:
     """Time what `"auto"` picks for each case, and for the first case the other strategy too."""
-    world.say(title)
     efficiencies = []
     for case in cases:
         if case.mask is not None:
@@ -193,10 +216,11 @@ def _emulated(size: int, check: Wait, bench: Bench, case: RingCase) -> CaseRepor
     )
     routes, events, times = found.busiest
     detail = "\n    busiest rank, [while a transfer is in flight | its time on links, its SMs]: "
-    for event, before, after in zip(events, [0, *times], times, strict=False):
+    for index, (event, before, after) in enumerate(zip(events, [0, *times], times, strict=False)):
         route = routes[event.transfer]
         ending = f"|{route.seconds * 1e3:.2f},{route.blocks}] "
-        detail += f"{(after - before) * 1e3:.2f}{'[' if event.posts else ending}"
+        opening = "+" if event in events[:index] else "["  # A further batch of the same transfer.
+        detail += f"{(after - before) * 1e3:.2f}{opening if event.posts else ending}"
     detail += f"{(times[-1] - [0, *times][-2]) * 1e3:.2f}"
     return CaseReport(found.ideal, found.ring, figures, detail)
 
@@ -211,11 +235,14 @@ def _real(world: World, bench: Bench, case: RingCase) -> CaseReport:
     return CaseReport(statistics.median(world.gather(whole)) / world.size, found.ring, figures)
 
 
-def _memory(bench: Bench, tokens: int) -> None:
-    click.echo(f"peak memory of a rank (reserved, on a GPU), causal, {tokens:,} tokens a rank")
-    peaks = {size: measure.peak_bytes(bench, RingCase(tokens), size) for size in (4, 8, 16, 64)}
-    click.echo("".join(f"  {size} ranks {peak / 1e6:.1f} MB" for size, peak in peaks.items()))
-    click.echo(f"  => most / least {max(peaks.values()) / min(peaks.values()):.3f}")
+def _memory(bench: Bench, tokens: int, transports: Sequence[str]) -> None:
+    for peers in (transport == "peer" for transport in transports):
+        title = f"peak memory of a rank (reserved, on a GPU), causal, {tokens:,} tokens a rank"
+        click.echo(title + ", peer memory" * peers)
+        case = RingCase(tokens, peer_memory=peers)
+        peaks = {size: measure.peak_bytes(bench, case, size) for size in (4, 8, 16, 64)}
+        click.echo("".join(f"  {size} ranks {peak / 1e6:.1f} MB" for size, peak in peaks.items()))
+        click.echo(f"  => most / least {max(peaks.values()) / min(peaks.values()):.3f}")
 
 
 def _error(bench: Bench, tokens: int) -> None:

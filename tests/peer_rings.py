@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 from oracle import draw, error, results
 from ring_attention import Ring, attention
+from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split
 from ring_attention.transport import LostPeerError, agreement, connect
 from ring_attention.transport.peer import PeerMemory, joining
@@ -78,6 +79,9 @@ def check_everything(n, like, stride, **setting):
                 _check(["holes"], "zigzag", n, like, group, **spread)
                 if spread["head_split"] == 2:
                     _check(["causal"], "zigzag", n, {**like, "kv_heads": 4}, group, **spread)
+        with mock.patch.object(Hardware, "batches", lambda *_: 3):
+            names = ["holes", "documents", "forests with images"]
+            _check(names, "balanced", n + 1, like, group, strategy="gather")
         # Only the first two ranks have anything to exchange.
         size = dist.get_world_size()
         documents = [0, *range(2 * n, (size + 1) * n, n)]
@@ -275,7 +279,7 @@ def check_lost_rank(how, n, like, seconds, **setting):
         start, posts = PeerMemory.start, itertools.count()
 
         def fault(*arguments):
-            if next(posts) == 1:
+            if next(posts) == min(ring.size - 2, 1):
                 time.sleep(0.2)
                 if how == "killed":
                     os.kill(os.getpid(), signal.SIGKILL)

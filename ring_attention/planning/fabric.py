@@ -17,8 +17,8 @@ CHANNELS, WIDE_CHANNELS = 32, 64
 _NETWORK_CHANNELS = 4  # The most that a peer gets once a communicator spans nodes.
 _SMALLEST_PART = 64 * 2**10  # Bytes. A message is not spread so thin that a channel gets less.
 _LARGEST_PART = 16 * 2**20  # Within a node, a message's channels double until none gets more.
-_LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
-_COPY_LATENCY = 3e-6  # Seconds between two copies on a copy engine.
+LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
+COPY_GAP = 3e-6  # Seconds between two copies on a copy engine.
 
 
 class Rates(NamedTuple):
@@ -53,6 +53,10 @@ class Fabric(NamedTuple):
     def is_copy(self, sender: int, receiver: int) -> bool:
         """Whether a copy engine carries a message between these two, and not NCCL."""
         return self.copy_engines and not self.is_remote(sender, receiver)
+
+    def returns_in_batches(self, steps: int) -> bool:
+        """Whether, in a pass of `steps`, gradients leave while others of their block are made."""
+        return self.copy_engines and self.nodes is None and steps == 2
 
     def channels(self, nbytes: int) -> int:
         """The channels on which a message of `nbytes` travels."""
@@ -90,13 +94,13 @@ class Fabric(NamedTuple):
             remote = self.is_remote(sender, receiver)
             seconds = nbytes / (rates.network if remote else rates.nvlink)
             if self.copy_engines and not remote:
-                seconds += _COPY_LATENCY
+                seconds += COPY_GAP
             else:
                 channel = rates.network_channel if remote else rates.nvlink_channel
                 slowest = max(slowest, nbytes / (self.channels(nbytes) * channel))
             link = remote, sender == rank
             busy[link] = busy.get(link, 0) + seconds
-        return _LATENCY + max(slowest, *busy.values()) if busy else 0.0
+        return LATENCY + max(slowest, *busy.values()) if busy else 0.0
 
 
 def fabric_of(nodes: Iterable[object]) -> Fabric:

@@ -23,6 +23,10 @@ class Hardware(NamedTuple):
     memory_rate: float = 2.5e12  # Bytes read or written a second, by copies, adds and casts.
     carry_rate: float = 5e12  # The same for the fp32 sums of a launch, which it partly hides.
     early_share: float = 1 / 3  # Of the backward work on own keys, this much runs first.
+    batch_seconds: float = (
+        120e-6  # Gradients that travel this long are worth a launch of their own.
+    )
+    most_batches: int = 4
     host_pass_seconds: float = 860e-6  # With autograd and the ranks' check.
     host_exchange_seconds: float = 90e-6
     host_message_seconds: float = 33e-6  # For each message of an exchange after the first.
@@ -36,6 +40,10 @@ class Hardware(NamedTuple):
         if direction == "forward":
             return pair_flops / self.forward_flops
         return BACKWARD_WORK * pair_flops / self.backward_flops
+
+    def batches(self, transfer: float) -> int:
+        """In how many batches gradients leave, whose `transfer` takes so many seconds."""
+        return min(max(int(transfer / self.batch_seconds), 1), self.most_batches)
 
     def work_beside(self, kernels: float, transfer: float, blocks: int) -> float:
         """How many of a step's `kernels` seconds leave `blocks` SMs to a `transfer` of seconds.

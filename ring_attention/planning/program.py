@@ -82,12 +82,13 @@ class AwaitCheck(NamedTuple):
 
 
 class Post(NamedTuple):
-    """Start an exchange."""
+    """Start an exchange, or send a further batch of its messages."""
 
     sends: Sequence[Parcel]
     receives: Sequence[Parcel]
     width: int  # The channels of the communicator that carries it.
     exchange: int = 0  # Its index among those of the pass, which all ranks count alike.
+    batch: int = 0  # Only peer memory takes several. The first has all the receives.
 
 
 class Launch(NamedTuple):

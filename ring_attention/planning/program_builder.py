@@ -83,7 +83,7 @@ class Builder:
         self.receives: list[Parcel] = []
         self._steps = steps
         self._turns: list[tuple[int, list[Instruction]]] = []
-        self._checked, self._exchanges = False, 0
+        self._checked, self._exchanges, self._batches = False, 0, 0
         self._leaving: list[Region] = []  # These are free once that exchange is over.
 
         # Own keys are packed once, for all the steps that send from them.
@@ -127,9 +127,8 @@ class Builder:
     def overlap(self, launches: Sequence[Launch]) -> None:
         """Post what is queued, run `launches` beside it, and wait for it."""
         fabric = self.target.fabric
-        width = CHANNELS if fabric is None else fabric.width
-        post = Post(self.sends, self.receives, width, self._exchanges)
-        self.sends, self.receives, self._exchanges = [], [], self._exchanges + 1
+        post = self._next_post()
+        self._exchanges, self._batches = self._exchanges + 1, 0
         if post.sends or post.receives:
             if fabric is not None:
                 launches = self._making_room(launches, fabric, self.target.transfers(post))
@@ -146,6 +145,13 @@ class Builder:
             self.emit(*launches)
         while self._leaving:
             self.slots.release(self._leaving.pop())
+
+    def post_batch(self) -> None:
+        """Post what is queued as a batch of an exchange, which `overlap` ends with more sends."""
+        if not self._checked:
+            self.emit(AwaitCheck())
+        self.emit(self._next_post())
+        self._checked, self._batches = True, self._batches + 1
 
     def finish(self) -> Program:
         if not self._checked:
@@ -166,6 +172,13 @@ class Builder:
                 only_band = band
         direction, exchanges = self._direction, self._exchanges
         return Program(direction, turns, len(launches), offsets, end, only_band, exchanges)
+
+    def _next_post(self) -> Post:
+        fabric = self.target.fabric
+        width = CHANNELS if fabric is None else fabric.width
+        post = Post(self.sends, self.receives, width, self._exchanges, self._batches)
+        self.sends, self.receives = [], []
+        return post
 
     def _making_room(
         self, launches: Sequence[Launch], fabric: Fabric, transfers: Sequence[Transfer]

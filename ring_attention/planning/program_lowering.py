@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ring_attention.planning.band_split import first_keys, parts_within
+from ring_attention.planning.band_split import equal_runs, first_keys, parts_within
 from ring_attention.planning.fabric import Fabric, Transfer
 from ring_attention.planning.program import Add, Finish, Launch, Parcel, Program, Region, Zero
 from ring_attention.planning.program_builder import Builder, Target, cut_keys, parcels
@@ -39,18 +39,25 @@ def lower_backward(plan: Plan, target: Target) -> Program:
     """Each step runs while the next block arrives and the previous block's gradients leave.
 
     Own keys need no transfer, so some run first, to hide the first block's arrival, and the others
-    last, to hide the return of the last gradients.
+    last, to hide the return of the last gradients. Peer memory starts that return sooner where a
+    pass has only one block.
     """
     steps, builder = plan.steps, Builder(plan.steps, target, "backward")
     own = _OwnGradients(builder, *_split_own_keys(steps, target))
     block = sums = previous_sums = None
+    in_batches = _returns_in_batches(steps, target)
     for index in range(len(steps) + 1):
         builder.begin_turn(index % len(steps))
         coming = builder.fetch(index + 1, block)
         coming_sums = _fetch_sums(builder, steps, index + 1)
         builder.release_after_exchange(block)
 
-        if index >= 2:
+        if in_batches and index == 1:
+            own.expect(steps[index].grad_home)
+            _return_in_batches(builder, steps[index], block)
+            block = None
+            continue
+        if index >= 2 and not in_batches:
             own.expect(steps[index - 1].grad_home)
         if previous_sums is not None:
             builder.sends += parcels(previous_sums, steps[index - 1].grad_out)
@@ -90,6 +97,31 @@ def _remote_launches(
     if sums is None:
         sums = builder.slots.take(step.keys, builder.target.rows.gradients)
     return _summing(builder, step.parts, block, sums, fresh), sums
+
+
+def _returns_in_batches(steps: Sequence[Step], target: Target) -> bool:
+    return target.fabric is not None and target.fabric.returns_in_batches(len(steps))
+
+
+def _return_in_batches(builder: Builder, step: Step, block: Region | None) -> None:
+    """Launch on one run of `block` after another, and send each run's gradients beside the next.
+
+    The receives are posted first, so that peers can do the same. The last run's sends stay queued.
+    """
+    if block is None:
+        return
+    target = builder.target
+    sums = builder.slots.take(step.keys, target.rows.gradients)
+    builder.release_after_exchange(sums)
+    count = target.hardware.batches(_seconds(target, step.grad_out, [], target.rows.gradients))
+    for keys in equal_runs(step.keys, count):
+        if builder.sends or builder.receives:
+            builder.post_batch()
+        parts = parts_within(step.parts, keys)
+        builder.emit(*_summing(builder, parts, block.cut(keys), sums.cut(keys), fresh=True))
+        for peer, (span,) in step.grad_out:
+            if done := _overlap(span, keys):
+                builder.sends.append(Parcel(peer, sums.cut(done)))
 
 
 def _summing(
@@ -146,6 +178,8 @@ def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _O
     if own.parts and len(steps) > 1:
         first = _seconds(target, steps[1].kv_out, steps[1].kv_in, target.rows.keys)
         last = _seconds(target, steps[-1].grad_out, steps[-1].grad_home, target.rows.gradients)
+        if _returns_in_batches(steps, target):
+            last /= target.hardware.batches(last)
         if first:
             cut = first_keys(own.parts, own.keys, first / (first + last)) if last else own.keys
 

@@ -78,10 +78,10 @@ class PeerCarrier:
         if not self._marked:
             self._peers.engine.mark()
         mark, self._mark, self._marked = self._mark, None, False
-        booking, number = self._booking, self._first + post.exchange
-        return _start(
-            self._transport, self._peers, booking, post.exchange, number, booking.buffer, mark
-        )
+        booking, index, number = self._booking, post.exchange, self._first + post.exchange
+        if booking.remote[index] is None:
+            return self._peers.start(booking.crossings[index], number, booking.buffer, post.batch)
+        return _start(self._transport, self._peers, booking, index, number, booking.buffer, mark)
 
 
 def trade_by_copies(
@@ -143,12 +143,15 @@ def _start(
 
 
 def _exchanges(program: Program) -> list[Exchange]:
-    def pieces(parcels: Sequence[Parcel]) -> list[Piece]:
-        return [Piece(peer, x.start(program.offsets), x.nbytes) for peer, x in parcels]
+    def pieces(parcels: Sequence[Parcel], batch: int) -> list[Piece]:
+        return [Piece(peer, x.start(program.offsets), x.nbytes, batch) for peer, x in parcels]
 
     exchanges = [Exchange()] * program.exchanges
     for post in program.posts():
-        exchanges[post.exchange] = Exchange(pieces(post.sends), pieces(post.receives))
+        sends, receives = exchanges[post.exchange]
+        exchanges[post.exchange] = Exchange(
+            [*sends, *pieces(post.sends, post.batch)], [*receives, *pieces(post.receives, 0)]
+        )
     return exchanges
 
 
@@ -157,7 +160,7 @@ def _end_to_end(members: range, sizes: Sequence[int]) -> list[Piece]:
 
 
 def _messages(memory: Tensor, pieces: Sequence[Piece]) -> Messages:
-    return [(peer, memory.narrow(0, offset, nbytes)) for peer, offset, nbytes in pieces]
+    return [(peer, memory.narrow(0, offset, nbytes)) for peer, offset, nbytes, _ in pieces]
 
 
 def _mark_stream(device: torch.device) -> torch.Event | None:

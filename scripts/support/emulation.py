@@ -4,26 +4,28 @@ An emulated rank makes the product's own calls. Its messages go through the ring
 communicator, in a group of one that sends to itself, so NCCL's kernels, host time and hold on
 memory are real. What one device cannot show is added afterwards, by `critical_path`: no transfer
 starts before its peers have posted it, or ends sooner than real links would carry it.
+`emulated_peers` does the same for peer memory.
 """
 
 import functools
 import multiprocessing
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer, fabric_of
-from ring_attention.planning.hardware import NODE_SIZE, TRANSFER_MARGIN
+from ring_attention.planning.hardware import NODE_SIZE
 from ring_attention.transport import connect
 from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
 from ring_attention.transport.nccl import Communicator
+from ring_attention.transport.peer import PeerMemory
+from support.critical_path import Copies, Event, Route
+from support.emulated_peers import EmulatedMemory, LinkEngine
 
 _TIMEOUT = timedelta(minutes=30)
 _SAME, _STOP = b"s" * 32, b"stop"
@@ -39,6 +41,8 @@ class Loopback:
         self._noise = functools.cache(lambda nbytes: noise[:nbytes])
         self._sink = functools.cache(lambda nbytes: sink[:nbytes])
         self._communicators: dict[int, Communicator] = {}
+        self._engine: LinkEngine | None = None
+        self._memories: list[PeerMemory] = []
 
     def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
         """A send and a receive for each message of the busier direction, on up to `blocks` SMs."""
@@ -60,7 +64,17 @@ class Loopback:
         alone = Trade(range(1), trade.sent, sizes, trade.received, sizes)
         return _waiter(self._communicator(blocks).trade(alone))
 
+    def peer_memory(self, rank: int, fabric: Fabric, log: Callable[..., Wait]) -> PeerMemory:
+        """One rank's end. All ranks share one copy stream, as a GPU has only that one."""
+        self._engine = self._engine or LinkEngine(self._noise(None), fabric.rates.nvlink)
+        self._memories.append(EmulatedMemory(self._engine, rank, fabric, log))
+        return self._memories[-1]
+
     def close(self) -> None:
+        while self._memories:
+            self._memories.pop().close()
+        if self._engine is not None:
+            self._engine.close()
         for communicator in self._communicators.values():
             communicator.close()
         self._communicators.clear()
@@ -97,31 +111,6 @@ class Moment:
         return earlier.event.elapsed_time(self.event) / 1e3
 
 
-class Route(NamedTuple):
-    """What a real ring would make of one exchange or trade."""
-
-    senders: Sequence[int]
-    receivers: Sequence[int]
-    seconds: float  # On real links.
-    blocks: int  # The SMs that NCCL takes.
-    is_trade: bool = False  # Trades have their own communicator, and no SMs are spared for them.
-
-
-class Event(NamedTuple):
-    """A rank posts a transfer, or goes on after waiting for it."""
-
-    transfer: int  # Counted on this rank.
-    posts: bool
-
-
-class Timeline(NamedTuple):
-    """One call on one rank, as the device alone ran it."""
-
-    routes: Sequence[Route]
-    events: Sequence[Event]
-    times: Sequence[float]  # Of each event since the call began, and then of its end.
-
-
 class Emulated:
     """One rank by itself. Pass it to `Ring` as its group.
 
@@ -133,8 +122,14 @@ class Emulated:
         self._fabric = fabric_of(r // NODE_SIZE for r in range(size))
         self._routes: dict[object, Route] = {}
         self.recording = False
-        self.routes: list[Route] = []
+        self.routes: list[Route | Copies] = []
         self.events: list[tuple[Event, Moment]] = []
+        self.memory: PeerMemory | None = None
+
+    def peer_memory(self, device: torch.device) -> PeerMemory:
+        if self.memory is None:
+            self.memory = self._loopback.peer_memory(self.rank, self._fabric, self._logged)
+        return self.memory
 
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
@@ -174,11 +169,12 @@ class Emulated:
         route = self._routes[key]
         return self._logged(route, lambda: self._loopback.trade(trade, route.blocks))
 
-    def _logged(self, route: Route, start: Callable[[], Wait]) -> Wait:
+    def _logged(self, route: Route | Copies, start: Callable[[], Wait], batch: int = 0) -> Wait:
         if not self.recording:
             return start()
-        number, device = len(self.routes), self._loopback.device
-        self.routes.append(route)
+        if batch == 0:
+            self.routes.append(route)
+        number, device = len(self.routes) - 1, self._loopback.device
         self.events.append((Event(number, posts=True), Moment(device)))
         started = start()
 
@@ -191,58 +187,6 @@ class Emulated:
 
 def _cost(fabric: Fabric, rank: int, transfers: Sequence[Transfer]) -> tuple[float, int]:
     return fabric.seconds(transfers, rank), fabric.blocks(transfers)
-
-
-# One end of a message: if it is a trade's, its sender, its receiver, its number, and whose end.
-_End = tuple[bool, int, int, int, int]
-
-
-def critical_path(timelines: Sequence[Timeline], multiprocessors: int) -> float:
-    """When the last rank of a real ring would be done."""
-    posted: dict[_End, float] = {}
-    ranks = [_replay(r, timeline, posted, multiprocessors) for r, timeline in enumerate(timelines)]
-    ends: list[float] = []
-    while ranks:
-        before, states = len(posted), [(rank, next(rank)) for rank in ranks]
-        ends += [end for _, end in states if end is not None]
-        ranks = [rank for rank, end in states if end is None]
-        if len(ranks) == len(states) and len(posted) == before:
-            raise RuntimeError("The ranks wait for messages that none of them posts.")
-    return max(ends)
-
-
-def _replay(
-    rank: int, timeline: Timeline, posted: dict[_End, float], multiprocessors: int
-) -> Iterator[float | None]:
-    """Yields `None` while this rank needs a peer to go on, and at last its end."""
-    delay = 0.0  # How far the real ring is behind the measurement.
-    counts: Counter[tuple[bool, int, int]] = Counter()  # Messages between two ranks match in order.
-    starts: dict[int, tuple[float, list[_End]]] = {}
-    free = {False: 0.0, True: 0.0}  # When each communicator has finished its previous transfer.
-    for (transfer, posts), measured in zip(timeline.events, timeline.times, strict=False):
-        route = timeline.routes[transfer]
-        if posts:
-            pairs = [(route.is_trade, sender, rank) for sender in route.senders]
-            pairs += [(route.is_trade, rank, receiver) for receiver in route.receivers]
-            counts.update(pairs)
-            posted.update({(*pair, counts[pair], rank): measured + delay for pair in pairs})
-            peers = [*route.senders, *route.receivers]
-            ends = [(*pair, counts[pair], peer) for pair, peer in zip(pairs, peers, strict=True)]
-            starts[transfer] = measured + delay, ends
-            continue
-        began, other_ends = starts.pop(transfer)
-        while not all(end in posted for end in other_ends):
-            yield None
-        start = max(began, free[route.is_trade], *(posted[end] for end in other_ends))
-        landed = free[route.is_trade] = start + route.seconds
-        # A kernel that spared no SMs is without NCCL's for as long as the transfer lasts. None is
-        # spared for a trade, and for an exchange they may be spared only for its expected time.
-        held = route.seconds
-        if not route.is_trade:
-            held = max(min(landed, measured + delay) - began - TRANSFER_MARGIN * route.seconds, 0)
-        delay += held * route.blocks / multiprocessors
-        delay = max(delay, landed - measured)
-    yield timeline.times[-1] + delay
 
 
 @contextmanager

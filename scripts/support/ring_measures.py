@@ -18,12 +18,15 @@ from ring_attention.masks import Pattern, make_mask
 from ring_attention.masks.boundaries import read_documents
 from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.cost import make_load
+from ring_attention.planning.fabric import fabric_of
+from ring_attention.planning.hardware import NODE_SIZE
 from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.steps import Plan
 from ring_attention.transport import Transport
 from ring_attention.transport.base import Wait, no_wait
-from support.emulation import Emulated, Loopback, Moment, Timeline, critical_path
+from support.critical_path import Timeline, critical_path
+from support.emulation import Emulated, Loopback, Moment
 from support.stand_ins import run_threads
 
 _HOST_SAMPLES = 5
@@ -76,6 +79,7 @@ class RingCase(NamedTuple):
     head_split: int = 1
     strategy: str = "auto"
     mask: Pattern | None = None
+    peer_memory: bool = False
 
     def call(self, bench: Bench, transport: Transport) -> Callable[[], object]:
         """A forward and a backward pass of one rank."""
@@ -87,6 +91,7 @@ class RingCase(NamedTuple):
             cu_seqlens=self.cu_seqlens,
             strategy=self.strategy,
             head_split=self.head_split,
+            peer_memory=self.peer_memory,
         )
         tensors = bench.tensors(self.tokens)
         return lambda: len(bench.step(tensors, ring=ring, window=self.window))
@@ -199,7 +204,8 @@ def peak_bytes(bench: Bench, case: RingCase, size: int) -> int:
             before, call = torch.cuda.memory_reserved(), case.call(bench, transport)
             for _ in range(max(3, _CALLS_AHEAD * 8 // max(size, 8))):
                 call()
-            return torch.cuda.max_memory_reserved() - before
+            shared = 0 if transport.memory is None else transport.memory.nbytes
+            return torch.cuda.max_memory_reserved() - before + shared
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             case.call(bench, transport)()
         assert profile.kineto_results is not None
@@ -253,6 +259,6 @@ def _plan(bench: Bench, case: RingCase, rank: int, size: int) -> Plan:
         positions = deal(case.layout, length, size, documents)
     else:
         positions = deal_for(case.layout, mask, size, has_window(rule))
-    return plan_rank(
-        mask, positions, positions, rank=rank, head_split=width, strategy=case.strategy, load=load
-    )
+    fabric = fabric_of(r // NODE_SIZE for r in range(size))._replace(copy_engines=case.peer_memory)
+    how: dict[str, Any] = {"head_split": width, "strategy": case.strategy, "fabric": fabric}
+    return plan_rank(mask, positions, positions, rank=rank, load=load, **how)

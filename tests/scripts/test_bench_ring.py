@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import bench_host
 import bench_ring
 from support import ring_measures as measure
-from support.emulation import Event, Route, Timeline, critical_path
+from support.critical_path import Event, Route, Timeline, critical_path
 
 TINY = "--device cpu --tokens 32 --heads 2 --kv-heads 2 --head-size 8 --draws 1 --seconds 0.001"
 ONCE = [Event(0, posts=True), Event(0, posts=False)]

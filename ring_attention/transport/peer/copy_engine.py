@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.torch_internals import require
-from ring_attention.transport.base import Wait
+from ring_attention.transport.base import Wait, no_wait
 
 _HANDLE_BYTES = 64
 _HALF_WRITTEN = "ring_attention lost a peer, so the result of this pass is incomplete."
@@ -111,17 +111,25 @@ class CopyEngine:
             _checked(self._driver.cuEventRecord(self._ready, self._caller), "cuEventRecord")
 
     def transfer(
-        self, number: int, before: Handshake, source: int, copies: Sequence[Copy], after: Handshake
+        self,
+        number: int,
+        before: Handshake | None,
+        source: int,
+        copies: Sequence[Copy],
+        after: Handshake | None,
     ) -> Wait:
-        """Queue exchange `number` behind the `mark`. The result makes the pass's stream wait."""
+        """Queue `copies` behind the `mark`. The result makes the pass's stream wait for `after`."""
         driver, stream = self._driver, self._stream
-        over = self._idle_events.pop() if self._idle_events else self._new_event()
         with self._context:
             _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
-            self._shake(before, number)
+            if before is not None:
+                self._shake(before, number)
             for target, offset, nbytes in copies:
                 _checked(self._copy(target, source + offset, nbytes), "cuMemcpyDtoDAsync")
+            if after is None:
+                return no_wait
             self._shake(after, number)
+            over = self._idle_events.pop() if self._idle_events else self._new_event()
             _checked(driver.cuEventRecord(over, stream), "cuEventRecord")
 
         def wait() -> None:

@@ -11,10 +11,11 @@ import torch
 from ring_attention.planning.fabric import fabric_of
 from ring_attention.transport import agreement
 from ring_attention.transport.agreement import Announcer, DisagreementError
+from ring_attention.transport.peer.bookings import Exchange, Piece
 from ring_attention.transport.peer.buffers import StepFailedError, together
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.counters import Counters, create_file
-from ring_attention.transport.peer.memory import Exchange, Node, PeerMemory, Piece
+from ring_attention.transport.peer.memory import Node, PeerMemory
 
 _TRIAL_BYTES = 2**17  # To each peer.
 _TRIAL_ROUNDS = 2  # The second would find what the first left, if a wait ended too early.

@@ -9,17 +9,17 @@ exchange `n`, a rank's copy stream does this, once the pass's own stream has rea
     3. It copies, and sets its SENT to n.
     4. It waits until the SENT of each sender is at least n.
 
-So no rank, however far ahead, writes to a slot that is still read. And since a post queues all of
-that at once, no wait depends on anything that is queued behind it: streams may share one queue.
+So no rank, however far ahead, writes to a slot that is still read. The copies may come in batches,
+each behind the kernel that makes its data. Each wait is queued after this rank's own write to that
+counter, so no wait depends on anything that is queued behind it: streams may share one queue.
 """
 
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -28,49 +28,21 @@ from ring_attention.planning.fabric import Fabric
 from ring_attention.transport import agreement
 from ring_attention.transport.agreement import Announcer
 from ring_attention.transport.base import LostPeerError, Wait, no_wait
+from ring_attention.transport.peer.bookings import (
+    Booking,
+    Crossing,
+    Exchange,
+    Landing,
+    Piece,
+    batches_of,
+)
 from ring_attention.transport.peer.buffers import SharedBuffers
-from ring_attention.transport.peer.copy_engine import Copy, CopyEngine, Handshake
+from ring_attention.transport.peer.copy_engine import CopyEngine, Handshake
 from ring_attention.transport.peer.counters import Counter, Counters
 from ring_attention.transport.peer.watchdog import Awaited, Watchdog
 
 _BOOKINGS = 256  # The most that are kept. The oldest goes first, on all ranks alike.
 _CLOSING, _CLOSING_TICK = 5.0, 0.002  # Seconds for which `close` waits, and between its looks.
-
-
-class Piece(NamedTuple):
-    """The bytes that go to one rank of the group, or that come from it."""
-
-    peer: int
-    offset: int
-    nbytes: int
-
-
-class Exchange(NamedTuple):
-    """The messages of one post. Those that arrive land in the booking's buffer."""
-
-    sends: Sequence[Piece] = ()
-    receives: Sequence[Piece] = ()
-
-
-class Crossing(NamedTuple):
-    """The part of an exchange that stays within the node, ready to be queued."""
-
-    local: Exchange
-    before: Handshake
-    copies: Sequence[Copy]
-    after: Handshake
-    awaited: Awaited
-
-
-@dataclass
-class Booking:
-    """What the node has agreed on for one kind of pass or trade."""
-
-    buffer_name: Hashable
-    buffer: Tensor
-    crossings: list[Crossing | None]  # For each exchange, as is the next.
-    remote: list[Exchange | None]  # What must travel to or from other nodes.
-    views: Any = None  # The caller's views of `buffer`, which must not outlive the booking.
 
 
 class Node(NamedTuple):
@@ -131,19 +103,9 @@ class PeerMemory:
         buffer must grow, for its GPUs too.
         """
         local = [self._part(exchange, local=True) for exchange in exchanges]
-        own = {"grows": not self._buffers.holds(buffer_name, nbytes), "exchanges": local}
-        notices = agreement.gather(self.node.hosts, f"booking {kind} of {self.call}", own)
-        if growing := [place for place, notice in enumerate(notices) if notice["grows"]]:
-            kept = self._bookings.items()
-            self._bookings = {key: x for key, x in kept if x.buffer_name != buffer_name}
-            self._buffers.grow(buffer_name, nbytes, growing)
-
-        crossings = [
-            self._crossing(exchange, buffer_name, [x["exchanges"][index] for x in notices])
-            for index, exchange in enumerate(local)
-        ]
+        buffer, landings = self._agree(kind, buffer_name, nbytes, local)
+        crossings = list(map(self._crossing, local, landings))
         remote = [self._part(exchange, local=False) for exchange in exchanges]
-        buffer = self._buffers.own[buffer_name][:nbytes]
         booking = Booking(buffer_name, buffer, crossings, [x if any(x) else None for x in remote])
         if len(self._bookings) == _BOOKINGS:
             del self._bookings[next(iter(self._bookings))]
@@ -156,14 +118,20 @@ class PeerMemory:
         self._numbered += len(booking.crossings)
         return first
 
-    def start(self, crossing: Crossing | None, number: int, source: Tensor) -> Wait:
-        """Queue `crossing` as exchange `number`, behind the engine's mark."""
+    def start(self, crossing: Crossing | None, number: int, source: Tensor, batch: int = 0) -> Wait:
+        """Queue a `batch` of `crossing`, which is exchange `number`, behind the engine's mark.
+
+        The result of its last batch is the wait for the whole exchange.
+        """
         if crossing is None:
             return no_wait
-        _, before, copies, after, awaited = crossing
-        self._watchdog.pending.append((number, awaited))
-        wait = self.engine.transfer(number, before, source.data_ptr(), copies, after)
-        self._queued = number
+        before, batches, after, awaited = crossing
+        if batch == 0:
+            self._watchdog.pending.append((number, awaited))
+        opening, closing = None if batch else before, after if batch == len(batches) - 1 else None
+        wait = self.engine.transfer(number, opening, source.data_ptr(), batches[batch], closing)
+        if closing is not None:
+            self._queued = number
         if self.fabric.nodes is None:
             return wait
 
@@ -215,35 +183,35 @@ class PeerMemory:
             for pieces in exchange
         )
 
-    def _crossing(
-        self, own: Exchange, buffer_name: Hashable, theirs: Sequence[Any]
-    ) -> Crossing | None:
-        """`own` with its addresses, from the same exchange of each rank of the node."""
+    def _agree(
+        self, kind: Hashable, buffer_name: Hashable, nbytes: int, exchanges: Sequence[Exchange]
+    ) -> tuple[Tensor, list[dict[int, Landing]]]:
+        """This rank's buffer, and for each exchange where its peers expect its messages."""
+        buffers, receives = self._buffers, [exchange.receives for exchange in exchanges]
+        own = {"grows": not buffers.holds(buffer_name, nbytes), "receives": receives}
+        notices = agreement.gather(self.node.hosts, f"booking {kind} of {self.call}", own)
+        if growing := [place for place, notice in enumerate(notices) if notice["grows"]]:
+            kept = self._bookings.items()
+            self._bookings = {key: x for key, x in kept if x.buffer_name != buffer_name}
+            buffers.grow(buffer_name, nbytes, growing)
+        landings: list[dict[int, Landing]] = [{} for _ in exchanges]
+        for place, notice in enumerate(notices):
+            for found, pieces in zip(landings, notice["receives"], strict=True):
+                for piece in map(Piece._make, pieces):
+                    if piece.peer == self.rank:
+                        address = buffers.addresses[buffer_name, place] + piece.offset
+                        found[self.node.ranks[place]] = Landing(address, piece.nbytes)
+        return buffers.own[buffer_name][:nbytes], landings
+
+    def _crossing(self, own: Exchange, landings: Mapping[int, Landing]) -> Crossing | None:
+        batches = batches_of(self.rank, own.sends, landings)
         if not any(own):
             return None
-        # The GPUs each start on another receiver, so that they do not all crowd into one.
-        sends = sorted(own.sends, key=lambda piece: (piece.peer - self.rank) % self.fabric.size)
-        receivers, senders = (
-            list(dict.fromkeys(self._places[x.peer] for x in pieces))
-            for pieces in (sends, own.receives)
-        )
-        copies = []
-        for place in receivers:
-            peer = self.node.ranks[place]
-            leaving = [x for x in sends if x.peer == peer]
-            arriving = map(Piece._make, Exchange(*theirs[place]).receives)
-            landing = [x for x in arriving if x.peer == self.rank]
-            if [x.nbytes for x in leaving] != [x.nbytes for x in landing]:
-                raise RuntimeError(
-                    f"Rank {peer} expects other messages than rank {self.rank} has for it. "
-                    "Make the Ring with check=True to see how their calls differ."
-                )
-            base = self._buffers.addresses[buffer_name, place]
-            for source, target in zip(leaving, landing, strict=True):
-                copies.append(Copy(base + target.offset, source.offset, source.nbytes))
+        receivers = [self._places[peer] for peer in landings]
+        senders = [self._places[piece.peer] for piece in own.receives]
         before = self._handshake(Counter.POSTED, receivers)
         after = self._handshake(Counter.SENT, senders)
-        return Crossing(own, before, copies, after, Awaited(receivers, senders))
+        return Crossing(before, batches, after, Awaited(receivers, senders))
 
     def _handshake(self, counter: Counter, places: Sequence[int]) -> Handshake:
         own, *awaited = (self.counters.address(counter, x) for x in (self.counters.place, *places))
