@@ -12,11 +12,20 @@ except ImportError as error:
 from ring_attention.hf.batches import shard_batch, shard_batches
 from ring_attention.hf.memory import save_memory
 from ring_attention.hf.models import enable
+from ring_attention.hf.scoring import log_probs, loss
 
 if TYPE_CHECKING:
     from ring_attention.hf.trainer import RingTrainer
 
-__all__ = ["RingTrainer", "enable", "save_memory", "shard_batch", "shard_batches"]
+__all__ = [
+    "RingTrainer",
+    "enable",
+    "log_probs",
+    "loss",
+    "save_memory",
+    "shard_batch",
+    "shard_batches",
+]
 
 
 def __getattr__(name: str) -> Any:

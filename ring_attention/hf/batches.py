@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.hf.models import any_enabled
-from ring_attention.hf.shard_notes import NO_CACHE, ShardNotes, keep_notes
+from ring_attention.hf.shard_notes import ShardNotes, keep_notes
+from ring_attention.hf.slips import catch_models_that_were_not_enabled
 from ring_attention.hf.tokens import IGNORE, LABELS, PER_IMAGE, Sequences, read_batch
 from ring_attention.ring import Ring
 from ring_attention.transport import Group, agreement, connect
@@ -87,6 +88,8 @@ def shard_batches(
     _raise_first_problem(reports)
 
     size = len(summaries)
+    if size > 1:
+        catch_models_that_were_not_enabled()
     if size > 1 and not any_enabled():
         warnings.warn(
             "No model has gone through hf.enable(), and one with its stock attention would attend "
@@ -176,4 +179,4 @@ def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -
         return x.movedim(2, 0) if name == "position_ids" and x.dim() == 3 else x
 
     shards = {name: shard(name, x) for name, x in tokens.items()}
-    return {**whole.rest, **shards, "use_cache": NO_CACHE if size > 1 else False, "ring": ring}
+    return {**whole.rest, **shards, "use_cache": False, "ring": ring}

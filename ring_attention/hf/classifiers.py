@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ring_attention.hf.deferred import DeferredLogits
 from ring_attention.hf.running import ShardRun, current_run, within
 from ring_attention.hf.shard_notes import notes_of
 from ring_attention.hf.tokens import IGNORE
@@ -30,6 +31,8 @@ def classify_tokens(model: Any, stock: Stock, run: ShardRun) -> Any:
             f"{type(model).__name__} needs a label for each token. Pass labels of the shape of "
             "input_ids through hf.shard_batch."
         )
+    if isinstance(logits, DeferredLogits):
+        return replace(outputs, loss=logits.loss(labels, divisor))
     logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     total = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
     return replace(outputs, loss=total / divisor)

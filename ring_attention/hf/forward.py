@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from torch.utils.module_tracker import ModuleTracker
 from transformers.utils import ModelOutput
 
 from ring_attention.hf.classifiers import classify_sequences, classify_tokens
+from ring_attention.hf.deferred import DeferredLogits, defer_head
+from ring_attention.hf.losses import check_loss, take_loss_on_shards
 from ring_attention.hf.numbering import own_positions
 from ring_attention.hf.private_hooks import recompute_within_the_run
 from ring_attention.hf.randomness import own_noise
-from ring_attention.hf.running import ShardRun, current_run, within
-from ring_attention.hf.shard_notes import NO_CACHE, not_enabled, notes_of
-from ring_attention.hf.support import IMPLEMENTATION, Head, check_adapters
+from ring_attention.hf.routers import wants_router_loss, with_router_loss
+from ring_attention.hf.running import HeadRequest, ShardRun, current_run, within
+from ring_attention.hf.slips import has_our_attention, no_ring, not_enabled
+from ring_attention.hf.support import Head, check_adapters
 from ring_attention.hf.tokens import PER_IMAGE
 from ring_attention.ring import Ring, refuse_on_all_ranks
 
@@ -53,60 +56,52 @@ def takes_use_cache(model: nn.Module) -> bool:
     return any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+def run_model(
+    model: Any, stock: Stock, /, *args: Any, head_request: HeadRequest | None = None, **kwargs: Any
+) -> Any:
     """The `forward` of an enabled model, and of each of its parts that is a model too."""
-    outer, traits = current_run(), model.ring_traits
-    if outer is not None and kwargs.get("ring") is None:
-        ids = kwargs.get("input_ids", args[0] if args else None)
-        if _is_other(ids, outer, "input_ids"):
-            return within(None, run_model, model, stock, *args, **kwargs)
+    outer, traits, ring = current_run(), model.ring_traits, kwargs.get("ring")
+    inputs = dict(zip(traits.parameters, args, strict=False)) | kwargs
     if outer is not None:
+        if ring is None and outer.is_other(inputs.get("input_ids"), "input_ids"):
+            return within(None, run_model, model, stock, *args, **kwargs)
         return outer.backbone_output() if outer.backbone_output else stock(*args, **kwargs)
-    ring, switched = kwargs.get("ring"), has_our_attention(model) or not traits.has_attention
-    if ring is None and traits.require_ring and switched:
-        raise ValueError(
-            "The model was enabled with require_ring=True, but this batch carries no ring. Call "
-            "model(**hf.shard_batch(batch)), or hf.enable(model) to run without a ring."
-        )
-    if ring is None or (ring.size == 1 and not switched):
+    if ring is None or not _starts_a_run(model, inputs, ring):
+        if ring is None and traits.require_ring and _is_switched(model):
+            raise no_ring()
         return stock(*args, **kwargs)
 
-    inputs = dict(zip(traits.parameters, args, strict=False)) | kwargs
-    names_tokens = "input_ids" in inputs or "inputs_embeds" in inputs
-    if switched and traits.backbone_suffices and not names_tokens:
-        return stock(*args, **kwargs)  # A subclass's own signature. Its backbone gets the shard.
-    if isinstance(inputs.get("use_cache"), type(NO_CACHE)) or "use_cache" not in inputs:
-        inputs["use_cache"] = False
-    if traits.backbone_suffices and not traits.takes_use_cache and "use_cache" not in kwargs:
-        del inputs["use_cache"]
+    if traits.takes_use_cache:
+        inputs.setdefault("use_cache", False)
     try:
-        if not switched:
-            raise not_enabled(model)
         tokens = _checked_tokens(model, inputs, ring)
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise
-    run = ShardRun(ring, inputs, has_stock_forward=traits.has_stock_forward)
+    run = ShardRun(ring, inputs, has_stock_forward=traits.has_stock_forward, request=head_request)
     if model.training and ring.size > 1 and not torch.compiler.is_compiling():
         with own_noise(model, tokens, ring):
             return within(run, _run_shard, model, stock, run)
     return within(run, _run_shard, model, stock, run)
 
 
-def _is_other(x: Any, run: ShardRun, name: str) -> bool:
-    """Whether a forward of the user's own passes `x` on where the shard has something else."""
-    given = run.inputs.get(name)
-    if run.has_stock_forward or x is given or not isinstance(x, Tensor) or given is None:
-        return False
-    return not torch.equal(x, given.to(x.device))
+def _is_switched(model: Any) -> bool:
+    """False once the user has given the model its stock attention back."""
+    return has_our_attention(model) or not model.ring_traits.has_attention
 
 
-def has_our_attention(model: Any) -> bool:
-    return model.config.get_text_config()._attn_implementation == IMPLEMENTATION
+def _starts_a_run(model: Any, inputs: dict[str, Any], ring: Ring) -> bool:
+    if not _is_switched(model):
+        return ring.size > 1  # A ring of one holds the whole sequence, and any other is refused.
+    # A subclass may have a signature of its own. The run then starts at its backbone.
+    names_tokens = "input_ids" in inputs or "inputs_embeds" in inputs
+    return names_tokens or not model.ring_traits.backbone_suffices
 
 
 def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
     """The shard's ids or embeddings, unless something in `inputs` would take it for the whole."""
+    if not _is_switched(model):
+        raise not_enabled(model)
     tokens = inputs.get("input_ids")
     tokens = inputs.get("inputs_embeds") if tokens is None else tokens
     if tokens is None:
@@ -132,19 +127,23 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
             "The shard has no position_ids, so the model would number each shard from 0. Pass all "
             "that hf.shard_batch returned."
         )
-    traits = model.ring_traits
-    if traits.head is Head.NONE and traits.has_routers and _wants_router_loss(model, inputs):
-        raise ValueError(
-            "A backbone was asked for its router logits outside its model's forward, so a router "
-            "loss would cover one shard alone. Call model(**shard), or set "
-            "output_router_logits=False."
-        )
-    kept = inputs.get("logits_to_keep")
-    if isinstance(kept, Tensor) or kept:
-        raise ValueError("logits_to_keep would count within each shard. Remove it.")
+    _check_kept_logits(inputs, tokens.shape[1])
     if model.training and getattr(model.config, "layerdrop", 0):
         raise ValueError("layerdrop would skip other layers on each rank. Set layerdrop=0.0.")
     return tokens
+
+
+def _check_kept_logits(inputs: dict[str, Any], length: int) -> None:
+    """`logits_to_keep` counts within the shard, so a loss needs the labels of just those tokens."""
+    kept, labels = inputs.get("logits_to_keep"), inputs.get("shift_labels")
+    if kept is None or labels is None or inputs.get("labels") is None:
+        return
+    count = len(kept) if isinstance(kept, Tensor) else min(kept or length, length)
+    if count != labels.shape[1]:
+        raise ValueError(
+            f"logits_to_keep leaves the logits of {count} of this rank's tokens, but shift_labels "
+            f"has {labels.shape[1]}. Pass labels=None, or for a loss without logits use hf.loss."
+        )
 
 
 def _check_media(model: Any, inputs: dict[str, Any]) -> None:
@@ -169,8 +168,10 @@ def _run_shard(model: Any, stock: Stock, run: ShardRun) -> Any:
         positions = torch.compiler.disable(own_positions)(model, inputs, ring)
         if positions is not None:
             inputs["position_ids"] = positions
-    if traits.head is Head.CAUSAL and not isinstance(model.loss_function, ShardLoss):
-        _take_on_later_loss(model)
+    if traits.head is Head.CAUSAL:
+        take_loss_on_shards(model)
+    if run.request is not None and _predicts_tokens(model):
+        torch.compiler.disable(defer_head)(model, run.request)
     asked = inputs.get("return_dict")
     as_tuple = not (model.config.return_dict if asked is None else asked)
     if as_tuple:
@@ -180,76 +181,38 @@ def _run_shard(model: Any, stock: Stock, run: ShardRun) -> Any:
         outputs = classify_sequences(model, stock, run)
     elif traits.head is Head.TOKENS:
         outputs = classify_tokens(model, stock, run)
-    elif traits.has_routers and _wants_router_loss(model, inputs):
-        outputs = _with_router_loss(model, stock, run)
+    elif traits.has_routers and wants_router_loss(model, inputs):
+        outputs = with_router_loss(model, stock, run)
     else:
         outputs = stock(**inputs)
-    if traits.head is Head.CAUSAL and traits.has_stock_forward and not run.loss_taken:
-        _refuse_own_loss(model, outputs)
+    if traits.head is Head.CAUSAL:
+        check_loss(model, outputs, run)
+    if run.request is not None and _predicts_tokens(model):
+        outputs = _without_logits(outputs, run.request)
     return outputs.to_tuple() if as_tuple and isinstance(outputs, ModelOutput) else outputs
 
 
-def _wants_router_loss(model: Any, inputs: dict[str, Any]) -> bool:
-    asked = inputs.get("output_router_logits")
-    return model.config.get_text_config().output_router_logits if asked is None else asked
-
-
-def _with_router_loss(model: Any, stock: Stock, run: ShardRun) -> Any:
-    """`Trainer` multiplies the loss by the world's size, which suits only a sum over tokens."""
-    notes, inputs = torch.compiler.disable(notes_of)(run.ring), run.inputs
-    if notes.loss_factor > 1:
-        inputs["num_items_in_batch"] = inputs["num_items_in_batch"] / notes.loss_factor
-    outputs = stock(**inputs)
-    if isinstance(outputs.get("aux_loss"), Tensor):
-        if run.ring.size > 1 and not run.router_loss_taken:
-            raise ValueError(
-                f"{type(model).__name__} has a router loss of its own kind, which each rank took "
-                "from its shard alone. Set output_router_logits=False, or in TRL's configuration "
-                "router_aux_loss_coef=0.0."
-            )
-        outputs.aux_loss = outputs.aux_loss * (not notes.is_filler)
-    if outputs.get("loss") is not None:
-        outputs.loss = outputs.loss * ((not notes.is_filler) / notes.loss_factor)
-    return outputs
+def _predicts_tokens(model: Any) -> bool:
+    """A classifier has few logits, which need no chunks."""
+    head = model.ring_traits.head
+    return head is Head.CAUSAL or (
+        head is Head.TOKENS and model.get_output_embeddings() is not None
+    )
 
 
 @torch.compiler.disable
-def _take_on_later_loss(model: Any) -> None:
-    """A `loss_function` that was set after `enable` serves if it knows of shifted labels."""
-    if "shift_labels" in inspect.signature(model.loss_function).parameters:
-        model.loss_function = ShardLoss(model.loss_function)
-
-
-def _refuse_own_loss(model: Any, outputs: Any) -> None:
-    if getattr(outputs, "loss", None) is not None:
-        raise ValueError(
-            f"{type(model).__name__} takes its loss in a way of its own, from one shard's labels. "
-            "Remove labels from the shard, and call ring_attention.nn.cross_entropy(logits, "
-            "shard['shift_labels'])."
-        )
-
-
-@dataclass
-class ShardLoss:
-    """A model's `loss_function`, which gets a shard's keywords if the model drops them."""
-
-    stock: Callable[..., Tensor]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        run = current_run()
-        labels = kwargs.get("labels", args[1] if len(args) > 1 else None)
-        if run is not None and not _is_other(labels, run, "labels"):
-            run.loss_taken = True
-            if kwargs.get("shift_labels") is None and run.ring.size > 1:
-                if run.inputs.get("shift_labels") is None:
-                    raise ValueError(
-                        "The shard has labels but no shift_labels, and a shard cannot be shifted. "
-                        "Pass all that hf.shard_batch returned."
-                    )
-                kwargs["shift_labels"] = run.inputs["shift_labels"]
-            if run.inputs.get("num_items_in_batch") is not None:
-                kwargs.setdefault("num_items_in_batch", run.inputs["num_items_in_batch"])
-        return self.stock(*args, **kwargs)
+def _without_logits(outputs: Any, request: HeadRequest) -> Any:
+    """`outputs`, with the labels' log-probabilities or nothing in the place of the logits."""
+    if not hasattr(outputs, "to_tuple"):
+        raise request.refusal("returns no ModelOutput")
+    logits = outputs.get("logits")
+    if not isinstance(logits, DeferredLogits):
+        if logits is not None or request.labels is not None:
+            request.cannot("makes its logits without calling its get_output_embeddings()")
+        return outputs
+    if request.labels is not None:
+        request.log_probs = logits.log_probs(request.labels)
+    return replace(outputs, logits=request.log_probs)
 
 
 def run_layer(layer: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,24 +11,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ring_attention.hf import support
 from ring_attention.hf.classifiers import pool_the_first_token
-from ring_attention.hf.forward import (
-    ShardLoss,
-    Traits,
-    has_our_attention,
-    parameters_of,
-    run_layer,
-    run_model,
-    takes_use_cache,
-)
+from ring_attention.hf.forward import Traits, parameters_of, run_layer, run_model, takes_use_cache
 from ring_attention.hf.hybrids import mixers_in, shard_mixer
 from ring_attention.hf.images import encode_once
 from ring_attention.hf.layers import MULTIMODAL_TEXT, attend, describe_mask
+from ring_attention.hf.losses import take_loss_on_shards
 from ring_attention.hf.numbering import (
     numbers_in_its_own_way,
     show_the_largest_position,
 )
 from ring_attention.hf.private_hooks import has_stock_forward, is_wrapped, source_of, wrap_method
 from ring_attention.hf.routers import share_router_loss
+from ring_attention.hf.slips import REQUIRED, attend_on_a_ring, has_our_attention
 from ring_attention.hf.support import IMPLEMENTATION, Head
 
 
@@ -56,8 +50,9 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
     for inner in found:
         if reason := support.refusal(inner):
             raise ValueError(f"{type(inner).__name__} cannot run on a ring: {reason}.")
-    AttentionInterface.register(IMPLEMENTATION, attend)
-    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    for name, function in ((IMPLEMENTATION, attend), (REQUIRED, attend_on_a_ring)):
+        AttentionInterface.register(name, function)
+        AttentionMaskInterface.register(name, describe_mask)
     for inner in found:
         _prepare(inner, require_ring)
 
@@ -74,6 +69,19 @@ def is_enabled(model: Any) -> bool:
     )
 
 
+def enabled_model_in(module: nn.Module) -> Any:
+    """The one transformers model that `module` is or wraps, which must take shards."""
+    found = list(models_in(module))
+    if len(found) != 1:
+        raise TypeError(
+            f"model is a {type(module).__name__} that holds {len(found)} transformers models. Pass "
+            "one, within its wrappers."
+        )
+    if not is_enabled(found[0]):
+        raise ValueError(f"This {type(found[0]).__name__} takes no shards. Call hf.enable() on it.")
+    return found[0]
+
+
 def models_in(module: nn.Module) -> Iterator[PreTrainedModel]:
     """The transformers models in `module` that are no part of another."""
     if isinstance(module, PreTrainedModel) and not support.is_container(module):
@@ -87,7 +95,7 @@ def _prepare(model: Any, require_ring: bool) -> None:
     config, text = model.config.get_text_config(), support.language_model(model)
     has_attention = config.model_type not in support.WITHOUT_ATTENTION
     if has_attention:
-        _switch_attention(model, text)
+        _switch_attention(model, text, REQUIRED if require_ring else IMPLEMENTATION)
     mixers, by_length = mixers_in(text), support.scales_by_length(config)
     for mixer in mixers:
         shard_mixer(mixer)
@@ -117,8 +125,8 @@ def _prepare(model: Any, require_ring: bool) -> None:
         head = support.head_of(level)
         assert head is not None
         share_router_loss(source_of(level))
-        if head is Head.CAUSAL and not isinstance(level.loss_function, ShardLoss):
-            level.loss_function = ShardLoss(level.loss_function)
+        if head is Head.CAUSAL:
+            take_loss_on_shards(level)
         level.ring_traits = Traits(
             head=head,
             require_ring=require_ring,
@@ -139,9 +147,9 @@ def _prepare(model: Any, require_ring: bool) -> None:
         wrap_method(level, "forward", run_model)
 
 
-def _switch_attention(model: Any, text: Any) -> None:
+def _switch_attention(model: Any, text: Any, name: str) -> None:
     """Encoders of images and sound keep the attention that they have."""
-    text.set_attn_implementation({"": IMPLEMENTATION})
+    text.set_attn_implementation({"": name})
     if not has_our_attention(model):  # transformers only warns when it cannot switch.
         raise ValueError(
             f"{type(model).__name__} does not let its attention be replaced. Use a model that "

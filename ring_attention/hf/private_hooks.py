@@ -17,6 +17,8 @@ from ring_attention.hf.running import ShardRun, current_run, within
 
 _AROUND = "_ring_attention_around"  # On a module: for each wrapped method, what it was before.
 _DIVERTED = "_ring_attention_diverted"
+_REPLICATE = "_replicate_for_data_parallel"
+_FSDP = "torch.distributed.fsdp"
 
 
 def lacking(what: str) -> ValueError:
@@ -50,6 +52,41 @@ def wrap_method(module: nn.Module, name: str, around: Callable[..., Any]) -> Non
         return around(self, stock, *args, **kwargs)
 
     setattr(module, name, MethodType(method, module))
+    vars(module)[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, and so methods that are bound to it."""
+    replica = getattr(type(module), _REPLICATE)(module)
+    for name in (*vars(module)[_AROUND], _REPLICATE):
+        method = vars(module).get(name)
+        if isinstance(method, MethodType) and method.__self__ is module:
+            vars(replica)[name] = MethodType(method.__func__, replica)
+    return replica
+
+
+def wrap_call(module: nn.Module, around: Callable[..., Any]) -> None:
+    """`wrap_method` for the whole of `module(...)`, its hooks included."""
+    wrap_method(module, "_call_impl", around)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` runs any hooks but FSDP2's."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = (hook for kind in kinds for hook in getattr(module, kind).values())
+    return any(not (getattr(hook, "__module__", None) or "").startswith(_FSDP) for hook in hooks)
+
+
+def before_any_model_runs(check: Callable[[Any, dict[str, Any]], None]) -> None:
+    """Call `check(model, keywords)` whenever a transformers model is called. It is set once."""
+    if "__call__" in vars(transformers.PreTrainedModel):
+        return
+
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        check(self, kwargs)
+        return super(transformers.PreTrainedModel, self).__call__(*args, **kwargs)  # type: ignore[misc]
+
+    transformers.PreTrainedModel.__call__ = call  # type: ignore[assignment]
 
 
 def is_wrapped(module: nn.Module, name: str) -> bool:
@@ -58,9 +95,14 @@ def is_wrapped(module: nn.Module, name: str) -> bool:
 
 def has_stock_forward(model: nn.Module) -> bool:
     """Whether no other library has replaced the `forward` of `model` or of its class."""
-    wrapped = is_wrapped(model, "forward")
-    replaced = vars(model)[_AROUND]["forward"] if wrapped else _own_method(model, "forward")
-    return replaced is None and type(model).forward.__module__.startswith("transformers.")
+    is_theirs = type(model).forward.__module__.startswith("transformers.")
+    return is_theirs and not is_replaced(model, "forward")
+
+
+def is_replaced(module: nn.Module, name: str) -> bool:
+    """Whether `module` has a method `name` of its own, other than ours."""
+    own = vars(module)[_AROUND][name] if is_wrapped(module, name) else _own_method(module, name)
+    return own is not None
 
 
 def _own_method(module: nn.Module, name: str) -> Any:

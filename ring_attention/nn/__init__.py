@@ -3,6 +3,7 @@
 from ring_attention.nn.decoder import Decoder
 from ring_attention.nn.exchange import sum_over_ring
 from ring_attention.nn.halo import with_halo
+from ring_attention.nn.log_probs import token_log_probs
 from ring_attention.nn.loss import cross_entropy, next_token_labels
 from ring_attention.nn.scans import scan_by_heads
 from ring_attention.nn.self_attention import SelfAttention
@@ -14,5 +15,6 @@ __all__ = [
     "next_token_labels",
     "scan_by_heads",
     "sum_over_ring",
+    "token_log_probs",
     "with_halo",
 ]

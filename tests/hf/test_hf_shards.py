@@ -21,7 +21,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import attention, hf
 from ring_attention.checkpointing import keep_attention
-from ring_attention.hf import layers, private_hooks
+from ring_attention.hf import forward, layers, private_hooks
 from ring_attention.nn import cross_entropy
 from tiny_models import make_model, packed, padded, plain, step, tokens, unpacked
 
@@ -206,7 +206,7 @@ def _several_models():
     models = nn.ModuleDict({"policy": make_model(), "reference": make_model("qwen3")})
     expected = [step(model, plain()) for model in models.values()]
     hf.enable(models["policy"])
-    with pytest.raises(ValueError, match=r"Qwen3Model with its stock attention.*hf.enable"):
+    with pytest.raises(ValueError, match=r"Qwen3ForCausalLM with its stock attention.*hf.enable"):
         models["reference"](**hf.shard_batch(plain()))
     hf.enable(models)
     for model, reference in zip(copy.deepcopy(models).values(), expected, strict=True):
@@ -339,10 +339,11 @@ def _own_losses():
         model.config.output_router_logits = False
         assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
 
-    model.loss_function = lambda logits, *_, **__: logits.mean()
     shard = hf.shard_batch(plain())
-    with pytest.raises(ValueError, match="Remove labels"):
-        model(**shard)
+    own_way = mock.patch.object(type(model), "loss_function", lambda *_, **__: torch.ones(()))
+    with own_way, mock.patch.object(forward, "take_loss_on_shards"):
+        with pytest.raises(ValueError, match="Remove labels"):
+            model(**shard)
     del shard["labels"]
     loss = cross_entropy(model(**shard).logits, shard["shift_labels"]).detach()
     assert_same(mean_over_ranks({"loss": loss}), {"loss": expected["loss"]})
@@ -358,7 +359,7 @@ def _with_a_forward_like_trls():
     expected = step(model, plain())
 
     @functools.wraps(model.forward)
-    def forward(labels, shift_labels, num_items_in_batch, **inputs):
+    def own_forward(labels, shift_labels, num_items_in_batch, **inputs):
         from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
         outputs = model.model(**inputs, output_router_logits=True)
@@ -366,7 +367,7 @@ def _with_a_forward_like_trls():
         aux_loss = load_balancing_loss_func(outputs.router_logits, 4, 2, None)
         return MoeCausalLMOutputWithPast(loss=loss + 0.5 * aux_loss, aux_loss=aux_loss)
 
-    model.forward = forward
+    model.forward = own_forward
     hf.enable(model)
     assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
 

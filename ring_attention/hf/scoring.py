@@ -1,0 +1,92 @@
+"""`loss()` and `log_probs()`: what a model makes of a shard's labels, without whole logits."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ring_attention.hf.deferred import unrounded
+from ring_attention.hf.models import enabled_model_in
+from ring_attention.hf.running import HeadRequest
+from ring_attention.hf.shard_notes import notes_of
+from ring_attention.hf.support import Head
+from ring_attention.hf.tokens import IGNORE
+from ring_attention.nn.log_probs import check_range
+from ring_attention.ring import Ring, refuse_on_all_ranks
+
+
+def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
+    """The value and the gradients of `model(**shard).loss`, a chunk of logits at a time.
+
+    Args:
+        model: A model that went through `enable`, within its wrappers, such as DDP's or peft's.
+        shard: What `shard_batch` returned.
+
+    Raises:
+        ValueError: The model does something to its logits that needs them whole.
+    """
+    inner = _checked_model(model, shard, "labels", (Head.CAUSAL, Head.TOKENS, Head.SEQUENCES))
+    request = HeadRequest(type(inner).__name__)
+    found = model(**{**shard, "return_dict": True}, head_request=request).loss
+    if found is None:
+        raise ValueError(f"{request.model_name} returned no loss. Put labels in the batch.")
+    return found
+
+
+def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
+    """Each labelled token's log-probability given those before it, a chunk of logits at a time.
+
+    A loss that each rank builds from the result in the same way needs no correction: its gradients,
+    averaged over the ranks as DDP and FSDP2 do, are those of one process.
+
+    Args:
+        model: A causal language model that went through `enable`, within its wrappers.
+        shard: What `shard_batch` returned.
+
+    Returns:
+        `(batch, length)` in fp32, the same on each rank of the ring. It lines up with the batch's
+        `input_ids` and `labels`, and is 0 at the first token and at those without a label.
+    """
+    return F.pad(next_log_probs(model, shard)[:, :-1], (1, 0))
+
+
+def next_log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
+    """`log_probs`, lined up with the whole batch's `shift_labels`."""
+    inner = _checked_model(model, shard, "shift_labels", (Head.CAUSAL,))
+    request = HeadRequest(type(inner).__name__, labels=shard["shift_labels"])
+    for_loss = ("labels", "shift_labels", "num_items_in_batch")
+    inputs = {name: x for name, x in shard.items() if name not in for_loss}
+    # They return in the place of the logits, so that DDP and FSDP2 see them among the outputs.
+    returned = model(**inputs | {"return_dict": True}, head_request=request).logits
+    if request.log_probs is None:
+        raise request.refusal("has a forward that replaced the one from hf.enable")
+    ring = shard["ring"]
+    return ring.unshard(unrounded(returned, request.log_probs))[:, : notes_of(ring).length]
+
+
+def _checked_model(model: nn.Module, shard: Any, labels: str, heads: tuple[Head, ...]) -> Any:
+    ring = shard.get("ring") if isinstance(shard, Mapping) else None
+    if not isinstance(ring, Ring):
+        raise TypeError("shard carries no ring. Pass what hf.shard_batch(batch) returned.")
+    try:
+        inner = enabled_model_in(model)
+        if inner.ring_traits.head not in heads:
+            raise ValueError(
+                f"{type(inner).__name__} does not predict the next token. Load it with "
+                "AutoModelForCausalLM."
+            )
+        if shard.get(labels) is None:
+            raise ValueError(
+                f"The shard has no {labels}. Put labels in the batch, and pass all that "
+                "hf.shard_batch returned."
+            )
+        if inner.ring_traits.head is Head.CAUSAL and shard.get("shift_labels") is not None:
+            # Here, the other ranks can still be told.
+            targets, head = shard["shift_labels"], inner.get_output_embeddings()
+            check_range(targets[targets != IGNORE], getattr(head, "out_features", sys.maxsize))
+    except Exception as error:
+        refuse_on_all_ranks(ring, error)
+        raise
+    return inner
