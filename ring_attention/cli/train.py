@@ -77,6 +77,7 @@ SAVE_EVERY = 100
     default="auto",
     help="The attention kernels to use.",
 )
+@click.option("--peer-memory", is_flag=True, help="Move K and V through peer memory within a node.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
 @click.option(
     "--checkpoint",
@@ -118,6 +119,7 @@ def _prepare(
     ring_size: int | None,
     layout: str,
     backend: str,
+    peer_memory: bool,
     **options: Any,
 ) -> Trainer:
     """Read the text, fill in the defaults, and resume from `path` if it exists."""
@@ -137,7 +139,13 @@ def _prepare(
     hyperparameters = Hyperparameters(**options)
 
     trainer = Trainer(
-        world, data, hyperparameters, ring_size=ring_size, layout=layout, backend=backend
+        world,
+        data,
+        hyperparameters,
+        ring_size=ring_size,
+        layout=layout,
+        backend=backend,
+        peer_memory=peer_memory,
     )
     with world.together():
         if state:

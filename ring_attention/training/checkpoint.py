@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -18,9 +18,16 @@ _FOLDER = 0x10  # Among the attributes of a ZIP entry, which no checksum covers.
 
 def save(path: Path, state: dict[str, Any]) -> None:
     """Replace `path` in one move, so that it always holds a whole checkpoint, old or new."""
+    with replacing(path) as file:
+        torch.save({"format": FORMAT, "version": VERSION, **state}, file)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once it is whole and on the disk."""
     with _partial_file(path) as partial:
         with partial.open("wb") as file:
-            torch.save({"format": FORMAT, "version": VERSION, **state}, file)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path.resolve())

@@ -65,6 +65,7 @@ class Trainer:
         ring_size: int | None = None,
         layout: str = "auto",
         backend: str = "auto",
+        peer_memory: bool = False,
     ) -> None:
         self.world, self.hyperparameters, self.step = world, hyperparameters, 0
         self.text, self.digest = text, text.digest
@@ -79,7 +80,8 @@ class Trainer:
         mesh = world.mesh(ring_size)
         with world.together():
             _check_fit(hyperparameters, world)
-        self.ring = Ring(seq_len, None if mesh is None else mesh["ring"], layout=layout)
+        group = None if mesh is None else mesh["ring"]
+        self.ring = Ring(seq_len, group, layout=layout, peer_memory=peer_memory)
         self.rings = world.size // self.ring.size
         if batch_size < self.rings:
             raise ValueError(

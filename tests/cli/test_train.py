@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import io
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from command import TINY, losses, train
-from ring_attention import launch
+from ring_attention import Ring, launch
 from ring_attention.cli import main
 from ring_attention.training import checkpoint
 from ring_attention.training.joined_text import JoinedText
@@ -183,6 +184,12 @@ def test_a_checkpoint_that_does_not_fit_is_refused(text, tmp_path, spoil):
     checkpoint.save(path, state)
     code, output = train(text, "--checkpoint", path)
     assert (code, "Restore it from a copy" in output) == (1, True)
+
+
+def test_peer_memory_reaches_the_ring(text):
+    with mock.patch("ring_attention.training.loop.Ring", wraps=Ring) as made:
+        losses(*train(text, "--steps", 1, "--peer-memory"))
+    assert made.call_args.kwargs["peer_memory"] is True
 
 
 def test_speed_leaves_out_the_first_step(text, monkeypatch):

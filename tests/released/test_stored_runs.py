@@ -46,3 +46,13 @@ def test_finetune_resumes(expected):
     pytest.importorskip("transformers")
     found = finetune_losses(ROOT / "scripts/finetune.py", *FINETUNE, "--out=tuned", "--steps=6")
     assert found == pytest.approx(expected["finetune"], abs=1.5e-4)
+
+
+def test_finetune_goes_on_from_its_own_checkpoint_after_a_released_one(expected):
+    pytest.importorskip("transformers")
+    Path("text.txt").rename("text.jsonl")  # The release read any file as plain text.
+    before = Path("tuned/checkpoint.pt").read_bytes()
+    command = ROOT / "scripts/finetune.py", "model", "text.jsonl", *FINETUNE[2:], "--out=tuned"
+    found = finetune_losses(*command, "--steps=4") + finetune_losses(*command, "--steps=6")
+    assert found == pytest.approx(expected["finetune"], abs=1.5e-4)
+    assert Path("tuned/checkpoint.pt").read_bytes() == before

@@ -1,0 +1,162 @@
+"""`RunFolder`: a run's latest checkpoint, of which each rank writes its own shards."""
+
+import hashlib
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.optim import Optimizer
+
+from ring_attention.launch import World
+from ring_attention.training import checkpoint
+
+VERSION = 2  # Version 1 is the single file of `checkpoint.save`.
+_INDEX_FIELDS = {"run": dict, "step": int, "files": dict}
+_ADVICE = "Restore it from a copy, or use another --out."
+
+
+class RunFolder:
+    """The checkpoints in the folder `path`. Every rank makes one, and makes the same calls.
+
+    `torch.distributed.checkpoint` writes `shards-STEP/`. Only then is `checkpoint.json` replaced,
+    which names that step, so a kill or a full disk leaves the previous checkpoint whole.
+    """
+
+    def __init__(self, world: World, path: Path) -> None:
+        self._world, self._path = world, path
+        self._index, self._single_file = path / "checkpoint.json", path / "checkpoint.pt"
+        with world.together():
+            if world.rank == 0:
+                checkpoint.check_writable(self._index)
+        self.has_single_file = self._single_file.exists()
+        world.agree(resuming=[self._index.exists(), self.has_single_file])
+
+    def resume(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
+        """Load the latest checkpoint, which must be one of `run`, and return its step, or 0."""
+        if self._index.exists():
+            return self._resume_shards(run, model, optimizer)
+        if not self.has_single_file:
+            return 0
+        with self._world.together():
+            state = checkpoint.load(self._single_file)
+            _check_run(self._single_file, {key: state.get(key) for key in run}, run)
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=StateDictOptions(full_state_dict=True),
+        )
+        return state["step"]
+
+    def save(self, run: dict[str, Any], step: int, model: nn.Module, optimizer: Optimizer) -> None:
+        """Save the weights that train and their optimizer. `run` names them, and suits JSON."""
+        world, shards = self._world, self._shards(step)
+        unwritable = f"'{shards}' cannot be written", "Free some space, and run this again."
+        weights, moments = _trained_state(model, optimizer)
+        with world.together():
+            if world.rank == 0:  # A killed save may have left files, even of more ranks.
+                shutil.rmtree(shards, ignore_errors=True)
+        with _explained(*unwritable):
+            state = {"model": weights, "optimizer": moments}
+            dcp.save(state, checkpoint_id=shards, no_dist=world.size == 1)
+        with world.together(), _explained(*unwritable):
+            own = sorted(shards.iterdir())[world.rank :: world.size]
+            sums = {file.name: _sha256(file) for file in own}
+        files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
+        with world.together():
+            if world.rank == 0:
+                index = {"version": VERSION, "run": run, "step": step, "files": files}
+                with checkpoint.replacing(self._index) as file:
+                    file.write(json.dumps(index, indent=1).encode())
+                for old in self._path.iterdir():
+                    if re.fullmatch(r"shards-\d+", old.name) and old != shards:
+                        shutil.rmtree(old, ignore_errors=True)
+
+    def _resume_shards(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
+        world = self._world
+        with world.together():
+            index = self._read_index()
+            _check_run(self._index, index["run"], run)
+            shards = self._shards(index["step"])
+            with _explained(f"'{shards}' cannot be read", _ADVICE):
+                for name in sorted(index["files"])[world.rank :: world.size]:
+                    if _sha256(shards / name) != index["files"][name]:
+                        raise ValueError(f"'{shards / name}' fails its checksum. {_ADVICE}")
+        world.agree(checkpoint_step=index["step"])
+
+        weights, moments = _trained_state(model, optimizer)
+        with _explained(f"'{shards}' does not fit the model", _ADVICE):
+            load = partial(dcp.load, checkpoint_id=shards, no_dist=world.size == 1)
+            load({"model": weights})
+            # A weight that has never had a gradient has no moments.
+            load({"optimizer": moments}, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=weights,
+            optim_state_dict=moments,
+            options=StateDictOptions(strict=False),
+        )
+        return index["step"]
+
+    def _read_index(self) -> dict[str, Any]:
+        try:
+            index = dict(json.loads(self._index.read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise ValueError(f"'{self._index}' cannot be read: {error}. {_ADVICE}") from None
+        if index.get("version") != VERSION:
+            raise ValueError(
+                f"'{self._index}' has format version {index.get('version')}, and this release "
+                f"reads version {VERSION}. Use the release that saved it."
+            )
+        for name, kind in _INDEX_FIELDS.items():
+            if not isinstance(index.get(name), kind):
+                raise ValueError(f"'{self._index}' lacks its '{name}'. {_ADVICE}")
+        return index
+
+    def _shards(self, step: int) -> Path:
+        return self._path / f"shards-{step}"
+
+
+def _trained_state(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Any], Any]:
+    """PyTorch's `ignore_frozen_params` would keep a tied head, which is as large as any weight."""
+    weights, moments = get_state_dict(model, optimizer)
+    named = model.named_parameters(remove_duplicate=False)
+    frozen = {name for name, weight in named if not weight.requires_grad}
+    return {name: x for name, x in weights.items() if name not in frozen}, moments
+
+
+def _check_run(path: Path, saved: dict[str, Any], run: dict[str, Any]) -> None:
+    if saved != run:
+        raise ValueError(f"'{path}' continues {saved}, but this is {run}. Use another --out.")
+
+
+@contextmanager
+def _explained(problem: str, advice: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:  # It is no `Exception`, and every rank gets it.
+        cause, _ = next(iter(error.failures.values()))
+        raise ValueError(f"{problem}: {cause}. {advice}") from None
+    except OSError as error:
+        raise ValueError(f"{problem}: {error}. {advice}") from None
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,212 @@
+"""Texts, records and chats become the right rows, in bounded memory."""
+
+import gzip
+import json
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("transformers")
+
+import tokenizers
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from ring_attention.text import Corpus
+from ring_attention.training import tokenizing
+
+SOURCE = Path(__file__).read_text(encoding="utf-8")
+# Text that JSON loaders and `splitlines` are apt to take for something else.
+TEXTS = ["2024-01-01", '{"a": 1}', "42", "café\n\u2028🙂"]
+TURNS = "{% for m in messages %}<{{ m.role[0] }}>BODY${% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<a>{% endif %}"
+PLAIN = TURNS.replace("BODY", "{{ m.content }}") + PROMPT
+
+
+def _wrap(backend, **options):
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+@pytest.fixture
+def tokenizer():
+    """A token for each byte. `$` ends a document."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return _wrap(backend, eos_token="$", chat_template=PLAIN)
+
+
+def _rows(tokenizer, path, seq_len, key="input_ids", note=pytest.fail, **options):
+    """Each row as text, with `_` for a missing label."""
+    blank = tokenizer.convert_tokens_to_ids("_")
+    rows = Corpus(tokenizer, [path], seq_len, note=note, **options)
+    return [tokenizer.decode(row[key].where(row[key] >= 0, blank)) for row in rows]
+
+
+def _lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def _chats(folder, *chats):
+    roles = "user", "assistant"
+    messages = ([{"role": roles[i % 2], "content": x} for i, x in enumerate(c)] for c in chats)
+    (folder / "chats.jsonl").write_text(_lines({"messages": chat} for chat in messages))
+    return folder
+
+
+def test_positions_and_labels_restart_in_each_row_and_document(tokenizer, tmp_path):
+    for name, text in enumerate(["abcde", " \n", "fg"]):
+        (tmp_path / str(name)).write_text(text)
+    assert _rows(tokenizer, tmp_path, 4) == ["abcd", "e$fg"]
+    assert _rows(tokenizer, tmp_path, 4, "labels") == ["_bcd", "_$_g"]
+    rows = Corpus(tokenizer, [tmp_path], 4)
+    assert [row["position_ids"].tolist() for row in rows] == [[0, 1, 2, 3], [0, 1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "encode"),
+    [
+        ("a.jsonl", lambda records: _lines(records).encode()),
+        ("a.NDJSON", lambda records: _lines(records).replace("\n", "\r\n\r\n").encode("utf-16")),
+        ("a.jsonl", lambda records: _lines(records).rstrip().encode("utf-8-sig")),
+        ("a.json.gz", lambda records: gzip.compress(_lines(records).encode())),
+        ("a.json", lambda records: json.dumps(records, indent=2).encode()),
+    ],
+)
+def test_json_gives_its_text_exactly(tokenizer, tmp_path, monkeypatch, name, encode):
+    records = [{"text": text, f"field {i}": i} for i, text in enumerate(TEXTS)]
+    (tmp_path / name).write_bytes(encode(records))
+    expected = "$".join(TEXTS) + "$"
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert _rows(tokenizer, tmp_path, len(expected.encode())) == [expected]
+
+
+def test_parquet_gives_the_rows_of_json(tokenizer, tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    import pyarrow.parquet
+
+    tokenizer.chat_template = TURNS.replace("BODY", "{{ m | tojson }}") + PROMPT
+    chat = [{"role": "user", "content": "q", "name": "n"}, {"role": "assistant", "content": "a"}]
+    records = [{"text": text, "messages": None, "id": 1} for text in TEXTS] + [{"messages": chat}]
+    path = tmp_path / "part [1].parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path, row_group_size=2)
+    (tmp_path / "a.jsonl").write_text(_lines(records), encoding="utf-8")
+    assert _rows(tokenizer, path, 100) == _rows(tokenizer, tmp_path / "a.jsonl", 100)
+
+    with pytest.raises(ValueError, match=r"no 'body', only \['text', 'messages', 'id'\]"):
+        _rows(tokenizer, path, 100, column="body")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="cannot be read as Parquet"):
+        _rows(tokenizer, tmp_path, 100)
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(ValueError, match="pip install"):
+        _rows(tokenizer, tmp_path, 100)
+
+
+def test_a_folder_skips_settings_and_empty_records_with_a_note(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text(_lines({"body": text} for text in ("ab", None, " ", "c")))
+    (tmp_path / "b.json").write_text(_lines([{"body": "lost"}, {"version": 1}]))
+    (tmp_path / "c.txt.gz").write_bytes(gzip.compress(b"de"))
+    notes = []
+    assert _rows(tokenizer, tmp_path, 4, column="body", note=notes.append) == ["ab$c", "$de$"]
+    assert "Skipped 2 of the records" in notes[0]
+    assert "b.json" in notes[1]
+    assert _rows(tokenizer, tmp_path, 8, raw=True, note=print)[0] == '{"body":'
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"text": "cut', "not JSON, at column 10"),
+        ('{"messages": [{"role": "user", "content": null}]}', "'content': None"),
+        ('"words"', "no object"),
+        ('{"body": "a"}', r"only \['body'\].*--column"),
+        ('{"text": 5}', "Pass a string"),
+        ('{"text": "\\ud83d"}', "half of a surrogate pair"),
+        ('{"messages": [{"from": "human", "value": "a"}]}', '"role": "user"'),
+    ],
+)
+def test_a_bad_record_is_placed_even_in_a_folder(tokenizer, tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "good"}}\n\n{line}\n')
+    with pytest.raises(ValueError, match=rf"^Line 3 of .*a\.jsonl.*{cause}"):
+        _rows(tokenizer, tmp_path, 2)
+
+
+def test_only_answers_are_labelled_and_a_chat_stays_in_one_row(tokenizer, tmp_path):
+    _chats(tmp_path, ["q", "aa", "r", "b"], ["s", "c", "unanswered"], ["t", "d"])
+    assert _rows(tokenizer, tmp_path, 24) == [
+        "<u>q$<a>aa$<u>r$<a>b$$$$",
+        "<u>s$<a>c$<u>t$<a>d$$$$$",
+    ]
+    assert _rows(tokenizer, tmp_path, 24, "labels") == [
+        "________aa$________b$___",
+        "________c$________d$____",
+    ]
+
+
+def test_a_template_that_rewrites_earlier_answers_gives_a_document_for_each(tokenizer, tmp_path):
+    body = "{{ m.content if loop.last else m.content.split('|')[-1] }}"
+    tokenizer.chat_template = TURNS.replace("BODY", body) + PROMPT
+    _chats(tmp_path, ["q", "why|a", "r", "how|b"])
+    assert _rows(tokenizer, tmp_path, 38) == ["<u>q$<a>why|a$<u>q$<a>a$<u>r$<a>how|b$"]
+    assert _rows(tokenizer, tmp_path, 38, "labels") == [f"{'_' * 8}why|a${'_' * 18}how|b$"]
+
+
+def test_a_prompt_may_end_otherwise_than_the_answer_begins(tokenizer, tmp_path):
+    tokenizer.chat_template = PLAIN.replace("%}<a>", "%}<a>think:")
+    assert _rows(tokenizer, _chats(tmp_path, ["q", "a"]), 10, "labels") == ["________a$"]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat_template"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages | length }}" + PLAIN, "changes the prompt"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_named(tokenizer, tmp_path, template, cause):
+    tokenizer.chat_template = template
+    with pytest.raises(ValueError, match=cause):
+        _rows(tokenizer, _chats(tmp_path, ["q", "a"]), 20)
+
+
+def test_a_long_chat_is_cut_with_a_note(tokenizer, tmp_path):
+    notes = []
+    assert _rows(tokenizer, _chats(tmp_path, ["q", "abc"]), 9, note=notes.append) == ["<u>q$<a>a"]
+    assert notes == ["Cut 1 of the chats to their first 9 tokens."]
+    with pytest.raises(ValueError, match="No row holds a token to learn"):
+        _rows(tokenizer, tmp_path, 8, note=print)
+
+
+@pytest.mark.parametrize(
+    "splitter",
+    [
+        pre_tokenizers.ByteLevel(),
+        pre_tokenizers.Metaspace(split=False),
+        pre_tokenizers.Split(tokenizers.Regex(r"\d{1,3}"), "isolated"),
+    ],
+)
+def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
+    draw = random.Random(0)
+    text = SOURCE + "".join(draw.choices("0123456789", k=3000)) + " " * 3000 + "ab" * 999 + SOURCE
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = splitter
+    learning = trainers.BpeTrainer(
+        vocab_size=500, special_tokens=["<s>", "</s>"], max_token_length=8
+    )
+    backend.train_from_iterator([text], learning)
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    tokenizer = mock.Mock(wraps=_wrap(backend))
+    monkeypatch.setattr(tokenizing, "PIECE", 700)
+    monkeypatch.setattr(tokenizing, "OVERLAP", 200)
+
+    parts = tokenizing.tokenize_text(tokenizer, [text[:5], text[5:1500], "", text[1500:]])
+    assert [token for part in parts for token in part] == backend.encode(text).ids
+    assert max(len(call.args[0]) for call in tokenizer.call_args_list) < len(text) / 3

@@ -1,0 +1,65 @@
+"""A sharded checkpoint survives a failed save, and a damaged one is refused."""
+
+import errno
+from unittest import mock
+
+import pytest
+import torch
+
+from ring_attention.checkpoint import RunFolder
+from ring_attention.launch import World
+
+RUN = {"settings": {"model": "tiny"}, "text": "digest"}
+
+
+def _start(path, width=3):
+    """A folder, a model with a layer that never gets a gradient, and its optimizer."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, width), torch.nn.Linear(1, 1))
+    return RunFolder(World(torch.device("cpu")), path), model, torch.optim.AdamW(model.parameters())
+
+
+def _train(path, *steps):
+    folder, model, optimizer = _start(path)
+    for step in steps:
+        model[0](torch.ones(2)).sum().backward()
+        optimizer.step()
+        folder.save(RUN, step, model, optimizer)
+    return model[0].weight, optimizer.state[model[0].weight]
+
+
+def _resume(path, **changes):
+    folder, model, optimizer = _start(path, **changes)
+    return folder.resume(RUN, model, optimizer), model[0].weight, optimizer.state[model[0].weight]
+
+
+def test_the_latest_checkpoint_is_kept_whole(tmp_path):
+    (tmp_path / "shards-mine").mkdir()
+    expected = _train(tmp_path, 9, 10)
+    torch.testing.assert_close(_resume(tmp_path), (10, *expected), atol=0, rtol=0)
+    assert {p.name for p in tmp_path.iterdir()} == {"checkpoint.json", "shards-10", "shards-mine"}
+
+
+@pytest.mark.parametrize("failing", ["os.fsync", "pathlib.Path.replace"])
+def test_a_full_disk_loses_nothing(tmp_path, failing):
+    expected = _train(tmp_path, 1)
+    full = mock.patch(failing, side_effect=OSError(errno.ENOSPC, "No space left"))
+    with full, pytest.raises(ValueError, match=r"No space left.*Free some space"):
+        _train(tmp_path, 2)
+    torch.testing.assert_close(_resume(tmp_path), (1, *expected), atol=0, rtol=0)
+    _train(tmp_path, 2)
+    assert _resume(tmp_path)[0] == 2
+
+
+@pytest.mark.parametrize("pattern", ["checkpoint.json", "*/.metadata", "*/*.distcp"])
+def test_damage_is_noticed(tmp_path, pattern):
+    _train(tmp_path, 1)
+    (path,) = tmp_path.glob(pattern)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(ValueError, match=f"{path.name}.*Restore it from a copy"):
+        _resume(tmp_path)
+
+
+def test_another_model_is_refused(tmp_path):
+    _train(tmp_path, 1)
+    with pytest.raises(ValueError, match="does not fit the model"):
+        _resume(tmp_path, width=4)
