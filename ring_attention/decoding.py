@@ -31,8 +31,9 @@ def decode(
     k: Tensor,
     v: Tensor,
     *,
-    group: Group = None,
+    group: Group | Transport = None,
     key_mask: Tensor | None = None,
+    zero_padded: bool = False,
     query_positions: Tensor | None = None,
     key_positions: Tensor | None = None,
     window: tuple[int | None, int | None] | None = None,
@@ -52,6 +53,7 @@ def decode(
         v: `(batch, m, kv_heads, dv)`.
         group: A `ProcessGroup` or a 1-D `DeviceMesh`. The default is the world, if there is one.
         key_mask: `(batch, m)`, true where the key counts. It costs a copy of `k` and `v`.
+        zero_padded: A promise that `k` and `v` are 0 where `key_mask` is false, to save that copy.
         query_positions: `(n,)` or `(batch, n)`, ascending integers. With positions, a query sees
             no key of a later position than its own; without, it sees every key.
         key_positions: `(m,)` or `(batch, m)`, ascending.
@@ -90,13 +92,18 @@ def decode(
 
     with lockstep.taking_part(transport, "decode()", terms) as admission, torch.no_grad():
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)
-        outs, lses = split_kv.attend(kernels, queries, k, v, tensors.key_mask, ranges, settings)
+        key_mask = tensors.key_mask
+        if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
+            k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
+        outs, lses = split_kv.attend(kernels, queries, k, v, key_mask, ranges, settings)
         if transport.size > 1:
             own = torch.cat([split_kv.merge(outs, lses), lses.logsumexp(0)], dim=-1)
             admission.await_check()
             outs, lses = _all_gather(transport, own).split([dv, 1], dim=-1)
         out = split_kv.merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)
-    return _NoGradient.apply(out, q, k, v, sinks) if validation.needs_grad(tensors) else out
+    if validation.needs_grad(tensors):
+        return _NoGradient.apply(out, q, tensors.k, tensors.v, sinks)
+    return out
 
 
 def _terms(call: Call, has_positions: bool) -> Terms:

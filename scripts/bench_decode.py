@@ -30,7 +30,7 @@ def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 @click.option("--kv-heads", type=click.IntRange(1), default=8, help="K/V heads.")
 @click.option("--head-size", type=click.IntRange(1), default=128, help="Of q, k and v.")
 def main(keys: int, heads: int, kv_heads: int, head_size: int) -> None:
-    """Check and time one bf16 query on each GPU backend, with and without positions."""
+    """Check and time one bf16 query on each GPU backend: plain, with a key mask, with positions."""
     if not torch.cuda.is_available():
         raise click.ClickException("PyTorch finds no CUDA device, and this benchmark needs one.")
     torch.manual_seed(0)
@@ -38,11 +38,15 @@ def main(keys: int, heads: int, kv_heads: int, head_size: int) -> None:
     cache = torch.randn(2, 1, keys, kv_heads, head_size, device=q.device, dtype=q.dtype)
     k, v = cache
     positions = torch.arange(keys, device=q.device)
+    filled = torch.ones(1, keys, dtype=torch.bool, device=q.device)
 
     calls = {}
     for backend in BACKENDS:
         if backend != "reference" and not refusal(backend, q.device, q.dtype, head_size, False):
             calls[backend] = partial(decode, q, k, v, backend=backend)
+            calls[f"{backend}, zero-padded"] = partial(
+                calls[backend], key_mask=filled, zero_padded=True
+            )
             calls[f"{backend}, with positions"] = partial(
                 calls[backend], query_positions=positions[-1:], key_positions=positions
             )

@@ -184,6 +184,15 @@ def _saving_memory(run):
     assert_same(mean_over_ranks(gradients(model)), expected)
 
 
+def _generating(run):
+    from tiny_models import make_model, tokens
+
+    ids, mask = tokens(2, SEQ_LEN), torch.arange(SEQ_LEN) >= torch.tensor([[0], [5]])
+    names = run(model=make_model(), input_ids=ids, attention_mask=mask.long())
+    expected = make_model().generate(ids, attention_mask=mask.long(), max_new_tokens=8)
+    assert torch.equal(names["sequences"], expected)
+
+
 # The keys are a page and a section. Any other example runs with nothing given.
 CHECKS = {
     "README.md": _readme,
@@ -196,6 +205,7 @@ CHECKS = {
     "training.md#your-own-model": _own_model,
 }
 CHECKS_WITH_TRANSFORMERS = {
+    "generating.md": _generating,
     "long-context.md#a-hugging-face-model": _saving_memory,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,

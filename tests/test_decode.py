@@ -29,11 +29,14 @@ def _cases(m, device):
         {"causal": True, "window": (m // 3, None), "sinks": sinks},
         {"causal": True, "window": (5, -2), "scale": -0.2},
         {"causal": True, "window": (0, -1)},  # No query sees a key.
+        {"key_mask": holes & holes.flip(1), "zero_padded": True},  # A row has no key.
         {"key_mask": holes, "softcap": 3, "sinks": sinks},
     ]
 
 
-def _check(q, k, v, held=None, causal=False, backend="auto", group=None, **options):
+def _check(
+    q, k, v, held=None, causal=False, backend="auto", group=None, zero_padded=False, **options
+):
     """Decode the last queries of a sequence, of whose keys this rank holds those at `held`."""
     n, m = q.shape[1], k.shape[1]
     held = (torch.arange(m) if held is None else held).to(q.device)
@@ -41,7 +44,9 @@ def _check(q, k, v, held=None, causal=False, backend="auto", group=None, **optio
     if causal:
         options.update(query_positions=torch.arange(m - n, m, device=q.device), key_positions=held)
     if "key_mask" in options:
-        k, v = (x.masked_fill(~options["key_mask"][..., None, None], math.nan) for x in (k, v))
+        hidden = 0 if zero_padded else math.nan
+        k, v = (x.masked_fill(~options["key_mask"][..., None, None], hidden) for x in (k, v))
+        options["zero_padded"] = zero_padded
         options["key_mask"] = options["key_mask"][:, held]
     out = decode(q, k[:, held], v[:, held], backend=backend, group=group, **options)
     assert out.dtype == q.dtype

@@ -10,6 +10,7 @@ except ImportError as error:
     ) from error
 
 from ring_attention.hf.batches import shard_batch, shard_batches
+from ring_attention.hf.generation import generate
 from ring_attention.hf.memory import save_memory
 from ring_attention.hf.models import enable
 from ring_attention.hf.scoring import log_probs, loss
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "RingTrainer",
     "enable",
+    "generate",
     "log_probs",
     "loss",
     "save_memory",

@@ -119,7 +119,7 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
     if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
         raise ValueError(
             "A shard came with a cache or with use_cache=True, but a cache would hold this rank's "
-            "tokens alone. To generate, give the model the whole prompt without shard_batch. In "
+            "tokens alone. To generate, give hf.generate the whole prompt without shard_batch. In "
             "place of peft's prefix tuning, which passes a cache, use LoRA."
         )
     if inputs.get("position_ids") is None and model.ring_traits.has_attention:

@@ -12,6 +12,7 @@ from ring_attention.functional import attention
 from ring_attention.hf.mask_functions import MaskFunction, is_causal, whole_mask
 from ring_attention.hf.numbering import tune_temperature
 from ring_attention.hf.running import current_run
+from ring_attention.hf.sharded_cache import current_cache
 from ring_attention.hf.tokens import boundaries
 from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
@@ -149,6 +150,16 @@ def attend(
     if ring is not None and ring.size > 1 and attention_mask.ring is None:
         _refuse_router_loss(module, options)
     mask, ring = attention_mask, ring or attention_mask.ring
+    if (cache := current_cache()) is not None:
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        if cache.place is not None:
+            return cache.attend(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux), None
+        if mask.pattern is not None or mask.dense is not None:
+            raise ValueError(
+                f"{type(module).__name__} has a mask that is more than causal within a window, "
+                "such as chunks, which hf.generate cannot follow. Use model.generate."
+            )
+        cache.keep(k, v, mask.key_mask, mask.window)
     if mask.dense is not None:
         if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):
             raise ValueError(

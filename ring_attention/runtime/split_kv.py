@@ -40,6 +40,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Each chunk's output and log-sum-exp. `ranges` has each query's run of keys; `None` is all.
 
+    `k` and `v` must be 0 where `key_mask` is false.
+
     The outputs are `(chunks, batch, n, kv_heads, group, dv)`. The log-sum-exps have 1 for `dv`.
     """
     batch, n, heads, d = q.shape
@@ -54,9 +56,7 @@ def attend(
     copies = q.new_zeros((batch, split.chunks, split.rows, kv_heads, d))
     copies[:, :, :rows] = rearrange(q, "b n (h g) d -> b 1 (n g) h d", g=group)
     band = _unmasked_band(m, split) if ranges is None else _split_band(ranges, group, m, split)
-    if key_mask is not None:  # A `Block` has zeros where its key mask is false.
-        key_mask = key_mask.contiguous()
-        k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
+    key_mask = None if key_mask is None else key_mask.contiguous()
 
     out = q.new_empty((batch, split.chunks, split.rows, kv_heads, dv), dtype=accumulator)
     lse = q.new_empty((batch, kv_heads, split.chunks, split.rows), dtype=accumulator)
