@@ -84,6 +84,9 @@ class Block(NamedTuple):
     # K's device, with any strides. They are not cut for a head split.
     alibi_slopes: Tensor | None = None
     first_head: int = 0  # Head `h` of this step's Q is the call's query head `first_head + h`.
+    # Of `spare_sms`, so many are free after all. A kernel runs on them, but cuts its work as if it
+    # did not, so that its result has the same bits.
+    borrowed_sms: int = 0
 
     def unpadded_band(self) -> Band:
         """The band without the key mask's leading and trailing padding.

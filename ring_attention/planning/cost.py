@@ -1,7 +1,7 @@
 """A model of a forward and a backward pass's time, by which `strategy="auto"` chooses."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ring_attention.planning.fabric import Fabric, Transfer, fabric_of
 from ring_attention.planning.hardware import Hardware
@@ -79,13 +79,15 @@ class Model:
 
     def passes(self, schedule: Schedule, samples: Sequence[Sample]) -> tuple[Cost, Cost]:
         """The forward and the backward pass."""
-        return self.with_width(schedule.width).passes_of(make_stages(schedule, samples), samples)
+        model = self.with_fabric(width=schedule.width)
+        return model.passes_of(make_stages(schedule, samples), samples)
 
-    def with_width(self, width: int) -> "Model":
-        """This model, on a communicator of `width` channels."""
-        if width == self.fabric.width:
-            return self
-        return Model(self.load, self.fabric._replace(width=width), self.split, self.hardware)
+    def with_fabric(self, **fields: Any) -> "Model":
+        """This model, on a fabric with these `fields`."""
+        fabric = self.fabric._replace(**fields)
+        return (
+            self if fabric == self.fabric else Model(self.load, fabric, self.split, self.hardware)
+        )
 
     def passes_of(self, stages: Sequence[Stage], samples: Sequence[Sample]) -> tuple[Cost, Cost]:
         """`passes`, for a schedule's `stages`."""
@@ -148,20 +150,34 @@ class Model:
         each_key = 3 * load.key_bytes + load.gradient_bytes
         clocks.spend([self._moving(work.keys * each_key) for work in own.work])
         own_seconds = self._backward_kernels(own.work)
-        early = [hardware.early_share * seconds for seconds in own_seconds]
+        share, batches = hardware.early_share, 1
+        if self.fabric.returns_in_batches(len(stages)):
+            returning = self._price(_IDLE, remote[0]).seconds
+            batches = hardware.batches(returning)
+            share /= share + (1 - share) * hardware.share_left(returning)
+        early = [share * seconds for seconds in own_seconds]
         clocks.overlap(early, own, self._price(remote[0], _IDLE))
         order = [_IDLE, *remote, own, _IDLE]
         for done, stage, coming in zip(order, order[1:], order[2:], strict=False):
+            price = self._price(coming, done)
             if stage is own:
                 seconds = [whole - part for whole, part in zip(own_seconds, early, strict=True)]
+                price = price if batches == 1 else self._last_batch(price, done, batches)
             else:
                 seconds = self._backward_kernels(stage.work)
-            clocks.overlap(seconds, stage, self._price(coming, done))
-            if done is not _IDLE:  # An add reads two rows of gradients and writes one.
-                clocks.spend(
-                    [self._moving(3 * w.returned * load.gradient_bytes) for w in done.work]
-                )
+            clocks.overlap(seconds, stage, price)
+            if done is not _IDLE:
+                clocks.spend([self._moving(w.adding * load.gradient_bytes) for w in done.work])
         return clocks.cost()
+
+    def _last_batch(self, whole: _Price, made: Stage, batches: int) -> _Price:
+        """What is left of the return of the gradients that were `made`, after their kernels."""
+        hardware, earlier = self.hardware, batches - 1
+        gone = min(whole.seconds, max(self._backward_kernels(made.work))) * earlier / batches
+        host = earlier * (hardware.host_launch_seconds + hardware.host_crossing_seconds)
+        return _Price(
+            whole.seconds - gone + earlier * hardware.launch_seconds, 0, whole.host + host
+        )
 
     def _forward_kernels(self, work: Sequence[Work]) -> list[float]:
         return self._kernels(work, self.hardware.pair_seconds(self.load.pair_flops, "forward"), 0.0)

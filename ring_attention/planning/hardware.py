@@ -45,6 +45,10 @@ class Hardware(NamedTuple):
         """In how many batches gradients leave, whose `transfer` takes so many seconds."""
         return min(max(int(transfer / self.batch_seconds), 1), self.most_batches)
 
+    def share_left(self, transfer: float) -> float:
+        """The share of such a `transfer` that own keys should hide. Peers' batches add to it."""
+        return 1 / min(self.batches(transfer), 2)
+
     def work_beside(self, kernels: float, transfer: float, blocks: int) -> float:
         """How many of a step's `kernels` seconds leave `blocks` SMs to a `transfer` of seconds.
 

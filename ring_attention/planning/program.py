@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ring_kernels.band import Band
 
 ROW_ALIGNMENT = 128  # Bytes. A row that carries a key mask is padded to whole cache lines.
+FEWEST_SUMMED = 3  # From so many messages for the same keys, a `Sum` moves less than their `Add`s.
 
 
 class RowBytes(NamedTuple):
@@ -100,6 +101,7 @@ class Launch(NamedTuple):
     last: bool = False  # No launch follows in this pass.
     sums: Region | None = None  # Where dK and dV go. `None` is the result of the backward pass.
     add: bool = False  # Whether `sums` already holds gradients.
+    borrowed_sms: int = 0  # As for a `Block`.
 
 
 class AwaitExchange(NamedTuple):
@@ -119,6 +121,13 @@ class Add(NamedTuple):
     target: Region
 
 
+class Sum(NamedTuple):
+    """Write the sum of several messages of gradients, which lie end to end in `source`."""
+
+    source: Region
+    target: Region
+
+
 class Finish(NamedTuple):
     """Write the finished dK and dV of own `keys` to the result. Without `sums` they are zero."""
 
@@ -126,7 +135,9 @@ class Finish(NamedTuple):
     sums: Region | None
 
 
-Instruction = Pack | Join | Mark | AwaitCheck | Post | Launch | AwaitExchange | Zero | Add | Finish
+Instruction = (
+    Pack | Join | Mark | AwaitCheck | Post | Launch | AwaitExchange | Zero | Add | Sum | Finish
+)
 
 
 class Turn(NamedTuple):

@@ -3,10 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ring_attention.planning.band_split import equal_runs, first_keys, parts_within
 from ring_attention.planning.fabric import Fabric, Transfer
-from ring_attention.planning.program import Add, Finish, Launch, Parcel, Program, Region, Zero
+from ring_attention.planning.program import (
+    FEWEST_SUMMED,
+    Add,
+    Finish,
+    Launch,
+    Parcel,
+    Program,
+    Region,
+    Sum,
+    Zero,
+)
 from ring_attention.planning.program_builder import Builder, Target, cut_keys, parcels
 from ring_attention.planning.steps import Message, Part, Plan, Step
 
@@ -179,7 +190,7 @@ def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _O
         first = _seconds(target, steps[1].kv_out, steps[1].kv_in, target.rows.keys)
         last = _seconds(target, steps[-1].grad_out, steps[-1].grad_home, target.rows.gradients)
         if _returns_in_batches(steps, target):
-            last /= target.hardware.batches(last)
+            last *= target.hardware.share_left(last)
         if first:
             cut = first_keys(own.parts, own.keys, first / (first + last)) if last else own.keys
 
@@ -209,13 +220,21 @@ def _shifted(span: range, origin: int) -> range:
     return range(span.start - origin, span.stop - origin)
 
 
+class _Arrival(NamedTuple):
+    """Messages of gradients that come home for the same `spans` of own keys, end to end."""
+
+    spans: tuple[range, ...]
+    messages: int
+    region: Region
+
+
 class _OwnGradients:
     """Sums the gradients of own keys from this rank's launches and from those that come home."""
 
     def __init__(self, builder: Builder, early: _OwnKeys, late: _OwnKeys) -> None:
         self._builder, self.early, self.late = builder, early, late
         self._landing: Region | None = None  # One slot for all that comes home in an exchange.
-        self._arrivals: list[tuple[range, Region]] = []
+        self._arrivals: list[_Arrival] = []
 
     def launches(self, own: _OwnKeys) -> list[Launch]:
         if not (own.summed and own.parts):
@@ -230,31 +249,51 @@ class _OwnGradients:
         if not messages:
             return
         self._landing, row = self._take(sum(x.keys for x in messages)), 0
+        alike: dict[tuple[range, ...], list[Message]] = {}
         for message in messages:
-            rows = range(row, row + message.keys)
-            self._builder.receives.append(Parcel(message.peer, self._landing.cut(rows)))
-            for span in message.spans:
-                self._arrivals.append((span, self._landing.cut(range(row, row + len(span)))))
-                row += len(span)
+            alike.setdefault(message.spans, []).append(message)
+        for spans, same in alike.items():
+            for group in [same] if len(same) >= FEWEST_SUMMED else [[x] for x in same]:
+                first = row
+                for message in group:
+                    region = self._landing.cut(range(row, row + message.keys))
+                    self._builder.receives.append(Parcel(message.peer, region))
+                    row += message.keys
+                region = self._landing.cut(range(first, row))
+                self._arrivals.append(_Arrival(spans, len(group), region))
 
     def add_arrivals(self) -> None:
         """Add what the exchange that just ended brought home."""
-        adopted = False
-        for span, arrived in self._arrivals:
+        slots, adopted = self._builder.slots, False
+        for spans, messages, region in self._arrivals:
+            if messages == 1:
+                adopted |= self._add(spans, region, len(self._arrivals) == len(spans) == 1)
+                continue
+            total = self._take(region.rows // messages)
+            self._builder.emit(Sum(region, total))
+            self._add(spans, total, may_adopt=False)
+            slots.release(total)
+        if not adopted:
+            slots.release(self._landing)
+        self._landing, self._arrivals = None, []
+
+    def _add(self, spans: Sequence[range], message: Region, may_adopt: bool) -> bool:
+        """Add one `message`. Returns whether later gradients are to be added where it lies."""
+        adopted, row = False, 0
+        for span in spans:
             for own in (self.early, self.late):
                 if not (keys := _overlap(own.keys, span)):
                     continue
-                source = arrived.cut(_shifted(keys, span.start))
-                if own.sums is None and keys == own.keys and len(self._arrivals) == 1:
-                    own.sums, adopted = source, True  # Later gradients are added where these lie.
+                source = message.cut(_shifted(keys, span.start - row))
+                if own.sums is None and keys == own.keys and may_adopt:
+                    own.sums, adopted = source, True
                     continue
                 if own.sums is None:
                     own.sums = self._take(len(own.keys))
                     self._builder.emit(Zero(own.sums))
                 self._builder.emit(Add(source, own.sums.cut(_shifted(keys, own.keys.start))))
-        if not adopted:
-            self._builder.slots.release(self._landing)
-        self._landing, self._arrivals = None, []
+            row += len(span)
+        return adopted
 
     def finish(self) -> None:
         """Round the sums. Keys that only one launch sees went straight to the result."""

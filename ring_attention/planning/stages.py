@@ -4,9 +4,11 @@ A step's transfers end together for all ranks, near enough, because each waits f
 only the heaviest traffic of each step is kept.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ring_attention.planning.program import FEWEST_SUMMED
 from ring_attention.planning.schedule import Schedule
 from ring_attention.planning.survey import Sample
 
@@ -18,7 +20,7 @@ class Work(NamedTuple):
     queries: float  # Those that see any of the keys.
     keys: int
     launches: int
-    returned: int = 0  # Own keys whose gradients come home, and are added.
+    adding: int = 0  # The rows that are read or written to add the gradients that come home.
 
 
 class Flow(NamedTuple):
@@ -48,11 +50,16 @@ def make_stages(schedule: Schedule, samples: Sequence[Sample]) -> list[Stage]:
     return [own, *(_gather_stage(hops, samples) for hops in schedule.hops[1:])]
 
 
-def _work(sample: Sample, pairs: float, keys: int, launches: int, returned: int) -> Work:
+def _work(sample: Sample, pairs: float, keys: int, launches: int, adding: int) -> Work:
     if not keys:
-        return Work(0.0, 0.0, 0, 0, returned)
+        return Work(0.0, 0.0, 0, 0, adding)
     # A triangle of pairs involves twice the queries that see its average key.
-    return Work(pairs, min(sample.queries, 2 * pairs / keys), keys, launches, returned)
+    return Work(pairs, min(sample.queries, 2 * pairs / keys), keys, launches, adding)
+
+
+def _adding(keys: int, messages: int) -> int:
+    """An add reads two rows and writes one. A sum reads each message, and writes what is added."""
+    return keys * (messages + 1 + 3 if messages >= FEWEST_SUMMED else 3 * messages)
 
 
 def _ring_stages(count: int, samples: Sequence[Sample]) -> Iterator[Stage]:
@@ -63,7 +70,7 @@ def _ring_stages(count: int, samples: Sequence[Sample]) -> Iterator[Stage]:
             read = sample.fetched[hop]
             keys = read[-1].stop - read[0].start if read else 0
             returned = 0 if blocks[hop + 2] == blocks[hop] else blocks[hop]
-            work.append(_work(sample, sample.pairs[hop], keys, 1, returned))
+            work.append(_work(sample, sample.pairs[hop], keys, 1, _adding(returned, 1)))
         longest = max(blocks[hop] for blocks in lent)
         passed_on = longest == max(blocks[hop + 2] for blocks in lent)
         fetch, back = ((Flow(d, longest, longest),) for d in (1, 2 if passed_on else -hop))
@@ -88,7 +95,9 @@ def _gather_stage(hops: range, samples: Sequence[Sample]) -> Stage:
         # A message of several spans mostly serves several runs of queries, and a band takes one.
         scattered = sum(len(sample.fetched[hop]) > 1 for hop in hops)
         pairs = sum(sample.pairs[hop] for hop in hops)
-        work.append(_work(sample, pairs, sum(received), max(scattered, 1), sum(sent)))
+        alike = Counter(tuple(sample.served[hop]) for hop in hops)
+        adding = sum(_adding(sum(map(len, spans)), count) for spans, count in alike.items())
+        work.append(_work(sample, pairs, sum(received), max(scattered, 1), adding))
         traffic.append((received, sent))
 
     longest = max(traffic, key=lambda both: max(map(max, both)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ring_attention.planning.cost import Cost, Load, Model
 from ring_attention.planning.demand import Demand
-from ring_attention.planning.fabric import WIDE_CHANNELS, Fabric
+from ring_attention.planning.fabric import WIDE_CHANNELS
 from ring_attention.planning.schedule import Schedule, make_schedule
 from ring_attention.planning.stages import make_stages
 from ring_attention.planning.survey import Sample, sample_ranks, survey
@@ -21,13 +21,17 @@ _SAMPLED_QUERIES = 16  # Of each sampled rank.
 
 def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     """The schedule of `strategy`, or for `"auto"` the better of the two."""
-    if strategy == "ring" or (strategy == "gather" and not _can_widen(model.fabric)):
+    if strategy == "ring" or (strategy == "gather" and model.fabric.nodes):
         return make_schedule(demand, strategy)
     count = min(max(demand.size // 2, _FEWEST_SAMPLES), _MOST_SAMPLES)
     samples = survey(demand, sample_ranks(demand, count), _SAMPLED_QUERIES)
-    gather, passes = _best_width(make_schedule(demand, "gather"), samples, model)
+    # Peer memory has no channels, but its forward launches follow NCCL's, to give the same bits.
+    on_nccl = model.with_fabric(copy_engines=False)
+    gather, passes = _best_width(make_schedule(demand, "gather"), samples, on_nccl)
     if strategy == "gather":
         return gather
+    if model is not on_nccl:
+        passes = model.passes(gather, samples)
 
     large = _extra_bytes(gather, samples, model.load) > _MUCH_MEMORY
     margin = _LARGE_GATHER_MARGIN if large else _GATHER_MARGIN
@@ -37,11 +41,6 @@ def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     return gather if model.seconds(ring, samples) > to_beat else ring
 
 
-def _can_widen(fabric: Fabric) -> bool:
-    """Whether more channels make messages faster, as they do for NCCL within one node."""
-    return fabric.nodes is None and not fabric.copy_engines
-
-
 def _best_width(
     gather: Schedule, samples: Sequence[Sample], model: Model
 ) -> tuple[Schedule, Sequence[Cost]]:
@@ -49,8 +48,8 @@ def _best_width(
     stages = make_stages(gather, samples)
     narrow = model.passes_of(stages, samples)
     to_beat = _WIDE_MARGIN * sum(cost.device for cost in narrow)
-    if _can_widen(model.fabric) and sum(x.device - x.waiting for x in narrow) < to_beat:
-        wide = model.with_width(WIDE_CHANNELS).passes_of(stages, samples)
+    if model.fabric.nodes is None and sum(x.device - x.waiting for x in narrow) < to_beat:
+        wide = model.with_fabric(width=WIDE_CHANNELS).passes_of(stages, samples)
         if sum(cost.device for cost in wide) < to_beat:
             return gather._replace(width=WIDE_CHANNELS), wide
     return gather, narrow

@@ -17,6 +17,7 @@ from ring_attention.planning.program import (
     Pack,
     Post,
     Program,
+    Sum,
     Zero,
 )
 from ring_attention.runtime.carriers import GroupCarrier, PeerCarrier
@@ -47,9 +48,9 @@ def run(
             with _label(program, step) if profiling else _NOTHING:
                 for instruction in instructions:
                     match instruction:
-                        case Launch(keys, band, spare_sms, _, sums):
+                        case Launch(keys, band, spare_sms, _, sums, _, borrowed_sms):
                             read = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
-                            block = Block(*read, band, spare_sms)
+                            block = Block(*read, band, spare_sms, borrowed_sms=borrowed_sms)
                             if modifying is not None:
                                 block = modifying.apply(block, step, keys)
                             into = None if sums is None else space.gradients(sums)
@@ -60,6 +61,9 @@ def run(
                             wait()
                         case Add(source, target):
                             space.sums(target).add_(space.sums(source))
+                        case Sum(source, target):
+                            messages = space.sums(source).view(source.rows // target.rows, -1)
+                            torch.sum(messages, 0, out=space.sums(target))
                         case Zero(target):
                             space.sums(target).zero_()
                         case Finish(keys, sums):

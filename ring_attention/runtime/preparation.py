@@ -115,7 +115,9 @@ def _prepare_ring(
         load=_load(shapes),
         fabric=fabric,
     )
-    if fabric is not None and peers is None:
+    if peers is not None:
+        fabric = peers.fabric._replace(width=plan.width)
+    elif fabric is not None:
         fabric = ring.transport.open(shapes.device, width=plan.width)
     return _RingPrograms(_lower(plan, shapes, ring.transport, fabric), split)
 

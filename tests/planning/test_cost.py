@@ -6,7 +6,7 @@ from ring_attention.masks import make_mask
 from ring_attention.planning import program
 from ring_attention.planning.cost import Model, Split, make_load
 from ring_attention.planning.demand import Demand
-from ring_attention.planning.fabric import Fabric, Rates, fabric_of
+from ring_attention.planning.fabric import COPY_GAP, LATENCY, Fabric, Rates, fabric_of
 from ring_attention.planning.forecast import Setup, predict
 from ring_attention.planning.hardware import BACKWARD_WORK, Hardware
 from ring_attention.planning.layouts import deal
@@ -16,7 +16,7 @@ from ring_attention.planning.program_lowering import Programs
 from ring_attention.planning.schedule import make_schedule
 from ring_attention.planning.survey import survey
 from ring_attention.planning.workloads import draw_documents
-from support.emulation import Event, Route, Timeline, critical_path
+from support.critical_path import Copies, Event, Route, Timeline, critical_path
 
 H100, LOAD = Hardware(), make_load(1, 32, 8, 128, 128, 2)
 ROWS = program.RowBytes(LOAD.key_bytes, LOAD.gradient_bytes)
@@ -43,8 +43,9 @@ def _launch_seconds(launch, direction, first):
     else:
         sums = launch.band.keys * LOAD.gradient_bytes
         seconds = BACKWARD_WORK * flops / H100.backward_flops
+    spare = launch.spare_sms - launch.borrowed_sms
     seconds += sums / H100.carry_rate + H100.launch_seconds
-    return seconds * H100.multiprocessors / (H100.multiprocessors - launch.spare_sms)
+    return seconds * H100.multiprocessors / (H100.multiprocessors - spare)
 
 
 def _timeline(lowered, target, tokens):
@@ -59,10 +60,17 @@ def _timeline(lowered, target, tokens):
                 first = False
             case program.Mark():
                 mark = clock
-            case program.Post(sends, receives, _):
+            case program.Post(sends, receives, _, exchange, batch):
                 transfers = target.transfers(instruction)
-                peers = ([parcel.peer for parcel in side] for side in (receives, sends))
-                routes.append(Route(*peers, target.fabric.seconds(transfers, target.rank), 0))
+                peers = [[parcel.peer for parcel in side] for side in (receives, sends)]
+                if not target.fabric.copy_engines:
+                    routes.append(Route(*peers, target.fabric.seconds(transfers, target.rank), 0))
+                else:
+                    if not batch:
+                        link = target.fabric.rates.nvlink, COPY_GAP, LATENCY
+                        routes.append(Copies(exchange, peers[0], [], *link))
+                    order = sorted(transfers[: len(sends)], key=lambda x: x.sender ^ x.receiver)
+                    routes[-1].batches.append(order)
                 events.append(Event(len(routes) - 1, posts=True))
                 times.append(clock if mark is None else mark)
                 mark = None
@@ -72,6 +80,8 @@ def _timeline(lowered, target, tokens):
             case program.Pack() | program.Join() | program.Zero() | program.Add():
                 passes = {program.Zero: 1, program.Add: 3}.get(type(instruction), 2)
                 clock += passes * instruction.target.nbytes / H100.memory_rate
+            case program.Sum(source, total):
+                clock += (source.nbytes + total.nbytes) / H100.memory_rate
             case program.Finish(keys):
                 clock += len(keys) * sum(ROWS) / H100.memory_rate
     return Timeline(routes, events, [*times, clock])
@@ -79,6 +89,7 @@ def _timeline(lowered, target, tokens):
 
 def _walked_seconds(setup, layout, strategy):
     fabric = fabric_of(rank // 8 for rank in range(setup.ranks))
+    fabric = fabric._replace(copy_engines=setup.peer_memory)
     tokens, passes = setup.mask.documents[0][-1] // setup.ranks, []
     for rank in range(setup.ranks):
         plan = _plan(setup, layout, strategy, rank, fabric)
@@ -111,6 +122,18 @@ def test_the_model_agrees_with_a_walk_through_every_program(case, strategy):
     predicted = predict(setup, layout, strategy)
     modelled = predicted.forward.device + predicted.backward.device
     assert modelled == pytest.approx(_walked_seconds(setup, layout, strategy), rel=0.05)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "gather"])
+@pytest.mark.parametrize("case", ["causal", "window", "short documents 0", "long documents 1"])
+def test_the_model_of_peer_memory_is_near_such_a_walk(case, strategy):
+    """The model does not follow which copies meet at a receiver, as the walk does."""
+    setup, layout = CASES[case]
+    setup = setup._replace(peer_memory=True)
+    predicted = predict(setup, layout, strategy)
+    modelled = predicted.forward.device + predicted.backward.device
+    assert modelled == pytest.approx(_walked_seconds(setup, layout, strategy), rel=0.1)
+    assert predicted.seconds < predict(*CASES[case], strategy).seconds
 
 
 @pytest.mark.parametrize("batch", [0, 1])

@@ -13,7 +13,8 @@ from ring_attention.masks import make_mask
 from ring_attention.masks.rules import bind
 from ring_attention.planning import program as ir
 from ring_attention.planning.cost import make_load
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.fabric import Fabric, fabric_of
+from ring_attention.planning.hardware import Hardware
 from ring_attention.planning.layouts import deal
 from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.program_builder import Target
@@ -30,11 +31,18 @@ def lower(lowering, size, length, layout="zigzag", strategy="ring", **options):
         mask = bind(options["mask"]._rule, mask)
     positions = deal(layout, length, size, documents)
     rows = ir.row_bytes(1, 8, 128, 128, 2, options.get("masked", False))
-    fabric = Fabric(size) if options.get("on_gpu", True) else None
+    fabric = options.get("fabric") or (Fabric(size) if options.get("on_gpu", True) else None)
     how = {"head_split": 1, "strategy": strategy, "load": make_load(1, 32, 8, 128, 128, 2)}
     flops = options.get("pair_flops", how["load"].pair_flops)
-    plans = (plan_rank(mask, positions, positions, rank=r, **how) for r in range(size))
-    return [lowering(plan, Target(r, size, rows, fabric, flops)) for r, plan in enumerate(plans)]
+    plans = [
+        plan_rank(mask, positions, positions, rank=r, fabric=fabric, **how) for r in range(size)
+    ]
+    machines = (
+        fabric and fabric._replace(width=plans[0].width),
+        flops,
+        options.get("hardware", Hardware()),
+    )
+    return [lowering(plan, Target(r, size, rows, *machines)) for r, plan in enumerate(plans)]
 
 
 def flat(program, kind=object):
@@ -42,7 +50,7 @@ def flat(program, kind=object):
 
 
 @st.composite
-def rings(draw):
+def rings(draw, peer_memory=False):
     length = draw(st.integers(1, 90))
     cuts = sorted(draw(st.lists(st.integers(0, length), max_size=4)))
     side = st.none() | st.integers(-3, 30)
@@ -50,9 +58,15 @@ def rings(draw):
     if draw(st.booleans()):
         recipe = draw_recipe(random.Random(draw(st.integers(0, 999))), length, length, 1, parts=4)
         shown = {"window": (None, None), "mask": build_mask(recipe)}
+    size = draw(st.sampled_from([2, 3, 4, 5, 8, 12]))
+    if peer_memory:
+        shown |= {
+            "fabric": Fabric(size, copy_engines=True),
+            "hardware": Hardware(batch_seconds=4e-6),
+        }
     return lower(
         draw(st.sampled_from([lower_forward, lower_backward])),
-        draw(st.sampled_from([2, 3, 4, 5, 8, 12])),
+        size,
         length,
         draw(st.sampled_from(["contiguous", "striped", "zigzag", "balanced"])),
         draw(st.sampled_from(["ring", "gather"])),
@@ -74,7 +88,7 @@ def test_a_peer_gets_one_message_a_turn_and_expects_it_then(programs):
             posts = [x for x in turn.instructions if isinstance(x, ir.Post)]
             assert len(posts) <= 1
             # Step 0 of a backward pass has two turns. The first only fetches step 1's block.
-            for sends, receives, _ in posts:
+            for sends, receives, *_ in posts:
                 assert len({peer for peer, _ in sends}) == len(sends)
                 assert len({peer for peer, _ in receives}) == len(receives)
                 sent.update((turn.step, rank, peer, x.rows, x.row_bytes) for peer, x in sends)
@@ -96,6 +110,8 @@ def _accesses(instruction):
             return [], [target]
         case ir.Join(sources, target):
             return sources, [target]
+        case ir.Sum(source, target):
+            return [source], [target]
         case ir.Add(source, target):
             return [source, target], [target]
         case ir.Finish(sums=sums):
@@ -123,7 +139,7 @@ def check_slots(program):
         if isinstance(instruction, ir.Post):
             assert checks == 1
             assert not read & written
-            leaving, arriving = read, written
+            leaving, arriving = leaving | read, arriving | written
         elif isinstance(instruction, ir.AwaitExchange):
             leaving, arriving = set(), set()
     assert (checks, leaving, arriving) == (1, set(), set())
@@ -137,6 +153,42 @@ def check_slots(program):
 def test_nothing_touches_a_message_in_flight(programs):
     for program in programs:
         check_slots(program)
+
+
+@settings(max_examples=40)
+@given(rings(peer_memory=True))
+def test_the_batches_of_an_exchange_add_up_to_the_messages_that_peers_expect(programs):
+    sent, expected = Counter(), Counter()
+    for rank, program in enumerate(programs):
+        check_slots(program)
+        for post in program.posts():
+            assert not (post.batch and post.receives)
+            sent += {(post.exchange, rank, peer): x.nbytes for peer, x in post.sends}
+            expected += {(post.exchange, peer, rank): x.nbytes for peer, x in post.receives}
+    assert sent == expected
+    assert len({program.exchanges for program in programs}) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ring", "gather"])
+@pytest.mark.parametrize(
+    ("tokens", "node_size", "documents"),
+    [(2048, 4, None), (2**16, 4, None), (2**15, 2, None), (8192, 4, ((0, 900, 9000, 2**15),))],
+)
+def test_peer_memory_cuts_the_forward_pass_as_nccl_does(strategy, tokens, node_size, documents):
+    """That gives both the same bits. Only messages to other nodes then really take SMs."""
+
+    def launches(copy_engines):
+        fabric = fabric_of(r // node_size for r in range(4))._replace(copy_engines=copy_engines)
+        options = {"fabric": fabric, "documents": documents}
+        programs = lower(lower_forward, 4, 4 * tokens, "auto", strategy, **options)
+        return [x for program in programs for x in flat(program, ir.Launch)]
+
+    on_nccl, on_peers = launches(False), launches(True)
+    for theirs, ours in zip(on_nccl, on_peers, strict=True):
+        assert (ours.keys, ours.spare_sms) == (theirs.keys, theirs.spare_sms)
+        assert ours.band.ranges.equal(theirs.band.ranges)
+    assert any(x.spare_sms for x in on_nccl)
+    assert any(x.spare_sms > x.borrowed_sms for x in on_peers) == (node_size < 4)
 
 
 def test_that_check_notices_a_missing_wait():

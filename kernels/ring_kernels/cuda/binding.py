@@ -37,6 +37,7 @@ class LaunchKey(NamedTuple):
     settings: Settings
     masked: bool
     spare_sms: int
+    borrowed_sms: int
     write: Write  # What the caller asks for.
 
     @property
@@ -69,7 +70,8 @@ class BoundLaunch:
         ranges = band.table(context.device, query_ranges if by_key else key_ranges)
         counter = context.counter(key.stream)
         self._kernel, self._stream = context.kernel(main.variant), stream_handle(key.stream)
-        self._blocks = min(len(order), key.multiprocessors // main.cluster) * main.cluster
+        usable = min(key.multiprocessors + key.borrowed_sms, context.multiprocessors)
+        self._blocks = min(len(order), usable // main.cluster) * main.cluster
         self._describe, self._keys_per_copy = key.family.describe, main.keys_per_copy
         self._clipper = None
         if key.masked:

@@ -142,6 +142,7 @@ def _key(
         settings,
         masked,
         block.spare_sms,
+        block.borrowed_sms,
         write,
     )
 

@@ -59,8 +59,9 @@ def batches_of(
     """The copies that take `sends` to the `landings` of the peers, which they must fill exactly."""
     batches: list[list[Copy]] = [[] for _ in range(1 + max((x.batch for x in sends), default=0))]
     filled = dict.fromkeys(landings, 0)
-    # Each GPU starts with the next rank, so that they do not all crowd into one.
-    for peer, offset, nbytes, batch in sorted(sends, key=lambda x: (x.peer < rank, x.peer)):
+    # In this order, GPUs with equal messages never copy to one receiver at once. Two that do meet
+    # there go on to different ones, whereas counting upwards would keep them together.
+    for peer, offset, nbytes, batch in sorted(sends, key=lambda x: x.peer ^ rank):
         if peer in landings:
             batches[batch].append(Copy(landings[peer].address + filled[peer], offset, nbytes))
         filled[peer] = filled.get(peer, 0) + nbytes
