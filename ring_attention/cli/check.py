@@ -22,8 +22,8 @@ def check(device: str, timeout: int, model: str | None) -> None:
     """Find out whether this set-up works, and exit with 1 if it does not.
 
     Shows versions, and each backend's error against float64 or why it is unavailable. Under
-    torchrun, also a real ring's error, the speed of its links, its efficiency and overlap, and the
-    likely cause when those are poor.
+    torchrun, also a real ring's error, the speed of its links, its efficiency and overlap, the
+    likely cause when those are poor, and whether Ring(peer_memory=True) works and is faster.
 
     With --model, it builds a small random copy of that architecture, runs it on a ring of local
     processes on the CPU, and compares it with the unsharded run. No weights are read.

@@ -3,6 +3,7 @@
 import platform
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
@@ -15,10 +16,14 @@ from ring_attention.functional import attention
 from ring_attention.launch import World
 from ring_attention.ring import Ring
 from ring_attention.transport import Transport, connect
+from ring_attention.transport.agreement import DisagreementError
 from ring_kernels.choice import BACKENDS, refusal
 
 _HEAD_SIZE = 128
 _TOKENS = 16384  # On each GPU of a timed ring. NVLink and 400 Gb/s should both hide behind that.
+# Transports differ most on shorter shards. Ranks that share a GPU also share its memory and time.
+_TRANSPORT_TOKENS, _SHARED_GPU_TOKENS, _CPU_TOKENS = 8192, 512, 128
+_CLEAR_GAIN = 0.98  # Peer memory is advised if it takes less than this share of the group's time.
 _SHARDS_ALONE = 2
 _SECONDS = 0.2  # For each timing.
 _LIMITS = {torch.bfloat16: 5e-3, torch.float32: 1e-5}  # bf16's rounding alone gives 2.4e-3.
@@ -51,10 +56,11 @@ def examine(world: World) -> Iterator[Finding]:
         ring = Ring(64 * world.size + 3, strategy="ring")
         yield _accuracy(f"ring of {world.size}", "auto", ring, device, dtype)
         yield Finding("link", f"{min(world.gather(_link_speed(device))) / 1e9:.3g} GB/s at worst")
-        if _shares_a_gpu(world):
+        if shared := _shares_a_gpu(world):
             yield Finding("speed", "not measured: ranks share a GPU, and so take turns on it")
         else:
             yield from _speed(world, dtype)
+        yield from _peer_memory(world, dtype, shared)
 
 
 def _versions() -> str:
@@ -110,14 +116,8 @@ def _error(x: Tensor, exact: Tensor) -> float:
 def _speed(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     """The efficiency and the overlap of a causal ring of all ranks, and why if they are poor."""
     device = world.device
-    tokens, heads = (_TOKENS, 32) if device.type == "cuda" else (128, 4)
-
-    def make_call(length: int, ring: Ring | None) -> Callable[[], object]:
-        *leaves, dout = (
-            torch.randn(1, length, count, _HEAD_SIZE, dtype=dtype, device=device).requires_grad_()
-            for count in (heads, heads // 4, heads // 4, heads)
-        )
-        return lambda: torch.autograd.grad(attention(*leaves, causal=True, ring=ring), leaves, dout)
+    tokens = _TOKENS if device.type == "cuda" else _CPU_TOKENS
+    make_call = partial(_timed_call, device, dtype)
 
     def on_ring(transport: Transport) -> Callable[[], object]:
         return make_call(tokens, Ring(tokens * world.size, transport, strategy="ring"))
@@ -136,6 +136,48 @@ def _speed(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     )
     if cause := likely_cause(found, efficiency, device):
         yield Finding("slow", f"probably because {cause}.")
+
+
+def _peer_memory(world: World, dtype: torch.dtype, shares_a_gpu: bool) -> Iterator[Finding]:
+    """Whether peer memory works here, and whether it is faster than the group's own transport."""
+    device = world.device
+    try:
+        ring = Ring(64 * world.size + 3, peer_memory=True)
+        accuracy = _accuracy("peer ring", "auto", ring, device, dtype)
+    except DisagreementError as refused:  # All ranks raise it, and the group stays usable.
+        yield Finding("peer ring", f"unavailable: {refused}")
+        return
+    yield accuracy
+    if accuracy.fault:
+        return
+    tokens = _SHARED_GPU_TOKENS if shares_a_gpu else _TRANSPORT_TOKENS
+    tokens = tokens if device.type == "cuda" else _CPU_TOKENS
+
+    def seconds(peer_memory: bool) -> float:
+        ring = Ring(tokens * world.size, peer_memory=peer_memory)
+        call = _timed_call(device, dtype, tokens, ring)
+        return max(world.gather(mean_seconds(world, call, _SECONDS)))
+
+    group, peers = seconds(False), seconds(True)
+    yield Finding(
+        "transport",
+        f"use peer_memory={peers < _CLEAR_GAIN * group}: {peers * 1e3:.1f} ms with it and "
+        f"{group * 1e3:.1f} without, at {tokens:,} tokens a rank"
+        + ". With a GPU for each rank, the answer may differ"
+        * shares_a_gpu,
+    )
+
+
+def _timed_call(
+    device: torch.device, dtype: torch.dtype, tokens: int, ring: Ring | None
+) -> Callable[[], object]:
+    """A causal forward and backward pass of a typical layer, on `tokens` of this rank."""
+    heads = 32 if device.type == "cuda" else 4
+    *leaves, dout = (
+        torch.randn(1, tokens, count, _HEAD_SIZE, dtype=dtype, device=device).requires_grad_()
+        for count in (heads, heads // 4, heads // 4, heads)
+    )
+    return lambda: torch.autograd.grad(attention(*leaves, causal=True, ring=ring), leaves, dout)
 
 
 def _shares_a_gpu(world: World) -> bool:

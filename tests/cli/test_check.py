@@ -1,6 +1,8 @@
 """`ring-attention check`."""
 
 import re
+import sys
+import time
 from unittest import mock
 
 import pytest
@@ -8,9 +10,10 @@ import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 
-from ring_attention.cli import main
+from ring_attention.cli import diagnosis, main
 from ring_attention.cli.ring_speed import RingSeconds, likely_cause
 from ring_attention.transport.links import Links
+from ring_attention.transport.peer import joining
 from ring_kernels import reference
 
 
@@ -61,9 +64,40 @@ def test_in_a_ring(ranks):
     assert (code, others) == (0, [(0, "")] * 2)
     assert re.search(r"^ring of 3 +float32 error .*\nlink +[\d.]+ GB/s", output, re.MULTILINE)
     assert re.search(r"^speed +efficiency [\d.]+ and overlap [\d.]+ at", output, re.MULTILINE)
+    assert re.search("^peer ring +unavailable: .* on cpu, which is no NVIDIA", output, re.MULTILINE)
     (code, output), *others = ranks.run(3, _check_bad_link)
     assert (code, others) == (1, [(1, "")] * 2)
     assert "ring of 3  FAULT" in output
+
+
+def _check_with_peer_memory(slow):
+    """The transport that is named `slow` takes 20 ms longer over each exchange."""
+    from support.host_engine import HostEngine
+
+    owner, name = {"group": (Links, "exchange"), "peers": (HostEngine, "transfer")}[slow]
+    start = getattr(owner, name)
+
+    def slowly(*arguments):
+        time.sleep(0.02)
+        return start(*arguments)
+
+    with (
+        mock.patch.object(joining, "CopyEngine", HostEngine),
+        mock.patch.object(owner, name, slowly),
+        mock.patch.object(diagnosis, "_speed", return_value=[]),
+    ):
+        return _check()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the driver's stand-in needs /proc")
+def test_it_advises_the_faster_transport(ranks):
+    pytest.importorskip("cuda.bindings")
+    for slow, advice in (("group", True), ("peers", False)):
+        code, output = ranks.run(3, _check_with_peer_memory, slow)[0]
+        assert code == 0
+        expected = f"^peer ring +float32 error .*\ntransport +use peer_memory={advice}: "
+        assert re.search(expected, output, re.MULTILINE), output
+    ranks.leave()  # The world keeps its peer memory.
 
 
 @pytest.mark.parametrize(
@@ -89,3 +123,4 @@ def test_on_nccl(nccl_ranks):
     print(output)
     assert code == 0
     assert re.search("^triton +bfloat16 error", output, re.MULTILINE)
+    assert re.search("^peer ring +bfloat16 error .*\ntransport +use", output, re.MULTILINE)
