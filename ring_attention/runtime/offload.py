@@ -34,10 +34,7 @@ class HostCopy:
         dense = x.detach().permute(self._order).contiguous()
         self._shape = dense.shape
         self._source: Tensor | None = dense  # Its memory is being read.
-        self._pieces = [
-            torch.empty(len(piece), dtype=torch.uint8, device="cpu", pin_memory=not x.is_cpu)
-            for piece in _pieces(dense)
-        ]
+        self._pieces = [_host_piece(piece) for piece in _pieces(dense)]
         self._copy(zip(self._pieces, _pieces(dense), strict=True))
 
     def detach(self) -> None:
@@ -131,6 +128,17 @@ _thread = _Thread()
 
 def _pieces(dense: Tensor) -> tuple[Tensor, ...]:
     return dense.view(-1).view(torch.uint8).split(PIECE_BYTES)
+
+
+def _host_piece(piece: Tensor) -> Tensor:
+    try:
+        return torch.empty(len(piece), dtype=torch.uint8, device="cpu", pin_memory=not piece.is_cpu)
+    except RuntimeError as error:
+        # CUDA's own words, "out of memory", read as if the GPU were full.
+        raise RuntimeError(
+            "No host memory could be pinned for an offloaded checkpoint. If the host is full, "
+            "offload less with keep_attention=False, or give each rank fewer tokens."
+        ) from error
 
 
 @functools.cache

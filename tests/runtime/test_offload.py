@@ -86,6 +86,12 @@ def test_a_tensor_that_changes_while_it_is_copied_is_refused():
         y.sum().backward()
 
 
+def test_a_full_host_is_not_taken_for_a_full_device():
+    full = mock.patch.object(torch, "empty", side_effect=RuntimeError("out of memory"))
+    with full, pytest.raises(RuntimeError, match=r"host memory .* keep_attention=False"):
+        offload.HostCopy(torch.ones(3))
+
+
 @pytest.mark.parametrize("whole", [False, True], ids=["a layer", "the caller"])
 def test_compiled(whole):
     expected = torch.autograd.grad(*_stack(_plainly, layers=2))
