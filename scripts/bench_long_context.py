@@ -1,10 +1,11 @@
 """The memory and time of long training steps, with random bf16 weights in Qwen3's shapes.
 
 \b
-loss   Qwen3-0.6B at 32k tokens, checkpointed: hf.loss beside whole logits.
-probe  Predicts "step" from three layers at a quarter and at half of its length.
-step   Qwen3-0.6B at 512k tokens on one GPU. It takes minutes, and pins 85 GiB of host memory.
-ring   Qwen3-8B at 1M tokens: three layers on one emulated rank of 8, extrapolated to 36.
+loss    Qwen3-0.6B at 32k tokens, checkpointed: hf.loss beside whole logits.
+saving  The same with hf.loss, and one more of hf.save_memory's steps in each row.
+probe   Predicts "step" from three layers at a quarter and at half of its length.
+step    Qwen3-0.6B at 512k tokens on one GPU. It takes minutes, and pins 85 GiB of host memory.
+ring    Qwen3-8B at 1M tokens: three layers on one emulated rank of 8, extrapolated to 36.
 
 It exits with 1 if a target is missed.
 """
@@ -69,6 +70,9 @@ class Step(NamedTuple):
     @property
     def is_sound(self) -> bool:
         return math.isfinite(self.loss) and 0 < self.gradient.norm() < math.inf
+
+    def gap_to(self, other: "Step") -> float:
+        return float((self.gradient - other.gradient).norm() / other.gradient.norm())
 
     def __str__(self) -> str:
         return (
@@ -153,13 +157,31 @@ def compare_losses(bench: Bench) -> bool:
         found.append(min(steps[1:], key=lambda step: step.seconds))
         click.echo(f"  {name:<13} {found[-1]}")
     ours, whole = found
-    gap = float((ours.gradient - whole.gradient).norm() / whole.gradient.norm())
+    gap = ours.gap_to(whole)
     click.echo(
         f"  => {ours.allocated / GIB:.2f} GiB (at most {MOST_LOSS_BYTES // GIB}), "
         f"{ours.seconds / whole.seconds:.3f} of the time (at most 1), gradient within {gap:.1e}"
     )
     agrees = gap < GRADIENT_LIMIT and abs(ours.loss / whole.loss - 1) < LOSS_LIMIT
     return agrees and ours.allocated <= MOST_LOSS_BYTES and ours.seconds <= whole.seconds
+
+
+def compare_savings(bench: Bench) -> bool:
+    model = bench.model(bench.shape(QWEN3_06B), offload=False)
+    shard, found = bench.shard(model, 2**15), []
+    click.echo(f"Qwen3-0.6B, {shard['ring'].seq_len:,} tokens, hf.loss, forward and backward")
+    for name, offload, tiles in (
+        ("checkpointed", False, 1),
+        ("offloaded", True, 1),
+        ("and tiled", True, bench.mlp_tiles),
+    ):
+        hf.save_memory(model, offload=offload, keep_attention=bench.keep_attention, mlp_tiles=tiles)
+        bench.step(model, shard)  # The first step pins the host's memory.
+        found.append(bench.step(model, shard))
+        click.echo(f"  {name:<13} {found[-1]}")
+    gap = max(step.gap_to(found[0]) for step in found[1:])
+    click.echo(f"  => gradients within {gap:.1e}")
+    return gap < GRADIENT_LIMIT and found[1].allocated <= found[0].allocated
 
 
 def train(bench: Bench, model: Any, lengths: Sequence[int]) -> list[Step]:
@@ -254,15 +276,24 @@ def count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-PARTS = {"loss": compare_losses, "probe": predict_step, "step": longest_step, "ring": emulate_ring}
+PARTS = {
+    "loss": compare_losses,
+    "saving": compare_savings,
+    "probe": predict_step,
+    "step": longest_step,
+    "ring": emulate_ring,
+}
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option(
-    "--only", type=click.Choice(list(PARTS)), multiple=True, default=["loss", "probe", "ring"]
+    "--only",
+    type=click.Choice(list(PARTS)),
+    multiple=True,
+    default=[part for part in PARTS if part != "step"],
 )
 @click.option("--keep-attention/--no-keep-attention", default=True, help="Of hf.save_memory.")
-@click.option("--mlp-tiles", type=click.IntRange(1), default=4, help="Of hf.save_memory.")
+@click.option("--mlp-tiles", type=click.IntRange(1), default=8, help="Of hf.save_memory.")
 @click.option("--small", is_flag=True, help="Use tiny sizes, to try the script on a CPU.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
 def main(

@@ -1,6 +1,7 @@
 """`save_memory()`: checkpoint a model's layers, offload what they keep, and tile their MLPs."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,9 @@ def save_memory(
         model: A language model, or a wrapper around one or several.
         offload: Keep each layer's input, and what `keep_attention` keeps, in pinned host memory.
         keep_attention: Keep attention's output, so that the ring does not run a second time.
-        mlp_tiles: Run each dense MLP on this many parts of the tokens in turn, so that only one
-            part's activations exist at a time. That costs one more forward pass of the MLP.
+        mlp_tiles: Run each dense MLP, and the layer's RMSNorms, on this many parts of the tokens in
+            turn, so that only one part's activations exist at a time. That costs one more forward
+            pass of them.
     """
     found = list(models_in(model))
     if not found:
@@ -53,10 +55,10 @@ def save_memory(
             )
     for inner in found:
         _checkpoint_layers(inner, offload, keep_attention)
-        for mlp in _dense_mlps(inner):
-            vars(mlp)["ring_tiles"] = mlp_tiles
+        for part in (*_dense_mlps(inner), *_norms(inner)):
+            vars(part)["ring_tiles"] = mlp_tiles
             if mlp_tiles > 1:
-                wrap_method(mlp, "forward", _run_in_tiles)
+                wrap_method(part, "forward", _run_in_tiles)
 
 
 def _layers(model: Any) -> list[nn.Module]:
@@ -81,17 +83,30 @@ def _dense_mlps(model: Any) -> list[nn.Module]:
         names = " ".join(type(part).__name__ for part in mlp.modules())
         return not any(word in names for word in _NOT_TOKEN_BY_TOKEN)
 
+    return list(filter(is_dense, _parts_named(model, "MLP")))
+
+
+def _norms(model: Any) -> list[nn.Module]:
+    """transformers' RMSNorms work in fp32, and so set the peak once the MLPs run in tiles."""
+
+    def takes_only_hidden_states(norm: nn.Module) -> bool:
+        return len(inspect.signature(type(norm).forward).parameters) == 2
+
+    return list(filter(takes_only_hidden_states, _parts_named(model, "RMSNorm")))
+
+
+def _parts_named(model: Any, ending: str) -> list[nn.Module]:
     children = (child for layer in _layers(model) for child in layer.children())
-    return [child for child in children if type(child).__name__.endswith("MLP") and is_dense(child)]
+    return [child for child in children if type(child).__name__.endswith(ending)]
 
 
-def _run_in_tiles(mlp: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _run_in_tiles(part: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Every rank runs equally many tiles, some perhaps empty, in case each gathers weights."""
-    if mlp.ring_tiles == 1:
+    if part.ring_tiles == 1:
         return stock(*args, **kwargs)
     if len(args) != 1 or kwargs:
         raise ValueError(
-            f"{type(mlp).__name__} takes more than hidden states, so it cannot run in tiles. Call "
+            f"{type(part).__name__} takes more than hidden states, so it cannot run in tiles. Call "
             "hf.save_memory with mlp_tiles=1."
         )
     (hidden,) = args
@@ -100,5 +115,5 @@ def _run_in_tiles(mlp: Any, stock: Callable[..., Tensor], /, *args: Any, **kwarg
     elif hidden.shape[-2] == 1 and current_run() is None:  # A step of decoding.
         return stock(hidden)
     # The gradient of `tensor_split` would be a tensor of the whole size for each tile.
-    sizes = [(hidden.shape[-2] + tile) // mlp.ring_tiles for tile in range(mlp.ring_tiles)]
+    sizes = [(hidden.shape[-2] + tile) // part.ring_tiles for tile in range(part.ring_tiles)]
     return torch.cat([stock(tile) for tile in hidden.split(sizes, -2)], -2)

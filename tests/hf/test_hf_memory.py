@@ -73,6 +73,19 @@ def test_two_nccl_ranks_give_the_gradients_of_one_process(nccl_ranks):
     nccl_ranks.run(2, _one_step, "llama", "fsdp", False, {"mlp_tiles": 3}, "cuda")
 
 
+def test_a_norm_keeps_nothing_in_fp32():
+    def kept(**options):
+        model, dtypes = make_model().bfloat16(), set()
+        hf.save_memory(model, **options)
+        hidden = torch.randn(1, 23, model.config.hidden_size).bfloat16().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: dtypes.add(x.dtype), lambda x: x):
+            model.model.layers[0].post_attention_layernorm(hidden)
+        return dtypes
+
+    assert torch.float32 in kept()
+    assert kept(mlp_tiles=4) == {torch.bfloat16}
+
+
 def test_an_mlp_sees_one_tile_at_a_time_until_that_is_undone():
     def lengths(model):
         seen = set()
