@@ -5,6 +5,7 @@
 It exits with 1 if any is wrong or crashes.
 """
 
+import copy
 import re
 import sys
 from collections import Counter, defaultdict
@@ -27,19 +28,52 @@ OUTCOMES = ("matches", "refused", "unbuilt", "wrong", "crashes")  # From the bes
 
 # Some types' defaults are incomplete, or leave out a kind of layer that their checkpoints have.
 _CONVOLVING = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_COMPASS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": None,
+    },
+}
+_IMAGE_WORDS = {"vocabulary_map": {"<image>": 1, "IMGIMGAZ": 0}}
 COMPLETIONS: dict[str, dict[str, Any]] = {
+    "chameleon": _IMAGE_WORDS,
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
+    "deepseek_ocr2": {
+        "text_config": {
+            "num_hidden_layers": 2,
+            "mlp_layer_types": ["dense", "sparse"],
+            "num_experts_per_tok": 2,
+        }
+    },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "emu3": _IMAGE_WORDS,
+    "esm": {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"},
+    "gemma4_assistant": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    },
     "granitemoehybrid": {
         "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"],
     },
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "hunyuan_vl": {
+        "text_config": {
+            "head_dim": 128,
+            "rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]},
+        }
+    },
     "lfm2": _CONVOLVING,
     "lfm2_moe": _CONVOLVING,
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 1},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
+    "step3p7": {"text_config": {"sliding_window": 512}},
 }
 
 
@@ -81,7 +115,7 @@ def main(types: tuple[str, ...], kind: str, ranks: tuple[int, ...], page: Path |
 
 
 def default_config(name: str, kind: str) -> Any:
-    config = transformers.AutoConfig.for_model(name, **COMPLETIONS.get(name, {}))
+    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(COMPLETIONS.get(name, {})))
     if kind == "causal" and name in KINDS["masked"]:  # BERT and its like can be either.
         config.is_decoder = True
     return config

@@ -1,6 +1,7 @@
 """Comparing architectures with their unsharded runs, on a ring of local CPU processes."""
 
 import multiprocessing
+import sys
 import tempfile
 import traceback
 import warnings
@@ -70,6 +71,8 @@ def _ask(pipes: list[Any], config: Any, timeout: float) -> Verdict:
 
 def _serve(pipe: Connection, store: str, rank: int, size: int, timeout: float) -> None:
     torch.set_num_threads(1)
+    # transformers 5.17 would call these packages' GPU kernels on the CPU. `None` fails an import.
+    sys.modules.update(dict.fromkeys(("fla", "causal_conv1d", "mamba_ssm")))  # type: ignore[arg-type]
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     dist.init_process_group(

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.miniatures import VOCABULARY, miniature, skeleton
 from ring_attention.hf.models import enable
-from ring_attention.hf.support import Head, head_of
+from ring_attention.hf.support import Head, config_refusal, head_of
 from ring_attention.hf.tokens import IGNORE
 
 LIMIT = 3e-4  # Relative. Rounding in fp32 stays well below it, and a wrong token is far above.
@@ -76,6 +76,8 @@ def _refusal_of(config: PreTrainedConfig) -> Verdict | None:
     except Exception as error:
         if isinstance(error, ValueError) and _is_ours(error):
             return Verdict("refused", str(error))
+        if reason := config_refusal(config):  # The model itself cannot be built here.
+            return Verdict("refused", f"{type(config).__name__} cannot run on a ring: {reason}.")
     return None
 
 

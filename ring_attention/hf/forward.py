@@ -65,6 +65,8 @@ def run_model(
     if outer is not None:
         if ring is None and outer.is_other(inputs.get("input_ids"), "input_ids"):
             return within(None, run_model, model, stock, *args, **kwargs)
+        if inputs.get("position_ids") is None and "position_ids" in traits.parameters[len(args) :]:
+            kwargs["position_ids"] = outer.inputs.get("position_ids")  # Some heads drop them.
         return outer.backbone_output() if outer.backbone_output else stock(*args, **kwargs)
     if ring is None or not _starts_a_run(model, inputs, ring):
         if ring is None and traits.require_ring and _is_switched(model):

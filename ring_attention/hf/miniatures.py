@@ -16,10 +16,12 @@ _SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     48: """intermediate_size ffn_dim n_inner d_ff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size
         intermediate_size_mlp dense_intermediate_size block_ff_dim dff""",
-    32: "hidden_size d_model n_embd embedding_size word_embed_proj_dim embed_dim emb_dim lru_width",
+    32: """hidden_size d_model n_embd embedding_size word_embed_proj_dim embed_dim emb_dim lru_width
+        out_hidden_size projector_hidden_size base_channels latent_channels
+        projection_dim image_token_embed_dim""",
     16: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         moe_shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank
-        global_head_dim mamba_d_head mamba_head_dim""",
+        moe_hidden_size global_head_dim mamba_d_head mamba_head_dim""",
     8: """head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim swa_head_dim kv_channels
         linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input
         state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size""",
@@ -65,9 +67,14 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
     },
     "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_audio": {"vocab_offset": VOCABULARY},
+    "gemma3n_vision": {"vocab_offset": VOCABULARY, "architecture": "test_resnet"},
     "gemma3n_text": {"intermediate_size": 48, "laurel_rank": 8},
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"head_dim": 16},
+    "molmo3_adapter": {"vision_feature_layer": [1, 0]},
+    "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [8] * 4},
+    "timm_wrapper": {"architecture": "test_resnet"},
     "zamba": _ZAMBA,
     "zamba2": {**_ZAMBA, "mamba_headdim": 8, "hybrid_layer_ids": [1, 2], "kv_channels": 8},
 }
@@ -130,6 +137,8 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
     if "qk_rope_head_dim" in given:  # Latent attention has as many heads for K and V as for Q.
         settings["num_key_value_heads"] = settings.get("num_attention_heads")
         settings.pop("qk_head_dim", None)
+        if given.get("head_dim", 0) == given.get("qk_head_dim"):
+            settings["head_dim"] = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
     settings.pop("quantization_config", None)
     _keep_few_layers(settings)
     _shrink_rotary(settings)

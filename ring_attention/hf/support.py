@@ -30,7 +30,14 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _COMPARED_LAYERS = {"chunked_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 # These traits cannot be read from a model's configuration either.
-_OWN_MASKS = ("doge", "gemma4_assistant", "gemma4_unified_assistant", "hrm_text", "moshi")
+_OWN_MASKS = (
+    "diffusion_gemma",
+    "doge",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "hrm_text",
+    "moshi",
+)
 _DROPS_KEYWORDS = ("nemotron",)
 _PLAIN_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
 # The classifiers, beside transformers' generic one, whose choice of tokens is known.
@@ -39,8 +46,12 @@ _KNOWN_POOLING = (
     "camembert",
     "distilbert",
     "electra",
+    "falcon",
     "gpt2",
+    "gpt_bigcode",
+    "gpt_neox",
     "modernbert",
+    "opt",
     "roberta",
     "xlm-roberta",
 )
@@ -64,7 +75,7 @@ def head_of(model: PreTrainedModel) -> Head | None:
         return Head.SEQUENCES
     if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
         return Head.TOKENS
-    if model.can_generate():
+    if model.can_generate() and "GPT2DoubleHeadsModel" not in names:
         return Head.CAUSAL
     return Head.NONE if model.base_model is model else None
 
@@ -93,26 +104,15 @@ def language_model(model: PreTrainedModel) -> Any:
 def refusal(model: PreTrainedModel) -> str | None:
     """Why a ring would change what `model` computes, and what to do about it, or else `None`."""
     config, text = model.config.get_text_config(), language_model(model)
-    if model.config.is_encoder_decoder:
-        return "it has an encoder and a decoder, and so two sequences. Use a model with one"
+    if reason := config_refusal(model.config):
+        return reason
     head = head_of(model)
     if head is None or (head is Head.SEQUENCES and not _pools_as_known(model)):
         return (
             "its head would read one shard as the sequence. Load it with AutoModel, and give a "
             "head of your own shard['ring'].unshard(last_hidden_state)"
         )
-    if config.model_type in _OWN_MASKS or model.config.model_type in _OWN_MASKS:
-        return f"it makes masks of its own. {_ELSEWHERE}"
-    if getattr(config, "alibi", False):
-        return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
-    if getattr(config, "z_loss_coefficient", 0):
-        return "its z-loss would be a mean over each shard. Set z_loss_coefficient=0.0"
-
-    compared = config.model_type in _COMPARED
-    known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if compared else set())
-    if others := set(getattr(config, "layer_types", None) or ()) - known:
-        return f"its layers of type {min(others)!r} would see one shard alone. {_ELSEWHERE}"
-    if compared:
+    if config.model_type in _COMPARED:
         return None
     if any(isinstance(module, nn.Conv1d) for module in text.modules()):
         return f"its convolutions would see one shard alone. {_ELSEWHERE}"
@@ -122,6 +122,23 @@ def refusal(model: PreTrainedModel) -> str | None:
         return f"it has no rotary positions, and may count a shard's tokens itself. {_ELSEWHERE}"
     if isinstance(getattr(text, "pooler", None), nn.Linear):
         return f"its pooler would read each shard's first token. {_ELSEWHERE}"
+    return None
+
+
+def config_refusal(whole: Any) -> str | None:
+    """Those of `refusal`'s reasons that a model's configuration tells."""
+    if whole.is_encoder_decoder:
+        return "it has an encoder and a decoder, and so two sequences. Use a model with one"
+    config = whole.get_text_config()
+    if config.model_type in _OWN_MASKS or whole.model_type in _OWN_MASKS:
+        return f"it makes masks of its own. {_ELSEWHERE}"
+    if getattr(config, "alibi", False):
+        return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
+    if getattr(config, "z_loss_coefficient", 0):
+        return "its z-loss would be a mean over each shard. Set z_loss_coefficient=0.0"
+    known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if config.model_type in _COMPARED else set())
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
+        return f"its layers of type {min(others)!r} would see one shard alone. {_ELSEWHERE}"
     return None
 
 
@@ -151,7 +168,9 @@ def needs_only_attention(model: PreTrainedModel) -> bool:
 
 def _pools_as_known(model: PreTrainedModel) -> bool:
     generic = any(k.__name__ == "GenericForSequenceClassification" for k in type(model).__mro__)
-    return generic or model.config.model_type in _KNOWN_POOLING
+    if generic:  # Cohere's builds on it, and can pool in other ways.
+        return getattr(model, "pooling", "eos") == "eos"
+    return model.config.model_type in _KNOWN_POOLING
 
 
 def check_adapters(model: nn.Module) -> None:

@@ -62,6 +62,7 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
     ("name", "reason"),
     [
         ("minimax", "'linear_attention'"),
+        ("qwen4_exp", "'indexed_attention'"),  # Its defaults build no model.
         ("bloom", "AttentionInterface"),
         ("mobilebert", "may count"),
     ],

@@ -148,11 +148,34 @@ def _heads(family, settings):
         ("bert", {}),
         ("roberta", {}),
         ("gpt2", {}),
+        ("gpt_neox", {}),
         ("modernbert", {"classifier_pooling": "mean", "local_attention": 6}),
     ],
 )
 def test_heads_for_sequences_and_tokens(ranks, family, settings):
     ranks.run(3, _heads, family, settings)
+
+
+def _a_head_that_drops_positions():
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.FalconConfig(**sizes, initializer_range=0.2)
+    torch.manual_seed(0)
+    model = transformers.FalconForTokenClassification(config).eval()
+    _matches(model, [{"input_ids": tokens(2, 23), "labels": tokens(2, 23) % 2}])
+
+
+def test_a_backbone_gets_the_positions_that_its_head_drops(ranks):
+    ranks.run(3, _a_head_that_drops_positions)
+
+
+def test_heads_that_pool_in_their_own_way_are_refused():
+    rope = {"rope_parameters": {"full_attention": None}, "pooling": "mean"}
+    for model in (
+        transformers.GPT2DoubleHeadsModel(make_model("gpt2").config),
+        make_model("cohere_compass_text", "SequenceClassification", **rope),
+    ):
+        with pytest.raises(ValueError, match="its head would read one shard"):
+            hf.enable(model)
 
 
 def _accumulated_rewards():
