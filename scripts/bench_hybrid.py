@@ -27,6 +27,7 @@ from support.emulation import Emulated, Loopback, checking_peers
 
 MOST_TIME = 1.5  # Of an emulated rank, over one device's on as many tokens.
 MOST_DRIFT = 1e-2  # Of a ring's loss from one rank's, relative, in bf16.
+MOST_ERROR = 5e-2  # Of any weight's first gradient on a ring from one rank's, likewise.
 FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stable at any width.
 
 
@@ -56,10 +57,13 @@ def make_model(small: bool, device: torch.device) -> Any:
     """Three linear layers and one of attention. The vocabulary is small, to keep logits small."""
     config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, vocab_size=4096)
     torch.manual_seed(0)
-    if small:
-        return miniature(config)
-    with device:  # A CPU would take many seconds to draw the weights.
-        return transformers.AutoModelForCausalLM.from_config(config)
+    with torch.device("cpu") if small else device:  # A CPU takes many seconds to draw all weights.
+        model = (miniature if small else transformers.AutoModelForCausalLM.from_config)(config)
+    # As drawn, every head forgets within a few tokens, which would hide a fault between shards.
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.detach().copy_(torch.linspace(-9, 0, len(weight)))
+    return model
 
 
 class ByteLoopback(Loopback):
@@ -115,12 +119,28 @@ def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
     loss = _passes(model, batch, sharded=False)
     rate = FIRST_FALL * loss / sum(w.grad.float().square().sum() for w in model.parameters())
     dist.broadcast(rate, 0)
+    exact = {name: weight.grad for name, weight in model.named_parameters()}
+    _passes(model, batch, sharded=True)
+    errors = {
+        name: _error(weight.grad, exact.pop(name)) for name, weight in model.named_parameters()
+    }
+    worst = max(errors, key=errors.__getitem__)
+    world.say(
+        f"The worst gradient is off by {errors[worst]:.1e}, in {worst}; the target is at most "
+        f"{MOST_ERROR}."
+    )
+
     alone, shared = (_train(model, start, batch, float(rate), steps, x) for x in (False, True))
     drift = float((shared / alone - 1).abs().max())
     for title, losses in (("One rank", alone), (f"{world.size} ranks", shared)):
         world.say(f"{title:<10}{' '.join(f'{loss:.4f}' for loss in losses)}")
     world.say(f"They differ by at most {drift:.1e}; the target is at most {MOST_DRIFT}.")
-    return drift <= MOST_DRIFT and bool(alone[-1] < (1 - MOST_DRIFT) * alone[0])
+    has_learned = bool(alone[-1] < (1 - MOST_DRIFT) * alone[0])
+    return has_learned and drift <= MOST_DRIFT and all(x <= MOST_ERROR for x in errors.values())
+
+
+def _error(found: Tensor, exact: Tensor) -> float:
+    return float((found.float() - exact).norm() / exact.float().norm())
 
 
 def _train(

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ring_attention.hf.private_hooks import divert, lacking, source_of, wrap_method
 from ring_attention.hf.running import ShardRun, current_run
 from ring_attention.hf.shard_notes import notes_of
-from ring_attention.nn import scan_by_heads, with_halo
+from ring_attention.nn import scan_by_heads, scan_by_state, with_halo
+from ring_attention.nn.states import suits_states
 
 Stock = Callable[..., Any]
 
@@ -91,6 +92,14 @@ def _delta_rule(
     def scan(heads: slice, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return stock(q, k, v, g=g, beta=beta, **_others(kw))[0]
 
+    def scan_from(
+        state: Tensor | None, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        options = _others(kw) | {"initial_state": state, "output_final_state": True}
+        return stock(q, k, v, g=g, beta=beta, **options)
+
+    if suits_states(run.ring):
+        return scan_by_state(scan_from, [v, q, k, g, beta], run.ring, k.shape[-1]), None
     return scan_by_heads(scan, [v, q, k, g, beta], run.ring), None
 
 

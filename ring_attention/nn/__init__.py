@@ -7,6 +7,7 @@ from ring_attention.nn.log_probs import token_log_probs
 from ring_attention.nn.loss import cross_entropy, next_token_labels
 from ring_attention.nn.scans import scan_by_heads
 from ring_attention.nn.self_attention import SelfAttention
+from ring_attention.nn.states import scan_by_state
 
 __all__ = [
     "Decoder",
@@ -14,6 +15,7 @@ __all__ = [
     "cross_entropy",
     "next_token_labels",
     "scan_by_heads",
+    "scan_by_state",
     "sum_over_ring",
     "token_log_probs",
     "with_halo",

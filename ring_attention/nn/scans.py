@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_attention.nn.documents import check_shard, document_rows
 from ring_attention.nn.exchange import Parcels, swap
+from ring_attention.planning.shards import Shards
 from ring_attention.ring import Ring, refuse_on_all_ranks
 from ring_attention.runtime.unshard import upload
 
@@ -31,11 +32,26 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
         A tensor of the first input's shape and dtype.
     """
     try:
-        _check(inputs, ring)
+        check_inputs(inputs, ring)
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise
-    first, shards = inputs[0], ring._sharding.positions
+    sequence = Dealt(ring._sharding.positions, document_rows(ring, len(inputs[0])))
+    return trade_and_scan(scan, inputs, ring, sequence, "scan_by_heads()")
+
+
+class Dealt(NamedTuple):
+    """A sequence whose elements a ring's ranks hold: its tokens, or something coarser."""
+
+    shards: Shards
+    documents: tuple[tuple[int, ...], ...]  # As `document_rows` gives them.
+
+
+def trade_and_scan(
+    scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: Ring, dealt: Dealt, operation: str
+) -> Tensor:
+    """`scan_by_heads` of checked inputs, which hold this rank's elements of `dealt`."""
+    first, shards = inputs[0], dealt.shards
     batch, held, heads, *sizes = first.shape
     shares = [range(heads * r // ring.size, heads * (r + 1) // ring.size) for r in range(ring.size)]
     own = shares[ring.rank]
@@ -47,13 +63,13 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
     ascending = torch.empty_like(order).scatter_(0, order, indices)
     whole = [
         _Reorder.apply(torch.cat(list(arrived), 1), ascending, order)
-        for arrived in swap(ring, "scan_by_heads()", fields, *outward)
+        for arrived in swap(ring, operation, fields, *outward)
     ]
-    if own and ring.seq_len:
+    if own and len(order):
         whole = [
             _even_groups(x, heads // y.shape[2], own) for x, y in zip(whole, inputs, strict=True)
         ]
-        out = _scan_documents(scan, slice(own.start, own.stop), whole, ring).to(first.dtype)
+        out = _scan_documents(scan, slice(own.start, own.stop), whole, dealt).to(first.dtype)
     else:  # Nothing is computed, but the backward pass must come this way on every rank.
         out = _nothing_from(scan, inputs, whole)
 
@@ -61,7 +77,7 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
         _Reorder.apply(out, order, ascending).split(list(shards.counts), 1),
         [(batch, held, len(share), *sizes) for share in shares],
     )
-    (arrived,) = swap(ring, "the end of scan_by_heads()", fields, back)
+    (arrived,) = swap(ring, f"the end of {operation}", fields, back)
     return torch.cat(list(arrived), 2)
 
 
@@ -78,7 +94,7 @@ class _Reorder(torch.autograd.Function):
         return grad.index_select(1, ctx.inverse), None, None
 
 
-def _check(inputs: Sequence[Tensor], ring: Ring) -> None:
+def check_inputs(inputs: Sequence[Tensor], ring: Ring) -> None:
     if isinstance(inputs, Tensor) or not inputs:
         raise TypeError("inputs is no list of tensors. Pass one or more, such as [v, q, k].")
     for index, x in enumerate(inputs):
@@ -111,23 +127,23 @@ def _even_groups(x: Tensor, width: int, heads: range) -> Tensor:
 
 
 def _scan_documents(
-    scan: Callable[..., Tensor], heads: slice, whole: list[Tensor], ring: Ring
+    scan: Callable[..., Tensor], heads: slice, whole: list[Tensor], dealt: Dealt
 ) -> Tensor:
-    rows, results = document_rows(ring, len(whole[0])), []
-    by_row = (_cut(x, [len(x) // len(rows)] * len(rows), 0) for x in whole)
+    rows, results = dealt.documents, []
+    by_row = (cut(x, [len(x) // len(rows)] * len(rows), 0) for x in whole)
     for boundaries, *row in zip(rows, *by_row, strict=True):
         lengths = [end - start for start, end in pairwise(boundaries) if end > start]
-        documents = zip(*(_cut(x, lengths, 1) for x in row), strict=True)
-        results.append(_joined([scan(heads, *document) for document in documents], 1))
-    return _joined(results, 0)
+        documents = zip(*(cut(x, lengths, 1) for x in row), strict=True)
+        results.append(joined([scan(heads, *document) for document in documents], 1))
+    return joined(results, 0)
 
 
-def _cut(x: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+def cut(x: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
     """Even a split into one part would copy the gradient."""
     return [x] if len(sizes) == 1 else x.split(sizes, dim)
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
+def joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 

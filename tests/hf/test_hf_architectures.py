@@ -1,5 +1,6 @@
 """One architecture of each kind, compared as `scripts/sweep_models.py` compares them all."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -35,6 +36,15 @@ def test_matches_its_unsharded_run(ranks, kind):
     for verdict in ranks.run(3, _compare, *KINDS[kind]):
         assert verdict.outcome == "matches", verdict
         assert 0 < verdict.error < 3e-5
+
+
+def _striped():
+    with mock.patch.object(comparison, "shard_batch", partial(hf.shard_batch, layout="striped")):
+        return _compare("qwen3_5_text")
+
+
+def test_the_delta_rule_also_matches_where_it_trades_heads(ranks):
+    assert {verdict.outcome for verdict in ranks.run(3, _striped)} == {"matches"}
 
 
 def _compare_on_a_gpu(name, kind):

@@ -1,4 +1,4 @@
-"""The halo, the scan by heads and the sum over a ring, against whole documents in one process."""
+"""The halo, the scans and the sum over a ring, against whole documents in one process."""
 
 from functools import partial
 from itertools import pairwise
@@ -33,6 +33,17 @@ def _scan(decay, heads, x, gate):
     for token in range(x.shape[1]):
         states.append(states[-1] * decay[heads, None] * gate[:, token] + x[:, token])
     return torch.stack(states[1:], 1)
+
+
+def _delta_rule(decay, state, v, k):
+    k = F.normalize(k, dim=-1).repeat_interleave(v.shape[2] // k.shape[2], 2)
+    if state is None:
+        state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
+    outs = []
+    for value, key in zip(v[..., None, :].unbind(1), k[..., None].unbind(1), strict=True):
+        state = decay[:, None, None] * state + key @ (value - key.mT @ state) / 2
+        outs.append(state.sum(2))
+    return torch.stack(outs, 1), state
 
 
 def _by_document(function, inputs, documents):
@@ -79,8 +90,16 @@ def _scans():
         _compare(partial(scan, slice(None)), on_ring, decay, [(heads, 2), (groups, 2)])
 
 
+def _states():
+    torch.manual_seed(0)
+    decay = (1 - torch.rand(2).double() / 9).requires_grad_()  # A state outlasts several runs.
+    scan = partial(_delta_rule, decay)
+    on_ring = partial(nn.scan_by_state, scan, rows=3)
+    _compare(lambda *xs: scan(None, *xs)[0], on_ring, decay, [(2, 4), (1, 3)])
+
+
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("case", [_halo, _scans])
+@pytest.mark.parametrize("case", [_halo, _scans, _states])
 def test_matches_whole_documents(ranks, case, size):
     ranks.run(size, case)
 
@@ -95,14 +114,16 @@ def _shares_of_the_work():
     x = ring.shard(torch.randn(1, 600, 6))
     nn.with_halo(note, x, ring, 3)
     nn.scan_by_heads(lambda _, x: note(x), [x], ring)
+    nn.scan_by_state(lambda state, x: (note(x), state), [x[..., None]], ring, 2)
     return seen
 
 
 def test_no_rank_gets_the_whole_sequence_at_full_width(ranks):
-    for edges, shard, scan in ranks.run(3, _shares_of_the_work):
+    for edges, shard, scan, *runs in ranks.run(3, _shares_of_the_work):
         assert edges in ((6, 6), (12, 6))
         assert shard == (200, 6)
         assert scan == (600, 2)
+        assert runs in ([(100, 6, 3)] * 2, [(200, 6, 3)])
 
 
 def _sum():
@@ -116,6 +137,10 @@ def test_a_sum_and_its_gradient_cover_all_ranks(ranks):
     assert ranks.run(3, _sum) == [(14, 12), (14, 24), (14, 36)]
 
 
+def _unchanged(state, x):
+    return x, state
+
+
 def _faults():
     ring, last = Ring(9), dist.get_rank() == 2
     x = ring.shard(torch.ones(1, 9, 4))
@@ -125,6 +150,9 @@ def _faults():
         (lambda: nn.with_halo(torch.clone, x[:, last:], ring, 2), "this rank's shard"),
         (lambda: nn.scan_by_heads(None, [x, x[..., : 2 + last]], ring), "divisor"),
         (lambda: nn.scan_by_heads(None, [x[..., : 2 + last]], ring), "other sizes"),
+        (lambda: nn.scan_by_state(None, [x], ring, 2), "heads, width"),
+        (lambda: nn.scan_by_state(_unchanged, [x[..., None]], ring, 1 - last), "rows is 0"),
+        (lambda: nn.scan_by_state(_unchanged, [x[..., None]], ring, 1 + last), "other sizes"),
         (lambda: nn.sum_over_ring(x.clone().requires_grad_(last), ring), "gradients"),
     ):
         with pytest.raises(ValueError, match=message):
