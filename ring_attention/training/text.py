@@ -16,6 +16,7 @@ from ring_attention.training.files import Note, UnreadableError, open_bytes, rea
 
 BLOCK_BYTES = 2**20
 _BINARY = re.compile("[\x00-\x06]")  # Not even a terminal's log has these control codes.
+_MARK_OR_WIDE_BLANK = re.compile(rb"\A(\xff\xfe|(\0\0)?\xfe\xff)|(?=[ \n\r]\0|\0[ \n\r])")
 _JSON = re.compile(r'[\s\[]*\{\s*"')
 _OTHER_FORMATS = {  # By a pattern for the first bytes. They only explain a refusal.
     rb"PAR1": "is Parquet. Export its text, or use scripts/finetune.py, which reads *.parquet",
@@ -64,7 +65,7 @@ def decode(path: Path, note: Note, decompress: bool = True) -> Iterator[str]:
     with open_bytes(path, decompress) as file:
         head = file.read(BLOCK_BYTES)
         # A checkpoint holds a hash of its text, so this must not be a matter of statistics.
-        encoding = json.detect_encoding(head)
+        encoding = json.detect_encoding(_from_first_blank(head))
         unmarked = encoding.endswith(("-le", "-be"))
         lines = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
         end = 0
@@ -74,7 +75,7 @@ def decode(path: Path, note: Note, decompress: bool = True) -> Iterator[str]:
                 text = lines.decode(data, final=not data)
             except UnicodeDecodeError as error:
                 raise _refusal(path, encoding, data, start, error) from None
-            if _BINARY.search(text) or (unmarked and _has_unassigned(text)):
+            if _BINARY.search(text) or (unmarked and _may_be_token_ids(text, encoding)):
                 raise _refusal(path, encoding, data, start)
             yield text
     if unmarked:  # UTF-8 with a stray zero byte can look the same.
@@ -89,9 +90,18 @@ def standard_library() -> list[Path]:
     return sorted(p for p in Path(sysconfig.get_path("stdlib")).glob("*.py") if p.stat().st_size)
 
 
-def _has_unassigned(text: str) -> bool:
+def _from_first_blank(head: bytes) -> bytes:
+    """UTF-16 with no mark shows its byte order only in a Latin character, such as a blank."""
+    if head.count(0) < 2:  # One zero byte is a stray one.
+        return head
+    places = (found.start() for found in _MARK_OR_WIDE_BLANK.finditer(head))
+    return head[next((place for place in places if place % 2 == 0), 0) :]
+
+
+def _may_be_token_ids(text: str, encoding: str) -> bool:
     """Token ids are valid UTF-16, but many of them name no character. New emoji lie further up."""
-    return any(c <= "\uffff" and unicodedata.category(c) == "Cn" for c in set(text))
+    unassigned = (c <= "\uffff" and unicodedata.category(c) == "Cn" for c in set(text))
+    return encoding.startswith("utf-32") or any(unassigned)
 
 
 def _refusal(
@@ -112,6 +122,6 @@ def _refusal(
     where = f": byte {start + control.start()} is {ord(control[0]) or 'zero'}" if control else ""
     return UnreadableError(
         f"'{path}' holds binary data, such as token ids{where}. If it is text, remove its zero "
-        "bytes and control codes. If it is UTF-16 with no byte-order mark, save it as UTF-8, as "
-        "with: iconv -f UTF-16LE -t UTF-8 (or -f UTF-16BE)"
+        "bytes and control codes. If it is UTF-16 or UTF-32 with no byte-order mark, save it as "
+        "UTF-8, as with: iconv -f UTF-16LE -t UTF-8"
     )

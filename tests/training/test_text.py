@@ -37,6 +37,14 @@ def test_encodings_and_line_ends(tmp_path, encoding, mark, line_end):
     assert len(notes) == (encoding != "utf-8" and not mark)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("content", ["Привет, мир!\n", "一二 三\n", "“Hi,” she said.", "🙂 a\n"])
+def test_utf16_with_no_mark_may_begin_with_any_character(tmp_path, encoding, content):
+    (tmp_path / "a.txt").write_bytes(content.encode(encoding))
+    with pytest.warns(UserWarning, match=f"read as {encoding.upper()}"):
+        assert read_texts([tmp_path]) == [content]
+
+
 def test_zero_bytes_that_look_like_utf16_are_pointed_out(tmp_path):
     (tmp_path / "log.txt").write_bytes(b"a\0 \0b\0")
     with pytest.warns(UserWarning, match=r"log\.txt' has zero bytes.*read as UTF-16-LE"):
@@ -76,8 +84,8 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         (array.array("I", TOKEN_IDS).tobytes(), "token ids"),
         (array.array("H", [72, *TOKEN_IDS]).tobytes(), "token ids"),
         (array.array("I", [72, *TOKEN_IDS]).tobytes(), "token ids"),
-        ("Привет, мир!\n".encode("utf-16-le"), "iconv -f UTF-16LE"),
-        ("一二 三\n".encode("utf-16-le"), "iconv -f UTF-16LE"),  # It begins with a zero byte.
+        (array.array("I", [72, 32, 500, 10]).tobytes(), "token ids"),
+        ("Привет".encode("utf-16-le"), "iconv -f UTF-16LE"),  # No blank shows its byte order.
         (b"a stray \0 byte", "byte 8 is zero.*remove its zero bytes"),
         (b"a stray \0 byte\n", "byte 8 is zero.*remove its zero bytes"),
         (b"text\0\0\0\0\0\0", "binary"),
