@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -41,6 +42,14 @@ def make_model(family="llama", auto="CausalLM", **changes):
     torch.manual_seed(0)
     maker = getattr(transformers, f"AutoModelFor{auto}" if auto else "AutoModel")
     return maker.from_config(config, attn_implementation="eager")
+
+
+def make_tokenizer():
+    """Its words are the numbers below the vocabulary's size."""
+    vocabulary = {"<pad>": 0, "<end>": 1} | {str(i): i for i in range(2, VOCABULARY)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
 
 
 def tokens(rows, length, seed=0):
@@ -95,6 +104,8 @@ def as_under_torchrun(function, *args):
 
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    if dist.get_backend() == "nccl":  # Ranks may share a GPU.
+        variables["LOCAL_RANK"] = str(torch.cuda.current_device())
     with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1"):
         try:
             return function(*args)

@@ -10,6 +10,7 @@ except ImportError as error:
     ) from error
 
 from ring_attention.hf.batches import shard_batch, shard_batches
+from ring_attention.hf.completions import completion_log_probs
 from ring_attention.hf.generation import generate
 from ring_attention.hf.memory import save_memory
 from ring_attention.hf.models import enable
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RingTrainer",
+    "completion_log_probs",
     "enable",
     "generate",
     "log_probs",

@@ -86,6 +86,8 @@ def describe_mask(
         if causal:
             return LayerMask(keys, key_mask, local_size, ring=run.ring)
         pattern = torch.compiler.disable(whole_mask)(mask_function, run.ring, key_mask)
+        if run.ring.mask is not None:  # A call's mask would replace it.
+            pattern &= run.ring.mask
         return LayerMask(keys, key_mask, ring=run.ring, pattern=pattern)
     if not causal:
         dense = sdpa_mask(
