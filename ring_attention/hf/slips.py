@@ -9,7 +9,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from ring_attention.hf.layers import attend
 from ring_attention.hf.private_hooks import before_any_model_runs, is_wrapped, source_of
 from ring_attention.hf.running import current_run
-from ring_attention.hf.support import IMPLEMENTATION, needs_only_attention
+from ring_attention.hf.support import IMPLEMENTATION, Head, head_of, needs_only_attention
 from ring_attention.ring import Ring
 
 # The attention of `require_ring=True`. As a part of the configuration, it survives pickling.
@@ -53,7 +53,8 @@ def _ignores_the_ring(model: PreTrainedModel) -> bool:
         return False  # An encoder of images gets its model's keywords too.
     if has_our_attention(model):
         # Outside a run, it was unpickled or made from an enabled model's configuration.
-        return current_run() is None and not needs_only_attention(model)
+        is_plain = head_of(model) in (Head.CAUSAL, Head.NONE) and needs_only_attention(model)
+        return current_run() is None and not is_plain
     attention = AttentionInterface().get(model.config._attn_implementation or "eager")
     is_users = attention and not attention.__module__.startswith(("transformers", __package__))
     return not is_users and source_of(model).__name__.startswith("transformers")

@@ -363,10 +363,12 @@ def _own_losses():
         assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
 
     shard = hf.shard_batch(plain())
-    own_way = mock.patch.object(type(model), "loss_function", lambda *_, **__: torch.ones(()))
-    with own_way, mock.patch.object(forward, "take_loss_on_shards"):
-        with pytest.raises(ValueError, match="Remove labels"):
-            model(**shard)
+    with (
+        mock.patch.object(type(model), "loss_function", mock.Mock(return_value=torch.ones(()))),
+        mock.patch.object(forward, "take_loss_on_shards"),
+        pytest.raises(ValueError, match="Remove labels"),
+    ):
+        model(**shard)
     del shard["labels"]
     loss = cross_entropy(model(**shard).logits, shard["shift_labels"]).detach()
     assert_same(mean_over_ranks({"loss": loss}), {"loss": expected["loss"]})

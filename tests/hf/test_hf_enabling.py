@@ -1,0 +1,75 @@
+"""Which models and copies of them take shards, and what `enable` leaves as it was."""
+
+import pickle
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from gradients import assert_same, mean_over_ranks
+from ring_attention import hf
+from tiny_models import make_model, plain, step, tokens
+
+
+def _unpickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+def _copies_that_require_a_ring():
+    model = make_model()
+    expected = step(model, plain())
+    hf.enable(model, require_ring=True)
+    by_name = make_model()
+    by_name.set_attn_implementation("ring_attention_required")
+    for other in (_unpickled(model), by_name):
+        with pytest.raises(ValueError, match="require_ring=True"):
+            other(**plain())
+        assert_same(mean_over_ranks(step(other, hf.shard_batch(plain()))), expected)
+        hf.enable(other)
+        assert_same(step(other, plain()), expected)
+
+
+def test_require_ring_survives_pickling_and_has_a_name(ranks):
+    ranks.run(3, _copies_that_require_a_ring)
+
+
+def _copies_of_classifiers():
+    for family, auto, labels in (
+        ("llama", "SequenceClassification", torch.tensor([1, 0])),
+        ("llama", "TokenClassification", tokens(2, 23) % 2),
+        ("modernbert", "MaskedLM", tokens(2, 23)),
+    ):
+        model, batch = make_model(family, auto).eval(), {**plain(), "labels": labels}
+        expected = step(model, batch)
+        hf.enable(model)
+        for other in (_unpickled(model), type(model)(model.config)):
+            with pytest.raises(ValueError, match=r"Call hf.enable\(\)"):
+                other(**hf.shard_batch(batch))
+        other = _unpickled(model)
+        hf.enable(other)
+        assert_same(mean_over_ranks(step(other, hf.shard_batch(batch))), expected, 1e-4)
+
+
+def test_a_copy_of_a_classifier_is_refused_until_it_is_enabled(ranks):
+    ranks.run(3, _copies_of_classifiers)
+
+
+def _replica(module):
+    """What `nn.DataParallel` runs on each GPU: copies of the modules, here with doubled weights."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        setattr(replica, name, _replica(child))
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else 2 * weight)
+    return replica
+
+
+def test_a_data_parallel_replica_runs_its_own_weights():
+    stock, model = make_model(), make_model()
+    hf.enable(model)
+    hf.save_memory(model, offload=False, mlp_tiles=2)
+    hf.loss(model, hf.shard_batch(plain()))  # This wraps the head too.
+    expected = _replica(stock)(**plain()).loss
+    assert not torch.isclose(expected, stock(**plain()).loss)
+    torch.testing.assert_close(_replica(model)(**plain()).loss, expected)
