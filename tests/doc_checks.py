@@ -4,7 +4,9 @@ A check gets `run`, which runs the example and returns its variables. The keywor
 for what a reader brings: tensors, a model or a data set. Examples import what they use themselves.
 """
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -159,6 +161,22 @@ def _trainer(run):
     assert abs(names["trainer"].state.log_history[-1]["train_loss"] / loss - 1) < 1e-5
 
 
+@mock.patch.dict(os.environ, CI="1")  # TRL then sends no telemetry.
+def _trl(run):
+    from datasets import Dataset
+    from trl import SFTConfig
+
+    from tiny_models import make_model, make_tokenizer
+
+    rows, loss, _ = _samples(4)
+    data = Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows])
+    args = SFTConfig(
+        max_steps=1, per_device_train_batch_size=4, use_cpu=True, bf16=False, save_strategy="no"
+    )
+    names = run(model=make_model(), args=args, data=data, tokenizer=make_tokenizer())
+    assert abs(names["trainer"].state.log_history[-1]["train_loss"] / loss - 1) < 1e-5
+
+
 def _checkpointed_layer(run, **given):
     layer, ring = nn.SelfAttention(16, 2), Ring(SEQ_LEN)
     x = ring.shard(torch.randn(2, SEQ_LEN, 16)).requires_grad_()
@@ -210,5 +228,6 @@ CHECKS_WITH_TRANSFORMERS = {
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
     "training.md#ringtrainer": _trainer,
+    "training.md#trl": _trl,
     "training.md#activation-checkpointing": _checkpointing,
 }

@@ -11,6 +11,13 @@ def gradients(model):
     return {n: x.full_tensor() if isinstance(x, DTensor) else x for n, x in found.items()}
 
 
+def weights(model):
+    """Copies on the CPU, under the names that they have without a checkpoint's wrapper."""
+    found = {n.replace("_checkpoint_wrapped_module.", ""): x for n, x in model.named_parameters()}
+    found = {n: x.full_tensor() if isinstance(x, DTensor) else x for n, x in found.items()}
+    return {name: x.detach().cpu().clone() for name, x in found.items()}
+
+
 def mean_over_ranks(results):
     for x in results.values():
         dist.all_reduce(x.div_(dist.get_world_size()))

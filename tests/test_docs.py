@@ -65,6 +65,8 @@ def test_an_example_runs_and_gives_the_right_result(ranks, tmp_path, page, secti
     if check := CHECKS_WITH_TRANSFORMERS.get(section):
         pytest.importorskip("transformers")
         pytest.importorskip("accelerate")
+        if "trl" in section:
+            pytest.importorskip("trl")
         from tiny_models import as_under_torchrun
 
         ranks.run(RANKS, as_under_torchrun, _on_rank, page, code, check, tmp_path)

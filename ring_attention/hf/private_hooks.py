@@ -77,6 +77,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any(not (getattr(hook, "__module__", None) or "").startswith(_FSDP) for hook in hooks)
 
 
+def forget_preparation(model: nn.Module) -> None:
+    """accelerate marks a model that it prepares for evaluation, and then never wraps it in DDP."""
+    vars(model).pop("_is_accelerate_prepared", None)
+
+
 def before_any_model_runs(check: Callable[[Any, dict[str, Any]], None]) -> None:
     """Call `check(model, keywords)` whenever a transformers model is called. It is set once."""
     if "__call__" in vars(transformers.PreTrainedModel):

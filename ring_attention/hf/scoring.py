@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ring_attention.hf.deferred import unrounded
-from ring_attention.hf.models import enabled_model_in
+from ring_attention.hf.models import enabled_model_in, is_enabled
 from ring_attention.hf.running import HeadRequest
 from ring_attention.hf.shard_notes import notes_of
 from ring_attention.hf.support import Head
@@ -33,6 +33,20 @@ def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
     if found is None:
         raise ValueError(f"{request.model_name} returned no loss. Put labels in the batch.")
     return found
+
+
+def sparing_logits(model: Any, shard: dict[str, Any]) -> dict[str, Any]:
+    """`shard`, asking for the loss as `loss` does, but with whole logits where that would refuse.
+
+    A forward or a wrapper of the user's own may read the logits, so it is not asked.
+    """
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's.
+    if not (isinstance(shard.get("ring"), Ring) and "labels" in shard and is_enabled(inner)):
+        return shard
+    if inner.ring_traits.head is not Head.CAUSAL or not inner.ring_traits.has_stock_forward:
+        return shard
+    _checked_model(inner, shard, "labels", (Head.CAUSAL,))
+    return {**shard, "head_request": HeadRequest(type(inner).__name__, strict=False)}
 
 
 def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:

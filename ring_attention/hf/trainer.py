@@ -11,13 +11,18 @@ import torch.distributed as dist
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
 from ring_attention.hf.batches import shard_batches
 from ring_attention.hf.models import enable, is_enabled, models_in
+from ring_attention.hf.private_hooks import forget_preparation
+from ring_attention.hf.scoring import sparing_logits
 from ring_attention.hf.shard_notes import notes_of
+from ring_attention.hf.sharded_logits import sharded_logits, whole
 from ring_attention.hf.support import Head, check_adapters, head_of
 from ring_attention.hf.tokens import IGNORE, LABELS
 from ring_attention.ring import Ring
@@ -50,6 +55,7 @@ class RingTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         self.ring_options = _checked_ring_options(ring_options)
+        _check_other_trainers(type(self))
         super().__init__(*args, **kwargs)
         world = self.args.world_size
         self.ring_size = world if ring_size is None else ring_size
@@ -72,6 +78,16 @@ class RingTrainer(Trainer):
         """A new model, with `enable` called on it."""
         return _enabled(super().call_model_init(*args, **kwargs))
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s, which after an evaluation would leave the ranks' gradients unaveraged."""
+        averages = (DistributedDataParallel, FSDPModule)
+        has_wrapper = any(isinstance(part, averages) for part in self.model_wrapped.modules())
+        if self.args.world_size > 1 and not (has_wrapper or self.is_fsdp_enabled):
+            assert self.model is not None
+            forget_preparation(self.model)
+            self.model_wrapped = self.model
+        return super().train(*args, **kwargs)
+
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples in a step, counting each ring once."""
         return super().get_total_train_batch_size(args) // self.ring_size
@@ -88,10 +104,32 @@ class RingTrainer(Trainer):
         # `Trainer` averages the logged losses over ranks, but not those after the last log.
         return self.accelerator.reduce(super().training_step(*args, **kwargs), "mean")
 
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """`Trainer`'s loss, which is taken as `hf.loss` takes it unless some code reads logits."""
+        stock = super().compute_loss
+        is_trainers = getattr(stock, "__func__", None) is Trainer.compute_loss
+        one_graph = self.accelerator.state.dynamo_plugin.fullgraph
+        if is_trainers and not return_outputs and not one_graph:
+            inputs = sparing_logits(self.accelerator.unwrap_model(model, True, False), inputs)
+        return stock(model, inputs, return_outputs, *args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s loop, gathering each sample once and not once for each rank."""
         self.gather_function = functools.partial(recursively_apply, self._gather_samples)
-        return super().evaluation_loop(*args, **kwargs)
+        # Given a count of labels, TRL divides a router loss by this, in evaluation too.
+        accumulated = getattr(self, "current_gradient_accumulation_steps", 1)
+        self.current_gradient_accumulation_steps = 1
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.current_gradient_accumulation_steps = accumulated
 
     @torch.no_grad()
     def prediction_step(
@@ -101,19 +139,24 @@ class RingTrainer(Trainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The loss, and the whole sequences' `(batch, length, vocabulary)` logits and labels."""
+        """The loss, and the whole sequences' `(batch, length, vocabulary)` logits and labels.
+
+        For `preprocess_logits_for_metrics`, the logits stay on their ranks until they are reduced.
+        """
         self._share = inputs["share"]
         (shard,) = self._prepare_input(self._shard([inputs]))
         with self.compute_loss_context_manager():
-            loss, outputs = self.compute_loss(model, shard, True, self._labelled(shard))
-        loss = self.accelerator.reduce(loss, "mean")
+            found = self.compute_loss(model, shard, not prediction_loss_only, self._labelled(shard))
+        loss = self.accelerator.reduce(found if prediction_loss_only else found[0], "mean")
         labelled = any(name in inputs for name in LABELS)
         if prediction_loss_only:
             return loss if labelled else None, None, None
-        length = inputs["input_ids"].shape[1]
-        logits, labels = (
-            shard["ring"].unshard(x)[:, :length] for x in (outputs["logits"], shard["labels"])
-        )
+        ring, logits, length = shard["ring"], found[1]["logits"], inputs["input_ids"].shape[1]
+        if self.preprocess_logits_for_metrics is None or ring.size == 1:
+            logits = ring.unshard(logits)[:, :length]
+        else:  # The loop would pad them to the longest, and so gather them.
+            logits = sharded_logits(logits, ring, length, max(self._from_each_ring(length)))
+        labels = ring.unshard(shard["labels"])[:, :length]
         return (loss, logits, labels) if labelled else (None, logits, None)
 
     def _get_dataloader(
@@ -158,6 +201,9 @@ class RingTrainer(Trainer):
         if self.ring_size > 1 and batches:
             # A collator may be random, so all ranks of a ring take the first one's batches.
             dist.broadcast_object_list(batches, group=self._ring_group, group_src=0)
+        if (loader := self.accelerator.gradient_state.active_dataloader) is not None:
+            # No sample is repeated, so `gather_for_metrics` must not drop the last ranks' values.
+            loader.remainder = 0
         shards = shard_batches(batches, self._ring_group, **self.ring_options)
         for shard, is_filler in zip(shards, fillers, strict=True):
             notes = notes_of(shard["ring"])
@@ -178,16 +224,20 @@ class RingTrainer(Trainer):
 
     def _gather_samples(self, x: Tensor) -> Tensor:
         """The rows of this step's evaluation results, once from each ring that had samples."""
+        x = whole(x)
         own = x if self._share.own else x[:0]
         if self._rings == 1:
             return own[: self._share.total]
-        counts = agreement.gather(connect(self._data_group), "RingTrainer's evaluation", len(own))
+        counts = self._from_each_ring(len(own))
         padded = own.new_zeros((max(counts), *own.shape[1:]), device=self.args.device)
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in counts]
         dist.all_gather(parts, padded, group=self._data_group)
         rows = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
         return rows[: self._share.total].to(x.device)
+
+    def _from_each_ring(self, count: int) -> list[int]:
+        return agreement.gather(connect(self._data_group), "RingTrainer's evaluation", count)
 
     def _check_options(self) -> None:
         args, parallelism = self.args, self.accelerator.parallelism_config
@@ -231,6 +281,16 @@ def _checked_ring_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"ring_options has {unknown}. Use only {known}.")
     return given
+
+
+def _check_other_trainers(kind: type) -> None:
+    """TRL's trainers but one shift, sum or generate from a batch themselves."""
+    for name in (base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")):
+        if name.endswith("Trainer") and not name.endswith(("SFTTrainer", "BaseTrainer")):
+            raise TypeError(
+                f"TRL's {name} would take each shard for a whole sequence. Write the loop with "
+                "hf.completion_log_probs, as scripts/dpo_grpo.py does."
+            )
 
 
 def _collate_share(

@@ -8,15 +8,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
+import accelerate
 import transformers
+from torch.distributed.fsdp import FSDPModule
 
-from gradients import assert_same
-from ring_attention import hf
+from gradients import assert_same, weights
+from ring_attention import Ring, hf
 from ring_attention.hf import batches
+from ring_attention.nn import next_token_labels
 from ring_attention.torch_internals import group_timeout
 from tiny_models import as_under_torchrun, make_model, tokens
 
@@ -63,20 +67,21 @@ def _make(kind, folder, batch_size, *, settings=(), model=None, **options):
         "disable_tqdm": True,
         **dict(settings),
     }
-    options = {"train_dataset": SAMPLES, "data_collator": _collate, **options}
+    data = {"train_dataset": SAMPLES, "eval_dataset": SAMPLES, "data_collator": _collate}
+    options = {**data, "compute_metrics": _score, **options}
     arguments = transformers.TrainingArguments(folder, **arguments)
     model = (model or make_model()).double()  # In fp32, a small update is mostly rounding.
-    return kind(model, arguments, eval_dataset=SAMPLES, compute_metrics=_score, **options)
+    return kind(model, arguments, **options)
 
 
 def _outcome(trainer, resume=None):
-    start = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+    start = weights(trainer.model)
     mean_loss = trainer.train(resume_from_checkpoint=resume).training_loss
     logged, metrics = trainer.state.log_history[0], trainer.evaluate()
     figures = {name: metrics[name] for name in ("eval_loss", "eval_score")}
     figures |= {name: logged[name] for name in ("loss", "grad_norm")}
     figures["mean_loss"] = mean_loss
-    updates = {name: p.detach() - start[name] for name, p in trainer.model.named_parameters()}
+    updates = {name: x - start[name] for name, x in weights(trainer.model).items()}
     return {name: torch.tensor(x) for name, x in figures.items()} | updates
 
 
@@ -96,6 +101,71 @@ def test_matches_one_process(ranks, tmp_path, world, dataset):
         for resume in (None, f"{tmp_path}/one/checkpoint-3")
     ]
     ranks.run(world, as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
+
+
+def _evaluated_first(kind, folder):
+    trainer = _make(kind, folder, 4, settings={"max_steps": 3})
+    trainer.evaluate(SAMPLES[:1])
+    return _outcome(trainer)
+
+
+def test_gradients_are_averaged_after_an_evaluation_too(ranks, tmp_path):
+    expected = _evaluated_first(transformers.Trainer, tmp_path)
+    for found in ranks.run(2, as_under_torchrun, _evaluated_first, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _fsdp_on_the_cpu():
+    """accelerate turns FSDP on for accelerators alone, so this does that for it."""
+    stock = accelerate.state.AcceleratorState.__init__
+
+    def start(state, *args, fsdp_plugin=None, **options):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None and state.device.type == "cpu":
+            state.fsdp_plugin = fsdp_plugin
+            for shared in (state, accelerate.PartialState()):
+                shared.distributed_type = accelerate.DistributedType.FSDP
+
+    return mock.patch.object(accelerate.state.AcceleratorState, "__init__", start)
+
+
+def _with_momentum(kind, folder, tied, settings=()):
+    """Under FSDP2, PyTorch cannot resume an optimizer that has no state."""
+    optimizer = torch.optim.SGD, {"lr": 0.1, "momentum": 0.5}
+    model = make_model(tie_word_embeddings=tied)
+    return _make(
+        kind, folder, 4, model=model, settings=settings, optimizer_cls_and_kwargs=optimizer
+    )
+
+
+def _with_fsdp(folder, tied, expected, resumed, device="cpu"):
+    def trainer():
+        settings = {"fsdp": True, "use_cpu": device == "cpu", "gradient_checkpointing": tied}
+        settings["fsdp_config"] = {"activation_checkpointing": not tied}
+        return _with_momentum(hf.RingTrainer, folder, tied, settings)
+
+    with _fsdp_on_the_cpu():
+        first = trainer()
+        assert_same(_outcome(first), expected)
+        assert isinstance(first.model.model.layers[0], FSDPModule)
+        assert_same(_outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
+
+
+def _in_one_process(folder, tied):
+    trainer = functools.partial(_with_momentum, transformers.Trainer, folder, tied)
+    return [_outcome(trainer(), resume) for resume in (None, f"{folder}/checkpoint-3")]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trainers_fsdp_matches_one_process(ranks, tmp_path, tied):
+    expected = _in_one_process(tmp_path / "one", tied)
+    ranks.run(2, as_under_torchrun, _with_fsdp, tmp_path / "ring", tied, *expected)
+
+
+@pytest.mark.gpu
+def test_trainers_fsdp_on_two_nccl_ranks(nccl_ranks, tmp_path):
+    expected = _in_one_process(tmp_path / "one", True)
+    nccl_ranks.run(2, as_under_torchrun, _with_fsdp, tmp_path / "ring", True, *expected, "cuda")
 
 
 def _counts(kind, folder, batch_size, **options):
@@ -128,6 +198,63 @@ def _with_router_loss(kind, folder):
 def test_a_router_loss_keeps_its_weight(ranks, tmp_path):
     expected = _with_router_loss(transformers.Trainer, tmp_path)
     for found in ranks.run(2, as_under_torchrun, _with_router_loss, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _heads_calls(folder, own_forward):
+    """How often a training step and an evaluation of the loss make whole logits."""
+    model = make_model(tie_word_embeddings=True)
+    if own_forward:
+        stock = model.forward
+        model.forward = functools.wraps(stock)(lambda **inputs: stock(**inputs))
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 1}
+    trainer = _make(hf.RingTrainer, folder, 4, model=model, settings=settings, compute_metrics=None)
+    with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as whole:
+        trainer.train()
+        loss = trainer.evaluate(SAMPLES[:4])["eval_loss"]
+    return whole.call_count, loss
+
+
+def test_only_a_forward_of_the_users_own_gets_whole_logits(ranks, tmp_path):
+    spared, whole = (
+        ranks.run(2, as_under_torchrun, _heads_calls, tmp_path, own)[0] for own in (False, True)
+    )
+    assert (spared[0], whole[0]) == (0, 2)
+    assert spared[1] == pytest.approx(whole[1], rel=1e-6)
+
+
+def _with_own_loss_function(kind, folder):
+    def smoothed(logits, labels, vocab_size, num_items_in_batch, shift_labels=None, **_):
+        targets = next_token_labels(labels) if shift_labels is None else shift_labels
+        total = F.cross_entropy(logits.mT, targets, reduction="sum", label_smoothing=0.3)
+        return total / num_items_in_batch
+
+    trainer = _make(kind, folder, 4, settings={"max_steps": 3})
+    trainer.model.loss_function = smoothed
+    return _outcome(trainer)
+
+
+def test_a_loss_function_of_the_users_own_gets_whole_logits(ranks, tmp_path):
+    expected = _with_own_loss_function(transformers.Trainer, tmp_path)
+    for found in ranks.run(2, as_under_torchrun, _with_own_loss_function, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _reduced(kind, folder, batch_size, **options):
+    def reduce(logits, labels):
+        return logits[:, :-1].logsumexp(-1) * (labels[:, 1:] > 0), logits.argmax(-1) * (labels > 0)
+
+    options |= {"preprocess_logits_for_metrics": reduce, "compute_metrics": None}
+    with mock.patch.object(Ring, "unshard", autospec=True, side_effect=Ring.unshard) as unshard:
+        found = _make(kind, folder, batch_size, **options).predict(SAMPLES).predictions
+    assert all(call.args[1].dim() == 2 for call in unshard.call_args_list)
+    return {i: torch.tensor(x).double() for i, x in enumerate(found)}
+
+
+def test_evaluation_gathers_only_what_the_users_function_leaves(ranks, tmp_path):
+    expected = _reduced(transformers.Trainer, tmp_path, 4)
+    reduced = functools.partial(_reduced, hf.RingTrainer, tmp_path, 2, ring_size=2)
+    for found in ranks.run(4, as_under_torchrun, reduced):
         assert_same(found, expected)
 
 
