@@ -11,6 +11,7 @@ from ring_attention.ring import Ring, refuse_on_all_ranks
 from ring_attention.runtime import operators
 from ring_attention.runtime.call import Call
 from ring_attention.runtime.options import NO_DROPOUT, read_options
+from ring_attention.transport.dtensors import spread_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -87,7 +88,8 @@ def attention(
 
     Args:
         q: `(batch, n, heads, d)`, with any strides. In a ring, this rank's shard, as are `k`, `v`,
-            `key_mask` and the results.
+            `key_mask` and the results. It may be a DTensor that is sharded on batch or heads, and
+            the results then are too.
         k: `(batch, m, kv_heads, d)`. Query head `h` reads K/V head `h // (heads // kv_heads)`.
         v: `(batch, m, kv_heads, dv)`.
         mask: A mask from `ring_attention.masks`, over the whole sequence. The default is the
@@ -124,6 +126,14 @@ def attention(
         log-sum-exp `(batch, heads, n)`, sinks included, in fp32 (fp64 for fp64 input).
     """
     try:
+        spread = None
+        if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
+            q, k, v = spread.attended(q, k, v)
+            key_mask = spread.own("key_mask", key_mask, batch=0)
+            sinks = spread.own("sinks", sinks, heads=0)
+            alibi_slopes = spread.own("alibi_slopes", alibi_slopes, batch=-2, heads=-1)
+            cu_seqlens = spread.own_rows("cu_seqlens", cu_seqlens)
+            kv_cu_seqlens = spread.own_rows("kv_cu_seqlens", kv_cu_seqlens)
         tensors = validation.read_tensors(
             q,
             k,
@@ -136,6 +146,8 @@ def attention(
             seed=seed,
             alibi_slopes=alibi_slopes,
         )
+        if spread is not None and tensors.seed is not None:
+            tensors = tensors._replace(seed=spread.own_seed(tensors.seed))
         left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
             causal=causal,
@@ -155,4 +167,6 @@ def attention(
         raise
 
     out, lse = operators.run(call)
+    if spread is not None:
+        out, lse = spread.joined(out, heads=2), spread.joined(lse, heads=1)
     return (out, lse) if return_lse else out
