@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ring_attention.functional import attention
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.validation import autocast, autocast_dtype
 
 
 class FlashAttention(nn.Module):
@@ -117,7 +119,8 @@ def scaled_dot_product_attention(
         key: `(..., kv_heads, m, d)`.
         value: `(..., kv_heads, m, dv)`.
         attn_mask: A key-padding mask `(..., 1, 1, m)`: bool, or additive with only 0 and `-inf` (or
-            the dtype's minimum), which costs a synchronisation. Any other mask is refused.
+            the dtype's minimum), which costs a synchronisation. Any other mask is refused. As in
+            PyTorch, a query that sees only keys at that minimum attends to them.
         dropout_p: As `dropout` in `attention()`. It drops other weights than PyTorch would.
         is_causal: Query `i` sees keys `j <= i`: aligned top-left, unlike `attention()`'s `causal`.
         scale: The default is `d ** -0.5`.
@@ -134,17 +137,31 @@ def scaled_dot_product_attention(
         raise
     # This window moves the diagonal from the bottom-right corner to the top-left.
     window = (None, flat.q.shape[1] - flat.k.shape[1]) if is_causal else None
-    out = attention(
-        flat.q,
-        flat.k,
-        flat.v,
-        window=window,
-        key_mask=flat.key_mask,
-        scale=scale,
-        dropout=dropout_p,
-        ring=ring,
-    ).transpose(1, 2)
+    attend = partial(attention, v=flat.v, window=window, dropout=dropout_p, ring=ring)
+    out, lse = attend(flat.q, flat.k, key_mask=flat.key_mask, scale=scale, return_lse=True)
+    if flat.additive is not None and _may_see_only_the_minimum(flat, is_causal, ring):
+        # Added to the minimum of any type but fp16, a score is lost to rounding.
+        keeps_scores = attn_mask is not None and attn_mask.dtype == torch.float16
+        q, k = (flat.q, flat.k) if keeps_scores else _scoreless(flat.q, flat.k)
+        scale = flat.q.shape[-1] ** -0.5 if scale is None else scale
+        among_those = attend(q, k, key_mask=flat.additive.isfinite(), scale=scale)
+        out = torch.where(lse.mT[..., None] == -math.inf, among_those, out)
+    out = out.transpose(1, 2)
     return out.reshape(*flat.leading, *out.shape[-2:])
+
+
+def _may_see_only_the_minimum(flat: "_Flat", is_causal: bool, ring: Ring | None) -> bool:
+    """Whether a query may see keys at the dtype's minimum and none at 0. All ranks answer alike."""
+    assert flat.additive is not None
+    mask = flat.additive if ring is None else ring.unshard(flat.additive)
+    if not is_causal:
+        return bool((mask.isfinite().any(1) & (mask != 0).all(1)).any())
+    return bool((mask.isfinite() & ((mask == 0).cumsum(1) == 0)).any())
+
+
+def _scoreless(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys whose scores are all 0, but have the gradients of those of `q` and `k`."""
+    return torch.cat([q - q.detach(), q.detach()], -1), torch.cat([k.detach(), k - k.detach()], -1)
 
 
 class _Flat(NamedTuple):
@@ -154,6 +171,7 @@ class _Flat(NamedTuple):
     k: Tensor
     v: Tensor
     key_mask: Tensor | None
+    additive: Tensor | None  # The mask's own values, `(batch, m)`, if they are not bool.
     leading: tuple[int, ...]  # The sizes that PyTorch's output has before `(n, dv)`.
 
 
@@ -185,11 +203,16 @@ def _flatten(
         leading = (heads,) if enable_gqa else tuple(batch)
     else:
         leading = (*batch, heads)
+    mask = None if attn_mask is None else _by_key(attn_mask, batch, k.shape[-2])
+    additive = None
+    if mask is not None and mask.is_floating_point():
+        mask, additive = mask == 0, mask
     return _Flat(
         q=_tokens_first(q, batch, heads),
         k=_tokens_first(k, batch, kv_heads),
         v=_tokens_first(v, batch, kv_heads),
-        key_mask=None if attn_mask is None else _key_mask(attn_mask, batch, k.shape[-2]),
+        key_mask=mask,
+        additive=additive,
         leading=leading,
     )
 
@@ -204,8 +227,8 @@ def _tokens_first(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
     return x.flatten(0, -4).transpose(1, 2)
 
 
-def _key_mask(attn_mask: Tensor, batch: torch.Size, keys: int) -> Tensor:
-    """A mask that is the same for every head and query as a bool `(batch, keys)`."""
+def _by_key(attn_mask: Tensor, batch: torch.Size, keys: int) -> Tensor:
+    """A mask that is the same for every head and query as `(batch, keys)`."""
     mask = _at_least_4d(attn_mask)
     if any(mask.shape[dim] > 1 and mask.stride(dim) for dim in (-3, -2)):
         raise ValueError(
@@ -217,5 +240,6 @@ def _key_mask(attn_mask: Tensor, batch: torch.Size, keys: int) -> Tensor:
         hidden = mask <= torch.finfo(mask.dtype).min
         if mask.requires_grad or not (hidden | (mask == 0)).all():
             raise ValueError("attn_mask is a bias. Pass a bool mask, or one of only 0 and -inf.")
-        mask = ~hidden
+        if (dtype := autocast_dtype(mask)) is not None:  # This may turn a minimum into -inf.
+            mask = autocast(mask, dtype)
     return mask.expand(*batch, keys).reshape(math.prod(batch), keys)

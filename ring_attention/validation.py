@@ -37,8 +37,8 @@ def read_tensors(
 ) -> Tensors:
     """The tensors of a call, checked, and cast to the dtypes that the passes take."""
     check_tensors(q, k, v)
-    if (dtype := _autocast_dtype(q)) is not None:
-        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
     if (dtype := q.dtype) not in _DTYPES or not dtype == k.dtype == v.dtype:
         raise TypeError(
             f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}. "
@@ -139,7 +139,7 @@ def _refuse_non_4d(**given: Any) -> None:
             )
 
 
-def _autocast_dtype(q: Tensor) -> torch.dtype | None:
+def autocast_dtype(q: Tensor) -> torch.dtype | None:
     """The dtype to which autocast takes tensors on `q`'s device, or `None` if it is off."""
     # The two flags answer several times faster than `device.type`.
     device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
@@ -148,7 +148,7 @@ def _autocast_dtype(q: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As in PyTorch's attention, every floating-point type but fp64 is cast."""
     return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 

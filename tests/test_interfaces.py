@@ -1,7 +1,11 @@
 """The familiar one-device interfaces. The four uses run small on the CPU and in full on a GPU."""
 
+import inspect
 import math
+import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +13,7 @@ from einops import rearrange
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oracle import dense, draw, error
-from ring_attention import FlashAttention, Ring, scaled_dot_product_attention
+from ring_attention import FlashAttention, Ring, compat, scaled_dot_product_attention
 from ring_attention.compat import flash_attn_func, flash_attn_varlen_func
 
 on_each_device = pytest.mark.parametrize(
@@ -150,6 +154,64 @@ def test_sdpa_means_what_pytorch_means(q_shape, kv_shape, options):
     )
 
 
+def _pytorch_sdpa(q, k, v, attn_mask=None, is_causal=False, **options):
+    """PyTorch's own definition, which takes a mask and causality only as one dense mask."""
+    if is_causal and attn_mask is not None:
+        hidden = -math.inf if attn_mask.is_floating_point() else False
+        later = torch.arange(k.shape[-2]) > torch.arange(q.shape[-2])[:, None]
+        attn_mask, is_causal = torch.where(later, hidden, attn_mask), False
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, **options)
+
+
+def test_sdpa_agrees_with_pytorch_on_random_calls():
+    choose, compared = random.Random(0).choice, 0
+    torch.manual_seed(0)
+    for _ in range(300):
+        leading, n, m = (
+            choose([(), (2,), (2, 4), (3, 2, 4)]),
+            choose([0, 1, 5]),
+            choose([0, 1, 3, 6]),
+        )
+        kv_leading = [choose([size, size, 1, min(size, 2)]) for size in leading][
+            choose([0, 0, 1]) :
+        ]
+        shapes = (*leading, n, 8), (*kv_leading, m, 8), (*kv_leading, m, 6)
+        tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+        batch = [choose([size, 1]) for size in leading[:-1]] + [1] * bool(leading)
+        values = torch.tensor([0, -math.inf, torch.finfo(torch.float64).min], dtype=torch.float64)
+        mask = values[torch.randint(3, (*batch, 1, choose([m, m, 1])))]
+        options = {
+            "attn_mask": choose([None, mask, mask, mask == 0]),
+            "is_causal": choose([False, True]),
+            "scale": choose([None, 0.0, 0.7]),
+            "enable_gqa": choose([False, True]),
+        }
+        try:
+            # PyTorch checks no shapes when a tensor is empty.
+            full = (torch.ones(*x.shape[:-2], 1, x.shape[-1]) for x in tensors)
+            _pytorch_sdpa(*full, enable_gqa=options["enable_gqa"])
+            true = _derive(partial(_pytorch_sdpa, **options), tensors)
+        except (RuntimeError, IndexError):  # PyTorch refuses the call.
+            continue
+        found = _derive(partial(scaled_dot_product_attention, **options), tensors)
+        assert max(map(error, found, true)) < 1e-12, (shapes, options)
+        compared += 1
+    assert compared > 200
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_sdpa_attends_to_keys_at_the_minimum_if_there_are_no_others(dtype, autocast):
+    q, k, v = (torch.tensor(x, dtype=dtype)[None, None, :, None] for x in ([1], [0, 2], [1, 3]))
+    mask = torch.full((1, 2), torch.finfo(dtype).min, dtype=dtype)
+    # Autocast to bf16 turns fp32's minimum into -inf.
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        found = scaled_dot_product_attention(q, k, v, mask)
+        true = F.scaled_dot_product_attention(q, k, v, mask)
+    torch.testing.assert_close(found, true)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -176,6 +238,13 @@ def _in_a_ring():
     )
     true, _ = dense(q, k, v, causal=True, key_mask=keep)
     assert error(out.transpose(1, 2), ring.shard(true)) < 1e-12
+    padding = torch.full((2, 1, 1, 14), torch.finfo(q.dtype).min, dtype=q.dtype)
+    padding[1, ..., 3:] = 0  # Only some ranks have queries that see nothing but padding.
+    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+    out = scaled_dot_product_attention(
+        *(ring.shard(x, 2) for x in heads_first), ring.shard(padding, 3), 0, True, ring=ring
+    )
+    assert error(out, ring.shard(_pytorch_sdpa(*heads_first, padding, True), 2)) < 1e-12
     assert error(flash_attn_func(*shards, ring=ring), ring.shard(dense(q, k, v)[0])) < 1e-12
     out = flash_attn_varlen_func(*(x[0] for x in shards), cuts, cuts, 9, 9, ring=ring)
     assert error(out, ring.shard(dense(q, k, v, cu_seqlens=cuts)[0])[0]) < 1e-12
@@ -201,7 +270,58 @@ def test_flash_attn_signatures():
     assert max(map(error, found, (x[0] for x in true))) < 1e-12
     for name in ("alibi_slopes", "block_table"):
         with pytest.raises(ValueError, match=name):
-            flash_attn_varlen_func(*packed, cuts, kv_cuts, 5, 7, **{name: torch.ones(2, 4)})
+            flash_attn_varlen_func(*packed, cuts, kv_cuts, 5, 7, **{name: torch.eye(2, 4)})
+
+
+@pytest.mark.parametrize("spell", [torch.tensor, np.array, lambda x: torch.tensor(x)[..., None]])
+def test_flash_attn_options_in_other_spellings(spell):
+    q, k, v = draw(1, 9, dtype=torch.float64)
+    options = {"dropout_p": 0, "softmax_scale": 0.25, "causal": False, "window_size": [3, 2]}
+    spelled = {name: spell(value) for name, value in options.items()}
+    for softcap, meant in ((4.0, 4.0), (-1.0, None)):
+        found = flash_attn_func(q, k, v, softcap=spell(softcap), **spelled)
+        assert error(found, dense(q, k, v, scale=0.25, window=(3, 2), softcap=meant)[0]) < 1e-12
+    with pytest.raises(TypeError, match="window_size is"):
+        flash_attn_func(q, k, v, window_size=spell(3))
+    with pytest.raises(TypeError, match="scale is"):  # It would get no gradient.
+        flash_attn_func(q, k, v, softmax_scale=torch.ones((), requires_grad=True))
+
+
+def test_flash_attn_packed_forms():
+    tensors, cuts = draw(1, 9, dtype=torch.float64), torch.tensor([0, 4, 9]).int()
+    slopes = torch.rand(4, generator=torch.Generator().manual_seed(0))
+    tail = 0.0, 0.3, True, (2, -1), 4.0, slopes
+    options = {"scale": 0.3, "causal": True, "window": (2, 0), "softcap": 4.0}
+
+    def stack(*tensors):
+        return torch.stack(tensors, -3)
+
+    def true(*tensors, **more):
+        return dense(*tensors, alibi_slopes=slopes, **options, **more)[0]
+
+    for function in (
+        lambda *x: compat.flash_attn_qkvpacked_func(stack(*x), *tail),
+        lambda q, *x: compat.flash_attn_kvpacked_func(q, stack(*x), *tail),
+    ):
+        _assert_same(function, true, tensors)
+    tail = *tail[:-1], slopes.repeat(2, 1)  # flash-attn also takes a row for each document.
+    for function in (
+        lambda *x: compat.flash_attn_varlen_qkvpacked_func(stack(*x), cuts, 5, *tail),
+        lambda q, *x: compat.flash_attn_varlen_kvpacked_func(q, stack(*x), cuts, cuts, 5, 5, *tail),
+    ):
+        _assert_same(
+            function,
+            lambda *x: true(*(y[None] for y in x), cu_seqlens=cuts)[0],
+            [x[0] for x in tensors],
+        )
+
+    function = compat.flash_attn_varlen_qkvpacked_func
+    assert function.__name__ == "flash_attn_varlen_qkvpacked_func"
+    assert list(inspect.signature(function).parameters)[:3] == ["qkv", "cu_seqlens", "max_seqlen"]
+    with pytest.raises(ValueError, match=r"qkv has shape \(1, 9, 2, 4, 16\)"):
+        compat.flash_attn_qkvpacked_func(qkv=stack(*tensors[1:]))
+    with pytest.raises(TypeError, match="missing a required argument: 'kv'"):
+        compat.flash_attn_kvpacked_func(tensors[0])
 
 
 def _module_in_a_ring():
@@ -217,6 +337,8 @@ def _module_in_a_ring():
         attn(q[..., ring.rank :], k, v, ring=ring)
     with pytest.raises(ValueError, match=r"dropout \(0.0 on rank 0; 1.0 on rank 1"):
         scaled_dot_product_attention(q, k, v, dropout_p=ring.rank, ring=ring)
+    with pytest.raises((TypeError, ValueError), match="window_size is 3"):
+        flash_attn_func(*map(ring.shard, whole), window_size=3 if ring.rank else (3, 3), ring=ring)
     with pytest.raises(ValueError, match="dimensions"):
         scaled_dot_product_attention(q.flatten() if ring.rank else q, k, v, ring=ring)
 

@@ -1,10 +1,17 @@
-"""A drop-in for ring-attention-pytorch 0.5.20, and flash-attn's two main functions.
+"""A drop-in for ring-attention-pytorch 0.5.20, and flash-attn's functions.
 
 Replace `ring_attention_pytorch` by `ring_attention.compat` in a program's imports. What changes is
-listed in `docs/migrating.md`.
+listed in `docs/migrating.md`. The drop-in for ring-flash-attention is the module `ring_flash`.
 """
 
-from ring_attention.compat.flash_attn import flash_attn_func, flash_attn_varlen_func
+from ring_attention.compat.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from ring_attention.compat.ring_attention import (
     RingAttention,
     RingRotaryEmbedding,
@@ -26,7 +33,11 @@ __all__ = [
     "apply_rotary_pos_emb",
     "default_attention",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "ring_flash_attn",
     "ring_flash_attn_",
     "ring_flash_attn_cuda",

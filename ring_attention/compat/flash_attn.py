@@ -4,10 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from ring_attention.functional import attention
-from ring_attention.ring import Ring
+from ring_attention.compat.flash_options import FlashOptions
+from ring_attention.compat.packed_forms import packed_form
+from ring_attention.ring import Ring, refuse_on_all_ranks
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+]
 
 
 def flash_attn_func(
@@ -27,15 +35,21 @@ def flash_attn_func(
 ) -> Any:
     """flash-attn's function, with the shapes, head pairing and causal alignment of `attention()`.
 
-    A negative side of `window_size` is open, and a `softcap` of 0 is off. Dropout drops other
-    weights than flash-attn would. `return_attn_probs` gives `(out, lse, None)`, with a log-sum-exp
-    `(batch, heads, n)`.
+    A negative side of `window_size` is open, and a `softcap` of 0 or less is off. Dropout drops
+    other weights than flash-attn would. `return_attn_probs` gives `(out, lse, None)`, with a
+    log-sum-exp `(batch, heads, n)`.
     """
-    options = _options(dropout_p, softmax_scale, window_size, softcap, alibi_slopes)
-    out, lse = attention(
-        q, k, v, causal=causal, ring=ring, deterministic=deterministic, return_lse=True, **options
+    options = FlashOptions(
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+        softcap,
     )
-    return (out, lse, None) if return_attn_probs else out
+    return options.attend(q, k, v, ring)
 
 
 def flash_attn_varlen_func(
@@ -64,46 +78,59 @@ def flash_attn_varlen_func(
     are not needed. A paged cache (`block_table`) and slopes for each document are refused.
     """
     if block_table is not None:
-        raise ValueError("block_table was given, but there is no paged cache. Pass packed k and v.")
-    if isinstance(alibi_slopes, Tensor) and alibi_slopes.dim() == 2 and len(alibi_slopes) > 1:
-        raise ValueError(
-            f"alibi_slopes has shape {tuple(alibi_slopes.shape)}, but packed documents share their "
-            "slopes. Pass (heads,)."
+        error = ValueError(
+            "block_table was given, but there is no paged cache. Pass packed k and v."
         )
-    if not q.dim() == k.dim() == v.dim() == 3:
-        raise ValueError(
-            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. "
-            "Pass (tokens, heads, head size)."
-        )
-    out, lse = attention(
-        q[None],
-        k[None],
-        v[None],
-        causal=causal,
-        cu_seqlens=cu_seqlens_q,
-        kv_cu_seqlens=None if cu_seqlens_k is cu_seqlens_q else cu_seqlens_k,
-        ring=ring,
-        deterministic=deterministic,
-        return_lse=True,
-        **_options(dropout_p, softmax_scale, window_size, softcap, alibi_slopes),
+        refuse_on_all_ranks(ring, error)
+        raise error
+    options = FlashOptions(
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+        softcap,
     )
-    out = out.squeeze(0)
-    return (out, lse.squeeze(0), None) if return_attn_probs else out
+    kv_cu_seqlens = None if cu_seqlens_k is cu_seqlens_q else cu_seqlens_k
+    return options.attend_packed(
+        q, k, v, ring, cu_seqlens=cu_seqlens_q, kv_cu_seqlens=kv_cu_seqlens
+    )
 
 
-def _options(
-    dropout_p: float,
-    softmax_scale: float | None,
-    window_size: tuple[int, int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-) -> dict[str, Any]:
-    """Translate flash-attn's options to `attention()`'s."""
-    window = tuple(None if side is None or side < 0 else side for side in window_size)
-    return {
-        "scale": softmax_scale,
-        "window": window,
-        "softcap": softcap or None,
-        "dropout": dropout_p,
-        "alibi_slopes": alibi_slopes,
-    }
+def _flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    ring: Ring | None = None,
+) -> Any:
+    """With one set of boundaries, as flash-attn takes them beside a stacked `qkv`."""
+    options = FlashOptions(
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+        softcap,
+    )
+    return options.attend_packed(q, k, v, ring, cu_seqlens=cu_seqlens)
+
+
+flash_attn_qkvpacked_func = packed_form(flash_attn_func, "qkv")
+flash_attn_kvpacked_func = packed_form(flash_attn_func, "kv")
+flash_attn_varlen_qkvpacked_func = packed_form(_flash_attn_varlen_func, "qkv")
+flash_attn_varlen_kvpacked_func = packed_form(flash_attn_varlen_func, "kv")
