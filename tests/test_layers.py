@@ -12,7 +12,7 @@ LAYERS = {
     "ring_attention": [
         "__main__ cli checkpoint text",
         "training",
-        "__init__ hf compat nn",
+        "__init__ hf diffusion compat nn",
         "functional decoding interfaces validation ring checkpointing launch",
         "runtime",
         "transport",

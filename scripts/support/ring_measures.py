@@ -123,16 +123,26 @@ def emulate(bench: Bench, case: RingCase, size: int, check: Wait = no_wait) -> E
     """Time each rank's call in turn, and follow the dependencies between them."""
     with closing(bench.loopback(case.tokens * case.head_split)) as loopback:
         ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
-        calls, whole = [case.call(bench, rank) for rank in ranks], case.whole_call(bench, size)
-        hosts = [_host_seconds(bench, call) for call in calls]
-        before = _sustained_seconds(bench, whole)
-        # Where the host can hardly keep ahead, the whole sequence runs first in each round. That
-        # lets the host get ahead, so that the device's times have no gaps in them.
-        behind = bench.device.type == "cuda" and _HOST_MARGIN * sum(hosts) > before
-        fillers = [whole] * math.ceil(_HOST_MARGIN * sum(hosts) / before) if behind else []
-        count = math.ceil(bench.seconds / (before * (1 + len(fillers))))
-        rounds = [_round(bench, fillers, ranks, calls, turn) for turn in range(2 * count)][count:]
-        after = _sustained_seconds(bench, whole)
+        calls = [case.call(bench, rank) for rank in ranks]
+        return emulate_calls(bench, ranks, calls, case.whole_call(bench, size))
+
+
+def emulate_calls(
+    bench: Bench,
+    ranks: Sequence[Emulated],
+    calls: Sequence[Callable[[], object]],
+    whole: Callable[[], object],
+) -> Emulation:
+    """`emulate` for any `calls`, one on each of the `ranks`, that share the work of `whole`."""
+    hosts = [_host_seconds(bench, call) for call in calls]
+    before = _sustained_seconds(bench, whole)
+    # Where the host can hardly keep ahead, the whole sequence runs first in each round. That
+    # lets the host get ahead, so that the device's times have no gaps in them.
+    behind = bench.device.type == "cuda" and _HOST_MARGIN * sum(hosts) > before
+    fillers = [whole] * math.ceil(_HOST_MARGIN * sum(hosts) / before) if behind else []
+    count = math.ceil(bench.seconds / (before * (1 + len(fillers))))
+    rounds = [_round(bench, fillers, ranks, calls, turn) for turn in range(2 * count)][count:]
+    after = _sustained_seconds(bench, whole)
 
     timelines = []
     for index, rank in enumerate(ranks):
@@ -142,7 +152,7 @@ def emulate(bench: Bench, case: RingCase, size: int, check: Wait = no_wait) -> E
     cuda = bench.device.type == "cuda"
     sms = torch.cuda.get_device_properties(bench.device).multi_processor_count if cuda else 2**30
     return Emulation(
-        ideal=(before + after) / 2 / size,
+        ideal=(before + after) / 2 / len(ranks),
         device=critical_path(timelines, sms),
         alone=statistics.mean(timeline.times[-1] for timeline in timelines),
         host=max(hosts),
