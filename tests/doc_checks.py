@@ -211,6 +211,21 @@ def _generating(run):
     assert torch.equal(names["sequences"], expected)
 
 
+def _own_shards(run):
+    def cut(x):  # Each of two documents in a zigzag of its own.
+        chunks, rank = x.view(1, 2, 2 * RANKS, -1), torch.distributed.get_rank()
+        return chunks[:, :, [rank, -1 - rank]].flatten(1)
+
+    owners = run(cut=cut, seq_len=8)["owners"]
+    assert owners.tolist() == [0, 1, 1, 0] * 2
+
+
+def _ring_flash(run):
+    whole, ring = draw(n=SEQ_LEN), Ring(SEQ_LEN, layout="zigzag")
+    q, k, v = map(ring.shard, whole)
+    run(q=q, k=k, v=v).assert_computed(ring.shard(_exact(*whole, window=(7, 0))))
+
+
 # The keys are a page and a section. Any other example runs with nothing given.
 CHECKS = {
     "README.md": _readme,
@@ -219,6 +234,8 @@ CHECKS = {
     "interfaces.md#scaled_dot_product_attention": _scaled_dot_product_attention,
     "interfaces.md#decoding": _decoding,
     "long-context.md#your-own-model": _checkpointed_layer,
+    "migrating.md#shards-that-look-alike": _own_shards,
+    "migrating.md#from-ring-flash-attention": _ring_flash,
     "nn.md": _ready_made_layers,
     "training.md#your-own-model": _own_model,
 }

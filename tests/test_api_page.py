@@ -20,6 +20,7 @@ PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 FOR_USERS = [
     "ring_attention",
     *(f"ring_attention.{name}" for name in ("masks", "nn", "hf", "checkpoint", "text", "compat")),
+    "ring_attention.diffusion",
     *(module.name for module in pkgutil.iter_modules(compat.__path__, "ring_attention.compat.")),
 ]
 

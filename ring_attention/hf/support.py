@@ -158,11 +158,19 @@ def needs_only_attention(model: PreTrainedModel) -> bool:
     """Whether `model` takes shards with our attention alone, and none of `enable`'s wrappers."""
     config = model.config
     return (
-        (config.model_type not in _COMPARED or config.model_type in _PLAIN_LEARNED_POSITIONS)
+        mixes_only_by_attention(config)
         and config.model_type not in _DROPS_KEYWORDS
         and config.get_text_config() is config
-        and not scales_by_length(config)
         and refusal(model) is None
+    )
+
+
+def mixes_only_by_attention(config: Any) -> bool:
+    """Whether `config` shows nothing but attention that reads other tokens, or counts them."""
+    return (
+        (config.model_type not in _COMPARED or config.model_type in _PLAIN_LEARNED_POSITIONS)
+        and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
+        and not scales_by_length(config)
     )
 
 

@@ -1,0 +1,82 @@
+"""The two calls by which OpenRLHF puts transformers' flash attention on a ring.
+
+The batch's ring travels in the mask that a model hands its layers. So a checkpointed layer finds
+the ring of its own batch, even if later batches have been announced since.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ring_attention.compat.ring_flash.shards import ring_for_row
+from ring_attention.ring import Ring
+from ring_attention.transport import Group
+
+# transformers loads a model under the first three only if that library is installed.
+_NAMES = ("flash_attention_2", "flash_attention_3", "flash_attention_4", "ring")
+
+
+@dataclass
+class _Announced:
+    """The process's next batch."""
+
+    ring: Ring | None = None
+    is_awaited: bool = False  # No model has run on it yet.
+
+
+_batch = _Announced()
+
+
+def substitute_hf_flash_attn(process_group: Group, heads_k_stride: int) -> None:
+    """From now on, run the flash attention of every transformers model in this process on a ring.
+
+    Each batch names its group in `update_ring_flash_attn_params`, so neither argument is needed.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for name in _NAMES:
+        AttentionInterface.register(name, _attend)
+        AttentionMaskInterface.register(name, _describe_mask)
+
+
+def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Group) -> None:
+    """Announce the whole packed row of which models will now get this rank's contiguous shard."""
+    if _batch.is_awaited:
+        warnings.warn(
+            "No model ran the last batch on the ring, so any that did run it attended within one "
+            "shard. Call substitute_hf_flash_attn, and load with attn_implementation='ring'.",
+            stacklevel=2,
+        )
+    _batch.ring, _batch.is_awaited = ring_for_row(cu_seqlens, process_group), True
+
+
+def _describe_mask(*, config: Any, **options: Any) -> Any:
+    from ring_attention.hf import layers, running, support
+
+    if _batch.ring is None:
+        raise RuntimeError("No batch was announced. Call update_ring_flash_attn_params first.")
+    _batch.is_awaited = False
+    if not support.mixes_only_by_attention(config):
+        raise _needs_more(f"A {config.model_type} model reads or counts tokens outside attention")
+    run = running.ShardRun(_batch.ring, {})
+    mask = running.within(run, layers.describe_mask, config=config, **options)
+    if mask.pattern is not None:
+        raise _needs_more(f"This {config.model_type} model's mask is not causal")
+    return mask
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **more: Any) -> Any:
+    from ring_attention.hf import layers
+
+    if not isinstance(attention_mask, layers.LayerMask):
+        raise _needs_more(f"{type(module).__name__} got no causal mask from transformers")
+    return layers.attend(module, q, k, v, attention_mask, **more)
+
+
+def _needs_more(reason: str) -> ValueError:
+    return ValueError(
+        f"{reason}, which substitute_hf_flash_attn cannot follow. Use ring_attention.hf.enable and "
+        "shard_batch in its place."
+    )
