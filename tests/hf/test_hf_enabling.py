@@ -1,15 +1,73 @@
 """Which models and copies of them take shards, and what `enable` leaves as it was."""
 
+import copy
 import pickle
 
 import pytest
 import torch
+from torch import nn
 
 pytest.importorskip("transformers")
+
+import transformers
 
 from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
 from tiny_models import make_model, plain, step, tokens
+
+
+def _several_models():
+    models = nn.ModuleDict({"policy": make_model(), "reference": make_model("qwen3")})
+    expected = [step(model, plain()) for model in models.values()]
+    hf.enable(models["policy"])
+    with pytest.raises(ValueError, match=r"Qwen3ForCausalLM with its stock attention.*hf.enable"):
+        models["reference"](**hf.shard_batch(plain()))
+    hf.enable(models)
+    for model, reference in zip(copy.deepcopy(models).values(), expected, strict=True):
+        assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), reference)
+    loaded = pickle.loads(pickle.dumps(models["policy"]))
+    assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
+    hf.enable(loaded)
+    assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
+    models["policy"].set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="stock attention"):
+        models["policy"](**hf.shard_batch(plain()))
+
+
+def test_every_model_in_a_wrapper_is_enabled_and_no_other_takes_a_shard(ranks):
+    ranks.run(3, _several_models)
+
+
+def _copies_without_wrappers():
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    small = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    for config, options in [
+        (transformers.LlamaConfig(**small, rope_parameters=dynamic), {}),
+        (transformers.NemotronConfig(**small), {}),
+        (transformers.MixtralConfig(**small), {"output_router_logits": True}),
+        (transformers.MixtralConfig(**small, output_router_logits=True), {}),
+    ]:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        hf.enable(model)
+        rebuilt, batch = type(model)(model.config), {"input_ids": torch.arange(12)[None]}
+        with pytest.raises(ValueError, match=r"Call hf.enable\(\)"):
+            rebuilt(**hf.shard_batch(batch), **options)
+        hf.enable(rebuilt)
+        assert rebuilt(**hf.shard_batch(batch), **options).logits.shape[1] == 4
+
+
+def test_a_rebuilt_model_that_needs_more_than_attention_is_refused(ranks):
+    ranks.run(3, _copies_without_wrappers)
+
+
+def test_a_refusal_changes_no_model():
+    models = nn.ModuleList([make_model(), make_model("doge")])
+    with pytest.raises(ValueError, match=r"DogeForCausalLM .* masks of its own"):
+        hf.enable(models)
+    assert [model.config._attn_implementation for model in models] == ["eager", "eager"]
+    with pytest.raises(TypeError, match="transformers model"):
+        hf.enable(nn.Linear(1, 1))
 
 
 def _unpickled(model):

@@ -1,14 +1,159 @@
 """Code of the user's own, or of another library, around a model that runs shards."""
 
+import copy
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 pytest.importorskip("transformers")
 
+import transformers
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
 from gradients import assert_same, mean_over_ranks
-from ring_attention import hf
+from ring_attention import attention, hf
+from ring_attention.hf import forward, private_hooks
+from ring_attention.nn import cross_entropy
 from tiny_models import make_model, plain, step
+
+
+class _WithExtras(transformers.LlamaForCausalLM):
+    """Beside the shard, it runs other tokens of the same length, and takes a loss on them."""
+
+    def forward(self, input_ids, other, **kwargs):
+        outputs = super().forward(input_ids, **kwargs)
+        logits = self.lm_head(self.model(other).last_hidden_state)
+        return outputs.loss, self.loss_function(logits, other, self.config.vocab_size)
+
+
+def _code_of_the_users_own_around_a_shard():
+    stock, shard = make_model(), hf.shard_batch(plain())
+    other = (shard["input_ids"] + 1) % stock.config.vocab_size
+    expected = {"loss": stock(**plain()).loss.detach()}
+    model = _WithExtras(copy.deepcopy(stock.config))
+    model.load_state_dict(stock.state_dict())
+    hf.enable(model)
+    loss, other_loss = model(other=other, **shard)
+    assert_same(mean_over_ranks({"loss": loss.detach()}), expected)
+    torch.testing.assert_close(other_loss, stock(other, labels=other).loss)
+
+    hf.enable(stock)
+    stock.loss_function = transformers.loss.loss_utils.ForCausalLMLoss
+    assert_same(mean_over_ranks({"loss": stock(**shard).loss.detach()}), expected)
+
+    experts = make_model("gpt_oss", output_router_logits=True)
+    hf.enable(experts)
+    with pytest.raises(ValueError, match=r"router loss would cover one shard.*Call model"):
+        type(experts).forward(experts, **shard)
+    assert experts(**shard).aux_loss > 0
+
+
+def test_code_of_the_users_own_around_a_shard(ranks):
+    ranks.run(3, _code_of_the_users_own_around_a_shard)
+
+
+def _attention_of_the_users_own():
+    def attend(_, q, k, v, mask, ring, **__):
+        return attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True, ring=ring), None
+
+    model = make_model()
+    expected = step(model, plain())
+    transformers.AttentionInterface.register("the_users_own", attend)
+    model.set_attn_implementation("the_users_own")
+    assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
+
+
+def test_an_attention_function_of_the_users_own_needs_no_enable(ranks):
+    ranks.run(3, _attention_of_the_users_own)
+
+
+def _own_losses():
+    """A model that takes its losses in its own way is refused, and the advice works."""
+    model = make_model("gpt_oss", output_router_logits=True)
+    expected = step(model, {**plain(), "output_router_logits": False})
+    hf.enable(model)
+    with mock.patch.object(
+        private_hooks.source_of(model), "load_balancing_loss_func", return_value=torch.ones(())
+    ):
+        with pytest.raises(ValueError, match="Set output_router_logits=False"):
+            model(**hf.shard_batch(plain()))
+        model.config.output_router_logits = False
+        assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
+
+    shard = hf.shard_batch(plain())
+    with (
+        mock.patch.object(type(model), "loss_function", mock.Mock(return_value=torch.ones(()))),
+        mock.patch.object(forward, "take_loss_on_shards"),
+        pytest.raises(ValueError, match="Remove labels"),
+    ):
+        model(**shard)
+    del shard["labels"]
+    loss = cross_entropy(model(**shard).logits, shard["shift_labels"]).detach()
+    assert_same(mean_over_ranks({"loss": loss}), {"loss": expected["loss"]})
+
+
+def test_refuses_losses_that_it_does_not_know(ranks):
+    ranks.run(3, _own_losses)
+
+
+def _with_a_forward_like_trls():
+    """It takes the loss itself, and Mixtral's router loss whatever the model is."""
+    model = make_model("gpt_oss", output_router_logits=True, router_aux_loss_coef=0.5)
+    expected = step(model, plain())
+
+    @functools.wraps(model.forward)
+    def own_forward(labels, shift_labels, num_items_in_batch, **inputs):
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+        outputs = model.model(**inputs, output_router_logits=True)
+        loss = cross_entropy(model.lm_head(outputs.last_hidden_state), shift_labels)
+        aux_loss = load_balancing_loss_func(outputs.router_logits, 4, 2, None)
+        return MoeCausalLMOutputWithPast(loss=loss + 0.5 * aux_loss, aux_loss=aux_loss)
+
+    model.forward = own_forward
+    hf.enable(model)
+    assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
+
+
+def test_another_librarys_forward_takes_its_own_loss(ranks):
+    ranks.run(3, _with_a_forward_like_trls)
+
+
+class _Forwarding(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs).logits
+
+
+class _Fixed(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, position_ids, ring):
+        return super().forward(input_ids, position_ids=position_ids, ring=ring).logits
+
+
+class _Tupled(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return (super().forward(input_ids, **kwargs)[0],)
+
+
+def _subclasses():
+    for kind in (_Forwarding, _Fixed, _Tupled):
+        model, batch = make_model("llama"), plain()
+        expected = model(batch["input_ids"]).logits
+        model.__class__ = kind
+        hf.enable(model, require_ring=True)
+        shard = hf.shard_batch(batch)
+        call = functools.partial(model, position_ids=shard["position_ids"], ring=shard["ring"])
+        if kind is _Tupled:
+            (logits,) = call(shard["input_ids"], return_dict=False)
+        else:
+            logits = call(shard["input_ids"])
+        torch.testing.assert_close(shard["ring"].unshard(logits), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_subclass_keeps_its_own_signature_and_result(ranks):
+    ranks.run(3, _subclasses)
 
 
 def _kept_logits():
