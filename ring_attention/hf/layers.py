@@ -9,7 +9,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ring_attention.functional import attention
-from ring_attention.hf.mask_functions import MaskFunction, is_causal, whole_mask
+from ring_attention.hf.mask_functions import (
+    MaskFunction,
+    is_causal,
+    whole_mask,
+    window_of,
+    without_empty_blocks,
+)
 from ring_attention.hf.numbering import tune_temperature
 from ring_attention.hf.running import current_run
 from ring_attention.hf.sharded_cache import current_cache
@@ -83,6 +89,10 @@ def describe_mask(
     key_mask = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + keys]
     causal, run = _is_causal(mask_function, local_size, options), current_run()
     if run is not None:
+        if not causal and current_cache() is not None:  # The cache must know the window.
+            mask_function = without_empty_blocks(mask_function, run.ring)
+            local_size = window_of(mask_function)
+            causal = is_causal(mask_function, local_size)
         if causal:
             return LayerMask(keys, key_mask, local_size, ring=run.ring)
         pattern = torch.compiler.disable(whole_mask)(mask_function, run.ring, key_mask)

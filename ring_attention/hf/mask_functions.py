@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import and_masks
 
 from ring_attention import masks
 from ring_attention.hf.private_hooks import mask_term
@@ -23,9 +24,30 @@ _CAUSAL = {"causal_mask_function", "sliding_window_overlay", _PACKING}
 
 def is_causal(function: MaskFunction, window: int | None) -> bool:
     """Whether `function` is no more than causality within `window` and within documents."""
-    terms = dict(_terms(function))
-    found = terms.get("sliding_window_overlay", {}).get("sliding_window")
-    return "causal_mask_function" in terms and terms.keys() <= _CAUSAL and found == window
+    names = {name for name, _ in _terms(function)}
+    return "causal_mask_function" in names and names <= _CAUSAL and window_of(function) == window
+
+
+def window_of(function: MaskFunction) -> int | None:
+    return dict(_terms(function)).get("sliding_window_overlay", {}).get("sliding_window")
+
+
+def without_empty_blocks(function: MaskFunction, ring: Ring) -> MaskFunction:
+    """Gemma 4 adds its images' blocks even to plain text. All ranks call this together."""
+
+    def is_empty(part: MaskFunction) -> bool:
+        name, given = mask_term(part)
+        return name == "blockwise_overlay" and bool(
+            ring.unshard(given["block_sequence_ids"]).max() < 0
+        )
+
+    name, given = mask_term(function)
+    if name == "and_masks":
+        return and_masks(*(without_empty_blocks(part, ring) for part in given["mask_functions"]))
+    if name == "or_masks":
+        parts = [part for part in given["mask_functions"] if not is_empty(part)]
+        return without_empty_blocks(parts[0], ring) if len(parts) == 1 else function
+    return without_empty_blocks(given["mask_function"], ring) if name == _REMAP else function
 
 
 def _terms(function: MaskFunction) -> Iterator[tuple[str, dict[str, Any]]]:

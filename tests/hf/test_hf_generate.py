@@ -16,6 +16,7 @@ import transformers
 from oracle import error
 from ring_attention import hf
 from ring_attention.hf import generation, sharded_cache
+from ring_attention.hf.miniatures import miniature
 from ring_kernels.band import Band
 from tiny_models import FAMILIES, make_model, padded, tokens
 
@@ -71,6 +72,19 @@ def _greedy(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_give_the_tokens_and_logits_of_one_process(ranks, family):
     ranks.run(2, _greedy, family)
+
+
+def _text_prompts(family):
+    config = transformers.AutoConfig.for_model(family)
+    config.text_config.use_bidirectional_attention = "vision"
+    stock, model = (miniature(config).eval() for _ in range(2))
+    hf.enable(model)
+    _compare(stock, model, _prompts(), max_new_tokens=7, eos_token_id=None)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
+def test_a_model_that_marks_images_in_its_mask_takes_plain_text(ranks, family):
+    ranks.run(2, _text_prompts, family)
 
 
 def _options():
