@@ -33,7 +33,7 @@ MASKS = ("full", "causal", "window", "holes", "documents", "everything")
 N = 613
 
 
-@pytest.fixture(params=[*(name for name in BACKENDS if name != "reference"), "cuda:sm_86"])
+@pytest.fixture(params=[*(x for x in BACKENDS if x != "reference"), "cuda:sm_86", "cuda:long"])
 def backend(request):
     return require(request.param)
 

@@ -7,11 +7,12 @@ from typing import cast
 
 import torch
 
-from ring_kernels.contract import Backend, LoadFailure, Modifiers
+from ring_kernels.contract import Backend, Form, LoadFailure, Modifiers
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
-# These run the CUDA kernels of other GPUs on the one at hand, to test them and to time them.
-STAND_INS = ("cuda:sm_80", "cuda:sm_86")
+# For tests and timings, these run CUDA kernels that the call would not get: those of other GPUs,
+# and those that Hopper takes for long sequences.
+STAND_INS = ("cuda:sm_80", "cuda:sm_86", "cuda:long")
 _LARGEST_HEAD_SIZE = {"cuda": 256, "triton": 512}
 
 
@@ -23,13 +24,14 @@ def choose(
     head_size: int,
     deterministic: bool,
     modifiers: Modifiers = (),
+    form: Form | None = None,
 ) -> Backend:
     """The backend called `name`, or for `"auto"` the fastest that can do the call."""
     if name == "auto":
-        name = _fastest(device, dtype, head_size, deterministic, modifiers)
+        name = _fastest(device, dtype, head_size, deterministic, modifiers, form)
     elif name not in (*BACKENDS, *STAND_INS):
         raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {BACKENDS}.")
-    elif reason := refusal(name, device, dtype, head_size, deterministic, modifiers):
+    elif reason := refusal(name, device, dtype, head_size, deterministic, modifiers, form):
         raise RuntimeError(f"backend={name!r} cannot run this call: {reason}. Use backend='auto'.")
     return _load(name)
 
@@ -41,13 +43,14 @@ def refusal(
     head_size: int,
     deterministic: bool,
     modifiers: Modifiers = (),
+    form: Form | None = None,
 ) -> str | None:
     """Why the backend called `name` cannot do such a call here, or `None` if it can."""
     try:
         backend = _load(name)
     except ImportError as error:
         return LoadFailure(f"it failed to import ({error}), so install or repair that package")
-    return backend.refusal(device, dtype, head_size, deterministic, modifiers)
+    return backend.refusal(device, dtype, head_size, deterministic, modifiers, form)
 
 
 def _fastest(
@@ -56,12 +59,13 @@ def _fastest(
     head_size: int,
     deterministic: bool,
     modifiers: Modifiers,
+    form: Form | None,
 ) -> str:
     # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
     if device.type != "cuda":
         return "reference"
     for name in BACKENDS[:-1]:
-        reason = refusal(name, device, dtype, head_size, deterministic, modifiers)
+        reason = refusal(name, device, dtype, head_size, deterministic, modifiers, form)
         if reason is None:
             return name
         # The user can mend a failure to load, or pass Triton's widest heads in 16 bits.

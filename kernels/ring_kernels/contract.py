@@ -31,6 +31,15 @@ from ring_kernels.tables import DeviceTable
 Modifiers = tuple[Literal["dropout", "alibi_slopes"], ...]
 
 
+class Form(NamedTuple):
+    """What a call's kernels are compiled for, beside its dtype and its modifiers."""
+
+    d: int
+    dv: int
+    softcap: bool = False
+    key_mask: bool = False
+
+
 class Settings(NamedTuple):
     """What stays the same for all steps of a call."""
 
@@ -38,6 +47,9 @@ class Settings(NamedTuple):
     softcap: float | None = None
     bucket_size: int | None = None  # The reference backend's block length.
     dropout: float = 0.0  # From 0 to 1. If it is not 0, every block has a `seed` and `positions`.
+    deterministic: bool = False  # Whether a rerun of the backward pass must give the same bits.
+    # About how many keys the average query sees in all steps. It may guide the choice of kernels.
+    keys_per_query: float = math.inf
 
     def base_two_scales(self) -> tuple[float, float]:
         """`(a, b)`: a base-2 logit is `a * q.k`, or with a softcap `a * tanh(b * q.k)`."""
@@ -165,8 +177,12 @@ class Backend(Protocol):
         head_size: int,
         deterministic: bool,
         modifiers: Modifiers = (),
+        form: Form | None = None,
     ) -> str | None:
-        """Why this backend cannot do such a call, or `None`. `head_size` is `max(d, dv)`."""
+        """Why this backend cannot do such a call, or `None`.
+
+        `head_size` is `max(d, dv)`. Without a `form`, both have that size and no option is on.
+        """
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the final output is kept for the backward pass."""

@@ -11,6 +11,7 @@ from ring_kernels.band import key_ranges, tile_spans
 from ring_kernels.contract import (
     Block,
     Carry,
+    Form,
     Gradients,
     Modifiers,
     Partial,
@@ -34,6 +35,7 @@ def refusal(
     head_size: int,
     deterministic: bool,
     modifiers: Modifiers = (),
+    form: Form | None = None,
 ) -> str | None:
     return None
 

@@ -69,6 +69,11 @@ class Plan(NamedTuple):
     width: int = CHANNELS  # Of the communicator that carries it.
 
     @property
+    def pairs(self) -> float:
+        """About the visible pairs of a batch row, in all steps."""
+        return sum(part.pairs for step in self.steps for part in step.parts)
+
+    @property
     def nbytes(self) -> int:
         """About how much memory the plan holds on to, once all its bands are built."""
         bands = {part.band for step in self.steps for part in step.parts}  # Steps share them.

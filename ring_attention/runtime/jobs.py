@@ -15,13 +15,13 @@ from ring_attention.runtime import lockstep
 from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.call import Call, compared_fields
 from ring_attention.runtime.lockstep import Admission
-from ring_attention.runtime.options import Options, kernel_settings
+from ring_attention.runtime.options import Options, is_deterministic, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
-from ring_kernels.contract import Backend, Modifiers
+from ring_kernels.contract import Backend, Form, Modifiers
 
 Result = TypeVar("Result")
 Pass = Callable[[Call, Job, Admission], Result]
@@ -126,9 +126,10 @@ def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
 def backend_for(call: Call) -> Backend:
     """The backend that runs `call`."""
     q, options = call.tensors.q, call.options
-    head_size = max(int(q.shape[-1]), int(call.tensors.v.shape[-1]))
-    deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    return choose(options.backend, q.device, q.dtype, head_size, deterministic, _modifiers(call))
+    d, dv = int(q.shape[-1]), int(call.tensors.v.shape[-1])
+    form = Form(d, dv, options.softcap is not None, call.tensors.key_mask is not None)
+    deterministic, modifiers = is_deterministic(options), _modifiers(call)
+    return choose(options.backend, q.device, q.dtype, max(d, dv), deterministic, modifiers, form)
 
 
 def _modifiers(call: Call) -> Modifiers:

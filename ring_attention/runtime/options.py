@@ -10,6 +10,7 @@ import numbers
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
+import torch
 from torch import Tensor
 
 from ring_kernels.contract import Settings
@@ -119,10 +120,15 @@ def compared_options(options: Options) -> dict[str, object]:
     }
 
 
+def is_deterministic(options: Options) -> bool:
+    return options.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
 def kernel_settings(options: Options, head_size: int) -> Settings:
     """The options that `Settings` names. The scale's sign is left to `apply_sign`."""
     values = {name: value for name, value in options._asdict().items() if name in Settings._fields}
     values["scale"] = head_size**-0.5 if options.scale is None else abs(options.scale) or 1.0
+    values["deterministic"] = is_deterministic(options)
     return Settings(**values)
 
 

@@ -64,6 +64,7 @@ def prepare(
             plan = plan_device(mask, shapes.queries, shapes.keys)
             programs = _lower(plan, shapes, Alone(), None)
             plans.put(key, programs, plan.nbytes)
+        settings = _with_reach(settings, programs.plan, shapes.queries)
         return Job(programs, Alone(), backend, settings, None, *dtypes)
 
     transport, peers = rings.queries.transport, None
@@ -75,9 +76,15 @@ def prepare(
     if prepared is None:
         prepared = _prepare_ring(shapes, mask, rings, fabric, peers)
         plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
+    queries = shapes.queries * rings.queries.head_split
+    settings = _with_reach(settings, prepared.programs.plan, queries)
     return Job(
         prepared.programs, transport, backend, settings, prepared.split, *dtypes, peers=peers
     )
+
+
+def _with_reach(settings: Settings, plan: Plan, queries: int) -> Settings:
+    return settings._replace(keys_per_query=plan.pairs / max(1, queries))
 
 
 def with_places(job: Job, keywords: Mask, rings: Rings | None) -> Job:

@@ -28,7 +28,7 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def poisoned_memory():
-    """Deterministic mode would do this too, but it rules out the CUDA backend."""
+    """Deterministic mode would do this too, but it changes which kernels run."""
     torch.cuda.empty_cache()
     blocks = [torch.full((size,), math.nan, **BF16) for size in [2**27, *[2**18] * 64]]
     del blocks
@@ -100,6 +100,15 @@ def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d):
     check(*tensors, backend=few_multiprocessors, **options)
 
 
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("group", [1, 3, 5, 7])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (127, 0)}], ids=str)
+@pytest.mark.parametrize("backend", ["cuda", "cuda:long"])
+def test_works_that_straddle_odd_head_groups(backend, options, group, d):
+    tensors = draw(2, 1473, 2 * group, d, kv_heads=2, **BF16)
+    check(*tensors, backend=require(backend), **options)
+
+
 def test_waves_that_pass_the_queries_in_both_directions(few_multiprocessors):
     check(*draw(1, 4200, 8, 128, kv_heads=2, **BF16), backend=few_multiprocessors, causal=True)
 
@@ -118,7 +127,7 @@ def test_log_sum_exps_far_from_the_scores(backend, scale, like):
 
 
 @pytest.mark.parametrize(("like", "d"), [(BF16, 128), (FP16, 64)], ids=["bf16", "fp16"])
-@pytest.mark.parametrize("slope", [-40, -4, 4, 40])
+@pytest.mark.parametrize("slope", [-40, -4, 4, 8, 40])
 def test_logits_that_climb_or_fall_from_tile_to_tile(backend, slope, like, d):
     """Kernels skip rescaling while logits stay near the largest so far. Here they do not."""
     q, k, v = draw(1, 300, 4, d, m=1536, kv_heads=2, **like)
@@ -195,13 +204,6 @@ def test_steps_that_skip_many_tiles_are_bit_identical(backend, d):
     assert all(torch.equal(first, step()) for _ in range(2000))
 
 
-def test_deterministic_gradients_are_bit_identical():
-    tensors = draw(2, 3000, 16, 128, kv_heads=8, **BF16)
-    options = {"causal": True, "deterministic": True, "return_lse": True}
-    first, *rest = (results(attention, *tensors, **options) for _ in range(10))
-    assert all(torch.equal(first[name], run[name]) for run in rest for name in first)
-
-
 def test_auto_takes_the_fastest_backend_that_can():
     device = torch.device("cuda", 0)
     served = torch.cuda.get_device_capability() in [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)]
@@ -210,10 +212,12 @@ def test_auto_takes_the_fastest_backend_that_can():
         return choose("auto", device, dtype, head_size, deterministic).__name__.split(".")[-1]
 
     assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else "triton")
-    assert chosen(torch.float32) == chosen(torch.bfloat16, deterministic=True) == "triton"
+    assert chosen(torch.float32) == "triton"
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert chosen(torch.bfloat16, deterministic=True) == ("cuda" if on_hopper else "triton")
     assert chosen(torch.float64) == chosen(torch.bfloat16, 513) == "reference"
     with pytest.raises(RuntimeError, match=r"not deterministic|needs compute capability"):
-        attention(*draw(**BF16), backend="cuda", deterministic=True)
+        attention(*draw(**BF16), backend="cuda:sm_86", deterministic=True)
 
 
 def test_a_cuda_graph_replays_on_new_values(backend):

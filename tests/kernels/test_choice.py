@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ def hopper(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(90, 132))
+    properties = SimpleNamespace(shared_memory_per_block_optin=227 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(bindings, "import_error", None)
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
     choice._warn_once.cache_clear()
@@ -50,7 +53,7 @@ def test_it_warns_once_and_only_where_the_backend_would_run(
 ):
     assert auto() == ("cuda", [])
     monkeypatch.setattr(owner, name, broken)
-    assert auto(torch.float32) == auto(deterministic=True) == auto(head_size=512) == ("triton", [])
+    assert auto(torch.float32) == auto(head_size=512) == ("triton", [])
     assert auto(device="cpu") == auto(head_size=513) == ("reference", [])
     with monkeypatch.context() as blackwell:
         blackwell.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
@@ -65,6 +68,13 @@ def test_heads_that_only_16_bits_fit_warn_in_fp32():
     chosen, [warning] = auto(torch.float32, 512)
     assert chosen == "reference"
     assert "head size in torch.float32 is 256, not 512" in warning
+
+
+def test_only_hoppers_cuda_kernels_are_deterministic(monkeypatch):
+    assert auto(deterministic=True) == ("cuda", [])
+    assert "not deterministic" in choice.refusal(
+        "cuda:sm_86", torch.device("cuda:0"), torch.bfloat16, 128, True
+    )
 
 
 def test_a_missing_triton_warns_unless_it_is_not_needed(monkeypatch):

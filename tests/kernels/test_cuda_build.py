@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which b
 
 from ring_kernels.cuda import argument_structs, compiler, structs
 from ring_kernels.cuda.cuts import Cut
-from ring_kernels.cuda.family import Features
+from ring_kernels.cuda.family import DqWrites, Features
 from ring_kernels.cuda.key_mask import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
 from ring_kernels.cuda.sm90.variants import ARCHITECTURE, HOPPER
@@ -40,29 +40,36 @@ def faults(log):
 
 @pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(str(int(x)) for x in f))
 def test_no_spills_and_no_serialised_products(features):
-    group = 1 if features.key_mask else 4
-    for main in (HOPPER.forward(features, group), HOPPER.backward(features)):
+    alone, paired = HOPPER.forwards(features)
+    for main in (alone if features.key_mask else paired, HOPPER.backward(features)):
         assert not faults(compiler.build(main.variant).log), main.variant.file
 
 
-@pytest.mark.parametrize(("key_mask", "group"), [(False, 2), (True, 2), (True, 4)])
-def test_nor_with_other_head_groups(key_mask, group):
-    main = HOPPER.forward(Features(True, 128, 128, key_mask=key_mask), group)
-    assert not faults(compiler.build(main.variant).log)
+def other_forms():
+    """Of each further form, the variants that have the fewest registers to spare."""
+    bare, masked = Features(True, 128, 128), Features(True, 128, 128, key_mask=True)
+    full = [Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED]
+    yield "alone", HOPPER.forwards(bare)[0].variant
+    yield "paired-masked", HOPPER.forwards(masked)[1].variant
+    for features in (SMALL, bare, *full[:3]):
+        for main in HOPPER.forwards(features):
+            if main.split_kv:
+                yield f"split-{features.d}-{features.softcap}-{main.cluster}", main.split_kv
+    for features in (masked, *full):
+        name = f"{features.d}-{features.softcap}"
+        yield f"ordered-{name}", HOPPER.backward(features, DqWrites.IN_ORDER).variant
+        yield f"narrow-dq-{name}", HOPPER.backward(features, DqWrites.FIRST_STORES, 1).variant
+    for features in full[:2]:
+        yield f"narrow-{features.d}", HOPPER.forwards(features, keys_per_query=1)[0].variant
 
 
-SPLIT_KV = [(f, group) for f in VARIANTS[:8] for group in (1, 4) if HOPPER.split_forward(f, group)]
-
-
-@pytest.mark.parametrize(
-    ("features", "group"), SPLIT_KV, ids=[f"{f.d}-{f.key_mask}-{group}" for f, group in SPLIT_KV]
-)
-def test_nor_with_split_kv(features, group):
-    assert not faults(compiler.build(HOPPER.forward(features, group, split_kv=True).variant).log)
+@pytest.mark.parametrize("variant", [pytest.param(x, id=name) for name, x in other_forms()])
+def test_nor_in_their_other_forms(variant):
+    assert not faults(compiler.build(variant).log)
 
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
-    variant = HOPPER.forward(Features(True, 256, 256), 1).variant
+    variant = HOPPER.forwards(Features(True, 256, 256))[0].variant
     larger = {"-DKEY_TILE=80": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
     options = tuple(larger.get(option, option) for option in variant.macros)
     assert faults(compiler.build(variant._replace(macros=options)).log)
@@ -83,7 +90,7 @@ SM80_VARIANTS = [
     ids=[f"{x.architecture.target}-{f.d}-{f.softcap}" for x, f in SM80_VARIANTS],
 )
 def test_the_kernels_for_other_gpus_fit_their_registers_and_shared_memory(family, features):
-    for main in (family.forward(features, 1), family.backward(features)):
+    for main in (*family.forwards(features), family.backward(features)):
         assert not faults(compiler.build(main.variant).log), main.variant.file
 
 
@@ -128,7 +135,7 @@ def build_with_checks(variant, struct):
 @pytest.mark.parametrize(
     ("variant", "struct"),
     [
-        (HOPPER.forward(SMALL, 1).variant, argument_structs.ForwardArguments),
+        (HOPPER.forwards(SMALL)[0].variant, argument_structs.ForwardArguments),
         (HOPPER.backward(SMALL).variant, argument_structs.BackwardArguments),
         (ROWS, argument_structs.StatisticsArguments),
         (ROWS, argument_structs.RoundingArguments),
@@ -148,9 +155,10 @@ def test_python_and_cpp_agree_on_a_cut():
 
 
 def test_python_and_cpp_agree_on_the_ways_to_write():
-    names = {way: way.name.title().replace("_", "") for way in argument_structs.Write}
-    checks = "".join(f"static_assert(k{name} == {way.value});" for way, name in names.items())
-    assert compiler.build(ROWS, checks).binary
+    ways = (*argument_structs.Write, *DqWrites)
+    names = [(way, way.name.title().replace("_", "")) for way in ways]
+    checks = "".join(f"static_assert(k{name} == {way.value});" for way, name in names)
+    assert compiler.build(HOPPER.backward(SMALL).variant, checks).binary
 
 
 @pytest.mark.parametrize(
@@ -162,7 +170,9 @@ def test_python_and_cpp_agree_on_the_ways_to_write():
     ids=["swapped", "mistyped"],
 )
 def test_a_wrong_field_is_noticed(wrong):
-    fields = structs.fields(data=ctypes.c_void_p, **wrong, heads=ctypes.c_int32)
+    fields = structs.fields(
+        data=ctypes.c_void_p, stamps=ctypes.c_void_p, **wrong, heads=ctypes.c_int32
+    )
     with pytest.raises(RuntimeError, match=r'failed with "DqSums\.n"'):
         build_with_checks(ROWS, type("DqSums", (structs.Struct,), {"_fields_": fields}))
 

@@ -17,6 +17,7 @@ from fake_gpu import MULTIPROCESSORS, Described, fake_cuda, read_ints, real
 from ring_kernels.cuda import binding, driver, step
 from ring_kernels.cuda.argument_structs import Write
 from ring_kernels.cuda.cuts import Cut
+from ring_kernels.cuda.family import DqWrites
 from ring_kernels.cuda.sm90.variants import HOPPER
 
 SETTINGS = Settings(0.25)
@@ -154,6 +155,51 @@ def test_where_gradients_go(gpu, kv_heads, dtype, add, offset, write, direct, le
     assert left is None or ((dk == left).all() and (dv == left).all())
 
 
+@pytest.mark.parametrize(("kv_heads", "shares"), [(8, 1), (2, 4)])
+def test_a_deterministic_step_lets_no_two_works_add_to_one_place(gpu, kv_heads, shares):
+    call = Call(kv_heads=kv_heads)
+    backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(deterministic=True))
+    into = Gradients(*call.packed(torch.float32), add=True)
+    assert backward.step(call.block, torch.float32, False, into)[0] is into.dk
+    assert backward.step(call.block, torch.bfloat16, True)[1].shape == call.block.v.shape
+    before, first, second = (launch.arguments for launch in gpu.launches)
+    assert f"-DDQ_WRITES={DqWrites.IN_ORDER:d}" in gpu.launches[-1].variant.macros
+    assert first.stamps == second.stamps == before.dq_sums.stamps != 0
+    assert second.first_stamp >= first.first_stamp + 3  # There are three tiles of keys.
+    assert (first.inputs.cuts, first.heads_per_work) == (None, 1)
+    assert first.write == (Write.ADD_FLOAT if shares == 1 else Write.FLOAT)
+    assert second.dk.strides.token == kv_heads * shares * 128
+
+
+@pytest.mark.parametrize(
+    ("keys", "writes", "key_tile"),
+    [
+        (100, DqWrites.FIRST_STORES, 64),
+        (1000, DqWrites.FIRST_STORES, 128),
+        (5000, DqWrites.ADD_TO_ZEROS, 128),
+    ],
+)
+def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, writes, key_tile):
+    call, settings = Call(), SETTINGS._replace(keys_per_query=keys)
+    call.forward(settings)
+    step.Backward(HOPPER, call.saved, settings).step(call.block, torch.float32, True)
+    forward, before, main = gpu.launches
+    assert f"-DKEY_TILE={key_tile}" in forward.variant.macros
+    assert f"-DDQ_WRITES={writes:d}" in main.variant.macros
+    assert main.arguments.stamps == before.arguments.dq_sums.stamps
+    assert bool(main.arguments.stamps) == (writes == DqWrites.FIRST_STORES)
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "cluster"), [(1, None, 2), (1, 128, 1), (4, 128, 2), (3, 192, 1)]
+)
+def test_blocks_pair_up_unless_that_takes_them_far_outside_the_band(gpu, heads, window, cluster):
+    ends = torch.arange(1, 4097, dtype=torch.int32)
+    ranges = [0 * ends, 0 * ends + 4096] if window is None else [(ends - window).clamp(0), ends]
+    Call(4096, 4096, heads, 1, band=Band(torch.stack(ranges)[None], 4096)).forward()
+    assert f"-DCLUSTER={cluster}" in gpu.launches[0].variant.macros
+
+
 def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
     key_mask = torch.ones(300, 5, dtype=torch.bool)[:, :2].T
     call = Call(key_mask=key_mask)
@@ -174,7 +220,7 @@ def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
 
 @pytest.mark.parametrize("spare_sms", [0, 4, 7, 28, 1000])
 def test_spare_multiprocessors_get_no_block(gpu, spare_sms):
-    call = Call(n=2048, m=2048, d=8, dv=8, spare_sms=spare_sms)
+    call = Call(n=3072, m=2048, d=8, dv=8, spare_sms=spare_sms)
     call.forward()
     call.step(torch.float32)
     left = max(2, MULTIPROCESSORS - spare_sms)

@@ -12,7 +12,6 @@ from cases import CASES, make_case
 from gpu_backends import require
 from oracle import check
 from ring_attention import attention
-from ring_kernels.choice import STAND_INS
 from ring_kernels.cuda import work_lists
 from ring_kernels.cuda.cuts import Cut, Prices, cut_order, cut_works
 
@@ -99,22 +98,29 @@ def test_cut_works_add_up(cheap_cuts, name, d, kv_heads, n):
     tensors, options = make_case(
         name, n, d=d, kv_heads=kv_heads, device="cuda", dtype=torch.bfloat16
     )
-    check(*tensors, backend="cuda", **options)
+    check(*tensors, backend="cuda:long" if is_hopper() else "cuda", **options)
     assert len(cheap_cuts) == 1 + is_hopper()
     assert all(cheap_cuts) or name not in ("full", "causal", "padding", "holes")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", STAND_INS)
+@pytest.mark.parametrize(("backend", "longer"), [("cuda:sm_80", 0), ("cuda:sm_86", 2)])
 @pytest.mark.parametrize(("name", "d", "n"), [("causal", 128, 1501), ("holes", 64, 1502)])
-def test_the_sm80_kernels_cut_only_their_sweeps(cheap_cuts, backend, name, d, n):
-    n += 2 * STAND_INS.index(backend)
+def test_the_sm80_kernels_cut_only_their_sweeps(cheap_cuts, backend, longer, name, d, n):
+    n += longer
     tensors, options = make_case(name, n, d=d, kv_heads=1, device="cuda", dtype=torch.bfloat16)
     require(backend, d)
     cheap_cuts.clear()  # The kernels' trial may have run just now.
     check(*tensors, backend=backend, **options)
     [cut] = cheap_cuts
     assert cut
+
+
+@pytest.mark.gpu
+def test_pieces_of_sweeps_agree_on_which_stores_dq(cheap_cuts):
+    tensors, options = make_case("causal", 1601, kv_heads=1, device="cuda", dtype=torch.bfloat16)
+    check(*tensors, backend="cuda", **options)
+    assert cheap_cuts[-1]
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ring_kernels.band import Band, query_ranges, tile_spans
-from ring_kernels.cuda.sweeps import choose_sweeps, sweep_order
+from ring_kernels.cuda.sweeps import choose_sweeps, rising_order, sweep_order
 from test_band import bands
 
 WORKERS, ROWS = 132, 128
@@ -31,6 +31,18 @@ def test_every_tile_is_swept_once_by_every_head(band, rows, kv_heads, group, wor
     shares = kv_heads * group // heads
     order = sweep_order(band, rows, batch, shares, workers, section)
     assert sorted(order.tolist()) == list(range(batch * shares * tiles))
+
+
+@given(bands(), *[st.integers(1, 7)] * 4)
+def test_an_ordered_sweep_is_drawn_after_the_one_that_it_waits_for(
+    band, rows, kv_heads, group, workers
+):
+    batch, tiles = len(band.ranges), -(-band.keys // rows)
+    sweeps = choose_sweeps(band, rows, batch * kv_heads * group, group, workers, ordered=True)
+    shares = kv_heads * group // sweeps.heads
+    order = rising_order(band, rows, batch, shares, workers, sweeps.section)
+    assert sorted(order.tolist()) == list(range(batch * shares * tiles))
+    assert (order.argsort().view(-1, tiles).diff() > 0).all()
 
 
 @pytest.mark.parametrize("band", [causal(32768), causal(32768, window=4096), causal(*[4096] * 8)])

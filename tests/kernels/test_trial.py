@@ -8,8 +8,9 @@ import torch
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
+from ring_attention import attention, decode
 from ring_kernels import choice, cuda, reference
-from ring_kernels.contract import Partial
+from ring_kernels.contract import Form, Partial
 from ring_kernels.cuda import compiler, trial
 
 GPU = torch.device("cuda", 0)
@@ -59,25 +60,42 @@ def new_process():
         cached.cache_clear()
 
 
-def refusal(head_size=64, dtype=torch.bfloat16):
-    return choice.refusal("cuda", GPU, dtype, head_size, False)
+def refusal(head_size=64, dtype=torch.bfloat16, form=None):
+    return choice.refusal("cuda", GPU, dtype, head_size, False, form=form)
 
 
 def test_a_pass_is_remembered_for_these_binaries_on_this_kind_of_gpu(kernels, monkeypatch):
     assert refusal() is None
     new_process()
     assert refusal() is None
-    assert kernels.runs == 2
+    assert kernels.runs == 1
     assert refusal(dtype=torch.float16) is None
     assert refusal(40) is None
-    assert kernels.runs == 6
+    assert kernels.runs == 3
     kernels.gpu = "L40S"
     new_process()
     assert refusal() is None
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
     new_process()
     assert refusal() is None
-    assert kernels.runs == 10
+    assert kernels.runs == 5
+
+
+def test_every_binary_has_a_trial_of_its_own(kernels):
+    forms = [Form(64, 64), Form(64, 40), Form(64, 64, softcap=True), Form(64, 64, key_mask=True)]
+    for count, form in enumerate(forms, start=1):
+        assert refusal(form=form) is None
+        assert kernels.runs == count
+
+
+def test_a_call_asks_for_the_trial_of_its_own_binaries(monkeypatch):
+    forms = []
+    monkeypatch.setattr(reference, "refusal", lambda *call: forms.append(call[-1]))
+    choice.choose.cache_clear()
+    q, k, v = torch.ones(1, 3, 1, 11), torch.ones(1, 3, 1, 11), torch.ones(1, 3, 1, 7)
+    attention(q, k, v, softcap=3.0, backend="reference")
+    decode(q, k, v, key_mask=torch.ones(1, 3, dtype=torch.bool), backend="reference")
+    assert forms == [Form(11, 7, softcap=True), Form(11, 7, key_mask=True)]
 
 
 @pytest.mark.parametrize("factor", [0, 1.02, math.nan])
@@ -92,10 +110,11 @@ def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels, monkeypatch):
     targets = pytest.importorskip("ring_kernels.triton.targets")
     monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(89, 128))
     kernels.spoil = lambda name, x, block: x if block.key_mask is None else 2 * x
+    call = GPU, torch.bfloat16, 64, False, (), Form(64, 64, key_mask=True)
     with pytest.warns(RuntimeWarning, match="slower backend than 'cuda'.*failed their trial"):
-        assert choice.choose("auto", GPU, torch.bfloat16, 64, False).__name__.endswith("triton")
+        assert choice.choose("auto", *call).__name__.endswith("triton")
     with pytest.raises(RuntimeError, match=r"failed their trial.*Use backend='auto'"):
-        choice.choose("cuda", GPU, torch.bfloat16, 64, False)
+        choice.choose("cuda", *call)
 
 
 def test_an_error_fails_it_but_a_full_gpu_does_not(kernels):

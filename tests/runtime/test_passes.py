@@ -177,3 +177,17 @@ def test_memory_does_not_grow_with_the_ring(strategy, sizes):
 
 def test_sampled_rows():
     check_sampled_rows(1024, 4, "cpu", rows=8)
+
+
+def test_a_backend_is_told_how_many_keys_the_average_query_sees(monkeypatch):
+    told, forward = [], reference.forward
+
+    def record(q, block, settings, *rest):
+        told.append(settings.keys_per_query)
+        forward(q, block, settings, *rest)
+
+    monkeypatch.setattr(reference, "forward", record)
+    x = torch.ones(1, 1000, 1, 4)
+    attention(x, x, x, causal=True)
+    attention(x, x, x, window=(9, 0))
+    assert told == pytest.approx([500, 10], rel=0.05)

@@ -9,18 +9,27 @@ import torch
 from torch import Tensor
 
 from ring_kernels import contract
-from ring_kernels.contract import Block, Carry, LoadFailure, Modifiers, Partial, Saved, Settings
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Form,
+    LoadFailure,
+    Modifiers,
+    Partial,
+    Saved,
+    Settings,
+)
 from ring_kernels.cuda import bindings, compiler, step, trial
 from ring_kernels.cuda.architecture import Architecture
 from ring_kernels.cuda.family import Family
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family
-from ring_kernels.cuda.sm90.variants import HOPPER
+from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER
 
 FAMILIES = {x.architecture.capability: x for x in (HOPPER, *map(Sm80Family, ARCHITECTURES))}
 
 
 class CudaBackend:
-    """Runs each GPU's own kernels, or with a `target` such as `"sm_86"`, those of another GPU."""
+    """Runs each GPU's own kernels, or with a `target`, those of one of `choice.STAND_INS`."""
 
     def __init__(self, target: str | None = None) -> None:
         self._target = target
@@ -32,6 +41,7 @@ class CudaBackend:
         head_size: int,
         deterministic: bool,
         modifiers: Modifiers = (),
+        form: Form | None = None,
     ) -> str | None:
         if device.type != "cuda" or torch.version.cuda is None:
             return f"it needs an NVIDIA GPU, and the tensors are on {device}"
@@ -43,15 +53,16 @@ class CudaBackend:
             return f"its largest head size is 256, not {head_size}"
         if modifiers:
             return f"it takes no {' and no '.join(modifiers)}"
-        if deterministic:
-            return "it adds up dQ in an order that varies, so it is not deterministic"
         index = torch.cuda.current_device() if device.index is None else device.index
         family = _family(index, self._target)
+        if deterministic and not family.orders_dq:
+            return "its kernels for this GPU are not deterministic, as they add up dQ in any order"
         if failure := _load_failure(family.architecture.least_nvrtc):
             return failure
         if family.architecture.tested:
             return None
-        return trial.failure(family, torch.device("cuda", index), dtype, head_size)
+        form = form or Form(head_size, head_size)
+        return trial.failure(family, torch.device("cuda", index), dtype, form)
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -70,6 +81,8 @@ class CudaBackend:
         if self._target is None:
             known = ", ".join(map(_dotted, sorted(FAMILIES)))
             return None if capability in FAMILIES else f"it needs compute capability {known}, {has}"
+        if self._target == "long":
+            return None if capability == (9, 0) else f"it needs compute capability 9.0, {has}"
         if capability < (8, 0):
             return f"it needs compute capability 8.0 or later, {has}"
         needed = _architecture(self._target).shared_memory
@@ -89,6 +102,8 @@ def _family(index: int, target: str | None) -> Family:
     major, minor = torch.cuda.get_device_capability(index)
     if target is None:
         return FAMILIES[major, minor]
+    if target == "long":
+        return LONG_HOPPER
     return Sm80Family(_architecture(target)._replace(target=f"sm_{major}{minor}"))
 
 

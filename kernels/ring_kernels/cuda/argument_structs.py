@@ -65,12 +65,14 @@ class BackwardArguments(Struct):
         dout=Source,
         statistics=c_void_p,
         dq=c_void_p,
+        stamps=c_void_p,
         dk=Gradient,
         dv=Gradient,
         padded_n=c_int32,
         heads_per_work=c_int32,
         period=c_int32,
         first_wave=c_int32,
+        first_stamp=c_int32,
         scale=c_float,
         write=c_int32,
     )
@@ -83,7 +85,7 @@ class StridedInput(Struct):
 
 class DqSums(Struct):
     __slots__ = ()
-    _fields_ = fields(data=c_void_p, n=c_int32, padded_n=c_int32, heads=c_int32)
+    _fields_ = fields(data=c_void_p, stamps=c_void_p, n=c_int32, padded_n=c_int32, heads=c_int32)
 
 
 class StatisticsArguments(Struct):

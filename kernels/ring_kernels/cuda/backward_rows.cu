@@ -21,6 +21,7 @@ struct StridedInput {
 
 struct DqSums {
   float4* data;
+  int* stamps;  // If not null, a tile's sums start unset, and count as zeros while its stamp is 0.
   int n, padded_n, heads;
 };
 
@@ -28,12 +29,14 @@ struct Place {
   int batch, first, head;
   i64 unit;  // batch * heads + head
   float4* sums;
+  int* stamp;
 
   DEVICE explicit Place(const DqSums& dq_sums) {  // Heads vary fastest, as they do in memory.
     const u32 tiles = dq_sums.padded_n / kQueryTile, index = blockIdx.x / dq_sums.heads;
     batch = index / tiles, first = index % tiles * kQueryTile, head = blockIdx.x % dq_sums.heads;
     unit = i64(batch) * dq_sums.heads + head;
     sums = dq_sums.data + (unit * dq_sums.padded_n + first) * 2 * kDqRuns;
+    stamp = dq_sums.stamps ? dq_sums.stamps + unit * tiles + index % tiles : nullptr;
   }
 };
 
@@ -61,7 +64,7 @@ DEVICE uint4 encode(float shift, float delta, float logit_scale) {
   return {for_scores.x, for_scores.y, for_dp.x, for_dp.y};
 }
 
-// Zeroes dQ, and finds the statistics.
+// Zeroes the sums of dQ or their stamps, and finds the statistics.
 extern "C" __global__ void __launch_bounds__(512) row_statistics(const StatisticsArguments args) {
   const Place place(args.dq_sums);
   const int token = place.first + threadIdx.x / 8, n = args.dq_sums.n;  // Eight lanes to a query.
@@ -76,8 +79,12 @@ extern "C" __global__ void __launch_bounds__(512) row_statistics(const Statistic
       delta += ptx::widen(((const u16*)&out)[i]) * ptx::widen(((const u16*)&dout)[i]);
     }
   }
-  UNROLL for (int i = 0; i < kDqRuns * kWarpgroup; i += 512) {
-    if (i + threadIdx.x < kDqRuns * kWarpgroup) place.sums[i + threadIdx.x] = {};
+  if (place.stamp) {
+    if (threadIdx.x == 0) *place.stamp = 0;
+  } else {
+    UNROLL for (int i = 0; i < kDqRuns * kWarpgroup; i += 512) {
+      if (i + threadIdx.x < kDqRuns * kWarpgroup) place.sums[i + threadIdx.x] = {};
+    }
   }
   UNROLL for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
 
@@ -100,10 +107,12 @@ struct RoundingArguments {
 extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const RoundingArguments args) {
   const Place place(args.dq_sums);
   float dq[PADDED_D / 2] = {};
-  UNROLL for (int i = 0; i < 4 * kDqRuns; i += kDqVector) {
-    const float* sums = (const float*)place.sums + i * kWarpgroup + kDqVector * threadIdx.x;
-    if (kDqVector == 4) unpack(dq + i, *(const float4*)sums);
-    if (kDqVector == 1) dq[i] = *sums;
+  if (!place.stamp || *place.stamp) {
+    UNROLL for (int i = 0; i < 4 * kDqRuns; i += kDqVector) {
+      const float* sums = (const float*)place.sums + i * kWarpgroup + kDqVector * threadIdx.x;
+      if (kDqVector == 4) unpack(dq + i, *(const float4*)sums);
+      if (kDqVector == 1) dq[i] = *sums;
+    }
   }
   UNROLL for (float& x : dq) x *= args.scale;
   GlobalRows<D>(place.batch, place.first, place.head, args.dq_sums.n, args.dq_sums.heads)

@@ -18,8 +18,14 @@ from ring_kernels.cuda.argument_structs import (
 from ring_kernels.cuda.driver import Context, stream_handle
 from ring_kernels.cuda.family import QUERY_TILE, Family, Features, MainKernel, padded_queries
 from ring_kernels.cuda.key_mask import Clipper
-from ring_kernels.cuda.sweeps import choose_sweeps, sweep_order
-from ring_kernels.cuda.work_lists import cut_backward, cut_forward, forward_order
+from ring_kernels.cuda.sweeps import choose_sweeps, rising_order, sweep_order
+from ring_kernels.cuda.work_lists import (
+    ForwardWorks,
+    cut_backward,
+    cut_forward,
+    forward_cost,
+    forward_order,
+)
 from ring_kernels.strides import aligned
 
 _MOST_LAYOUTS = 256  # A launch remembers about this many layers' addresses of Q, K and V.
@@ -128,38 +134,58 @@ class BoundLaunch:
 
 
 def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
-    (batch, _, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
-    features, group = key.features, heads // kv_heads
-    main, split = key.family.forward(features, group), key.family.split_forward(features, group)
-    works = main.rows, batch, heads // main.heads, key.multiprocessors * main.teams // main.cluster
-    arguments = ForwardArguments(write=key.write)
-    cut = band.memo(cut_forward, main.columns, *works) if split else None
-    if split is None or cut is None:
-        return BoundLaunch(
-            band, key, main, band.table(device, forward_order, *works), None, arguments
-        )
+    main, device = _forward_kernel(band, key), key.context.device
+    works, arguments = _forward_works(key, main), ForwardArguments(write=key.write)
+    cut = band.memo(cut_forward, works) if main.split_kv else None
+    if main.split_kv is None or cut is None:
+        order = band.table(device, forward_order, works)
+        return BoundLaunch(band, key, main, order, None, arguments)
 
     # Each warp has a counter and a partial result for each piece, as `join_pieces` lays them out.
-    counters = split.rows * split.heads // 16
-    floats = counters * 32 * (key.family.padded(features).padded_dv // 2 + 4)
+    split, counters = main._replace(variant=main.split_kv), main.rows // 16
+    floats = counters * 32 * (key.family.padded(key.features).padded_dv // 2 + 4)
     arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
     order, cuts = cut.order.on(device), cut.cuts.on(device)
     return BoundLaunch(band, key, split, order, cuts, arguments, arrivals, cut.slots * floats)
 
 
+def _forward_kernel(band: Band, key: LaunchKey) -> MainKernel:
+    """Pairs of blocks load half as much, but their larger works reach further outside the band."""
+    kernels = key.family.forwards(key.features, key.settings.keys_per_query)
+    if len(kernels) == 1:
+        return kernels[0]
+    return min(kernels, key=lambda x: forward_cost(band, _forward_works(key, x)) / x.speed)
+
+
+def _forward_works(key: LaunchKey, main: MainKernel) -> ForwardWorks:
+    (batch, _, heads, _), kv_heads = key.q_shape, key.v_shape[2]
+    packed = heads // kv_heads if main.packs_group else 1
+    workers = key.multiprocessors * main.teams // main.cluster
+    slabs = main.rows // QUERY_TILE
+    return ForwardWorks(slabs, packed, main.columns, batch, heads // packed, workers)
+
+
 def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
-    """The launch adds to dK and dV, whatever was asked, if several works share a tile of them."""
+    """If several works share a tile of dK and dV, the launch does not write them as was asked.
+
+    It then adds to them, or if it must be deterministic, stores each work's share apart in fp32.
+    """
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
-    main, group, workers = key.family.backward(key.features), heads // kv_heads, key.multiprocessors
-    sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers)
+    ordered, group, workers = key.settings.deterministic, heads // kv_heads, key.multiprocessors
+    dq_writes = key.family.dq_writes(key.settings)
+    main = key.family.backward(key.features, dq_writes, key.settings.keys_per_query)
+    sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers, ordered)
     works = main.rows, batch, heads // sweeps.heads, workers
-    write = Write.ADD_FLOAT if sweeps.heads < group else key.write
-    cut = band.memo(cut_backward, sweeps, _bytes_to_add(key, write), *works)
-    if cut is None:
-        order, cuts = band.table(device, sweep_order, *works, sweeps.section), None
-    else:
+    write, cuts = key.write, None
+    if sweeps.heads < group:
+        write = Write.FLOAT if ordered else Write.ADD_FLOAT
+    if ordered:
+        order = band.table(device, rising_order, *works, sweeps.section)
+    elif cut := band.memo(cut_backward, sweeps, _bytes_to_add(key, write), *works):
         order, cuts, write = cut.order.on(device), cut.cuts.on(device), Write.ADD_FLOAT
+    else:
+        order = band.table(device, sweep_order, *works, sweeps.section)
     arguments = BackwardArguments(
         padded_n=padded_queries(n),
         heads_per_work=sweeps.heads,

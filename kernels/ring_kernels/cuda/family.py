@@ -1,10 +1,13 @@
 """A family of kernels: all that the host code needs to know of one architecture's sources."""
 
 import abc
+import enum
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 
+from ring_kernels.contract import Settings
 from ring_kernels.cuda.architecture import Architecture, Variant, macros
 from ring_kernels.cuda.structs import Source
 
@@ -30,20 +33,32 @@ class PaddedSizes(NamedTuple):
         return features.d <= self.padded_d and features.dv <= self.padded_dv
 
 
+class DqWrites(enum.IntEnum):
+    """How the sweeps that share a tile of dQ write its fp32 sums."""
+
+    ADD_TO_ZEROS = 0
+    FIRST_STORES = 1  # Nothing is zeroed, but each turn must find out whether it is the first.
+    IN_ORDER = 2  # The first stores, and the others add in the order of their keys.
+
+
 class MainKernel(NamedTuple):
     """A persistent kernel, and the shape of its works."""
 
     variant: Variant
-    rows: int  # The rows of the band in one work.
+    rows: int  # The rows of the band in one work. A query counts once for each head that it has.
     columns: int  # The columns that stream past them in one turn.
     keys_per_copy: int
     cluster: int = 1  # The blocks that do one work together.
-    heads: int = 1  # The query heads in one work of the forward kernel.
+    packs_group: bool = False  # Whether a forward work runs through all heads of a group.
     teams: int = 1  # The works that one block does at a time.
+    speed: float = 1.0  # Of its turns, beside those of the other kernels that could do the step.
+    split_kv: Variant | None = None  # A form that can cut its works' keys into pieces.
 
 
 class Family(abc.ABC):
     """Chooses the main kernels for a call, on one architecture."""
+
+    orders_dq = False  # Whether the backward kernel has a form for `DqWrites.IN_ORDER`.
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
@@ -53,15 +68,20 @@ class Family(abc.ABC):
         """The head sizes that the kernels have room for."""
 
     @abc.abstractmethod
-    def forward(self, features: Features, group: int) -> MainKernel:
-        """For `group` query heads to a K/V head."""
+    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
+        """The kernels that can do a forward step. Each band takes the one that costs it least."""
 
-    def split_forward(self, features: Features, group: int) -> MainKernel | None:
-        """The same kernel with split-KV, if there is one."""
-        return None
+    def dq_writes(self, settings: Settings) -> DqWrites:
+        """How all steps of a backward pass write dQ."""
+        return DqWrites.ADD_TO_ZEROS
 
     @abc.abstractmethod
-    def backward(self, features: Features) -> MainKernel: ...
+    def backward(
+        self,
+        features: Features,
+        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
+        keys_per_query: float = math.inf,
+    ) -> MainKernel: ...
 
     @abc.abstractmethod
     def describe(self, x: Tensor, tokens: int) -> Source:

@@ -49,9 +49,10 @@ DEVICE float quad_sum(float x) {
 // The online softmax of a thread's two rows.
 struct OnlineSoftmax {
   // `row_max` follows the largest logit only when that passes it by `kSlack`. Weights then stay
-  // within fp16's range, and most tiles need neither rescale the output nor find their largest
-  // logit.
-  static constexpr float kSlack = 12, kLargestWeight = 4000;  // Just under 2^kSlack.
+  // well within their type's range, and most tiles need neither rescale the output nor find their
+  // largest logit. In bf16 that holds for sharp logits too.
+  static constexpr int kSlack = BFLOAT16 ? 50 : 12;
+  static constexpr float kLargestWeight = 0.98f * (1ull << kSlack);
 
   float row_max[2] = {-INFINITY, -INFINITY};
   float row_sum[2] = {};  // Sums exp2(logit - row_max) over this thread's columns.

@@ -16,14 +16,15 @@ from ring_kernels.contract import (
     new_gradients,
 )
 from ring_kernels.cuda.argument_structs import (
+    BackwardArguments,
     DqSums,
     RoundingArguments,
     StatisticsArguments,
     Write,
 )
-from ring_kernels.cuda.binding import LaunchKey, prepare_backward, prepare_forward
+from ring_kernels.cuda.binding import BoundLaunch, LaunchKey, prepare_backward, prepare_forward
 from ring_kernels.cuda.driver import Context, Kernel, context_of, stream_handle
-from ring_kernels.cuda.family import QUERY_TILE, Family, Features, padded_queries
+from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, Features, padded_queries
 from ring_kernels.cuda.structs import Struct
 from ring_kernels.launch_cache import LaunchCache, current_stream
 from ring_kernels.strides import aligned, row_alignment
@@ -60,6 +61,10 @@ class Backward:
         self._statistics = saved.lse.new_empty(batch, heads, padded_n, 4)
         self._sums = saved.lse.new_empty(batch, heads, padded_n, -(-d // 8) * 8)
         self._dq_sums = DqSums(data=self._sums.data_ptr(), n=n, padded_n=padded_n, heads=heads)
+        self._next_stamp = 1
+        if family.dq_writes(settings) != DqWrites.ADD_TO_ZEROS:
+            self._stamps = saved.lse.new_empty(self._row_blocks, dtype=torch.int32)
+            self._dq_sums.stamps = self._stamps.data_ptr()
         self.delta = saved.lse.new_empty(batch, heads, n)
 
         out = aligned(saved.out)
@@ -89,6 +94,8 @@ class Backward:
             key = _key(self._family, context, q, block, self._settings, write)
             launch = _backward_launches.get(block.band, key)
             arguments, _copies = launch.fill(q, block)
+            if self._settings.deterministic and arguments.heads_per_work < arguments.inputs.group:
+                return self._step_in_shares(launch, arguments, block, dtype, into)
             # The launch may have to add where a store was asked for, and then needs fp32 zeros.
             needs_zeros = arguments.write != write
             sum_dtype = torch.float32 if needs_zeros else dtype
@@ -97,16 +104,46 @@ class Backward:
             if needs_zeros:
                 dk.zero_()
                 dv.zero_()
-            arguments.dk, arguments.dv = _strided(dk), _strided(dv)
-            arguments.dout = self._dout_source
-            arguments.statistics, arguments.dq = self._statistics.data_ptr(), self._dq_sums.data
-            launch.start(arguments, block.key_mask)
+            self._start(launch, arguments, block, dk, dv)
         if into is not None and not direct:
             return deliver(dk, dv, into)
         if sum_dtype != dtype:
             dk = dk.to(dtype)  # Round one at a time, so that the first fp32 copy is freed early.
             dv = dv.to(dtype)
         return dk, dv
+
+    def _step_in_shares(
+        self,
+        launch: BoundLaunch,
+        arguments: BackwardArguments,
+        block: Block,
+        dtype: torch.dtype,
+        into: Gradients | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The works that share a K/V head each store a head of their own, which are summed."""
+        shares = arguments.inputs.group // arguments.heads_per_work
+        dk, dv = (
+            self._sums.new_empty(*x.shape[:3], shares, x.shape[3]) for x in (block.k, block.v)
+        )
+        self._start(launch, arguments, block, dk.flatten(2, 3), dv.flatten(2, 3))
+        dk = dk.sum(3)
+        dv = dv.sum(3)
+        return (dk.to(dtype), dv.to(dtype)) if into is None else deliver(dk, dv, into)
+
+    def _start(
+        self,
+        launch: BoundLaunch,
+        arguments: BackwardArguments,
+        block: Block,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        arguments.dk, arguments.dv = _strided(dk), _strided(dv)
+        arguments.dout, arguments.statistics = self._dout_source, self._statistics.data_ptr()
+        arguments.dq, arguments.stamps = self._dq_sums.data, self._dq_sums.stamps
+        arguments.first_stamp = self._next_stamp
+        self._next_stamp += -(-block.band.keys // QUERY_TILE)  # No tile of keys is smaller.
+        launch.start(arguments, block.key_mask)
 
     def finish(self) -> Tensor:
         dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)

@@ -7,6 +7,13 @@
 
 #include "work.cuh"
 
+// How the sweeps that share a tile of dQ write it. `DqWrites` in `family.py` says more.
+enum DqWrites { kAddToZeros, kFirstStores, kInOrder };
+#ifndef DQ_WRITES
+#define DQ_WRITES kAddToZeros
+#endif
+constexpr bool kGated = DQ_WRITES != kAddToZeros, kOrdered = DQ_WRITES == kInOrder;
+
 struct Gradient {
   void* data;
   Strides strides;
@@ -17,11 +24,13 @@ struct BackwardArguments {
   Source dout;
   const uint4* statistics;  // These two are laid out as `backward_rows.cu` says.
   float4* dq;
+  int* stamps;  // With `kGated`, one for each tile of dQ. It is 0 until a sweep has begun to write.
   Gradient dk, dv;
   int padded_n;
   int heads_per_work;  // It divides the group.
   int period;          // The works after which the waves of `take_sweep` start anew.
   int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
+  int first_stamp;     // That of this step's first tile of keys. It is above all earlier ones.
   float scale;
   Write write;  // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
 };
@@ -72,7 +81,9 @@ DEVICE Sweep take_sweep(const BackwardArguments& args) {
       find_work<ROWS>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
   const int head = work.head * args.heads_per_work, kv_head = u32(head) / inputs.group;
   int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
-  int tiles = work.is_empty() ? 0 : u32(last - first) / kQueryTile + 1;
+  // An order needs the sweeps that add to a tile of dQ to be neighbours, with no idle one between.
+  const bool idle = work.is_empty() && (!kOrdered || work.begin == inputs.n);
+  int tiles = idle ? 0 : (last - first) / kQueryTile + 1;
   if (inputs.cuts && tiles) {
     const Cut& cut = inputs.cuts[index];
     tiles = max(0, tiles - cut.skip);
@@ -86,7 +97,7 @@ DEVICE Sweep take_sweep(const BackwardArguments& args) {
   int start = last, stride = -kQueryTile;
   if (odd_wave) {
     start = first, stride = kQueryTile;
-  } else if (window) {
+  } else if (window && !kOrdered) {
     start = last - u32(last) % (tiles * kQueryTile);
   }
   return {work.batch, work.first, kv_head, head, first, tiles, start, stride};
@@ -173,6 +184,8 @@ DEVICE void write_gradients(const Gradient& to, float (&x)[kCount], float scale,
                             const BackwardArguments& args, const Sweep& sweep, int row) {
   if (!sweep.tiles && args.write == kAddFloat) return;
   UNROLL for (float& value : x) value *= scale;
-  GlobalRows<kSize>(sweep.batch, sweep.first_key + row, sweep.kv_head, args.inputs.m, to.strides)
+  // With `kOrdered`, works that share a tile of keys each have a head of their own to write.
+  const int head = kOrdered ? u32(sweep.first_head) / args.heads_per_work : sweep.kv_head;
+  GlobalRows<kSize>(sweep.batch, sweep.first_key + row, head, args.inputs.m, to.strides)
       .write(to.data, args.write, x);
 }

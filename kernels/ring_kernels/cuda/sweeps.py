@@ -5,6 +5,7 @@ in one sweep spares dK and dV an fp32 copy. But Q, dO and dQ stay in the L2 cach
 pass the same queries at nearly the same time, and more heads to a sweep spread blocks out.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -38,8 +39,13 @@ class Sweeps(NamedTuple):
     rises_first: bool = False  # Whether the first wave starts from the first query, not the last.
 
 
-def choose_sweeps(band: Band, rows: int, units: int, group: int, workers: int) -> Sweeps:
-    """The sweeps of tiles of `rows` keys, for `units` query heads in the whole batch."""
+def choose_sweeps(
+    band: Band, rows: int, units: int, group: int, workers: int, ordered: bool = False
+) -> Sweeps:
+    """The sweeps of tiles of `rows` keys, for `units` query heads in the whole batch.
+
+    `ordered` sweeps write each tile of dQ in the order of their keys.
+    """
     start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
     costs, tiles = (end - start).float(), end.shape[1]
     # Blocks can move in waves if all sweeps end at the same query, as under a causal mask, or if
@@ -50,9 +56,11 @@ def choose_sweeps(band: Band, rows: int, units: int, group: int, workers: int) -
     in_waves = in_line and (tiles >= _LEAST_TILES_FOR_WAVES or costs.min() == costs.max())
 
     most_heads = _most_heads_for_balance(costs, units, workers)
-    if not in_waves:
+    if not in_waves and not ordered:
         most_heads = min(most_heads, _most_heads_for_cache(costs, workers))
     heads = max(h for h in range(1, group + 1) if group % h == 0 and h <= max(1, most_heads))
+    if ordered:
+        return Sweeps(heads, section_size(tiles, units // heads, workers))
     if not (in_waves or (in_line and tiles * units // heads < _FEW_SWEEPS * workers)):
         return Sweeps(heads)
     section = section_size(tiles, units // heads, workers) if heads > 1 else 1
@@ -70,6 +78,15 @@ def _most_heads_for_balance(costs: Tensor, units: int, workers: int) -> float:
 def _most_heads_for_cache(costs: Tensor, workers: int) -> float:
     """Without waves, sweeps start one by one, a typical cost divided by `workers` apart."""
     return _MOST_TRAILING_QUERIES * workers * float(costs.sum() / costs.square().sum())
+
+
+def rising_order(
+    band: Band, rows: int, batch: int, heads: int, workers: int, section: int
+) -> Tensor:
+    """As `sweep_order`, but for ordered sweeps: each head's tiles of keys go first to last."""
+    tiles = math.ceil(band.keys / rows)
+    works = torch.arange(batch * heads * tiles, device="cpu")
+    return works.view(-1, section, tiles).transpose(1, 2).flatten()
 
 
 def sweep_order(

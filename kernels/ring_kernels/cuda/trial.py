@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ring_kernels import contract, reference
 from ring_kernels.band import Band
-from ring_kernels.contract import Block, Carry, LoadFailure, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Form, LoadFailure, Partial, Saved, Settings
 from ring_kernels.cuda import compiler, step
 from ring_kernels.cuda.family import Family, Features
+from ring_kernels.cuda.key_mask import clip_variant
 
 # Under this window, every kernel meets whole tiles, both edges of the band, and a ragged end.
 _QUERIES, _KEYS, _WINDOW = 333, 601, 450
@@ -26,29 +27,28 @@ _TOLERANCE = 1.5  # In epsilons. Rounding alone makes about 0.3, or 0.8 at a hea
 
 @functools.cache
 def failure(
-    family: Family, device: torch.device, dtype: torch.dtype, head_size: int
+    family: Family, device: torch.device, dtype: torch.dtype, form: Form
 ) -> LoadFailure | None:
     """Why the kernels for such calls cannot be trusted on `device`, or `None` if they can."""
-    plain = Features(dtype == torch.bfloat16, head_size, head_size)
-    trials = [plain, plain._replace(softcap=True, key_mask=True)]
+    features = Features(dtype == torch.bfloat16, *form)
     name = torch.cuda.get_device_name(device)
-    record = _record(family, trials, name)
+    record = _record(family, features, name)
     if record.exists():
         return None
     # A new thread is outside the caller's autocast, dispatch modes and stream.
     with ThreadPoolExecutor(1) as pool:
-        for features in trials:
-            if fault := pool.submit(_fault, family, device, dtype, features).result():
-                return LoadFailure(f"its kernels failed their trial on this {name}: {fault}")
+        if fault := pool.submit(_fault, family, device, dtype, features).result():
+            return LoadFailure(f"its kernels failed their trial on this {name}: {fault}")
     with contextlib.suppress(OSError):  # A read-only cache only costs time.
         record.touch()
     return None
 
 
-def _record(family: Family, trials: list[Features], gpu: str) -> Path:
+def _record(family: Family, features: Features, gpu: str) -> Path:
     """The file that says that these binaries have passed on this kind of GPU."""
-    kernels = [x for f in trials for x in (family.forward(f, 1), family.backward(f))]
-    recipe = gpu, [compiler.fingerprint(kernel.variant) for kernel in kernels]
+    variants = [x.variant for x in (*family.forwards(features), family.backward(features))]
+    variants += [family.row_kernel(features, "round_dq"), clip_variant(family.architecture)]
+    recipe = gpu, [compiler.fingerprint(variant) for variant in variants]
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
     return compiler.cache_folder() / f"passed-{digest[:32]}"
 
@@ -57,9 +57,10 @@ def _fault(
     family: Family, device: torch.device, dtype: torch.dtype, features: Features
 ) -> str | None:
     generator = torch.Generator("cpu").manual_seed(0)
-    shapes = [(_QUERIES, _HEADS)] * 2 + [(_KEYS, _KV_HEADS)] * 2
-    q, dout, k, v = (
-        torch.randn(1, *shape, features.d, generator=generator, device="cpu").to(dtype)
+    shapes = [(_QUERIES, _HEADS), (_KEYS, _KV_HEADS)]
+    q, k, dout, v = (
+        torch.randn(1, *shape, size, generator=generator, device="cpu").to(dtype)
+        for size in (features.d, features.dv)
         for shape in shapes
     )
     kept = torch.arange(_KEYS, device="cpu")[None] % 200 != 7
@@ -87,7 +88,7 @@ def _fault(
         )
         sum_dtype = contract.accumulator_dtype(queries.dtype)
         lse = queries.new_empty(1, _HEADS, _QUERIES, dtype=sum_dtype)
-        carry, out = torch.empty_like(queries, dtype=sum_dtype), torch.empty_like(queries)
+        carry, out = queries.new_empty(dout.shape, dtype=sum_dtype), queries.new_empty(dout.shape)
         forward(queries, first, settings, Carry(), Partial(carry, lse))
         forward(queries, second, settings, Carry(carry, lse), Partial(out, lse))
         backward = start_backward(Saved(queries, out, lse, dout.to(queries), None), settings)

@@ -55,16 +55,20 @@ DEVICE u32 draw(const Inputs& inputs) {
   return atomicInc(inputs.counter, inputs.works + gridDim.x * TEAMS / CLUSTER - 1);
 }
 
+// The work on the rows from `first` to `stop`, of which those below `length` exist.
+DEVICE Work work_on(const Inputs& inputs, int batch, int head, int first, int stop, int length) {
+  const int last = min(stop, length) - 1;
+  const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + length;
+  return {batch, head, first, starts[first], ends[last], starts[last], ends[first]};
+}
+
 // The tile of `kRows` rows at `index` in the order.
 template <int kRows>
 DEVICE Work find_work(const Inputs& inputs, u32 index, int length, int heads) {
   if (index >= inputs.works) return {-1};
   const u32 id = inputs.order[index], tiles = ceil_div(length, kRows);
-  const int batch = id / tiles / heads, first = id % tiles * kRows;
-  const int last = min(first + kRows, length) - 1;
-  const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + length;
-  return {batch,      int(id / tiles % heads), first, starts[first], ends[last], starts[last],
-          ends[first]};
+  const int first = id % tiles * kRows;
+  return work_on(inputs, id / tiles / heads, id / tiles % heads, first, first + kRows, length);
 }
 
 // ---- Scores

@@ -1,6 +1,7 @@
 """The lists of works that the persistent kernels draw from, with their last works cut."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,21 +19,59 @@ _BYTES_PER_TURN = 2.5e6  # Half of what the memory moves in a turn. See `_LEAST_
 _EXTRA_PASS_TURNS = 10  # To launch the kernels that zero dK and dV, or that round them.
 
 
-def forward_order(band: Band, rows: int, batch: int, heads: int, workers: int) -> Tensor:
-    """For `heads` works of each tile of `rows` queries."""
-    return tile_order(band, key_ranges, rows, batch, heads, workers)
+class ForwardWorks(NamedTuple):
+    """How a forward kernel deals its queries. A slab is `QUERY_TILE` queries of one head.
+
+    The slabs of `packed` heads are numbered with the heads varying fastest, and a work is a run of
+    them.
+    """
+
+    slabs: int  # In one work.
+    packed: int
+    columns: int  # The keys that pass in one turn.
+    batch: int
+    units: int  # The runs of `packed` heads in one batch row.
+    workers: int
 
 
-def cut_forward(
-    band: Band, columns: int, rows: int, batch: int, heads: int, workers: int
-) -> CutOrder | None:
-    """`forward_order` with split-KV for its last works, whose keys pass `columns` at a time."""
-    order = band.memo(forward_order, rows, batch, heads, workers)
-    if not _may_cut(band, order, workers):
+def forward_order(band: Band, works: ForwardWorks) -> Tensor:
+    if not band.ranges.is_cpu:  # A band on the GPU is used once, so sorting would not pay.
+        count = works.batch * works.units * _works_per_unit(band, works)
+        return torch.arange(count, dtype=torch.int32, device=band.ranges.device)
+    slabs = band.memo(_by_slabs, works.packed)
+    return tile_order(slabs, key_ranges, works.slabs, works.batch, works.units, works.workers)
+
+
+def forward_cost(band: Band, works: ForwardWorks) -> float:
+    """The turns that all slabs take, in or outside the band. A band on the GPU counts as full."""
+    if not band.ranges.is_cpu:
+        return works.slabs * _works_per_unit(band, works)
+    turns = band.memo(_forward_turns, works)
+    return works.slabs * (int(turns.sum()) + FORWARD_PRICES.start * int(turns.count_nonzero()))
+
+
+def cut_forward(band: Band, works: ForwardWorks) -> CutOrder | None:
+    """`forward_order` with split-KV for its last works."""
+    order = band.memo(forward_order, works)
+    if not _may_cut(band, order, works.workers):
         return None
-    start, end = tile_spans(band.ranges, rows).unbind(1)
-    turns = (end - start + (columns - 1)) // columns
-    return cut_order(order, _in_order(turns, order, batch, heads), workers, FORWARD_PRICES)
+    turns = _in_order(band.memo(_forward_turns, works), order, works.batch, works.units)
+    return cut_order(order, turns, works.workers, FORWARD_PRICES)
+
+
+def _works_per_unit(band: Band, works: ForwardWorks) -> int:
+    slabs = math.ceil(band.ranges.shape[-1] / QUERY_TILE) * works.packed
+    return math.ceil(slabs / works.slabs)
+
+
+def _by_slabs(band: Band, packed: int) -> Band:
+    """A band with one row for each slab."""
+    return Band(tile_spans(band.ranges, QUERY_TILE).repeat_interleave(packed, dim=-1), band.keys)
+
+
+def _forward_turns(band: Band, works: ForwardWorks) -> Tensor:
+    start, end = tile_spans(band.memo(_by_slabs, works.packed).ranges, works.slabs).unbind(1)
+    return (end - start + (works.columns - 1)) // works.columns
 
 
 def cut_backward(

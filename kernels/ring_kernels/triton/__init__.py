@@ -9,6 +9,7 @@ from torch import Tensor
 from ring_kernels.contract import (
     Block,
     Carry,
+    Form,
     Gradients,
     Modifiers,
     Partial,
@@ -33,6 +34,7 @@ def refusal(
     head_size: int,
     deterministic: bool,
     modifiers: Modifiers = (),
+    form: Form | None = None,
 ) -> str | None:
     if dtype == torch.float64:
         return "it has no float64 kernels"

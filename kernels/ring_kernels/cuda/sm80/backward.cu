@@ -62,8 +62,9 @@ DEVICE void finish_loads() {
   ptx::named_sync(1, kThreads);
 }
 
-// The two warps with the same keys meet here once the slopes of P are in shared memory.
-DEVICE int slope_barrier() { return 2 + warp_in_group(); }
+// The two warps with the same keys meet here once the slopes of P are in shared memory. The writer
+// could go on without waiting, but compute-sanitizer's racecheck loses track of `bar.arrive`.
+DEVICE void pass_slopes() { ptx::named_sync(2 + warp_in_group(), 64); }
 
 DEVICE int count_turns(const BackwardArguments& args, const Sweep& sweep) {
   return sweep.tiles * args.heads_per_work * (kQueryTile / TURN);
@@ -155,7 +156,7 @@ struct ValueGradients {
         shared.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
       }
     }
-    ptx::named_arrive(slope_barrier(), 64);
+    pass_slopes();
   }
 
   DEVICE void write(const Sweep& sweep) {
@@ -201,7 +202,7 @@ struct KeyGradients {
 
   DEVICE void form_score_gradients(PackedScores (&ds)[kSlabs], Scores (&dp)[kSlabs],
                                    const Statistics& statistics) const {
-    ptx::named_sync(slope_barrier(), 64);
+    pass_slopes();
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Scores slope;
       UNROLL for (int i = 0; i < TURN / 8; ++i) {

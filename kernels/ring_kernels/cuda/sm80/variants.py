@@ -1,12 +1,13 @@
 """What these kernels are compiled for. Each field of a tiling reaches the source as a macro."""
 
+import math
 from ctypes import c_uint8, c_void_p
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ring_kernels.cuda.architecture import Architecture, macros
-from ring_kernels.cuda.family import Family, Features, MainKernel, PaddedSizes
+from ring_kernels.cuda.family import DqWrites, Family, Features, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source, Strides, Struct, fields
 
 _LARGE, _SMALL = 163 * 1024, 99 * 1024
@@ -35,7 +36,8 @@ class BackwardTiling(NamedTuple):
 class Tilings(NamedTuple):
     padded: PaddedSizes
     forward: ForwardTiling
-    lean_forward: ForwardTiling  # It leaves registers for a softcap or a key mask.
+    small_forward: ForwardTiling  # It fits the smaller shared memory.
+    lean_forward: ForwardTiling  # It also leaves registers for a softcap or a key mask.
     backward: BackwardTiling
     lean_backward: BackwardTiling  # It fits the smaller shared memory, or a softcap's registers.
 
@@ -45,13 +47,15 @@ TILINGS = [
     Tilings(
         PaddedSizes(64, 64),
         forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=96, held=64),
+        small_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=96, held=64),
         lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=64, held=64),
         backward=BackwardTiling(rows=128, turn=64, held=64),
         lean_backward=BackwardTiling(rows=192, turn=32, held=64),
     ),
     Tilings(
         PaddedSizes(128, 128),
-        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=96),
+        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=48, held=64),
+        small_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=96),
         lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=64),
         backward=BackwardTiling(rows=128, turn=32, held=0),
         lean_backward=BackwardTiling(rows=128, turn=32, held=0),
@@ -59,6 +63,7 @@ TILINGS = [
     Tilings(
         PaddedSizes(256, 256),
         forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=256),
+        small_forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=256),
         lean_forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=192),
         backward=BackwardTiling(rows=64, turn=32, held=0),
         lean_backward=BackwardTiling(rows=64, turn=16, held=128),
@@ -77,23 +82,30 @@ class Sm80Family(Family):
     def padded(self, features: Features) -> PaddedSizes:
         return _tilings(features).padded
 
-    def forward(self, features: Features, group: int) -> MainKernel:
+    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
         tilings = _tilings(features)
-        tiling = tilings.lean_forward if features.softcap or features.key_mask else tilings.forward
+        tiling = tilings.small_forward if self._is_small else tilings.forward
+        if features.softcap or features.key_mask:
+            tiling = tilings.lean_forward
         options = macros(features, tilings.padded, tiling)
         threads = 128 * tiling.warpgroups * tiling.teams
-        return MainKernel(
+        main = MainKernel(
             self.persistent("forward.cu", "fold_keys", options, threads),
             rows=64 * tiling.slabs * tiling.warpgroups,
             columns=tiling.key_tile,
             keys_per_copy=tiling.key_tile,
             teams=tiling.teams,
         )
+        return [main]
 
-    def backward(self, features: Features) -> MainKernel:
+    def backward(
+        self,
+        features: Features,
+        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
+        keys_per_query: float = math.inf,
+    ) -> MainKernel:
         tilings = _tilings(features)
-        lean = features.softcap or self.architecture.shared_memory < _LARGE
-        tiling = tilings.lean_backward if lean else tilings.backward
+        tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward
         options = macros(features, tilings.padded, tiling)
         variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
         return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
@@ -101,6 +113,10 @@ class Sm80Family(Family):
     def describe(self, x: Tensor, tokens: int) -> Source:
         strides = Strides(*(x.itemsize * stride for stride in x.stride()[:3]))
         return Source.from_buffer_copy(StridedSource(x.data_ptr(), strides))
+
+    @property
+    def _is_small(self) -> bool:
+        return self.architecture.shared_memory < _LARGE
 
 
 def _tilings(features: Features) -> Tilings:

@@ -1,16 +1,21 @@
-// The backward step up to a head size of 128. Each of two consumers sums dK and dV in registers,
-// for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one turn late, and neither
-// waits for the other. Above a head size of 64 each forms half of its columns; otherwise they take
-// the turns alternately.
+// The backward step up to a head size of 192 with a `dv` of 128. Each of two consumers sums dK and
+// dV in registers, for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one turn
+// late, and neither waits for the other. Above a head size of 64 each forms half of its columns;
+// otherwise they take the turns alternately.
 #include "backward.cuh"
 
 constexpr int kSlabs = ROWS / 128;
-static_assert(kSlabs * kDqPanels == 2);
+static_assert(kSlabs == 1 || !HELD);
+
+// A consumer's share of dQ is one panel of K, and half of the third panel if there is one.
+constexpr int kDqShares = PADDED_D > 64 ? 2 : 1;
+constexpr bool kHasThirdPanel = PADDED_D > 128;
+using DqShare = float[PADDED_D / kDqShares / 2];
 
 struct Consumer {
   const BackwardArguments& args;
   Buffers& shared;
-  const int me;
+  int me;
   u32 key_use = 0, use = 0;
   int late = -1;  // The turn before, as `Sweep::place` numbers it, if its dQ is this one's to add.
 
@@ -19,7 +24,7 @@ struct Consumer {
   };
 
   DEVICE int row(int slab) const { return 128 * slab + 64 * me; }
-  DEVICE int panel() const { return kDqPanels == 2 ? me : 0; }
+  DEVICE int panel() const { return kDqShares > 1 ? me : 0; }
 
   DEVICE void run() {
     for (u32 taken = 0; shared.queue.front(taken).exists(); ++taken) {
@@ -37,6 +42,7 @@ struct Consumer {
     const Edges edges(args.inputs, shared.visible, sweep, row(0));
     shared.key_pipe.wait_full(key_use);
     late = -1;
+    const Values first_values(shared.v, row(0));
     sweep.for_each_turn(args, [&](int query, int head) {
       shared.query_pipe.wait_full(use);
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
@@ -46,24 +52,26 @@ struct Consumer {
           skip_second_slab();
           break;
         }
-        PackedScores p, ds;
-        form_scores(p, ds, edges, query, slab);
-        if (slab == 0 && late >= 0) {
-          multiply<true>(p, ds, sums[slab], slab);
-        } else {
-          multiply<false>(p, ds, sums[slab], slab);
+        UNROLL for (int part = 0; part < kParts; ++part) {
+          if (kParts > 1) me = uniform(me);  // Likewise for the first part's.
+          PackedScores p, ds;
+          const Values v = HELD ? first_values : Values(shared.v, row(slab));
+          form_scores(p, ds, v, edges, query + TURN * part, slab, part);
+          if (slab == 0 && late >= 0 && !kHasThirdPanel) {
+            multiply<true>(p, ds, sums[slab], slab, part);
+          } else {
+            multiply<false>(p, ds, sums[slab], slab, part);
+          }
         }
       }
       shared.query_pipe.mark_empty(use);
-      late = kDqPanels == 2 || use % 2 == me ? sweep.place(args, query, head) : -1;
+      // A share with a third panel fits only the registers that P and dS have left.
+      if (kHasThirdPanel && late >= 0) add_late_dq();
+      late = kDqShares > 1 || use % 2 == me ? sweep.place(args, query, head) : -1;
       ++use;
     });
 
-    if (late >= 0) {
-      DqPanel dq;
-      start_late_dq(dq);
-      finish_late_dq<0>(dq);
-    }
+    if (late >= 0) add_late_dq();
     shared.key_pipe.mark_empty(key_use++);
   }
 
@@ -77,48 +85,61 @@ struct Consumer {
     shared.ds_pipe.mark_full(use);
   }
 
-  DEVICE void form_scores(PackedScores& p, PackedScores& ds, const Edges& edges, int query,
-                          int slab) {
+  DEVICE void form_scores(PackedScores& p, PackedScores& ds, const Values& v, const Edges& edges,
+                          int query, int slab, int part) {
+    const Statistics& statistics = shared.statistics[use][part];
     Scores s, dp, slope;
-    start_scores(s, shared, use, row(slab));
-    start_dp(dp, shared, use, row(slab));
+    start_scores(s, row(slab), shared, use, part);
+    start_dp(dp, v, shared, use, part);
     finish<1>(s);
     apply_softcap(s, args.inputs);
     edges.hide(s, query, row(slab));
-    if (!SOFTCAP) probabilities(s, slope, args.inputs, shared.statistics[use]);
+    if (!SOFTCAP) probabilities(s, slope, args.inputs, statistics);
     shared.ds_pipe.wait_empty(use);  // Waiting here keeps ptxas from hoisting the next wait.
     finish(dp);
     // With a softcap, compute P after dP has arrived. Earlier, its slopes would spill registers.
-    if (SOFTCAP) probabilities(s, slope, args.inputs, shared.statistics[use]);
-    score_gradients(dp, slope, shared.statistics[use]);
+    if (SOFTCAP) probabilities(s, slope, args.inputs, statistics);
+    score_gradients(dp, slope, statistics);
     pack(ds, dp);
     pack(p, s);
   }
 
   // Adds this turn's dK and dV, and with `kLate` the dQ of the turn before.
   template <bool kLate>
-  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab) {
-    DqPanel dq;
+  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab,
+                       int part) {
+    DqShare dq;
     if (kLate) start_late_dq(dq);
-    start_add_a_b(sums.dv, p, shared.queries[use].dout.at());
-    shared.ds[use].store(row(slab), ds);
-    start_add_a_b(sums.dk, ds, shared.queries[use].q.at());
-    if (slab == kSlabs - 1) publish_ds();
+    start_add_a_b(sums.dv, p, shared.queries[use].dout.at(TURN * part));
+    shared.ds[use].store(row(slab), ds, TURN * part);
+    start_add_a_b(sums.dk, ds, shared.queries[use].q.at(TURN * part));
+    if (slab == kSlabs - 1 && part == kParts - 1) publish_ds();
     if (kLate) finish_late_dq<2>(dq);
     finish(sums.dv);
     finish(sums.dk);
   }
 
-  DEVICE void start_late_dq(DqPanel& dq) {
+  DEVICE void start_late_dq(DqShare& dq) {
     shared.ds_pipe.wait_full(use - 1);
-    start_dq(dq, shared, use - 1, panel());
+    auto k = shared.k.at(0, panel());
+    if (kHasThirdPanel) k.move_second_panel(me ? 32 * sizeof(u16) : sizeof(shared.k.panels[0]));
+    start_at_b<ROWS>(dq, shared.ds[use - 1].at(), k);
   }
 
   template <int kLater>
-  DEVICE void finish_late_dq(DqPanel& dq) {
+  DEVICE void finish_late_dq(DqShare& dq) {
     finish<kLater>(dq);
     shared.ds_pipe.mark_empty(use - 1);
-    add_dq(dq, args, late, panel());
+    const bool is_first = pass_gate(shared, use - 1);
+    write_dq<8>(dq, args, late, 8 * panel(), is_first);
+    if (kHasThirdPanel) write_dq<4>(dq + 32, args, late, 16 + 4 * me, is_first);
+    leave_gate(shared, use - 1);
+  }
+
+  DEVICE void add_late_dq() {
+    DqShare dq;
+    start_late_dq(dq);
+    finish_late_dq<0>(dq);
   }
 };
 
@@ -128,15 +149,16 @@ extern "C" __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   if (threadIdx.x == 0) {
     shared.key_pipe.init(1, 8);
     shared.query_pipe.init(1, 8);
-    shared.ds_pipe.init(8, 4 * kDqPanels);
-    shared.queue.init(8);
+    shared.ds_pipe.init(8, kDqShares > 1 ? 8 : 4);
+    shared.gate.init(1, kDqShares > 1 ? 8 : 4);
+    shared.queue.init(8 + kGatekeepers);
   }
   __syncthreads();
 
   const int role = warpgroup();
   if (role == 0) {
     ptx::shrink_registers<24>();
-    if (is_first_warp() && ptx::elect()) produce(args, shared);
+    assist(args, shared);
   } else {
     ptx::grow_registers<240>();
     Consumer{args, shared, role - 1}.run();

@@ -5,30 +5,38 @@
 #include "queue.cuh"
 #include "sweep.cuh"
 
-static_assert(TURN == kQueryTile);
+// A consumer forms the scores of a tile of queries in this many parts, if its registers are few.
+constexpr int kParts = kQueryTile / TURN;
 
 // A consumer has the 64 keys from its first row of each 128.
 using Edges = KeyEdges<128>;
 using KeyTile = Tile<ROWS, PADDED_D>;
 using ValueTile = Tile<ROWS, PADDED_DV>;
+using Values = HeldRows<ValueTile, HELD>;
 
 struct Queries {
   Tile<kQueryTile, PADDED_D> q;
   Tile<kQueryTile, PADDED_DV> dout;
 };
 
+constexpr int kGates = kOrdered ? 3 : 2;  // The turns that may wait to write dQ at one time.
+
 struct Buffers {
   KeyTile k;
   ValueTile v;
   Stages<Queries, STAGES> queries;
   Stages<Tile<ROWS, kQueryTile>, 2> ds;
-  Stages<Statistics, STAGES> statistics;
+  Stages<Statistics[kParts], STAGES> statistics;
   VisibleRows<ROWS> visible;
   Pipe<1> key_pipe;
   Pipe<STAGES> query_pipe;
   Pipe<2> ds_pipe;
+  Pipe<kGates> gate;  // With `kGated`: full when a turn may write dQ, and empty when it has.
+  Stages<int, kGates> is_first;  // Whether it is the first to, and so stores and does not add.
   Queue<Sweep> queue;
 };
+
+constexpr int kGatekeepers = kGated ? kGates : 0;
 
 // ---- The producer
 
@@ -43,11 +51,12 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
     ValueTile::prefetch(inputs.v, sweep.batch, sweep.first_key, sweep.kv_head);
     const u32 first_use = use;
     sweep.for_each_turn(args, [&](int query, int head) {
-      u64& full = shared.query_pipe.expect(use, sizeof(Queries) + sizeof(Statistics));
+      u64& full = shared.query_pipe.expect(use, sizeof(Queries) + kParts * sizeof(Statistics));
       shared.queries[use].q.load(inputs.q, full, sweep.batch, query, head);
       shared.queries[use].dout.load(args.dout, full, sweep.batch, query, head);
       const i64 row = i64(sweep.place(args, query, head)) * kQueryTile;
-      ptx::bulk_load(&shared.statistics[use], args.statistics + row, sizeof(Statistics), full);
+      ptx::bulk_load(&shared.statistics[use], args.statistics + row, kParts * sizeof(Statistics),
+                     full);
       if (use++ != first_use) return;
 
       // The previous keys are in use until their last turn ends, so the first queries went ahead.
@@ -58,36 +67,114 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
   }
 }
 
+// ---- The gatekeepers
+
+// These two wait until a turn may write the tile of dQ that has `stamp`. They return whether it is
+// the first to.
+
+// The turn follows that of the tile of keys before, whose stamp is `previous`. This cannot
+// deadlock, however few blocks run: the host lists each head's tiles of keys in rising order, so a
+// sweep waits only for one that a running block has already drawn.
+DEVICE bool wait_for_order(const int* stamp, bool has_previous, int previous) {
+  int found = ptx::load_acquire(stamp);
+  while (has_previous && found != previous) found = ptx::load_acquire(stamp);
+  return found == 0;
+}
+
+// The first turn to arrive claims the tile, and the others wait until it has stored. The block's
+// earlier turns must have passed their gates, so that a claim's holder never waits for another's.
+DEVICE bool claim_or_wait(int* stamp) {
+  constexpr int kClaimed = -1;
+  int found = ptx::load_acquire(stamp);
+  if (found == 0) {
+    if (uniform(lane() == 0 ? atomicCAS(stamp, 0, kClaimed) : 0) == 0) return true;
+    found = ptx::load_acquire(stamp);
+  }
+  while (found == kClaimed) found = ptx::load_acquire(stamp);
+  return false;
+}
+
+// These warps take the turns in rotation. Each waits until its turn may write dQ, lets the
+// consumers write, and then tells the other blocks.
+DEVICE void keep_gate(const BackwardArguments& args, Buffers& shared, int me) {
+  const Inputs& inputs = args.inputs;
+  for (u32 taken = 0, use = 0;; ++taken) {
+    const Sweep sweep = shared.queue.pop(taken);
+    if (!sweep.exists()) return;
+    const int* ends = inputs.ranges + sweep.batch * inputs.band_stride + inputs.m;
+    const int previous_end = kOrdered && sweep.first_key ? uniform(ends[sweep.first_key - 1]) : 0;
+    const int mine = args.first_stamp + u32(sweep.first_key) / ROWS;
+    sweep.for_each_turn(args, [&](int query, int head) {
+      if (use % kGates == me) {
+        int* stamp = args.stamps + sweep.place(args, query, head);
+        if (!kOrdered && use) shared.gate.wait_full(use - 1);
+        const bool is_first =
+            kOrdered ? wait_for_order(stamp, query < previous_end, mine - 1) : claim_or_wait(stamp);
+        shared.is_first[use] = is_first;
+        shared.gate.mark_full(use);
+        shared.gate.wait_empty(use + kGates);
+        if ((kOrdered || is_first) && ptx::elect()) ptx::store_release(stamp, mine);
+      }
+      ++use;
+    });
+  }
+}
+
+// What the warps of the first warpgroup do.
+DEVICE void assist(const BackwardArguments& args, Buffers& shared) {
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp == 0) {
+    if (ptx::elect()) produce(args, shared);
+  } else if (warp <= kGatekeepers) {
+    keep_gate(args, shared, warp - 1);
+  }
+}
+
 // ---- The consumers' steps
 
+// The scores or dP of 64 keys, for a part of the turn `use`. With `kShiftInProducts`, each query's
+// shift is already taken off the one, and its delta off the other.
 template <int kDepth, class A, class B>
-DEVICE void start_shifted(Scores& d, A a, B b, const Statistics& by_query, int which) {
-  if (!kShiftInProducts) return start_a_bt<kDepth>(d, a, b);
-  start_a_bt_plus<kDepth>(d, a, b, by_query.queries, which);
+DEVICE void start_shifted(Scores& d, const A& a, B b, const Statistics& by_query, int which) {
+  if constexpr (kShiftInProducts) {
+    start_a_bt_plus<kDepth>(d, a, b, by_query.queries, which);
+  } else {
+    start_a_bt<kDepth>(d, a, b);
+  }
 }
 
-// The scores and dP of the 64 keys from `row`. With `kShiftInProducts`, each query's shift is
-// already taken off the one, and its delta off the other.
-DEVICE void start_scores(Scores& s, Buffers& shared, u32 use, int row) {
-  start_shifted<D>(s, shared.k.at(row), shared.queries[use].q.at(), shared.statistics[use], 0);
+DEVICE void start_scores(Scores& s, int row, Buffers& shared, u32 use, int part = 0) {
+  const auto q = shared.queries[use].q.at(TURN * part);
+  start_shifted<D>(s, HeldRows<KeyTile, 0>(shared.k, row), q, shared.statistics[use][part], 0);
 }
 
-DEVICE void start_dp(Scores& dp, Buffers& shared, u32 use, int row) {
-  start_shifted<DV>(dp, shared.v.at(row), shared.queries[use].dout.at(), shared.statistics[use], 1);
+DEVICE void start_dp(Scores& dp, const Values& v, Buffers& shared, u32 use, int part = 0) {
+  const auto dout = shared.queries[use].dout.at(TURN * part);
+  start_shifted<DV>(dp, v, dout, shared.statistics[use][part], 1);
 }
 
-// A turn's dQ comes in panels of 64 columns.
-constexpr int kDqPanels = KeyTile::kPanels;
-using DqPanel = float[32];
-
-DEVICE void start_dq(DqPanel& dq, Buffers& shared, u32 use, u32 panel) {
-  start_at_b<ROWS>(dq, shared.ds[use].at(), shared.k.at(0, panel));
+// Waits until the turn `use` may write dQ. Returns whether it is the first to.
+DEVICE bool pass_gate(Buffers& shared, u32 use) {
+  if (kGated) shared.gate.wait_full(use);
+  return kGated && shared.is_first[use];
 }
 
-DEVICE void add_dq(const DqPanel& dq, const BackwardArguments& args, int place, u32 panel) {
-  const int first = 8 * panel;
+DEVICE void leave_gate(Buffers& shared, u32 use) {
+  if (kGated) shared.gate.mark_empty(use);
+}
+
+// Writes `kRuns` runs of eight columns, from the run `first` of the tile `place`.
+template <int kRuns>
+DEVICE void write_dq(const float* dq, const BackwardArguments& args, int place, u32 first,
+                     bool is_first) {
   float4* sums = args.dq + (i64(place) * kDqRuns + first) * kWarpgroup + threadIdx.x % kWarpgroup;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    if (D == PADDED_D || first + i < kDqRuns) ptx::add(sums + i * kWarpgroup, dq + 4 * i);
+  UNROLL for (int i = 0; i < kRuns; ++i) {
+    if (D < PADDED_D && first + i >= kDqRuns) break;
+    const float* x = dq + 4 * i;
+    if (is_first) {
+      sums[i * kWarpgroup] = {x[0], x[1], x[2], x[3]};
+    } else {
+      ptx::add(sums + i * kWarpgroup, x);
+    }
   }
 }

@@ -1,4 +1,4 @@
-// The backward step beyond a head size of 128, where a warpgroup's registers hold only one
+// The backward step at the largest head sizes, where a warpgroup's registers hold only one
 // gradient. Three consumers work in a chain on the same 64 keys: the first forms P and dV, the
 // second dS and dK, and the third dQ.
 #include "backward.cuh"
@@ -38,12 +38,12 @@ DEVICE void value_gradients(const BackwardArguments& args, Shared& shared) {
     Scores s, slope;
     PackedScores p;
     shared.query_pipe.wait_full(use);
-    start_scores(s, shared, use, 0);
+    start_scores(s, 0, shared, use);
     finish(s);
     apply_softcap(s, args.inputs);
     edges.hide(s, query, 0);
     shared.slope_pipe.wait_empty(use);
-    probabilities(s, slope, args.inputs, shared.statistics[use]);
+    probabilities(s, slope, args.inputs, shared.statistics[use][0]);
     pack(p, s);
     UNROLL for (int i = 0; i < kQueryTile / 2; i += 4) {
       shared.slopes[i / 4][threadIdx.x % kWarpgroup] = {slope[i], slope[i + 1], slope[i + 2],
@@ -71,12 +71,12 @@ DEVICE void key_gradients(const BackwardArguments& args, Shared& shared) {
     Scores dp, slope;
     PackedScores ds;
     shared.query_pipe.wait_full(use);
-    start_dp(dp, shared, use, 0);
+    start_dp(dp, Values(shared.v, 0), shared, use);
     finish(dp);
     shared.slope_pipe.wait_full(use);
     UNROLL for (int i = 0; i < kQueryTile / 2; i += 4)
         unpack(slope + i, shared.slopes[i / 4][threadIdx.x % kWarpgroup]);
-    score_gradients(dp, slope, shared.statistics[use]);
+    score_gradients(dp, slope, shared.statistics[use][0]);
     pack(ds, dp);
     shared.slope_pipe.mark_empty(use);
     shared.ds_pipe.wait_empty(use);
@@ -98,13 +98,16 @@ DEVICE void query_gradients(const BackwardArguments& args, Shared& shared) {
   u32 use = 0;
   const auto fold = [&](int place) {
     shared.ds_pipe.wait_full(use);
+    bool is_first;
     UNROLL for (int panel = 0; 64 * panel < D; ++panel) {
-      DqPanel dq;
-      start_dq(dq, shared, use, panel);
+      float dq[32];
+      start_at_b<ROWS>(dq, shared.ds[use].at(), shared.k.at(0, panel));
       finish(dq);
       if (64 * (panel + 1) >= D) shared.ds_pipe.mark_empty(use);
-      add_dq(dq, args, place, panel);
+      if (panel == 0) is_first = pass_gate(shared, use);
+      write_dq<8>(dq, args, place, 8 * panel, is_first);
     }
+    leave_gate(shared, use);
     ++use;
   };
   const auto sum = [&](const Sweep& sweep) {
@@ -121,14 +124,15 @@ extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
     shared.query_pipe.init(1, 8);
     shared.slope_pipe.init(4, 4);
     shared.ds_pipe.init(4, 4);
-    shared.queue.init(12);
+    shared.gate.init(1, 4);
+    shared.queue.init(12 + kGatekeepers);
   }
   __syncthreads();
 
   const int role = warpgroup();
   if (role == 0) {
     ptx::shrink_registers<32>();
-    if (is_first_warp() && ptx::elect()) produce(args, shared);
+    assist(args, shared);
   } else if (role == 3) {
     ptx::shrink_registers<64>();
     query_gradients(args, shared);

@@ -1,18 +1,33 @@
 // The forward step. A persistent block takes tiles of queries from a queue. One thread loads; each
-// of WARPGROUPS consumers holds 64 queries, and the keys stream past KEY_TILE at a time, last to
-// first. With ACROSS_HEADS, the consumers hold the same queries of different heads, so that less of
-// a tile lies outside the band. With CLUSTER = 2, a pair of blocks takes the same queries of twice
-// the heads, and shares its loads of K and V.
+// of WARPGROUPS consumers holds a slab of 64 queries of one head, and the keys stream past KEY_TILE
+// at a time, last to first. With CLUSTER = 2, a pair of blocks shares its loads of K and V.
+//
+// The slabs that read one K/V head are numbered with their heads varying fastest, and a work is a
+// run of them. So it spans as few queries as it can, and little of it lies outside the band.
 //
 // With SPLIT_KV, the keys of some works are cut into pieces for several blocks.
 #include "online_softmax.cuh"
 #include "queue.cuh"
 
-constexpr int kHeads = ACROSS_HEADS ? WARPGROUPS : 1, kRows = 64 * WARPGROUPS / kHeads;
-
 using QueryTile = Tile<64, PADDED_D>;
+using Queries = HeldRows<QueryTile, HOLD_Q ? PADDED_D : 0>;
 using KeyTile = Tile<KEY_TILE, PADDED_D>;
 using ValueTile = Tile<KEY_TILE, PADDED_DV>;
+
+// One block's share of a work. `first` and `head` are those of its first slab.
+struct Share : Work {
+  int kv_head;
+
+  DEVICE QuerySlab slab(const Inputs& inputs, int consumer) const {
+    QuerySlab slab = {batch, first, head};
+    UNROLL for (int i = 1; i < WARPGROUPS; ++i) {
+      if (i <= consumer && ++slab.head == (kv_head + 1) * inputs.group) {
+        slab.head -= inputs.group, slab.first += 64;
+      }
+    }
+    return slab;
+  }
+};
 
 struct Shared {
   Stages<QueryTile[WARPGROUPS], Q_STAGES> q;
@@ -22,15 +37,23 @@ struct Shared {
   Pipe<Q_STAGES> q_pipe;
   Pipe<STAGES, CLUSTER> k_pipe, v_pipe;
   Mailbox mailbox;
-  Queue<Work> queue;
+  Queue<Share> queue;
 };
 
-DEVICE int first_query(const Work& work, int consumer) {
-  return work.first + consumer / kHeads * 64;
-}
-DEVICE int query_head(const Work& work, int consumer) { return work.head + consumer % kHeads; }
-
 // ---- The producer
+
+DEVICE Share find_share(const Inputs& inputs, u32 index) {
+  constexpr int kSlabs = CLUSTER * WARPGROUPS;
+  if (index >= inputs.works) return {{-1}};
+  const u32 id = inputs.order[index], group = inputs.group, kv_heads = inputs.heads / group;
+  const u32 works = ceil_div(ceil_div(inputs.n, 64) * group, kSlabs);
+  const u32 unit = id / works, kv_head = unit % kv_heads, first = id % works * kSlabs;
+  const int stop = ((first + kSlabs - 1) / group + 1) * 64;
+  Work work = work_on(inputs, unit / kv_heads, 0, first / group * 64, stop, inputs.n);
+  const u32 mine = first + (CLUSTER > 1 ? WARPGROUPS * ptx::cluster_rank() : 0);
+  work.first = mine / group * 64, work.head = kv_head * group + mine % group;
+  return {work, int(kv_head)};
+}
 
 #if SPLIT_KV
 // Narrows `work` to one piece. Pieces end at whole tiles from the work's end, so they need no mask.
@@ -47,8 +70,7 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 drawn = 0, taken = 0, q_use = 0, use = 0;;) {
     const u32 index = shared.mailbox.draw_shared(inputs, drawn++);
-    Work work = find_work<kRows>(inputs, index, inputs.n, u32(inputs.heads) / (CLUSTER * kHeads));
-    work.head = kHeads * (CLUSTER > 1 ? CLUSTER * work.head + ptx::cluster_rank() : work.head);
+    Share work = find_share(inputs, index);
     if (work.exists() && work.is_empty() && args.carry == args.out)
       continue;  // The output is already right.
 #if SPLIT_KV
@@ -64,15 +86,16 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
     const auto load = [&](auto& pipe, auto& tiles, u32 use, auto& map, int token, int head) {
       tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), work.batch, token, head);
     };
-    const int kv_head = u32(work.head) / inputs.group, count = count_tiles(work);
+    const int kv_head = work.kv_head, count = count_tiles(work);
     UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      QueryTile::prefetch(inputs.q, work.batch, first_query(work, i), query_head(work, i));
+      const QuerySlab slab = work.slab(inputs, i);
+      QueryTile::prefetch(inputs.q, slab.batch, slab.first, slab.head);
     }
     load(shared.k_pipe, shared.k, use, inputs.k, first_key(work, 0), kv_head);
     u64& q_full = shared.q_pipe.expect(q_use, WARPGROUPS * sizeof(QueryTile));
     UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      shared.q[q_use][i].load(inputs.q, q_full, work.batch, first_query(work, i),
-                              query_head(work, i));
+      const QuerySlab slab = work.slab(inputs, i);
+      shared.q[q_use][i].load(inputs.q, q_full, slab.batch, slab.first, slab.head);
     }
     ++q_use;
     // K runs a tile ahead of V, as the consumers take them.
@@ -106,13 +129,13 @@ struct Consumer {
 
   DEVICE void run() {
     for (u32 taken = 0;; ++taken) {
-      const Work work = shared.queue.front(taken);
+      const Share work = shared.queue.front(taken);
       if (!work.exists()) return;
       Output o = {};
       OnlineSoftmax softmax;
       if (args.carry) slab_of(work).prefetch_carry(args);
       if (!work.is_empty()) attend(work, softmax, o);
-      const Work done = shared.queue.pop(taken);
+      const Share done = shared.queue.pop(taken);
 #if SPLIT_KV
       if (done.pieces && !join_pieces(done, softmax, o)) continue;
 #endif
@@ -120,9 +143,7 @@ struct Consumer {
     }
   }
 
-  DEVICE QuerySlab slab_of(const Work& work) const {
-    return {work.batch, first_query(work, turns.me), query_head(work, turns.me)};
-  }
+  DEVICE QuerySlab slab_of(const Share& work) const { return work.slab(args.inputs, turns.me); }
 
 #if SPLIT_KV
   // Each warp stores its piece's result. The warp that does so last merges all pieces, and returns
@@ -175,24 +196,21 @@ struct Consumer {
   }
 #endif
 
-  // Returns Q as an operand. Holding it in registers spares shared memory's bandwidth.
-  DEVICE auto take_queries() {
+  DEVICE Queries take_queries() {
     shared.q_pipe.wait_full(q_use);
-    if constexpr (HOLD_Q) {
-      Held<PADDED_D> q;
-      shared.q[q_use][turns.me].fetch(0, q.pairs);
+    const Queries q(shared.q[q_use][turns.me], 0);
+    if (HOLD_Q) {
       ptx::fence_async();  // The reads must end before TMA may overwrite the buffer.
       shared.q_pipe.mark_empty(q_use);
-      return q;
-    } else {
-      return shared.q[q_use][turns.me].at();
     }
+    return q;
   }
 
   // Each tile's scores are formed beside the previous tile's product with V.
-  DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Output& o) {
+  DEVICE void attend(const Share& work, OnlineSoftmax& softmax, Output& o) {
     const Inputs& inputs = args.inputs;
-    const auto q = take_queries();
+    const Visible visible(inputs, work.batch, slab_of(work).first, inputs.n);
+    const Queries q = take_queries();
     const int count = count_tiles(work);
     Weights p;
 
@@ -233,7 +251,6 @@ struct Consumer {
       ++use;
     };
 
-    const Visible visible(inputs, work.batch, first_query(work, turns.me), inputs.n);
     const MaskedKeys masked(inputs, work.batch, first_key(work, 0));
     Scores s;
     shared.k_pipe.wait_full(use);
@@ -290,7 +307,7 @@ __cluster_dims__(CLUSTER)
     ptx::shrink_registers<WARPGROUPS == 2 ? 24 : 32>();
     if (is_first_warp() && ptx::elect()) produce(args, shared);
   } else {
-    ptx::grow_registers<WARPGROUPS == 2 ? 240 : 160>();
+    ptx::grow_registers<WARPGROUPS == 2 ? 240 : WARPGROUPS == 3 ? 160 : 112>();
     Consumer{args, shared, Turns(role - 1)}.run();
   }
 }

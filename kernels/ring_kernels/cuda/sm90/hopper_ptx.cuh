@@ -144,6 +144,16 @@ DEVICE void add(float4* global, const float* x) {
                "f"(x[2]), "f"(x[3]));
 }
 
+DEVICE int load_acquire(const int* global) {
+  int x;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(x) : "l"(global) : "memory");
+  return x;
+}
+
+DEVICE void store_release(int* global, int x) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(global), "r"(x) : "memory");
+}
+
 // Stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void store_matrices(u32 row, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
@@ -217,10 +227,12 @@ DEVICE void wgmma_wait() {
                  : BIND_##A : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                 \
                    "r"(int(accumulate)), "n"(int(kByRows)));                                      \
   }
+DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 // d += a b in bf16, whatever the element type.

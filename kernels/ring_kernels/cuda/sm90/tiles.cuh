@@ -43,6 +43,7 @@ struct alignas(1024) Tile {
       return descriptor(slice / 4 * 128 * kRows + slice % 4 * 32);
     }
     DEVICE u64 rows(int slice) const { return descriptor(slice * 16 * 128); }
+    DEVICE void move_second_panel(u32 bytes) { start += bytes / 16 << 16; }
   };
 
   DEVICE Operand at(int row = 0, int panel = 0) const {
@@ -52,13 +53,14 @@ struct alignas(1024) Tile {
   }
 
   // A warpgroup's packed fragment, to and from the 64 rows that start at `first`.
-  DEVICE void store(int first, const u32 (&x)[kColumns / 4]) {
-    UNROLL for (int i = 0; i < kColumns / 16; ++i)
-        ptx::store_matrices(matrices(first, i), x + 4 * i);
+  template <int kPairs>
+  DEVICE void store(int first, const u32 (&x)[kPairs], int column = 0) {
+    UNROLL for (int i = 0; i < kPairs / 4; ++i)
+        ptx::store_matrices(matrices(first, column / 16 + i), x + 4 * i);
   }
-  DEVICE void fetch(int first, u32 (&x)[kColumns / 4]) const {
-    UNROLL for (int i = 0; i < kColumns / 16; ++i)
-        ptx::load_matrices(matrices(first, i), x + 4 * i);
+  template <int kPairs>
+  DEVICE void fetch(int first, u32 (&x)[kPairs]) const {
+    UNROLL for (int i = 0; i < kPairs / 4; ++i) ptx::load_matrices(matrices(first, i), x + 4 * i);
   }
 
  private:
@@ -70,20 +72,36 @@ struct alignas(1024) Tile {
   }
 };
 
-// A packed fragment as the first operand of a product.
-template <int kColumns>
-struct Held {
-  u32 pairs[kColumns / 4];
-  DEVICE const u32* columns(int slice) const { return pairs + 4 * slice; }
+// 64 rows of a tile as the first operand of products. Their first `kHeld` columns stay in
+// registers, which spares shared memory's bandwidth.
+template <class Tile, int kHeld>
+struct HeldRows {
+  typename Tile::Operand rows;
+  u32 pairs[kHeld ? kHeld / 4 : 1];
+
+  DEVICE HeldRows(const Tile& tile, int first) : rows(tile.at(first)) {
+    if (kHeld) tile.fetch(first, pairs);
+  }
 };
 
 // ---- Products. Each starts one asynchronous batch; `finish` waits for it.
 
+template <int kDepth, int kCount, class Tile, int kHeld, class B>
+DEVICE void issue_a_bt(float (&d)[kCount], const HeldRows<Tile, kHeld>& a, B b) {
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; 16 * i < kDepth; ++i) {
+    if (16 * i < kHeld) {
+      ptx::wgmma<false>(d, a.pairs + 4 * i, b.columns(i), i);
+    } else {
+      ptx::wgmma<false>(d, a.rows.columns(i), b.columns(i), i);
+    }
+  }
+}
+
 // d = a b^T, over the first `kDepth` columns of both.
 template <int kDepth, int kCount, class A, class B>
 DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
-  ptx::wgmma_fence();
-  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<false>(d, a.columns(i), b.columns(i), i);
+  issue_a_bt<kDepth>(d, a, b);
   ptx::wgmma_commit();
 }
 
@@ -92,15 +110,14 @@ DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
 // thread fetched its columns' addends, that would take a tenth of all that shared memory can
 // deliver.
 template <int kDepth, class A, class B>
-DEVICE void start_a_bt_plus(float (&d)[32], A a, B b, const uint4 (&terms)[64], int which) {
+DEVICE void start_a_bt_plus(float (&d)[32], const A& a, B b, const uint4 (&terms)[64], int which) {
   // A product is 16 deep. With a leading offset of 0 it reads the eight terms again, against zeros.
   constexpr u64 kUnswizzled = u64(8 * sizeof(uint4) / 16) << 32;
   constexpr u32 kTwoOnes = 0x3f803f80;
   const u32 ones = lane() / 2 % 2 == which ? kTwoOnes : 0;
   u32 picks[4] = {ones, ones, 0, 0};
   ptx::pin(picks);
-  ptx::wgmma_fence();
-  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<false>(d, a.columns(i), b.columns(i), i);
+  issue_a_bt<kDepth>(d, a, b);
   ptx::wgmma_add_bf16(d, picks, kUnswizzled | ptx::address(terms) / 16);
   ptx::wgmma_commit();
 }

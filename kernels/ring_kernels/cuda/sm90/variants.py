@@ -1,12 +1,14 @@
 """What Hopper's kernels are compiled for. Each field reaches the source as a macro."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 
+from ring_kernels.contract import Settings
 from ring_kernels.cuda.architecture import Architecture, Variant, macros
 from ring_kernels.cuda.driver import tensor_map
-from ring_kernels.cuda.family import QUERY_TILE, Family, Features, MainKernel, PaddedSizes
+from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, Features, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source
 
 ARCHITECTURE = Architecture(
@@ -28,69 +30,125 @@ class ForwardTiling(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """How the forward kernel spreads a group's query heads, and their keys, over blocks."""
+    """How blocks of the forward kernel work together."""
 
     cluster: int  # The blocks that share their loads of K and V.
-    across_heads: bool  # Whether a block's two warpgroups hold different heads.
     split_kv: bool  # Whether several blocks may share the keys of one work.
 
 
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     stages: int  # Buffers for Q and dO.
-    turn: int = QUERY_TILE
+    turn: int = QUERY_TILE  # The queries whose scores a consumer forms at a time.
+    held: int = 0  # The columns of V that stay in registers.
+    dq_writes: DqWrites = DqWrites.ADD_TO_ZEROS
+
+
+class Narrow(NamedTuple):
+    """Smaller tiles for masks that show a query few keys. Less of them lies outside the band."""
+
+    most_keys: int  # That the average query sees.
+    forward: ForwardTiling
+    backward: BackwardTiling
 
 
 class Tilings(NamedTuple):
     padded: PaddedSizes
     forward: ForwardTiling
     backward: BackwardTiling
+    paired_speed: float = 1.02  # How much faster blocks take their turns if they share their loads.
+    narrow: Narrow | None = None
 
 
 # Measured on an H100. Other head sizes are padded to the first row that holds them.
 TILINGS = [
-    Tilings(PaddedSizes(64, 64), ForwardTiling(3, 96, 3, 2, True), BackwardTiling(256, 4)),
-    Tilings(PaddedSizes(128, 128), ForwardTiling(2, 128, 3, 1, True), BackwardTiling(128, 3)),
-    Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(64, 3)),
+    Tilings(
+        PaddedSizes(64, 64),
+        ForwardTiling(3, 96, 3, 2, hold_q=True),
+        BackwardTiling(256, 4),
+        narrow=Narrow(320, ForwardTiling(4, 64, 6, 2), BackwardTiling(128, 6, held=64)),
+    ),
+    Tilings(
+        PaddedSizes(128, 128),
+        ForwardTiling(2, 128, 3, 1, hold_q=True),
+        BackwardTiling(128, 3, held=48),
+        paired_speed=1.08,
+        narrow=Narrow(480, ForwardTiling(3, 64, 4, 2), BackwardTiling(128, 3, held=48)),
+    ),
+    Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, turn=32)),
     Tilings(PaddedSizes(256, 256), ForwardTiling(2, 80, 2, 1), BackwardTiling(64, 2)),
 ]
+# If the average query sees more keys, zeroing dQ costs less than finding each tile's first writer.
+_MOST_KEYS_TO_SPARE_ZEROING = 2100
 
 
 class Sm90Family(Family):
+    """With `long_only`, calls get the kernels of long sequences however few keys they see."""
+
+    orders_dq = True
+
+    def __init__(self, long_only: bool = False) -> None:
+        super().__init__(ARCHITECTURE)
+        self._long_only = long_only
+
     def padded(self, features: Features) -> PaddedSizes:
         return _tilings(features).padded
 
-    def forward(self, features: Features, group: int, split_kv: bool = False) -> MainKernel:
-        padded, tiling, _ = _tilings(features)
-        cluster, consumers = 1 if group % 2 else 2, tiling.warpgroups
-        # Three consumers keep to one head, because head groups seldom divide by three.
-        sharing = Sharing(cluster, consumers == 2 and group % 4 == 0, split_kv)
-        heads = consumers if sharing.across_heads else 1
-        options = macros(features, padded, tiling, sharing)
-        return MainKernel(
-            self._with_producer("forward.cu", "fold_keys", options, consumers),
-            rows=64 * consumers // heads,
-            columns=tiling.key_tile,
-            keys_per_copy=tiling.key_tile // cluster,
-            cluster=cluster,
-            heads=cluster * heads,
-        )
+    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
+        tilings = _tilings(features)
+        if narrow := self._narrow(features, keys_per_query):
+            return [self._forward(features, narrow.forward, cluster=1, splits=False)]
+        # Merging pieces takes registers that these forms lack.
+        splits = tilings.padded.padded_dv < 256
+        splits_alone = splits and not (tilings.padded.padded_d == 128 and features.key_mask)
+        alone = self._forward(features, tilings.forward, cluster=1, splits=splits_alone)
+        paired = self._forward(features, tilings.forward, cluster=2, splits=splits)
+        return [alone, paired._replace(speed=tilings.paired_speed)]
 
-    def split_forward(self, features: Features, group: int) -> MainKernel | None:
-        """Only where the forward kernel has registers to spare for merging pieces."""
-        padded = self.padded(features)
-        tight = padded.padded_d == 128 and features.key_mask and group % 2 == 1
-        return None if padded.padded_dv == 256 or tight else self.forward(features, group, True)
+    def dq_writes(self, settings: Settings) -> DqWrites:
+        if settings.deterministic:
+            return DqWrites.IN_ORDER
+        if settings.keys_per_query <= _MOST_KEYS_TO_SPARE_ZEROING and not self._long_only:
+            return DqWrites.FIRST_STORES
+        return DqWrites.ADD_TO_ZEROS
 
-    def backward(self, features: Features) -> MainKernel:
-        padded, _, tiling = _tilings(features)
+    def backward(
+        self,
+        features: Features,
+        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
+        keys_per_query: float = math.inf,
+    ) -> MainKernel:
+        tiling = (self._narrow(features, keys_per_query) or _tilings(features)).backward
+        if features.softcap:  # Its slopes take the registers that would hold V.
+            tiling = tiling._replace(held=0)
         file, consumers = ("backward.cu", 2) if tiling.rows > 64 else ("backward_wide.cu", 3)
-        options = macros(features, padded, tiling)
+        options = macros(features, self.padded(features), tiling._replace(dq_writes=writes))
         variant = self._with_producer(file, "fold_queries", options, consumers)
         return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
 
     def describe(self, x: Tensor, tokens: int) -> Source:
         return tensor_map(x, tokens)
+
+    def _narrow(self, features: Features, keys_per_query: float) -> Narrow | None:
+        narrow = None if self._long_only else _tilings(features).narrow
+        return narrow if narrow and keys_per_query <= narrow.most_keys else None
+
+    def _forward(
+        self, features: Features, tiling: ForwardTiling, cluster: int, splits: bool
+    ) -> MainKernel:
+        def variant(split_kv: bool) -> Variant:
+            options = macros(features, self.padded(features), tiling, Sharing(cluster, split_kv))
+            return self._with_producer("forward.cu", "fold_keys", options, tiling.warpgroups)
+
+        return MainKernel(
+            variant(split_kv=False),
+            rows=QUERY_TILE * tiling.warpgroups * cluster,
+            columns=tiling.key_tile,
+            keys_per_copy=tiling.key_tile // cluster,
+            cluster=cluster,
+            packs_group=True,
+            split_kv=variant(split_kv=True) if splits else None,
+        )
 
     def _with_producer(
         self, file: str, name: str, options: tuple[str, ...], consumers: int
@@ -102,4 +160,4 @@ def _tilings(features: Features) -> Tilings:
     return next(tilings for tilings in TILINGS if tilings.padded.holds(features))
 
 
-HOPPER = Sm90Family(ARCHITECTURE)
+HOPPER, LONG_HOPPER = Sm90Family(), Sm90Family(long_only=True)
