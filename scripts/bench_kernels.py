@@ -1,6 +1,10 @@
-"""Time our backends beside cuDNN, FlashAttention-2 and FlexAttention on one GPU."""
+"""Time our backends beside cuDNN, FlashAttention-2 and -4 and FlexAttention on one GPU.
+
+FlashAttention-4 takes part if `flash-attn-4` is installed.
+"""
 
 import functools
+import importlib.metadata
 import itertools
 import json
 import multiprocessing
@@ -22,9 +26,12 @@ from support.timing import measure
 
 # A result that is right to its dtype's rounding lies well below these relative errors.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
+# Every contender takes its delta from a rounded output. Beyond this spread of the logits, that
+# error outweighs the others in dQ and dK, and grows in proportion.
+SHARP_SPREAD = 6
 PASSES = {"forward": 1.0, "backward": 2.5}  # FLOPs, relative to forward.
 BACKENDS = (*OURS, *STAND_INS)
-CONTENDERS = (*BACKENDS, *SDPA, "flex")
+CONTENDERS = (*BACKENDS, "flash4", *SDPA, "flex")
 
 
 @click.command(help=__doc__)
@@ -34,8 +41,7 @@ CONTENDERS = (*BACKENDS, *SDPA, "flex")
     "wanted",
     multiple=True,
     type=click.Choice(CONTENDERS),
-    default=[name for name in CONTENDERS if name not in STAND_INS],
-    help="Default: all but the kernels of other GPUs.",
+    help="Default: all that are installed, but for the stand-ins.",
 )
 @click.option(
     "--seconds",
@@ -57,6 +63,7 @@ def main(
         import speed_chart  # Here, so that a missing matplotlib shows before the long run.
     if not torch.cuda.is_available():
         raise click.ClickException("This benchmark needs a CUDA device.")
+    wanted = _installed(wanted)
     entries = {name: _able(CASES[name], wanted) for name in cases or CASES}
     _compile_in_parallel(entries)
 
@@ -74,7 +81,7 @@ def main(
         click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
         if json_path is not None:
             json_path.write_text(json.dumps(report, indent=1))
-    for line in _comparisons(report["cases"]):
+    for line in (*_comparisons(report["cases"]), *_leads(report["cases"])):
         click.echo(line)
     if plot is not None:
         speed_chart.draw(report, plot)
@@ -82,12 +89,21 @@ def main(
         raise click.ClickException("A contender failed, or gave a wrong result.")
 
 
+def _installed(wanted: tuple[str, ...]) -> tuple[str, ...]:
+    has_flash4 = any(importlib.metadata.distributions(name="flash-attn-4"))
+    if "flash4" in wanted and not has_flash4:
+        raise click.ClickException("FlashAttention-4 is missing. Run `pip install flash-attn-4`.")
+    left_out = STAND_INS if has_flash4 else (*STAND_INS, "flash4")
+    return wanted or tuple(name for name in CONTENDERS if name not in left_out)
+
+
 def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
     gpu = torch.device("cuda", 0)
     modifiers: Modifiers = ("dropout",) if case.dropout else ()
     able = []
     for name in (name for name in (*case.contenders, *STAND_INS) if name in wanted):
-        reason = name in BACKENDS and refusal(name, gpu, case.dtype, case.d, False, modifiers)
+        call = gpu, case.dtype, case.d, case.deterministic, modifiers
+        reason = name in BACKENDS and refusal(name, *call)
         if isinstance(reason, LoadFailure):
             raise click.ClickException(f"The backend {name} cannot run: {reason}.")
         if not reason:
@@ -97,9 +113,9 @@ def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
 
 def _compile_in_parallel(entries: dict[str, list[str]]) -> None:
     """Fill the compilers' caches on disk. A failure here shows again when its case runs."""
-    slow = [
-        (case, name) for name in ("flex", *BACKENDS) for case in entries if name in entries[case]
-    ]
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    compiled = "flex", "flash4", *BACKENDS
+    slow = [(case, name) for name in compiled for case in entries if name in entries[case]]
     workers = min(12, os.cpu_count() or 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for case, name in slow:
@@ -145,7 +161,8 @@ def _run_case(case: Case, names: list[str], seconds: float) -> dict[str, dict[st
             for x, ref in zip(found, exact(checked), strict=True)
         ]
         results[name] = {"errors": dict(zip(("out", "dq", "dk", "dv"), errors, strict=True))}
-        if all(error <= TOLERANCE[case.dtype] for error in errors):
+        tolerance = TOLERANCE[case.dtype] * max(1, case.spread / SHARP_SPREAD)
+        if all(error <= tolerance for error in errors):
             calls.update({(name, direction): call for direction, call in passes.items()})
         else:
             results[name]["failure"] = f"wrong by {max(errors):.1e}"
@@ -172,6 +189,15 @@ def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
             yield f"{backend}, {name} over {beside}: time {time}, rate {rate}"
 
 
+def _leads(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    """The CUDA backend's speed over FlashAttention-4's, where both were timed."""
+    for name, row in rows.items():
+        ours, theirs = row.get("cuda", {}), row.get("flash4", {})
+        if "forward" in ours and "forward" in theirs:
+            lead = " / ".join(f"{ours[x]['tflops'] / theirs[x]['tflops']:.3f}" for x in PASSES)
+            yield f"cuda over flash4, {name}: {lead}"
+
+
 def _cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return ""
@@ -179,7 +205,7 @@ def _cell(result: dict[str, Any] | None) -> str:
 
 
 def _table_row(name: str, cells: list[str]) -> str:
-    return f"| {name:<16} | " + " | ".join(f"{cell:>9}" for cell in cells) + " |"
+    return f"| {name:<20} | " + " | ".join(f"{cell:>9}" for cell in cells) + " |"
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ CONTENDERS = {
     "triton": ("Ours, Triton", "#f2a93b"),
     "cuda:sm_80": ("Ours, sm_80", "#c2255c"),
     "cuda:sm_86": ("Ours, sm_86", "#e599b7"),
+    "cuda:long": ("Ours, long tiles", "#a61e4d"),
+    "flash4": ("FlashAttention-4", "#2f9e6b"),
     "cudnn": ("cuDNN", "#3b7dd8"),
     "flash2": ("FlashAttention-2", "#7fb8d9"),
     "efficient": ("Memory-efficient", "#9a7fd1"),

@@ -1,7 +1,9 @@
 """The cases of the kernel benchmark, how each contender runs one, and its float64 answer."""
 
 import functools
+import itertools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +42,8 @@ class Case:
     heads: int = 32
     kv_heads: int = 8
     d: int = 128
+    dv: int | None = None  # By default `d`.
+    spread: float = 3.0  # The standard deviation of the logits. A trained model's is about 3.
     dtype: torch.dtype = torch.bfloat16
     documents: tuple[int, ...] | None = None
     window: int | None = None  # The keys that a query sees, its own included.
@@ -49,17 +53,21 @@ class Case:
     first_keys: int | None = None  # They stay in sight beyond the window.
     block: int | None = None  # Each run of so many tokens sees itself both ways.
     dropout: float = 0.0
+    deterministic: bool = False
     beside: str | None = None  # The case that this one's time is compared with.
 
     def inputs(self, device: str) -> list[Tensor]:
         """Random q, k, v and upstream gradient."""
         generator = torch.Generator(device).manual_seed(0)
-        return [
-            torch.randn(
-                (self.batch, self.length, heads, self.d), generator=generator, device=device
-            ).to(self.dtype)
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
-        ]
+
+        def normal(heads: int, size: int, deviation: float = 1.0) -> Tensor:
+            shape = self.batch, self.length, heads, size
+            x = torch.randn(shape, generator=generator, device=device)
+            return x.mul_(deviation).to(self.dtype)
+
+        dv, gain = self.dv or self.d, math.sqrt(self.spread)
+        q, k = normal(self.heads, self.d, gain), normal(self.kv_heads, self.d, gain)
+        return [q, k, normal(self.kv_heads, dv), normal(self.heads, dv)]
 
     def visibility(self, device: str) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
         """The mask as FlexAttention takes it: whether query `i` sees key `j`."""
@@ -101,7 +109,7 @@ class Case:
     def forward_flops(self, device: str) -> int:
         sees, tokens = self.visibility(device), torch.arange(self.length, device=device)
         pairs = sum(int(sees(0, 0, i[:, None], tokens).sum()) for i in tokens.split(CHUNK))
-        return 4 * pairs * self.batch * self.heads * self.d
+        return 2 * pairs * self.batch * self.heads * (self.d + (self.dv or self.d))
 
     def last_group(self, x: Tensor) -> Tensor:
         """The last batch row's last K/V head, or the query heads that read it."""
@@ -132,30 +140,53 @@ class Case:
         return dropout_keeps(*words, Settings(1.0, dropout=self.dropout))[-1]
 
 
-_ALL = (*OURS, "cudnn", "flash2", "flex")
-_DENSE = (*OURS, "cudnn")
-_FLASH = (*OURS, "flash2")
+def _documents(log_median: float, length: int = 32768) -> tuple[int, ...]:
+    """The boundaries of documents that are `exp(normal(log_median, 1))` tokens long."""
+    generator, boundaries = random.Random(0), [0]
+    while boundaries[-1] < length:
+        tokens = math.ceil(generator.lognormvariate(log_median, 1))
+        boundaries.append(min(boundaries[-1] + tokens, length))
+    return tuple(boundaries)
+
+
+_FLASH4 = (*OURS, "flash4")
+_DENSE = (*_FLASH4, "cudnn")
+_ALL = (*_DENSE, "flash2", "flex")
+_MASKED = (*_FLASH4, "flex")
+_FLASH2 = (*OURS, "flash2")
 _SHORT: dict[str, Any] = {"causal": False, "batch": 8, "kv_heads": 32, "d": 64}
 CASES = {
     "8k-full": Case(8192, _ALL, causal=False),
     "8k-causal": Case(8192, _ALL),
-    "8k-dropout": Case(8192, (*OURS, "flash2"), dropout=0.1, beside="8k-causal"),
+    "8k-dropout": Case(8192, _FLASH2, dropout=0.1, beside="8k-causal"),
     "32k-full": Case(32768, _ALL, causal=False),
     "32k-causal": Case(32768, _ALL),
-    "32k-documents": Case(32768, (*OURS, "flex"), documents=DOCUMENTS, beside="32k-causal"),
-    "32k-window": Case(32768, (*OURS, "flex"), window=4096, beside="32k-causal"),
+    **{f"32k-spread{x}": Case(32768, _FLASH4, spread=x) for x in (1, 4, 9)},
+    "32k-deterministic": Case(32768, _FLASH4, deterministic=True, beside="32k-causal"),
+    "32k-documents": Case(32768, _MASKED, documents=DOCUMENTS, beside="32k-causal"),
+    "32k-short-documents": Case(32768, _FLASH4, documents=_documents(5.5)),
+    "32k-window": Case(32768, _MASKED, window=4096, beside="32k-causal"),
+    "32k-window128-d64": Case(32768, _FLASH4, heads=64, d=64, window=128),
     "32k-prompt": Case(32768, (*OURS, "flex"), prompt=16384, beside="32k-causal"),
     "32k-first-keys": Case(32768, (*OURS, "flex"), window=4096, first_keys=4, beside="32k-window"),
     "32k-blocks": Case(32768, (*OURS, "flex"), block=256, beside="32k-causal"),
-    "32k-softcap": Case(32768, (*OURS, "flex"), softcap=50.0),
+    "32k-softcap": Case(32768, _MASKED, softcap=50.0),
     "8k-half-padding": Case(8192, OURS, causal=False, real_keys=4096),
     "2k-causal-batch8": Case(2048, _DENSE, batch=8),
+    **{
+        f"16k-{mask}-group{heads // kv_heads}": Case(
+            16384, _FLASH4, mask == "causal", heads=heads, kv_heads=kv_heads
+        )
+        for heads, kv_heads in ((32, 32), (24, 8), (40, 8), (28, 4))
+        for mask in ("full", "causal")
+    },
     "16k-causal-d64": Case(16384, _DENSE, d=64),
-    "16k-causal-d256": Case(16384, (*_DENSE, "flash2"), d=256),
-    "8k-full-d64": Case(8192, _FLASH, causal=False, d=64),
-    "8k-causal-d64": Case(8192, _FLASH, d=64),
-    "32k-full-d64": Case(32768, _FLASH, causal=False, d=64),
-    "32k-causal-d64": Case(32768, _FLASH, d=64),
+    "16k-causal-d192": Case(16384, _DENSE, heads=16, kv_heads=16, d=192, dv=128),
+    "16k-causal-d256": Case(16384, (*_DENSE, "flash2"), heads=16, kv_heads=4, d=256),
+    "8k-full-d64": Case(8192, _FLASH2, causal=False, d=64),
+    "8k-causal-d64": Case(8192, _FLASH2, d=64),
+    "32k-full-d64": Case(32768, _FLASH2, causal=False, d=64),
+    "32k-causal-d64": Case(32768, _FLASH2, d=64),
     "1k-fp16": Case(1024, _DENSE, dtype=torch.float16, **_SHORT),
     "1k-fp32": Case(1024, ("triton", "efficient"), dtype=torch.float32, **_SHORT),
 }
@@ -164,6 +195,8 @@ CASES = {
 def contender(name: str, case: Case, device: str) -> Attend:
     if name == "flex":
         return _flex(case, device)
+    if name == "flash4":
+        return _flash4(case, device)
     if name in SDPA:
         return functools.partial(_sdpa, SDPA[name], case)
     key_mask = None
@@ -176,6 +209,7 @@ def contender(name: str, case: Case, device: str) -> Attend:
         backend=name,
         dropout=case.dropout,
         seed=SEED if case.dropout else None,
+        deterministic=case.deterministic,
         **case.mask_options(),
     )
 
@@ -191,6 +225,26 @@ def _sdpa(backend: SDPBackend, case: Case, *qkv: Tensor) -> Tensor:
             is_causal=case.causal,
             enable_gqa=case.heads != case.kv_heads,
         ).transpose(1, 2)
+
+
+def _flash4(case: Case, device: str) -> Attend:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    options: dict[str, Any] = {
+        "causal": case.causal,
+        "window_size": (None, None) if case.window is None else (case.window - 1, 0),
+        "softcap": case.softcap or 0.0,
+        "deterministic": case.deterministic,
+    }
+    if case.documents is None:
+        return lambda *qkv: flash_attn_func(*qkv, **options)[0]
+    bounds = torch.tensor(case.documents, dtype=torch.int32, device=device)
+    longest = max(b - a for a, b in itertools.pairwise(case.documents))
+    options.update(
+        cu_seqlens_q=bounds, cu_seqlens_k=bounds, max_seqlen_q=longest, max_seqlen_k=longest
+    )
+    # Indexing would add a pass over each gradient, where these views add nothing.
+    return lambda *qkv: flash_attn_varlen_func(*(x.squeeze(0) for x in qkv), **options)[0][None]
 
 
 def _flex(case: Case, device: str) -> Attend:

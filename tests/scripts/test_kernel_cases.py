@@ -15,6 +15,8 @@ SHRUNK = {
     "32k-prompt": {"prompt": 32},
     "32k-first-keys": {"window": 16},
     "32k-blocks": {"block": 8},
+    "32k-short-documents": {"documents": (0, 5, 40, 64)},
+    "16k-causal-d192": {"dv": 4},
 }
 
 
@@ -28,6 +30,13 @@ def test_a_case_is_the_mask_that_its_answer_uses(name):
     found = out, *torch.autograd.grad(out, leaves, dout)
     for x, exact in zip(found, case.exact(inputs), strict=True):
         assert error(case.last_group(x), exact) < 1e-12
+
+
+@pytest.mark.parametrize(("name", "spread"), [("32k-causal", 3), ("32k-spread9", 9)])
+def test_logits_have_the_spread_that_a_case_states(name, spread):
+    q, k, *_ = replace(CASES[name], length=256, heads=1, kv_heads=1).inputs("cpu")
+    logits = q[0, :, 0].float() @ k[0, :, 0].float().T / 128**0.5
+    assert float(logits.std()) == pytest.approx(spread, rel=0.03)
 
 
 def test_a_case_is_compared_with_the_one_beside_it():
