@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpoint
 
 from ring_attention import hf
 from ring_attention.checkpoint import RunFolder
-from ring_attention.checkpointing import keep_attention
 from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
 from ring_attention.launch import World, launch
 from ring_attention.text import Corpus
@@ -114,8 +113,8 @@ def finetune(world: World, args: SimpleNamespace) -> None:
         losses, norms = zip(*world.gather([loss.item(), norm.item()]), strict=True)
         if not math.isfinite(sum(losses) + sum(norms)):
             raise ValueError(
-                f"The loss or its gradient is not finite at step {step}. Nothing was saved since "
-                "the last checkpoint, which is as it was. Run this again with a lower --lr."
+                f"The loss or its gradient is not finite after {step - 1} steps. Nothing was saved "
+                "since the last checkpoint, which is as it was. Run this again with a lower --lr."
             )
         return sum(losses) / world.size
 
@@ -126,9 +125,8 @@ def finetune(world: World, args: SimpleNamespace) -> None:
         optimizer.step()
         optimizer.zero_grad()
         if step % args.save_every == 0 or step == steps:
-            backpropagate(
-                step + 1
-            )  # Only the next loss shows whether this step spoilt the weights.
+            # Only the next loss shows whether this step spoilt the weights.
+            backpropagate(step + 1)
             optimizer.zero_grad()
             folder.save(run, step, model, optimizer)
 
@@ -145,11 +143,13 @@ def finetune(world: World, args: SimpleNamespace) -> None:
 def load_model(world: World, args: SimpleNamespace) -> Any:
     """The model with ring attention, activation checkpointing and, on several ranks, FSDP2."""
     model: Any = AutoModelForCausalLM.from_pretrained(args.name, dtype=torch.float32).train()
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            f"'{args.name}' holds adapters. Merge them first, with peft's merge_and_unload. To "
+            "resume their run, repeat its command with more --steps."
+        )
     hf.enable(model, require_ring=True)
-    if args.save_memory or args.mlp_tiles > 1:
-        hf.save_memory(model, offload=args.save_memory, mlp_tiles=args.mlp_tiles)
-    else:
-        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": keep_attention})
+    hf.save_memory(model, offload=args.save_memory, mlp_tiles=args.mlp_tiles)
     if args.lora_rank:
         model = with_lora(model, args.lora_rank)
     if world.size == 1:

@@ -57,7 +57,8 @@ class Corpus:
         self._tokenizer, self._seq_len, self._raw = tokenizer, seq_len, raw
         self._columns = ["messages", "text"] if column is None else [column]
         self._length, self._ends_in_chat = 0, False
-        self._cut_chats = 0
+        self._cut_chats, self._has_records = 0, False
+        self._found_texts: list[Path] = []  # Plain text that was in a folder.
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -70,6 +71,16 @@ class Corpus:
                 f"The tokens cannot be kept among the temporary files: {error.strerror}. "
                 "Set TMPDIR to a folder with room for them."
             ) from None
+        if column is not None and not self._has_records:
+            raise ValueError(
+                f"No file was read as records, so none has the field {column!r}. Remove --column, "
+                "or pass *.jsonl or *.parquet files, with a new --out and without --raw."
+            )
+        if self._has_records and self._found_texts:  # A data set's folder often has a README.
+            note(
+                f"Beside the records, {len(self._found_texts):,} plain files are learnt from. The "
+                f"first is '{self._found_texts[0]}'. To leave them out, name only the others."
+            )
         if self._cut_chats:
             note(f"Cut {self._cut_chats:,} of the chats to their first {seq_len:,} tokens.")
         if self._length < seq_len:
@@ -125,7 +136,12 @@ class Corpus:
                 raise ValueError(str(error)) from None
             self._rewind(before, ended_in_chat)
             raise
-        return self._length > before
+        if self._length == before:
+            return False
+        self._has_records |= kind is not None
+        if kind is None and not named:
+            self._found_texts.append(path)
+        return True
 
     def _add_records(self, path: Path, note: Note) -> None:
         skipped, first = 0, None

@@ -64,6 +64,11 @@ def _parse(path: Path, first_line: int, text: str) -> Any:
             f"Line {first_line + error.lineno - 1} of '{path}' is not JSON, at column "
             f"{error.colno}: {error.msg.removesuffix(' at')}. Mend or remove it."
         ) from None
+    except (RecursionError, ValueError):
+        raise UnreadableError(
+            f"Line {first_line} of '{path}' begins JSON that is too deeply nested, or has too long "
+            "a number. Mend or remove it."
+        ) from None
 
 
 def _parquet(path: Path, columns: list[str]) -> Iterator[Record]:

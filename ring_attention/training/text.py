@@ -17,6 +17,7 @@ from ring_attention.training.files import Note, UnreadableError, open_bytes, rea
 BLOCK_BYTES = 2**20
 _BINARY = re.compile("[\x00-\x06]")  # Not even a terminal's log has these control codes.
 _MARK_OR_WIDE_BLANK = re.compile(rb"\A(\xff\xfe|(\0\0)?\xfe\xff)|(?=[ \n\r]\0|\0[ \n\r])")
+_TABLE = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 _JSON = re.compile(r'[\s\[]*\{\s*"')
 _OTHER_FORMATS = {  # By a pattern for the first bytes. They only explain a refusal.
     rb"PAR1": "is Parquet. Export its text, or use scripts/finetune.py, which reads *.parquet",
@@ -32,7 +33,7 @@ def read_texts(paths: Iterable[str | Path], note: Note = warnings.warn) -> list[
     """The text of each file in `paths`, and of each text file under the folders among them.
 
     A folder is read in the order of its names, without hidden entries and empty files. `note` is
-    told of files in it that cannot be read as text, of guessed encodings, and of JSON.
+    told of files in it that cannot be read as text, of guessed encodings, and of records.
 
     Raises:
         ValueError: A path is missing or unreadable, or holds no text.
@@ -50,12 +51,17 @@ def read_texts(paths: Iterable[str | Path], note: Note = warnings.warn) -> list[
 
 
 def read_blocks(path: Path, note: Note, decompress: bool = True) -> Iterator[str]:
-    """One file's text, a block at a time. `note` is told of a guessed encoding, and of JSON."""
+    """One file's text, a block at a time. `note` is told of a guessed encoding, and of records."""
     for index, block in enumerate(decode(path, note, decompress)):
         if index == 0 and _JSON.match(block):
             note(
                 f"'{path}' looks like JSON, and is read as it stands, with its keys and escapes. "
                 "For only its text, extract that, as with: jq -r .text"
+            )
+        elif index == 0 and _TABLE.search(path.name):
+            note(
+                f"'{path}' is a table, and is read as it stands, with all its columns and quotes. "
+                "For only one column, export that as text, or for finetune.py as JSON Lines."
             )
         yield block
 

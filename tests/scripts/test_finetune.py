@@ -144,6 +144,8 @@ def test_lora_resumes_on_a_ring_and_saves_only_adapters(ranks, folder):
     stored = dcp.FileSystemReader(folder / "resumed/shards-3").read_metadata().state_dict_metadata
     assert all("lora_" in name for name in stored if name.startswith("model."))
     assert "another --out" in _finetune(folder, "resumed", "--steps=4", exit_code=1)
+    again = folder / "resumed", folder / "my texts", "--seq-len=25", "--lora-rank=2"
+    assert "holds adapters" in _run("finetune.py", *again, "--out", folder / "new", exit_code=1)
 
 
 @pytest.mark.gpu

@@ -107,6 +107,28 @@ def test_parquet_gives_the_rows_of_json(tokenizer, tmp_path, monkeypatch):
         _rows(tokenizer, tmp_path, 100)
 
 
+def test_a_readme_beside_records_is_pointed_out(tokenizer, tmp_path):
+    (tmp_path / "README.md").write_text("ab")
+    (tmp_path / "a.jsonl").write_text(_lines([{"text": "cd"}]))
+    notes = []
+    assert _rows(tokenizer, tmp_path, 6, note=notes.append) == ["ab$cd$"]
+    assert ["README.md" in note for note in notes] == [True]
+
+
+def test_a_column_is_not_ignored_where_there_are_no_records(tokenizer, tmp_path):
+    (tmp_path / "a.csv").write_text("id,body\n1,ab\n")
+    notes = []
+    with pytest.raises(ValueError, match="none has the field 'body'"):
+        _rows(tokenizer, tmp_path, 4, column="body", note=notes.append)
+    assert "a.csv' is a table" in notes[0]
+
+
+def test_json_that_python_cannot_hold_is_placed(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": ' + "[" * 10**5)
+    with pytest.raises(ValueError, match=r"Line 2 of .* too deeply nested"):
+        _rows(tokenizer, tmp_path, 2)
+
+
 def test_a_folder_skips_settings_and_empty_records_with_a_note(tokenizer, tmp_path):
     (tmp_path / "a.jsonl").write_text(_lines({"body": text} for text in ("ab", None, " ", "c")))
     (tmp_path / "b.json").write_text(_lines([{"body": "lost"}, {"version": 1}]))
