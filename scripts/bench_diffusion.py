@@ -8,6 +8,7 @@ the longer of its host's and of the critical path through all ranks' kernels and
 """
 
 import copy
+import math
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -28,7 +29,7 @@ from support.timing import measure
 
 LEAST_SPEEDUP = 1.0  # Of a ring of one, over stock diffusers on its fastest backend.
 LEAST_KEPT = 0.85  # Of a ring of one's speed for each GPU, on the emulated ring.
-MOST_ERROR = 1e-2  # Of the block's output, relative to the stock one's, in bf16.
+MOST_ERROR = 1.5  # Times the stock block's error in bf16.
 TEXT_TOKENS = 512
 Step = Callable[[], Any]
 
@@ -50,11 +51,16 @@ def main(ranks: int, frames: int, seconds: float, small: bool, device: str) -> N
         block = Block(bench, frames, picture, ffn_dim=32 if small else 8960)
         name = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
         world.say(f"On {name}, {block.tokens:,} tokens in bf16.")
-        met = []
+        setups: list[dict[str, Any]] = [{}, {"strategy": "gather"}]
+        if block.tokens % ranks == 0:  # An emulated trade needs equal shards.
+            setups.append({"head_split": math.gcd(heads, ranks)})
+        if world.device.type == "cuda":
+            setups += [options | {"peer_memory": True} for options in setups]
+        met = [is_exact(block, world)]
         for training in (False, True):
             world.say("Forward and backward:" if training else "Forward:")
             met.append(against_stock(block, training, world))
-            met.append(on_a_ring(block, training, ranks, check, world))
+            met.append(on_a_ring(block, training, ranks, check, world, setups))
     sys.exit(0 if all(met) else 1)
 
 
@@ -111,8 +117,6 @@ def against_stock(block: Block, training: bool, world: World) -> bool:
     steps["stock, flash"] = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(stock)
     if on_gpu:
         steps["stock, cuDNN"] = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(stock)
-    change, true = (steps[x]().float() - block.hidden for x in ("a ring of one", "stock, flash"))
-    error = float((change - true).norm() / true.norm())
     if on_gpu:
         seconds = measure(steps, block.bench.seconds)
     else:
@@ -121,23 +125,40 @@ def against_stock(block: Block, training: bool, world: World) -> bool:
         world.say(f"  {name:<26}{1e3 * found:7.2f} ms")
     ours = seconds.pop("a ring of one")
     speedup = min(seconds.values()) / ours
-    world.say(f"  => {speedup:.2f} times as fast (target {LEAST_SPEEDUP}), error {error:.1e}")
-    return speedup >= LEAST_SPEEDUP and error <= MOST_ERROR
+    world.say(f"  => {speedup:.2f} times as fast (target {LEAST_SPEEDUP})")
+    return speedup >= LEAST_SPEEDUP
 
 
-def on_a_ring(block: Block, training: bool, size: int, check: Wait, world: World) -> bool:
+def is_exact(block: Block, world: World) -> bool:
+    """Compare what the block adds to its input with what the stock block adds in fp32."""
+    wide = copy.deepcopy(block.model).float()
+    inputs = (x.float() for x in (block.hidden, block.text, block.time))
+    with torch.no_grad():
+        true = wide.blocks[0](*inputs, wide.rope(block.latents))
+    ours, stock = (
+        float((block.step(False, group)() - true).norm() / (true - block.hidden).norm())
+        for group in (Alone(), None)
+    )
+    world.say(f"The error is {ours:.2e}, and the stock block's is {stock:.2e}.")
+    return ours <= MOST_ERROR * stock
+
+
+def on_a_ring(
+    block: Block, training: bool, size: int, check: Wait, world: World, setups: list[dict[str, Any]]
+) -> bool:
     whole, kept = block.step(training, Alone()), []
-    for peer_memory in (False, True) if world.device.type == "cuda" else (False,):
-        with closing(block.bench.loopback(-(-block.tokens // size))) as loopback:
+    widest = max(options.get("head_split", 1) for options in setups)
+    with closing(block.bench.loopback(math.ceil(block.tokens / size) * widest)) as loopback:
+        for options in setups:
             ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
-            calls = [block.step(training, rank, peer_memory=peer_memory) for rank in ranks]
+            calls = [block.step(training, rank, **options) for rank in ranks]
             found = emulate_calls(block.bench, ranks, calls, whole)
-        kept.append(found.ideal / found.ring)
-        world.say(
-            f"  {f'emulated {size}, ' + ('peer memory' if peer_memory else 'NCCL'):<26}"
-            f"{1e3 * found.ring:7.2f} ms (device {1e3 * found.device:.2f}, of which a rank alone "
-            f"{1e3 * found.alone:.2f}; host {1e3 * found.host:.2f}): keeps {kept[-1]:.2f}"
-        )
+            kept.append(found.ideal / found.ring)
+            world.say(
+                f"  emulated {size} with {options}: {1e3 * found.ring:.2f} ms (device "
+                f"{1e3 * found.device:.2f}, of which a rank alone {1e3 * found.alone:.2f}; host "
+                f"{1e3 * found.host:.2f}; ideal {1e3 * found.ideal:.2f}), keeps {kept[-1]:.2f}"
+            )
     world.say(f"  => keeps {max(kept):.2f} at best (target {LEAST_KEPT})")
     return max(kept) >= LEAST_KEPT
 

@@ -17,6 +17,7 @@ def enable(
     transformer: Model,
     group: Group | Transport = None,
     *,
+    strategy: str = "auto",
     head_split: int = 1,
     check: bool = True,
     peer_memory: bool = False,
@@ -30,6 +31,7 @@ def enable(
         transformer: The model, or a module that wraps it. It is changed in place and returned.
         group: A `ProcessGroup` or a 1-D `DeviceMesh`. The default is the world, or a ring of one
             when there is no process group.
+        strategy: As in `Ring`.
         head_split: As in `Ring`.
         check: As in `Ring`. Each call also compares the ranks' inputs, which waits for the GPU.
         peer_memory: As in `Ring`.
@@ -37,7 +39,9 @@ def enable(
     model = _find_model(transformer)
     plan = read_plan(model)
     refusals.check_setup(model, plan)
-    sharder = Sharder(group, head_split=head_split, check=check, peer_memory=peer_memory)
+    sharder = Sharder(
+        group, strategy=strategy, head_split=head_split, check=check, peer_memory=peer_memory
+    )
     hooks = vars(model).get("_ring_hooks")
     if hooks is None:
         vars(model)["_ring_hooks"] = hooks = Hooks(model, plan, sharder, check)
