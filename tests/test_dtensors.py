@@ -46,6 +46,10 @@ def _on_one_dimension():
     _check(mesh, [HEADS], [WHOLE], kv_heads=1)
 
     q, k, v = draw(heads=6, dtype=torch.float64)
+    if mesh.size() == 2:
+        compiled = torch.compile(attention, fullgraph=True, backend="eager")
+        out = compiled(*(_spread(x, mesh, [HEADS]) for x in (q, k, v)))
+        assert error(out.full_tensor(), dense(q, k, v)[0]) < 1e-12
     heads_first = [_spread(x.transpose(1, 2), mesh, [Shard(1)]) for x in (q, k, v)]
     out = scaled_dot_product_attention(*heads_first, is_causal=True).full_tensor()
     assert error(out.transpose(1, 2), dense(q, k, v, causal=True)[0]) < 1e-12

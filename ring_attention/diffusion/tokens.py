@@ -6,6 +6,7 @@ up with copies of its last one, since diffusers' layers fail on an empty tensor.
 a copy, and its output is dropped.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,9 @@ class Sharder:
     def __deepcopy__(self, memo: object) -> "Sharder":
         return self  # A model's copy, as for an average of its weights, is on the same group.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Sharder, **self._ring_options), (self._group,)
+
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """This rank's tokens of the stream that `x` holds along `dim`."""
         length = x.shape[dim]
@@ -54,14 +58,18 @@ class Sharder:
         """The ring on which each rank holds its shards of these streams, one after the other."""
         joined = self._kept.get(lengths)
         if joined is None:
-            counts = [torch.tensor(self._counts(length), device="cpu") for length in lengths]
-            owners = [torch.repeat_interleave(own) for own in counts]
-            layout = torch.cat(owners)
-            ring = Ring(len(layout), self._group, layout=layout, **self._ring_options)
-            real = torch.cat([ranks < n for ranks, n in zip(owners, lengths, strict=True)])
-            joined = Joined(ring, None if real.all() else ring.shard(real, 0))
-            self._kept.put(lengths, joined, layout.nbytes)
+            joined = self._make_ring(lengths)
+            self._kept.put(lengths, joined, 8 * joined.ring.seq_len)
         return joined
+
+    def _make_ring(self, lengths: tuple[int, ...]) -> Joined:
+        counts = [torch.tensor(self._counts(length), device="cpu") for length in lengths]
+        owners = [torch.repeat_interleave(own) for own in counts]
+        layout = torch.cat(owners)
+        ring = Ring(len(layout), self._group, layout=layout, **self._ring_options)
+        real = torch.cat([ranks < n for ranks, n in zip(owners, lengths, strict=True)])
+        with torch.inference_mode(False):  # Training may later use the ring that sampling made.
+            return Joined(ring, None if real.all() else ring.shard(real, 0))
 
     def _counts(self, length: int) -> list[int]:
         short, longer = divmod(length and max(length, self.size), self.size)

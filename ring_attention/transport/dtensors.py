@@ -55,7 +55,7 @@ class Spread:
 
     def attended(self, q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
         """This rank's queries, and the keys and values that they read."""
-        ways = math.prod(self._mesh.size(i) for i, cut in enumerate(self._cuts) if cut == _HEADS)
+        ways = math.prod([self._mesh.size(i) for i, cut in enumerate(self._cuts) if cut == _HEADS])
         if not (self._batch == len(k) == len(v) and k.shape[_HEADS] == v.shape[_HEADS]):
             raise ValueError(
                 f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}. "

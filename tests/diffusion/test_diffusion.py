@@ -1,6 +1,7 @@
 """diffusers' models on a ring against the same models, stock and unsharded."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -184,6 +185,19 @@ def test_a_copy_of_the_model_takes_positional_arguments():
     model, inputs = flux()
     outs = on_ranks(2, model, lambda own: copy.deepcopy(own)(*inputs.values()).sample)
     assert max(error(out, model(**inputs).sample) for out in outs) < 1e-6
+
+
+def test_a_model_that_has_sampled_can_be_trained_and_pickled():
+    model, inputs = flux(text=1)
+
+    def sample(own):
+        with torch.inference_mode():
+            own(**inputs)
+        return own
+
+    check(model, inputs, prepare=sample)
+    loaded = pickle.loads(pickle.dumps(sample(diffusion.enable(copy.deepcopy(model)))))
+    assert error(loaded(**inputs).sample, model(**inputs).sample) < 1e-6
 
 
 def _sample(transformer, seed=0):
