@@ -22,7 +22,7 @@ from ring_attention.hf.comparison import Verdict
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    "multimodal": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "multimodal": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 }
 OUTCOMES = ("matches", "refused", "unbuilt", "wrong", "crashes")  # From the best to the worst.
 
@@ -55,6 +55,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
+    "granite4_vision": {"downsample_rate": "1/7", "deepstack_layer_map": [[-1, 0]]},
     "granitemoehybrid": {
         "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"],

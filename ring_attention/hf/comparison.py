@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.miniatures import VOCABULARY, miniature, skeleton
 from ring_attention.hf.models import enable
-from ring_attention.hf.support import Head, config_refusal, head_of
+from ring_attention.hf.support import Head, check_takes_shards, config_refusal, head_of
 from ring_attention.hf.tokens import IGNORE
 
 LIMIT = 3e-4  # Relative. Rounding in fp32 stays well below it, and a wrong token is far above.
@@ -72,7 +72,8 @@ def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
 def _refusal_of(config: PreTrainedConfig) -> Verdict | None:
     """What `enable` has against the model as it is, since a small copy may lack the cause."""
     try:
-        enable(skeleton(config))
+        enable(model := skeleton(config))
+        check_takes_shards(model)
     except Exception as error:
         if isinstance(error, ValueError) and _is_ours(error):
             return Verdict("refused", str(error))
@@ -142,6 +143,8 @@ def _step_on_ring(model: PreTrainedModel, batch: Batch) -> _Result:
 
 def _passes(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     model.zero_grad()
+    if model.config.model_type == "molmo2":  # It needs these to train, even on text alone.
+        inputs = {**inputs, "mm_token_type_ids": torch.zeros_like(inputs["input_ids"])}
     outputs = model(**inputs)
     outputs.loss.backward()
     return outputs, {

@@ -19,7 +19,7 @@ from ring_attention.hf.randomness import own_noise
 from ring_attention.hf.routers import wants_router_loss, with_router_loss
 from ring_attention.hf.running import HeadRequest, ShardRun, current_run, within
 from ring_attention.hf.slips import has_our_attention, no_ring, not_enabled
-from ring_attention.hf.support import Head, check_adapters
+from ring_attention.hf.support import Head, check_adapters, check_takes_shards
 from ring_attention.hf.tokens import PER_IMAGE
 from ring_attention.ring import Ring, refuse_on_all_ranks
 
@@ -45,6 +45,7 @@ class Traits:
     backbone_suffices: bool  # Nothing outside its backbone needs to know of the shard.
     has_stock_forward: bool  # Another library's may take its loss in a way of its own.
     layers: list[nn.Module]  # Those that need to know the run when they are recomputed.
+    layer_droppers: list[nn.Module]  # They copied `layerdrop` from the configuration when built.
 
 
 def parameters_of(model: nn.Module) -> tuple[str, ...]:
@@ -111,6 +112,7 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
     _check_media(model, inputs)
     if ring.size == 1:
         return tokens
+    check_takes_shards(model)
     check_adapters(model)
     if not torch.compiler.is_compiling() and tokens.shape[1] != len(ring.positions):
         raise ValueError(
@@ -130,8 +132,10 @@ def _checked_tokens(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
             "that hf.shard_batch returned."
         )
     _check_kept_logits(inputs, tokens.shape[1])
-    if model.training and getattr(model.config, "layerdrop", 0):
-        raise ValueError("layerdrop would skip other layers on each rank. Set layerdrop=0.0.")
+    if model.training and any(part.layerdrop for part in model.ring_traits.layer_droppers):
+        raise ValueError(
+            "layerdrop would skip other layers on each rank. Load the model with layerdrop=0.0."
+        )
     return tokens
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ring_attention.hf.private_hooks import divert, lacking, source_of, wrap_method
 from ring_attention.hf.running import ShardRun, current_run
 from ring_attention.hf.shard_notes import notes_of
+from ring_attention.hf.support import token_modules
 from ring_attention.nn import scan_by_heads, scan_by_state, with_halo
 from ring_attention.nn.states import suits_states
 
@@ -24,7 +25,7 @@ _PACKING = ("cu_seqlens", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "ring")
 
 def mixers_in(model: nn.Module) -> list[nn.Module]:
     """The modules of `model` that mix tokens by a convolution, and perhaps a scan after it."""
-    return [m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children())]
+    return [m for m in token_modules(model) if any(isinstance(c, nn.Conv1d) for c in m.children())]
 
 
 def shard_mixer(mixer: nn.Module) -> None:

@@ -49,7 +49,10 @@ _ZAMBA = {
 }
 # What the table above gets wrong for some types.
 _CORRECTIONS: dict[str, dict[str, Any]] = {
+    "apertus1p5": {"image_token_offset": 48, "audio_token_offset": 56},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 8},
     "bamba": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
+    "clip_vision_model": {"hidden_size": 64},  # Granite 4 Vision makes a head for each 64.
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32, "moe_num_experts": 4},
@@ -65,16 +68,26 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
             "mlp",
         ],
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 2),
+        "initializer_range": 0.5,  # Some weights are divided by it, and so are their perturbations.
+    },
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2]},
+        "moe_intermediate_size": [16, 16],
     },
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_audio": {"vocab_offset": VOCABULARY},
     "gemma3n_vision": {"vocab_offset": VOCABULARY, "architecture": "test_resnet"},
     "gemma3n_text": {"intermediate_size": 48, "laurel_rank": 8},
+    "granite_speech_encoder": {"hidden_dim": 32},
+    "granite_speech_plus_encoder": {"hidden_dim": 32},
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"head_dim": 16},
+    "molmo2_adapter": {"vision_feature_layer": [1, 0]},
     "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [8] * 4},
-    "timm_wrapper": {"architecture": "test_resnet"},
+    "timm_wrapper": {"architecture": "test_vit", "model_args": {"embed_dim": 32}},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
+    "wavtokenizer_encoder": {"codebook_size": 8, "codebook_dim": 32},
     "zamba": _ZAMBA,
     "zamba2": {**_ZAMBA, "mamba_headdim": 8, "hybrid_layer_ids": [1, 2], "kv_channels": 8},
 }
@@ -107,13 +120,10 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
 
 def _build(config: PreTrainedConfig) -> PreTrainedModel:
     causal = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    images = (
-        transformers.AutoModelForImageTextToText,
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    )
+    media = transformers.AutoModelForMultimodalLM, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     masked = transformers.AutoModelForMaskedLM, transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_encoder = not getattr(config, "is_decoder", False)
-    for auto, mapping in [images, *[masked] * is_encoder, causal]:
+    for auto, mapping in [media, *[masked] * is_encoder, causal]:
         if type(config) in mapping:
             return auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
     raise ValueError(f"transformers has no language model of type {config.model_type!r}.")

@@ -143,6 +143,7 @@ def _prepare(model: Any, require_ring: bool) -> None:
             ),
             has_stock_forward=has_stock_forward(level),
             layers=layers,
+            layer_droppers=[m for m in support.token_modules(text) if hasattr(m, "layerdrop")],
         )
         wrap_method(level, "forward", run_model)
 

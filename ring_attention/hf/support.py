@@ -1,5 +1,6 @@
 """Which models run on a ring, and why the others do not. `scripts/sweep_models.py` tests this."""
 
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -38,6 +39,11 @@ _OWN_MASKS = (
     "hrm_text",
     "moshi",
 )
+# These make sound or images, with heads and inputs of their own kinds. They run without a ring.
+_NOT_TEXT = """
+    csm csm_depth_decoder_model glm_image gradium_phonon_tts higgs_audio_v2 kyutai_speech_to_text
+    pocket_tts qwen2_5_omni_talker qwen3_omni_moe_talker_code_predictor vibevoice
+"""
 _DROPS_KEYWORDS = ("nemotron",)
 _PLAIN_LEARNED_POSITIONS = ("gpt2", "gpt_bigcode")
 # The classifiers, beside transformers' generic one, whose choice of tokens is known.
@@ -57,6 +63,10 @@ _KNOWN_POOLING = (
 )
 
 _ELSEWHERE = "Use a model that docs/models.md lists"
+_OTHER_HEAD = (
+    "its head would read one shard as the sequence. Load it with AutoModel, and give a head of "
+    "your own shard['ring'].unshard(last_hidden_state)"
+)
 
 
 class Head(Enum):
@@ -75,7 +85,7 @@ def head_of(model: PreTrainedModel) -> Head | None:
         return Head.SEQUENCES
     if any(name.endswith(("ForTokenClassification", "ForMaskedLM")) for name in names):
         return Head.TOKENS
-    if model.can_generate() and "GPT2DoubleHeadsModel" not in names:
+    if model.can_generate():
         return Head.CAUSAL
     return Head.NONE if model.base_model is model else None
 
@@ -101,6 +111,14 @@ def language_model(model: PreTrainedModel) -> Any:
     return next(found, model).base_model
 
 
+def token_modules(text: nn.Module) -> Iterator[nn.Module]:
+    """The modules of a language model, less the encoders of images and sound that it may hold."""
+    yield text
+    for child in text.children():
+        if "text" in getattr(child, "input_modalities", "text"):
+            yield from token_modules(child)
+
+
 def refusal(model: PreTrainedModel) -> str | None:
     """Why a ring would change what `model` computes, and what to do about it, or else `None`."""
     config, text = model.config.get_text_config(), language_model(model)
@@ -108,13 +126,12 @@ def refusal(model: PreTrainedModel) -> str | None:
         return reason
     head = head_of(model)
     if head is None or (head is Head.SEQUENCES and not _pools_as_known(model)):
-        return (
-            "its head would read one shard as the sequence. Load it with AutoModel, and give a "
-            "head of your own shard['ring'].unshard(last_hidden_state)"
-        )
+        return _OTHER_HEAD
+    if getattr(model, "z_loss_coefficient", 0):  # It no longer reads its configuration's.
+        return "its z-loss would be a mean over each shard. Load it with z_loss_coefficient=0.0"
     if config.model_type in _COMPARED:
         return None
-    if any(isinstance(module, nn.Conv1d) for module in text.modules()):
+    if any(isinstance(module, nn.Conv1d) for module in token_modules(text)):
         return f"its convolutions would see one shard alone. {_ELSEWHERE}"
     if not text.is_backend_compatible():
         return f"it does not declare that it works with any AttentionInterface. {_ELSEWHERE}"
@@ -134,11 +151,23 @@ def config_refusal(whole: Any) -> str | None:
         return f"it makes masks of its own. {_ELSEWHERE}"
     if getattr(config, "alibi", False):
         return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
-    if getattr(config, "z_loss_coefficient", 0):
-        return "its z-loss would be a mean over each shard. Set z_loss_coefficient=0.0"
     known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if config.model_type in _COMPARED else set())
     if others := set(getattr(config, "layer_types", None) or ()) - known:
         return f"its layers of type {min(others)!r} would see one shard alone. {_ELSEWHERE}"
+    return None
+
+
+def check_takes_shards(model: PreTrainedModel) -> None:
+    """Refuse the models that `enable` takes for one device, but that a ring would get wrong."""
+    if reason := _shard_refusal(model):
+        raise ValueError(f"{type(model).__name__} cannot run on a ring: {reason}.")
+
+
+def _shard_refusal(model: PreTrainedModel) -> str | None:
+    if hasattr(model, "multiple_choice_head"):  # GPT-2's double heads.
+        return _OTHER_HEAD
+    if model.config.model_type in _NOT_TEXT.split():
+        return f"its tokens are not text, and its heads may read across them. {_ELSEWHERE}"
     return None
 
 
@@ -161,7 +190,7 @@ def needs_only_attention(model: PreTrainedModel) -> bool:
         mixes_only_by_attention(config)
         and config.model_type not in _DROPS_KEYWORDS
         and config.get_text_config() is config
-        and refusal(model) is None
+        and not (refusal(model) or _shard_refusal(model))
     )
 
 

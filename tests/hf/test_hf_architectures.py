@@ -73,6 +73,7 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
     [
         ("minimax", "'linear_attention'"),
         ("qwen4_exp", "'indexed_attention'"),  # Its defaults build no model.
+        ("kyutai_speech_to_text", "not text"),
         ("bloom", "AttentionInterface"),
         ("mobilebert", "may count"),
     ],
@@ -86,9 +87,13 @@ def test_refuses_by_name(name, reason):
 def test_refuses_settings_that_a_listed_type_cannot_have():
     with pytest.raises(ValueError, match="alibi"):
         hf.enable(comparison.miniature(sweep_models.transformers.FalconConfig(alibi=True)))
-    config = sweep_models.transformers.BambaConfig(z_loss_coefficient=0.1)
-    with pytest.raises(ValueError, match=r"Set z_loss_coefficient=0.0"):
-        hf.enable(comparison.miniature(config))
+
+
+def test_the_convolutions_of_an_encoder_of_sound_mix_no_tokens():
+    model = comparison.skeleton(sweep_models.default_config("phi4_multimodal", "causal"))
+    assert any(isinstance(module, torch.nn.Conv1d) for module in model.model.modules())
+    hf.enable(model)
+    assert not hybrids.mixers_in(model.model)
 
 
 def test_a_mixer_that_avoids_the_shared_functions_is_refused():

@@ -62,12 +62,8 @@ def test_a_backbone_gets_the_positions_that_its_head_drops(ranks):
 
 def test_heads_that_pool_in_their_own_way_are_refused():
     rope = {"rope_parameters": {"full_attention": None}, "pooling": "mean"}
-    for model in (
-        transformers.GPT2DoubleHeadsModel(make_model("gpt2").config),
-        make_model("cohere_compass_text", "SequenceClassification", **rope),
-    ):
-        with pytest.raises(ValueError, match="its head would read one shard"):
-            hf.enable(model)
+    with pytest.raises(ValueError, match="its head would read one shard"):
+        hf.enable(make_model("cohere_compass_text", "SequenceClassification", **rope))
 
 
 def _accumulated_rewards():
