@@ -34,15 +34,18 @@ FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stabl
 @click.command(help=__doc__)
 @click.option("--emulate", type=click.IntRange(2), help="The ranks of which one is emulated.")
 @click.option("--tokens", type=click.IntRange(8), default=16384, help="Tokens of each rank.")
+@click.option("--width", type=click.IntRange(8), default=4096, help="The model's hidden size.")
 @click.option("--steps", type=click.IntRange(2), default=6, help="Training steps to compare.")
 @click.option("--small", is_flag=True, help="Use a tiny model, to try the script on a CPU.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
-def main(emulate: int | None, tokens: int, steps: int, small: bool, device: str) -> None:
+def main(
+    emulate: int | None, tokens: int, width: int, steps: int, small: bool, device: str
+) -> None:
     with launch(device) as world:
         if (emulate is None) == (world.size == 1):
             raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
         name = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
-        model = make_model(small, world.device).to(world.device)
+        model = make_model(width, small, world.device).to(world.device)
         has_kernels = "fla.ops.gated_delta_rule" in sys.modules  # Its import may fail silently.
         world.say(f"On {name}, with{'out' * (not has_kernels)} flash-linear-attention.")
         hf.enable(model)
@@ -53,9 +56,10 @@ def main(emulate: int | None, tokens: int, steps: int, small: bool, device: str)
     sys.exit(0 if met else 1)
 
 
-def make_model(small: bool, device: torch.device) -> Any:
+def make_model(width: int, small: bool, device: torch.device) -> Any:
     """Three linear layers and one of attention. The vocabulary is small, to keep logits small."""
-    config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, vocab_size=4096)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 4096}
+    config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, **sizes)
     torch.manual_seed(0)
     with torch.device("cpu") if small else device:  # A CPU takes many seconds to draw all weights.
         model = (miniature if small else transformers.AutoModelForCausalLM.from_config)(config)
