@@ -1,11 +1,13 @@
 """Tokens from a text of any size, and from a chat, with labels on the assistant's turns."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 # A tokenizer needs over a hundred bytes for each character that it is given at once.
 PIECE = 2**16
 OVERLAP = 2**12
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Chat(NamedTuple):
@@ -58,6 +60,7 @@ def tokenize_chat(tokenizer: Any, messages: list[Any], tools: Any = None) -> Ite
 
     text, answers = "", list[range]()
     for index, message in enumerate(messages):
+        _check_role(message["role"])
         if message["role"] != "assistant" or index == 0:  # Nothing prompts an opening greeting.
             continue
         prompt, answered = render(index, prompting=True), render(index + 1)
@@ -74,6 +77,13 @@ def tokenize_chat(tokenizer: Any, messages: list[Any], tools: Any = None) -> Ite
         answers.append(range(start, len(answered)))
     if answers:
         yield _label(tokenizer, text, answers)
+
+
+def _check_role(role: str) -> None:
+    """Many templates write any role as it is, and a misspelt assistant would get no labels."""
+    meant = unicodedata.normalize("NFKC", role).lower().strip(" .:")
+    if meant != role and meant in _ROLES:
+        raise ValueError(f"It has the role {role!r}. Write {meant!r}.")
 
 
 def _shared_length(prompt: str, other: str) -> int:

@@ -197,6 +197,14 @@ def test_a_template_that_cannot_serve_is_named(tokenizer, tmp_path, template, ca
         _rows(tokenizer, _chats(tmp_path, ["q", "a"]), 20)
 
 
+@pytest.mark.parametrize("role", ["Assistant", " assistant"])
+def test_a_misspelt_role_is_refused(tokenizer, tmp_path, role):
+    messages = [{"role": x, "content": "a"} for x in ("user", role, "user", "assistant")]
+    (tmp_path / "a.jsonl").write_text(_lines([{"messages": messages}]))
+    with pytest.raises(ValueError, match=r"Line 1 .* Write 'assistant'"):
+        _rows(tokenizer, tmp_path, 32)
+
+
 def test_a_long_chat_is_cut_with_a_note(tokenizer, tmp_path):
     notes = []
     assert _rows(tokenizer, _chats(tmp_path, ["q", "abc"]), 9, note=notes.append) == ["<u>q$<a>a"]
