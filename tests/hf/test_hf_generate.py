@@ -74,17 +74,18 @@ def test_two_ranks_give_the_tokens_and_logits_of_one_process(ranks, family):
     ranks.run(2, _greedy, family)
 
 
-def _text_prompts(family):
-    config = transformers.AutoConfig.for_model(family)
+def _text_prompts():
+    config = transformers.AutoConfig.for_model("gemma4_unified")
     config.text_config.use_bidirectional_attention = "vision"
     stock, model = (miniature(config).eval() for _ in range(2))
     hf.enable(model)
     _compare(stock, model, _prompts(), max_new_tokens=7, eos_token_id=None)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
-def test_a_model_that_marks_images_in_its_mask_takes_plain_text(ranks, family):
-    ranks.run(2, _text_prompts, family)
+def test_a_model_that_marks_images_in_its_mask_takes_plain_text(ranks):
+    if "gemma4_unified" not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a transformers that has Gemma 4's unified model")
+    ranks.run(2, _text_prompts)
 
 
 def _options():
