@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from oracle import draw, error, results
@@ -79,7 +79,7 @@ def check_everything(n, like, stride, **setting):
                 _check(["holes"], "zigzag", n, like, group, **spread)
                 if spread["head_split"] == 2:
                     _check(["causal"], "zigzag", n, {**like, "kv_heads": 4}, group, **spread)
-        with mock.patch.object(Hardware, "batches", lambda *_: 3):
+        with mock.patch.object(Hardware, "batches", return_value=3):
             names = ["holes", "documents", "forests with images"]
             _check(names, "balanced", n + 1, like, group, strategy="gather")
         # Only the first two ranks have anything to exchange.
@@ -262,8 +262,8 @@ def check_beside_fsdp(n, like, **setting):
             model(x, ring).float().square().mean().backward()
         return [layer.weight.grad.to_local() for layer in model]
 
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
     with peer_group(like, **setting) as group:
+        mesh = DeviceMesh.from_group(group, device)
         ours, theirs = (
             gradients(Ring(n, group, strategy="ring", peer_memory=x)) for x in (True, False)
         )

@@ -13,10 +13,14 @@ import torch.distributed as dist
 
 
 class Ranks:
-    """A pool of processes whose first `size` form the default process group on request."""
+    """A pool of processes whose first `size` form the default process group on request.
 
-    def __init__(self, backend="gloo"):
-        self.backend = backend
+    Each process starts by the `method` of `multiprocessing`, and first calls `setup` with its rank.
+    """
+
+    def __init__(self, backend="gloo", method="spawn", setup=None):
+        self.backend, self._method = backend, method
+        self._setup = setup or (take_gpu if backend == "nccl" else None)
         self._workers = []
         self._size = 0
 
@@ -26,11 +30,11 @@ class Ranks:
         Any rank's exception, or the deadline, fails the test and replaces the processes. With
         `last_dies`, the last rank is not waited for, and all are replaced afterwards.
         """
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(self._method)
         while len(self._workers) < size:
             here, there = context.Pipe()
             rank = len(self._workers)
-            process = context.Process(target=_serve, args=(there, rank, self.backend), daemon=True)
+            process = context.Process(target=_serve, args=(there, rank, self._setup), daemon=True)
             process.start()
             self._workers.append((process, here))
         end = time.monotonic() + deadline
@@ -76,13 +80,17 @@ class Ranks:
         return answers
 
 
-def _serve(pipe, rank, backend):
+def take_gpu(rank):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    # NCCL lets two ranks share a GPU only if it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def _serve(pipe, rank, setup):
     torch.set_num_threads(1)
     os.environ["TEST_RANK"] = str(rank)
-    if backend == "nccl":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        # NCCL lets two ranks share a GPU only if it takes them for different hosts.
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if setup is not None:
+        setup(rank)
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())

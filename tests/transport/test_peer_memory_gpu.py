@@ -1,0 +1,105 @@
+"""Peer memory among real processes, on the CUDA driver. They share a GPU if there are too few."""
+
+import multiprocessing
+import os
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+
+import peer_rings
+from ranks import Ranks, take_gpu
+
+pytestmark = pytest.mark.gpu
+
+# As in `test_ring_gpu.py`, so that both use the same binaries.
+LIKE = {"device": "cuda", "dtype": torch.bfloat16, "d": 64}
+N = 613
+CALLS = int(os.environ.get("RING_TEST_CALLS", 200))
+
+
+def _take_gpu(one_queue, rank):
+    if one_queue:
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    take_gpu(rank)
+    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{not one_queue}")
+
+
+def _pool(one_queue):
+    """A lost rank ends all the processes, and forked ones are replaced far sooner."""
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+    return closing(Ranks("gloo", "forkserver", partial(_take_gpu, one_queue)))
+
+
+@pytest.fixture(scope="module")
+def expandable():
+    """Processes whose allocator has expandable segments."""
+    with _pool(one_queue=False) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def one_queue():
+    """Processes in each of which all streams share one hardware queue."""
+    with _pool(one_queue=True) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+class TestRingsOfSeveralSizes:
+    def test_every_layout_strategy_and_mask(self, expandable, size):
+        expandable.run(size, peer_rings.check_everything, N, LIKE, 7)
+
+    def test_late_copies_and_late_kernels_change_nothing(self, expandable, size):
+        expandable.run(size, peer_rings.check_delayed, N, LIKE)
+
+    def test_one_rank_may_run_ahead(self, expandable, size):
+        expandable.run(size, peer_rings.check_one_rank_running_ahead, N, LIKE)
+
+    def test_many_calls_of_changing_shapes(self, expandable, size):
+        kinds = max(CALLS // 50, 2)
+        expandable.run(size, peer_rings.check_many_calls, CALLS, kinds, 2000, LIKE, deadline=590)
+
+
+def _growth_beside_expandable_segments():
+    peer_rings.check_growth_and_freeing(N, LIKE)
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+def test_slots_grow_are_reused_and_go_with_the_group(expandable):
+    expandable.run(3, _growth_beside_expandable_segments)
+
+
+def test_the_forward_pass_has_the_same_bits_as_on_nccl(expandable):
+    check = peer_rings.check_same_bits_as_the_groups_own_transport
+    expandable.run(2, check, 16 * N, LIKE, backend="nccl")
+
+
+def test_two_nodes_of_two_ranks(one_queue):
+    one_queue.run(4, peer_rings.check_everything, N, LIKE, 7, node_size=2, backend="nccl")
+
+
+def test_one_queue_holds_nothing_up(one_queue):
+    one_queue.run(4, peer_rings.check_delayed, N, LIKE)
+
+
+def test_beside_fsdp(one_queue):
+    one_queue.run(2, peer_rings.check_beside_fsdp, N, LIKE, backend="nccl")
+
+
+@pytest.mark.parametrize(
+    ("how", "size", "pool"),
+    [
+        ("killed", 8, "expandable"),
+        ("killed", 3, "one_queue"),
+        ("killed", 2, "one_queue"),
+        ("stalls", 3, "expandable"),
+    ],
+)
+def test_the_others_raise_when_a_rank_is_lost_in_a_pass(request, how, size, pool):
+    timeout = 3 if how == "stalls" else 30
+    arguments = peer_rings.check_lost_rank, how, N, LIKE, timeout
+    *waits, _ = request.getfixturevalue(pool).run(size, *arguments, last_dies=True)
+    print(f"The others raised after {max(waits):.1f} s.")
+    assert max(waits) < 4.5
