@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 import traceback
+from contextlib import closing
 from multiprocessing.connection import wait
 
 import torch
@@ -78,6 +79,12 @@ class Ranks:
             self.close()
             raise
         return answers
+
+
+def forked_ranks(setup=None):
+    """A pool on gloo for tests that lose a rank, since its processes are replaced in a moment."""
+    multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "pytest"])
+    return closing(Ranks("gloo", "forkserver", setup))
 
 
 def take_gpu(rank):

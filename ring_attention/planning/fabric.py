@@ -46,6 +46,12 @@ class Fabric(NamedTuple):
     rates: Rates = Rates()
     width: int = CHANNELS  # All the communicator's channels.
     copy_engines: bool = False  # Whether messages within a node go through peer memory.
+    # With those, the fabric that the group would have used, unless its host carries transfers.
+    # A forward pass cuts its keys as it would for that one, and so gives the same bits.
+    replaces: "Fabric | None" = None
+
+    def with_peer_memory(self) -> "Fabric":
+        return self._replace(copy_engines=True, replaces=self)
 
     def is_remote(self, sender: int, receiver: int) -> bool:
         return self.nodes is not None and self.nodes[sender] != self.nodes[receiver]

@@ -104,7 +104,8 @@ class _Study:
         # Chunks may share a single K/V head.
         load = make_load(mask.rows, heads, max(kv_heads, 1), d, d, setup.itemsize)
         nodes = fabric_of(rank // setup.node_size for rank in range(setup.ranks))
-        fabric = nodes._replace(rates=setup.rates, copy_engines=setup.peer_memory)
+        fabric = nodes._replace(rates=setup.rates)
+        fabric = fabric.with_peer_memory() if setup.peer_memory else fabric
         self.model = Model(load, fabric, setup.split, setup.hardware)
         self.demand = Demand(mask, shards, shards)
         self.pairs = total_pairs(self.demand, _SAMPLED_QUERIES)

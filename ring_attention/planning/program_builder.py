@@ -190,8 +190,10 @@ class Builder:
         """
         hardware, blocks = self.target.hardware, fabric.blocks(transfers)
         if fabric.copy_engines and self._direction == "forward":
-            # The result has NCCL's bits only if the keys are cut as they would be for NCCL.
-            alike = self._making_room(launches, fabric._replace(copy_engines=False), transfers)
+            if fabric.replaces is None:
+                return list(launches)
+            replaced = fabric.replaces._replace(width=fabric.width)
+            alike = self._making_room(launches, replaced, transfers)
             return [x._replace(borrowed_sms=max(x.spare_sms - blocks, 0)) for x in alike]
         if not blocks:
             return list(launches)

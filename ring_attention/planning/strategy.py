@@ -26,7 +26,8 @@ def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     count = min(max(demand.size // 2, _FEWEST_SAMPLES), _MOST_SAMPLES)
     samples = survey(demand, sample_ranks(demand, count), _SAMPLED_QUERIES)
     # Peer memory has no channels, but its forward launches follow NCCL's, to give the same bits.
-    on_nccl = model.with_fabric(copy_engines=False)
+    replaced = model.fabric.replaces
+    on_nccl = model if replaced is None else model.with_fabric(**replaced._asdict())
     gather, passes = _best_width(make_schedule(demand, "gather"), samples, on_nccl)
     if strategy == "gather":
         return gather
@@ -48,7 +49,8 @@ def _best_width(
     stages = make_stages(gather, samples)
     narrow = model.passes_of(stages, samples)
     to_beat = _WIDE_MARGIN * sum(cost.device for cost in narrow)
-    if model.fabric.nodes is None and sum(x.device - x.waiting for x in narrow) < to_beat:
+    can_widen = model.fabric.nodes is None and not model.fabric.copy_engines
+    if can_widen and sum(x.device - x.waiting for x in narrow) < to_beat:
         wide = model.with_fabric(width=WIDE_CHANNELS).passes_of(stages, samples)
         if sum(cost.device for cost in wide) < to_beat:
             return gather._replace(width=WIDE_CHANNELS), wide

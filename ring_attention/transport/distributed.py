@@ -1,7 +1,5 @@
 """The transport over a PyTorch process group."""
 
-from functools import partial
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,12 +33,12 @@ class Distributed:
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
     ) -> Fabric | None:
-        gather = partial(agreement.gather, self, "connecting the ranks")
-        return self._links.open(device, members, width, gather)
+        return self._links.open(device, members, width, self._gather)
 
     def peer_memory(self, device: torch.device) -> PeerMemory:
         if device not in self._peer_memories:
-            self._peer_memories[device] = join(self, device, self._meet_node)
+            replaced = self._links.describe(device, self._gather)
+            self._peer_memories[device] = join(self, device, self._meet_node, replaced)
         memory = self._peer_memories[device]
         if memory.fabric.nodes is not None:
             self.open(device)
@@ -73,6 +71,9 @@ class Distributed:
         self._links.close(self._failed)
         for hosts in (*self._node_hosts, self._hosts):
             hosts.close()
+
+    def _gather(self, value: str) -> list[str]:
+        return agreement.gather(self, "connecting the ranks", value)
 
     def _meet_node(self, ranks: list[int]) -> Node:
         timeout = group_timeout(self.group).total_seconds()

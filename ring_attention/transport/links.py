@@ -47,7 +47,7 @@ class Links:
     def open(
         self, device: torch.device, members: range | None, width: int, gather: Gather
     ) -> Fabric | None:
-        if device.type == "cpu" or device.type not in self._direct:
+        if not self._sends_from(device):
             return None
         key = _Key(members or self._everyone, width)
         if (device, key) not in self._fabrics:
@@ -60,6 +60,13 @@ class Links:
             fabric = fabric_of(self._nodes[rank] for rank in key.members)
             self._fabrics[device, key] = fabric._replace(width=width)
         return self._fabrics[device, key]
+
+    def describe(self, device: torch.device, gather: Gather) -> Fabric | None:
+        """What `open` would return for all ranks. This connects nothing."""
+        if not self._sends_from(device):
+            return None
+        self._meet(gather)
+        return fabric_of(self._nodes)
 
     def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         sends = [(peer, x) for peer, x in sends if x.numel()]
@@ -85,6 +92,10 @@ class Links:
         while self._communicators:
             _, communicator = self._communicators.popitem()
             communicator.close(failed)
+
+    def _sends_from(self, device: torch.device) -> bool:
+        """Whether the GPU carries its transfers, and not the host."""
+        return device.type != "cpu" and device.type in self._direct
 
     def _meet(self, gather: Gather) -> None:
         """Learn each rank's node, and agree on a name that no earlier run has left in the store."""

@@ -78,7 +78,7 @@ class EmulatedMemory(PeerMemory):
             counters.write(Counter.POSTED, place, NEVER)
             counters.write(Counter.SENT, place, NEVER)
         node = Node(ranks, _Agreeing(counters.place, len(ranks)), _TIMEOUT)
-        super().__init__(engine, counters, node, fabric._replace(copy_engines=True))
+        super().__init__(engine, counters, node, fabric.with_peer_memory())
         self._noise, self._log = engine.noise, log
         self._slots: dict[tuple[Hashable, Hashable], Tensor] = {}
         self._routes: dict[int, tuple[Crossing, Copies]] = {}

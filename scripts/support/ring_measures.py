@@ -269,6 +269,7 @@ def _plan(bench: Bench, case: RingCase, rank: int, size: int) -> Plan:
         positions = deal(case.layout, length, size, documents)
     else:
         positions = deal_for(case.layout, mask, size, has_window(rule))
-    fabric = fabric_of(r // NODE_SIZE for r in range(size))._replace(copy_engines=case.peer_memory)
+    fabric = fabric_of(r // NODE_SIZE for r in range(size))
+    fabric = fabric.with_peer_memory() if case.peer_memory else fabric
     how: dict[str, Any] = {"head_split": width, "strategy": case.strategy, "fabric": fabric}
     return plan_rank(mask, positions, positions, rank=rank, load=load, **how)

@@ -89,7 +89,7 @@ def _timeline(lowered, target, tokens):
 
 def _walked_seconds(setup, layout, strategy):
     fabric = fabric_of(rank // 8 for rank in range(setup.ranks))
-    fabric = fabric._replace(copy_engines=setup.peer_memory)
+    fabric = fabric.with_peer_memory() if setup.peer_memory else fabric
     tokens, passes = setup.mask.documents[0][-1] // setup.ranks, []
     for rank in range(setup.ranks):
         plan = _plan(setup, layout, strategy, rank, fabric)

@@ -61,7 +61,7 @@ def rings(draw, peer_memory=False):
     size = draw(st.sampled_from([2, 3, 4, 5, 8, 12]))
     if peer_memory:
         shown |= {
-            "fabric": Fabric(size, copy_engines=True),
+            "fabric": Fabric(size).with_peer_memory(),
             "hardware": Hardware(batch_seconds=4e-6),
         }
     return lower(
@@ -171,19 +171,28 @@ def test_the_batches_of_an_exchange_add_up_to_the_messages_that_peers_expect(pro
 
 @pytest.mark.parametrize("strategy", ["ring", "gather"])
 @pytest.mark.parametrize(
-    ("tokens", "node_size", "documents"),
-    [(2048, 4, None), (2**16, 4, None), (2**15, 2, None), (8192, 4, ((0, 900, 9000, 2**15),))],
+    ("tokens", "node_size", "nccl_node_size", "documents"),
+    [
+        (2048, 4, 4, None),
+        (2048, 4, 1, None),  # Ranks that share a GPU are different nodes to NCCL.
+        (2**16, 4, 4, None),
+        (2**15, 2, 2, None),
+        (8192, 4, 4, ((0, 900, 9000, 2**15),)),
+    ],
 )
-def test_peer_memory_cuts_the_forward_pass_as_nccl_does(strategy, tokens, node_size, documents):
+def test_peer_memory_cuts_the_forward_pass_as_nccl_does(
+    strategy, tokens, node_size, nccl_node_size, documents
+):
     """That gives both the same bits. Only messages to other nodes then really take SMs."""
 
-    def launches(copy_engines):
-        fabric = fabric_of(r // node_size for r in range(4))._replace(copy_engines=copy_engines)
+    def launches(fabric):
         options = {"fabric": fabric, "documents": documents}
         programs = lower(lower_forward, 4, 4 * tokens, "auto", strategy, **options)
         return [x for program in programs for x in flat(program, ir.Launch)]
 
-    on_nccl, on_peers = launches(False), launches(True)
+    nodes, nccl_nodes = (fabric_of(r // x for r in range(4)) for x in (node_size, nccl_node_size))
+    on_nccl = launches(nccl_nodes)
+    on_peers = launches(nodes._replace(copy_engines=True, replaces=nccl_nodes))
     for theirs, ours in zip(on_nccl, on_peers, strict=True):
         assert (ours.keys, ours.spare_sms) == (theirs.keys, theirs.spare_sms)
         assert ours.band.ranges.equal(theirs.band.ranges)

@@ -14,6 +14,7 @@ from peer_rings import memory_of, peer_group
 from ring_attention import Ring, attention
 from ring_attention.transport.peer import memory as peer_memory
 from ring_attention.transport.peer.copy_engine import CopyEngine
+from ranks import forked_ranks
 from rings import check_cases
 from support.stand_ins import run_threads
 
@@ -119,9 +120,10 @@ def test_if_one_rank_cannot_use_it_all_say_why_and_the_group_goes_on(ranks):
     ("how", "timeout", "one_queue"),
     [("raises", 20, False), ("killed", 20, True), ("stalls", 3, False)],
 )
-def test_the_others_raise_when_a_rank_is_lost_in_a_pass(ranks, how, timeout, one_queue):
+def test_the_others_raise_when_a_rank_is_lost_in_a_pass(how, timeout, one_queue):
     options = {"last_dies": how != "raises", "one_queue": one_queue}
-    *waits, _ = ranks.run(3, peer_rings.check_lost_rank, how, N, LIKE, timeout, **options)
+    with forked_ranks() as ranks:
+        *waits, _ = ranks.run(3, peer_rings.check_lost_rank, how, N, LIKE, timeout, **options)
     assert max(waits) < 4.5
 
 

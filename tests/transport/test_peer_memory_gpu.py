@@ -1,15 +1,13 @@
 """Peer memory among real processes, on the CUDA driver. They share a GPU if there are too few."""
 
-import multiprocessing
 import os
-from contextlib import closing
 from functools import partial
 
 import pytest
 import torch
 
 import peer_rings
-from ranks import Ranks, take_gpu
+from ranks import forked_ranks, take_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -19,30 +17,24 @@ N = 613
 CALLS = int(os.environ.get("RING_TEST_CALLS", 200))
 
 
-def _take_gpu(one_queue, rank):
+def _take_gpu(rank, one_queue):
     if one_queue:
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     take_gpu(rank)
     torch.cuda.memory._set_allocator_settings(f"expandable_segments:{not one_queue}")
 
 
-def _pool(one_queue):
-    """A lost rank ends all the processes, and forked ones are replaced far sooner."""
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
-    return closing(Ranks("gloo", "forkserver", partial(_take_gpu, one_queue)))
-
-
 @pytest.fixture(scope="module")
 def expandable():
     """Processes whose allocator has expandable segments."""
-    with _pool(one_queue=False) as pool:
+    with forked_ranks(partial(_take_gpu, one_queue=False)) as pool:
         yield pool
 
 
 @pytest.fixture(scope="module")
 def one_queue():
     """Processes in each of which all streams share one hardware queue."""
-    with _pool(one_queue=True) as pool:
+    with forked_ranks(partial(_take_gpu, one_queue=True)) as pool:
         yield pool
 
 
@@ -71,9 +63,10 @@ def test_slots_grow_are_reused_and_go_with_the_group(expandable):
     expandable.run(3, _growth_beside_expandable_segments)
 
 
-def test_the_forward_pass_has_the_same_bits_as_on_nccl(expandable):
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_the_forward_pass_has_the_same_bits_as_on_the_group(expandable, backend):
     check = peer_rings.check_same_bits_as_the_groups_own_transport
-    expandable.run(2, check, 16 * N, LIKE, backend="nccl")
+    expandable.run(2, check, 16 * N, LIKE, backend=backend)
 
 
 def test_two_nodes_of_two_ranks(one_queue):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ring_attention.planning.fabric import fabric_of
+from ring_attention.planning.fabric import Fabric, fabric_of
 from ring_attention.transport import agreement
 from ring_attention.transport.agreement import Announcer, DisagreementError
 from ring_attention.transport.peer.bookings import Exchange, Piece
@@ -26,8 +26,16 @@ def node_name() -> str:
     return socket.gethostname()
 
 
-def join(group: Announcer, device: torch.device, meet: Callable[[list[int]], Node]) -> PeerMemory:
-    """This rank's peer memory. `meet` connects the hosts of some ranks of `group`."""
+def join(
+    group: Announcer,
+    device: torch.device,
+    meet: Callable[[list[int]], Node],
+    replaced: Fabric | None,
+) -> PeerMemory:
+    """This rank's peer memory, in place of the group's own fabric, which is `replaced`.
+
+    `meet` connects the hosts of some ranks of `group`.
+    """
     names = agreement.gather(group, "setting peer memory up", node_name())
     ranks = [rank for rank, name in enumerate(names) if name == names[group.rank]]
     place = ranks.index(group.rank)
@@ -54,7 +62,7 @@ def join(group: Announcer, device: torch.device, meet: Callable[[list[int]], Nod
             paths = step("open its GPU", open_gpu)
             step("share host memory with its node", share_counters)
             undo.pop_all()
-        fabric = fabric_of(names)._replace(copy_engines=True)
+        fabric = fabric_of(names)._replace(copy_engines=True, replaces=replaced)
         memory = PeerMemory(made["engine"], made["counters"], meet(ranks), fabric)
         with ExitStack() as undo:
             undo.callback(memory.close)
