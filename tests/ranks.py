@@ -83,7 +83,7 @@ class Ranks:
 
 def forked_ranks(setup=None):
     """A pool on gloo for tests that lose a rank, since its processes are replaced in a moment."""
-    multiprocessing.set_forkserver_preload(["torch.distributed.fsdp", "pytest"])
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
     return closing(Ranks("gloo", "forkserver", setup))
 
 
