@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 from oracle import draw, error, results
 from ring_attention import Ring, attention
+from ring_attention.planning import fabric
 from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split
 from ring_attention.transport import LostPeerError, agreement, connect
@@ -137,11 +138,12 @@ def _delaying(memory, late):
         return wait
 
     def late_copy(*arguments, copy=engine._copy):
+        stream = arguments[-1]
         if on_gpu:
-            with torch.cuda.stream(torch.cuda.ExternalStream(int(engine._stream))):
+            with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
                 pause(on_gpu, milliseconds)
         else:
-            engine.stand_in._put(engine._stream, partial(pause, on_gpu, milliseconds))
+            engine.stand_in._put(stream, partial(pause, on_gpu, milliseconds))
         return copy(*arguments)
 
     patch = (memory, "start", late_kernels) if late == "kernels" else (engine, "_copy", late_copy)
@@ -150,7 +152,8 @@ def _delaying(memory, late):
 
 
 def check_delayed(n, like, **setting):
-    with peer_group(like, **setting) as group:
+    in_lanes = mock.patch.object(fabric, "_LEAST_BYTES_IN_LANES", 1)
+    with peer_group(like, **setting) as group, in_lanes:
         for late, spread in itertools.product(("copies", "kernels"), _spreads()[:3]):
             with _delaying(memory_of(group, like), late):
                 _check(["holes"], "zigzag", n, like, group, **spread)

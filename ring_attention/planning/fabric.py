@@ -5,10 +5,10 @@ A channel is one block of NCCL's kernel, and takes a whole multiprocessor (SM). 
 rates are those that NCCL itself budgets for an H100.
 
 With peer memory, a message within a node is a copy instead. It takes no channel, and a GPU's copies
-follow each other at the full rate of its links.
+share the full rate of its links.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # The channels of a communicator: NCCL's default on an NVSwitch node, and the most that it allows.
@@ -19,6 +19,9 @@ _SMALLEST_PART = 64 * 2**10  # Bytes. A message is not spread so thin that a cha
 _LARGEST_PART = 16 * 2**20  # Within a node, a message's channels double until none gets more.
 LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
 COPY_GAP = 3e-6  # Seconds between two copies on a copy engine.
+# Large copies leave on several streams, or *lanes*. On one, a copy to a busy receiver would hold up
+# those behind it, and leave the sender's links partly idle.
+COPY_LANES, _LEAST_BYTES_IN_LANES = 3, 16 * 2**20
 
 
 class Rates(NamedTuple):
@@ -107,6 +110,11 @@ class Fabric(NamedTuple):
             link = remote, sender == rank
             busy[link] = busy.get(link, 0) + seconds
         return LATENCY + max(slowest, *busy.values()) if busy else 0.0
+
+
+def copy_lanes(sizes: Sequence[int]) -> int:
+    """On how many lanes a GPU makes copies of these `sizes`. They take the lanes in turn."""
+    return min(len(sizes), COPY_LANES) if sum(sizes) >= _LEAST_BYTES_IN_LANES else 1
 
 
 def fabric_of(nodes: Iterable[object]) -> Fabric:

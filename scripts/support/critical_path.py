@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ring_attention.planning.fabric import Transfer
@@ -23,7 +24,7 @@ class Copies(NamedTuple):
 
     number: int  # All ranks count their exchanges alike.
     senders: Sequence[int]
-    batches: Sequence[Sequence[Transfer]]  # Each has a post of its own.
+    batches: Sequence[Sequence[Sequence[Transfer]]]  # Each has a post of its own, and its lanes.
     rate: float  # Bytes a second that a GPU sends, and that it receives.
     gap: float  # Seconds before each copy.
     latency: float  # Seconds that the counters take.
@@ -31,7 +32,11 @@ class Copies(NamedTuple):
     @property
     def seconds(self) -> float:
         """On links that no other rank uses."""
-        return self.latency + sum(self.time(x) for batch in self.batches for x in batch)
+        return self.latency + sum(map(self.time, self.transfers))
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [copy for batch in self.batches for lane in batch for copy in lane]
 
     @property
     def blocks(self) -> int:
@@ -76,7 +81,7 @@ def critical_path(timelines: Sequence[Timeline], multiprocessors: int) -> float:
 
 
 class _CopyEngines:
-    """The protocol of peer memory, on all ranks. GPUs that copy to one receiver share its link."""
+    """The protocol of peer memory, on all ranks. Copies that meet at a GPU share its links."""
 
     def __init__(self, timelines: Sequence[Timeline]) -> None:
         self._members: dict[int, dict[int, Copies]] = {}  # By the exchange's number, and the rank.
@@ -111,11 +116,13 @@ class _CopyEngines:
         opened = {r: max(self._posted[number, r][0], self._free[r]) for r in members}
         queues = {}
         for rank, route in members.items():
-            start = max(opened[r] for r in (rank, *(x.receiver for b in route.batches for x in b)))
+            start = max(opened[r] for r in (rank, *(x.receiver for x in route.transfers)))
             queues[rank] = deque(
-                _Copy(max(start, ready), x.receiver, route.time(x))
-                for ready, batch in zip(self._posted[number, rank], route.batches, strict=True)
-                for x in batch
+                _Batch(
+                    max(start, ready), [[_Copy(x, route.time(x)) for x in lane] for lane in lanes]
+                )
+                for ready, lanes in zip(self._posted[number, rank], route.batches, strict=True)
+                if any(lanes)
             )
         sent = opened | _share_links(queues)
         for rank, route in members.items():
@@ -123,28 +130,52 @@ class _CopyEngines:
         return {rank: self._free[rank] for rank in members}
 
 
-class _Copy(NamedTuple):
+@dataclass(eq=False)
+class _Copy:
+    transfer: Transfer
+    left: float  # Seconds, on links of its own.
+
+    @property
+    def links(self) -> list[tuple[str, int]]:
+        return [("from", self.transfer.sender), ("to", self.transfer.receiver)]
+
+
+class _Batch(NamedTuple):
     ready: float
-    receiver: int
-    left: float  # Seconds, on a link of its own.
+    lanes: list[list[_Copy]]
 
 
-def _share_links(queues: dict[int, deque[_Copy]]) -> dict[int, float]:
-    """When each sender has made its copies, one after another."""
+def _share_links(queues: dict[int, deque[_Batch]]) -> dict[int, float]:
+    """When each sender has made its batches, one after another."""
     now, ends = 0.0, {}
     while heads := {sender: queue[0] for sender, queue in queues.items() if queue}:
-        active = {sender: copy for sender, copy in heads.items() if copy.ready <= now}
-        rivals = Counter(copy.receiver for copy in active.values())
-        done = {sender: now + x.left * rivals[x.receiver] for sender, x in active.items()}
+        lanes = [lane for x in heads.values() if x.ready <= now for lane in x.lanes if lane]
+        shares = _fair_shares([lane[0] for lane in lanes])
+        done = {copy: now + copy.left / share for copy, share in shares.items()}
         then = min([*done.values(), *(x.ready for x in heads.values() if x.ready > now)])
-        for sender, copy in active.items():
-            queues[sender].popleft()
-            ends[sender] = then
-            if done[sender] > then:
-                left = copy.left - (then - now) / rivals[copy.receiver]
-                queues[sender].appendleft(copy._replace(left=left))
+        for lane in lanes:
+            lane[0].left -= (then - now) * shares[lane[0]]
+            if done[lane[0]] <= then:
+                ends[lane.pop(0).transfer.sender] = then
+        for sender, batch in heads.items():
+            if not any(batch.lanes):
+                queues[sender].popleft()
         now = then
     return ends
+
+
+def _fair_shares(copies: Sequence[_Copy]) -> dict[_Copy, float]:
+    """Each copy's share of a link's rate. The most crowded link is divided first, and evenly."""
+    shares: dict[_Copy, float] = {}
+    spare = {link: 1.0 for copy in copies for link in copy.links}
+    while waiting := [copy for copy in copies if copy not in shares]:
+        users = Counter(link for copy in waiting for link in copy.links)
+        share, crowded = min((spare[link] / count, link) for link, count in users.items())
+        for copy in (copy for copy in waiting if crowded in copy.links):
+            shares[copy] = share
+            for link in copy.links:
+                spare[link] -= share
+    return shares
 
 
 def _replay(

@@ -39,9 +39,9 @@ class LinkEngine(CopyEngine):
         if self._share > 1:
             raise RuntimeError(f"A link of {rate / 1e9:g} GB/s is too slow to be emulated.")
 
-    def _copy(self, target: int, source: int, nbytes: int) -> tuple[Any, ...]:
+    def _copy(self, target: int, source: int, nbytes: int, stream: Any) -> tuple[Any, ...]:
         nbytes = int(nbytes * self._share) + 1
-        return self._driver.cuMemcpyHtoDAsync(*self._ends, nbytes, self._stream)
+        return self._driver.cuMemcpyHtoDAsync(*self._ends, nbytes, stream)
 
     def _pinned_rate(self) -> float:
         source, target = self._pinned[:_TIMED_BYTES], self._sink[:_TIMED_BYTES]
@@ -127,7 +127,7 @@ class EmulatedMemory(PeerMemory):
     def _route(self, crossing: Crossing) -> Copies:
         senders = [self.node.ranks[place] for place in crossing.awaited.senders]
         batches = [
-            [Transfer(self.rank, copy.target // NEVER, copy.nbytes) for copy in batch]
+            [[Transfer(self.rank, x.target // NEVER, x.nbytes) for x in lane] for lane in batch]
             for batch in crossing.batches
         ]
         return Copies(0, senders, batches, self.fabric.rates.nvlink, COPY_GAP, LATENCY)

@@ -65,7 +65,7 @@ class Loopback:
         return _waiter(self._communicator(blocks).trade(alone))
 
     def peer_memory(self, rank: int, fabric: Fabric, log: Callable[..., Wait]) -> PeerMemory:
-        """One rank's end. All ranks share one copy stream, as a GPU has only that one."""
+        """One rank's end. All ranks share the GPU's copy streams."""
         self._engine = self._engine or LinkEngine(self._noise(None), fabric.rates.nvlink)
         self._memories.append(EmulatedMemory(self._engine, rank, fabric, log))
         return self._memories[-1]

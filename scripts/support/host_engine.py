@@ -1,6 +1,6 @@
 """Peer memory without a GPU: `CopyEngine` over a stand-in for the CUDA driver.
 
-Device memory is a file that processes map. The copy stream is a thread, and the pass's own stream
+Device memory is a file that processes map. Each copy stream is a thread, and the pass's own stream
 is the calling thread, since CPU tensors are computed at once. The structs are the driver's own.
 """
 
@@ -25,20 +25,21 @@ from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_kernels.cuda.bindings import driver
 
 _OK = (0,)
-_CALLER, _COPY_STREAM = 0, 1
+_CALLER = 0
+_Queue = queue.SimpleQueue[Callable[[], object] | None]
 
 
 class HostDriver:
     """The driver's functions that `CopyEngine` calls.
 
-    Each operation of the copy stream first pauses for up to `jitter` seconds. With `one_queue`,
+    Each operation of a copy stream first pauses for up to `jitter` seconds. With `one_queue`,
     all streams are one, as under `CUDA_DEVICE_MAX_CONNECTIONS=1`, so a wait holds up all the rest.
     """
 
     def __init__(self, jitter: float, one_queue: bool) -> None:
         self._jitter, self._one_queue, self._random = jitter, one_queue, random.Random(os.getpid())
         self._files: dict[int, tuple[int, mmap.mmap]] = {}  # By the address of their mapping.
-        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._queues: dict[int, _Queue] = {}  # By the stream's number.
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("CU"):
@@ -88,11 +89,13 @@ class HostDriver:
         return _OK
 
     def cuStreamCreateWithPriority(self, flags: int, priority: int) -> tuple[int, object]:
-        threading.Thread(target=self._work, name="copy stream", daemon=True).start()
-        return 0, driver.CUstream(_COPY_STREAM)
+        number = max(self._queues, default=_CALLER) + 1
+        operations = self._queues[number] = _Queue()
+        threading.Thread(target=self._work, args=[operations], daemon=True).start()
+        return 0, driver.CUstream(number)
 
-    def cuStreamDestroy(self, stream: object) -> tuple[int]:
-        self._queue.put(None)
+    def cuStreamDestroy(self, stream: Any) -> tuple[int]:
+        self._queues.pop(int(stream)).put(None)
         return _OK
 
     def cuEventCreate(self, flags: int) -> tuple[int, object]:
@@ -109,9 +112,11 @@ class HostDriver:
         return self._put(stream, event.reached.wait)
 
     def cuCtxSynchronize(self) -> tuple[int]:
-        event = SimpleNamespace()
-        self.cuEventRecord(event, _COPY_STREAM)
-        return self.cuStreamWaitEvent(_CALLER, event, 0)
+        for stream in self._queues:
+            event = SimpleNamespace()
+            self.cuEventRecord(event, stream)
+            self.cuStreamWaitEvent(_CALLER, event, 0)
+        return _OK
 
     def cuMemcpyDtoDAsync(self, target: int, source: int, nbytes: int, stream: Any) -> tuple[int]:
         half = nbytes // 2
@@ -144,11 +149,11 @@ class HostDriver:
         if int(stream) == _CALLER or self._one_queue:
             operation()
         else:
-            self._queue.put(operation)
+            self._queues[int(stream)].put(operation)
         return _OK
 
-    def _work(self) -> None:
-        while (operation := self._queue.get()) is not None:
+    def _work(self, operations: _Queue) -> None:
+        while (operation := operations.get()) is not None:
             if self._jitter:
                 time.sleep(self._jitter * self._random.random() ** 4)
             operation()

@@ -6,7 +6,7 @@ from ring_attention.masks import make_mask
 from ring_attention.planning import program
 from ring_attention.planning.cost import Model, Split, make_load
 from ring_attention.planning.demand import Demand
-from ring_attention.planning.fabric import COPY_GAP, LATENCY, Fabric, Rates, fabric_of
+from ring_attention.planning.fabric import COPY_GAP, LATENCY, Fabric, Rates, copy_lanes, fabric_of
 from ring_attention.planning.forecast import Setup, predict
 from ring_attention.planning.hardware import BACKWARD_WORK, Hardware
 from ring_attention.planning.layouts import deal
@@ -69,8 +69,11 @@ def _timeline(lowered, target, tokens):
                     if not batch:
                         link = target.fabric.rates.nvlink, COPY_GAP, LATENCY
                         routes.append(Copies(exchange, peers[0], [], *link))
-                    order = sorted(transfers[: len(sends)], key=lambda x: x.sender ^ x.receiver)
-                    routes[-1].batches.append(order)
+                    order = sorted(
+                        transfers[: len(sends)], key=lambda x: (x[0] - x[1]) % target.size
+                    )
+                    lanes = copy_lanes([x.nbytes for x in order])
+                    routes[-1].batches.append([order[lane::lanes] for lane in range(lanes)])
                 events.append(Event(len(routes) - 1, posts=True))
                 times.append(clock if mark is None else mark)
                 mark = None

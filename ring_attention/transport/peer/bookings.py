@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ring_attention.transport.peer.copy_engine import Copy, Handshake
+from ring_attention.planning.fabric import copy_lanes
+from ring_attention.transport.peer.copy_engine import Copy, Handshake, Lanes
 from ring_attention.transport.peer.watchdog import Awaited
 
 
@@ -37,7 +38,7 @@ class Crossing(NamedTuple):
     """The part of an exchange that stays within the node, ready to be queued."""
 
     before: Handshake
-    batches: Sequence[Sequence[Copy]]
+    batches: Sequence[Lanes]
     after: Handshake
     awaited: Awaited
 
@@ -53,15 +54,12 @@ class Booking:
     views: Any = None  # The caller's views of `buffer`, which must not outlive the booking.
 
 
-def batches_of(
-    rank: int, sends: Sequence[Piece], landings: Mapping[int, Landing]
-) -> list[list[Copy]]:
+def batches_of(rank: int, sends: Sequence[Piece], landings: Mapping[int, Landing]) -> list[Lanes]:
     """The copies that take `sends` to the `landings` of the peers, which they must fill exactly."""
     batches: list[list[Copy]] = [[] for _ in range(1 + max((x.batch for x in sends), default=0))]
     filled = dict.fromkeys(landings, 0)
-    # In this order, GPUs with equal messages never copy to one receiver at once. Two that do meet
-    # there go on to different ones, whereas counting upwards would keep them together.
-    for peer, offset, nbytes, batch in sorted(sends, key=lambda x: x.peer ^ rank):
+    # Each GPU starts with the rank behind it, so that they do not all crowd into one receiver.
+    for peer, offset, nbytes, batch in sorted(sends, key=lambda x: (x.peer > rank, -x.peer)):
         if peer in landings:
             batches[batch].append(Copy(landings[peer].address + filled[peer], offset, nbytes))
         filled[peer] = filled.get(peer, 0) + nbytes
@@ -71,4 +69,5 @@ def batches_of(
                 f"Rank {peer} expects other messages than rank {rank} has for it. "
                 "Make the Ring with check=True to see how their calls differ."
             )
-    return batches
+    counts = [copy_lanes([copy.nbytes for copy in batch]) for batch in batches]
+    return [[x[lane::n] for lane in range(n)] for x, n in zip(batches, counts, strict=True)]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ring_attention.planning.fabric import COPY_LANES
 from ring_attention.torch_internals import require
 from ring_attention.transport.base import Wait, no_wait
 
@@ -24,6 +25,9 @@ class Copy(NamedTuple):
     nbytes: int
 
 
+Lanes = Sequence[Sequence[Copy]]  # The copies of each stream, which run beside the others'.
+
+
 class Handshake(NamedTuple):
     """A write to one counter and then waits on others, which a single driver call queues."""
 
@@ -32,7 +36,7 @@ class Handshake(NamedTuple):
 
 
 class CopyEngine:
-    """One GPU's memory for peers, and the stream on which it copies into theirs."""
+    """One GPU's memory for peers, and the streams on which it copies into theirs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -41,11 +45,14 @@ class CopyEngine:
         wide = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
         if not self._call("cuDeviceGetAttribute", wide, self._call("cuDeviceGet", device.index)):
             raise RuntimeError("its GPU's streams cannot wait on 64-bit counters")
-        # CUDA clamps the priority to its highest, which keeps the stream off the kernels' queues.
+        # CUDA clamps the priority to its highest, which keeps the streams off the kernels' queues.
         independent = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._stream = self._call("cuStreamCreateWithPriority", independent, -100)
+        self._stream, *self._side_streams = (
+            self._call("cuStreamCreateWithPriority", independent, -100) for _ in range(COPY_LANES)
+        )
         self._events: list[Any] = []
-        self._ready, self._idle_events = self._new_event(), list[Any]()
+        self._ready, self._link = self._new_event(), self._new_event()
+        self._idle_events: list[Any] = []
         self._caller: Any = None  # The stream of the latest pass.
 
     def allocate(self, nbytes: int) -> Tensor:
@@ -102,8 +109,8 @@ class CopyEngine:
         """Take the current stream for this pass's, behind the last pass, whose slots it reuses."""
         earlier, self._caller = self._caller, self._driver.CUstream(self._current_stream())
         if earlier is not None and int(earlier) != int(self._caller):
-            self._call("cuEventRecord", self._ready, earlier)
-            self._call("cuStreamWaitEvent", self._caller, self._ready, 0)
+            with self._context:
+                self._follow(earlier, [self._caller])
 
     def mark(self) -> None:
         """Let the next transfer start once the pass's stream has come this far."""
@@ -115,17 +122,22 @@ class CopyEngine:
         number: int,
         before: Handshake | None,
         source: int,
-        copies: Sequence[Copy],
+        lanes: Lanes,
         after: Handshake | None,
     ) -> Wait:
-        """Queue `copies` behind the `mark`. The result makes the pass's stream wait for `after`."""
+        """Queue `lanes` behind the `mark`. The result makes the pass's stream wait for `after`."""
         driver, stream = self._driver, self._stream
         with self._context:
             _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
             if before is not None:
                 self._shake(before, number)
-            for target, offset, nbytes in copies:
-                _checked(self._copy(target, source + offset, nbytes), "cuMemcpyDtoDAsync")
+            if sides := self._side_streams[: len(lanes) - 1]:
+                self._follow(stream, sides)
+            for lane, copies in zip((stream, *sides), lanes, strict=True):
+                for target, offset, nbytes in copies:
+                    _checked(self._copy(target, source + offset, nbytes, lane), "cuMemcpyDtoDAsync")
+            for side in sides:
+                self._follow(side, [stream])
             if after is None:
                 return no_wait
             self._shake(after, number)
@@ -150,7 +162,14 @@ class CopyEngine:
     def close(self) -> None:
         while self._events:
             self._call("cuEventDestroy", self._events.pop())
-        self._call("cuStreamDestroy", self._stream)
+        for stream in (self._stream, *self._side_streams):
+            self._call("cuStreamDestroy", stream)
+
+    def _follow(self, leader: Any, followers: Sequence[Any]) -> None:
+        """Make the streams `followers` wait for all that the stream `leader` has so far."""
+        _checked(self._driver.cuEventRecord(self._link, leader), "cuEventRecord")
+        for stream in followers:
+            _checked(self._driver.cuStreamWaitEvent(stream, self._link, 0), "cuStreamWaitEvent")
 
     def _shake(self, handshake: Handshake, number: int) -> None:
         operations, values = handshake
@@ -159,8 +178,8 @@ class CopyEngine:
         queued = self._driver.cuStreamBatchMemOp(self._stream, len(operations), operations, 0)
         _checked(queued, "cuStreamBatchMemOp")
 
-    def _copy(self, target: int, source: int, nbytes: int) -> tuple[Any, ...]:
-        return self._driver.cuMemcpyDtoDAsync(target, source, nbytes, self._stream)
+    def _copy(self, target: int, source: int, nbytes: int, stream: Any) -> tuple[Any, ...]:
+        return self._driver.cuMemcpyDtoDAsync(target, source, nbytes, stream)
 
     def _new_event(self) -> Any:
         untimed = int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
