@@ -107,3 +107,8 @@ def test_plan_refuses_bad_input(arguments, message):
     result = CliRunner().invoke(main, ["plan", *arguments.split()])
     assert result.exit_code == 2
     assert message in result.output
+
+
+def test_plan_knows_that_peer_memory_helps_only_within_a_node():
+    assert _milliseconds("--peer-memory") < 0.97 * _milliseconds("")
+    assert _milliseconds("--peer-memory --node-size 1") == _milliseconds("--node-size 1")
