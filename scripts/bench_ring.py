@@ -67,6 +67,7 @@ class CaseReport(NamedTuple):
     default=TRANSPORTS[:1],
     help="The group's own, which on GPUs is NCCL, or peer memory. Repeat it to compare them.",
 )
+@click.option("--auto-only", is_flag=True, help="Leave out the strategy that 'auto' does not pick.")
 @click.option("--tokens", type=click.IntRange(min=32), default=8192, help="On each rank.")
 @click.option("--heads", type=COUNT, default=32)
 @click.option("--kv-heads", type=COUNT, default=8)
@@ -85,6 +86,7 @@ def main(
     emulate: int | None,
     only: Sequence[str],
     transports: Sequence[str],
+    auto_only: bool,
     tokens: int,
     heads: int,
     kv_heads: int,
@@ -115,7 +117,7 @@ def main(
         if emulate:
             report = partial(_emulated, size, stack.enter_context(checking_peers(size)))
         parts: dict[str, Callable[[], None]] = {
-            part: partial(_speeds, world, bench, title, cases, size, report, transports)
+            part: partial(_speeds, world, bench, title, cases, size, report, transports, auto_only)
             for part, (title, cases) in _cases(
                 tokens, size, draws, math.gcd(size, kv_heads)
             ).items()
@@ -172,11 +174,13 @@ def _speeds(
     size: int,
     report: Callable[[Bench, RingCase], CaseReport],
     transports: Sequence[str],
+    auto_only: bool,
 ) -> None:
     for transport in transports:
         peers = transport == "peer"
         world.say(title + ", peer memory" * peers)
-        _speed(world, bench, [case._replace(peer_memory=peers) for case in cases], size, report)
+        carried = [case._replace(peer_memory=peers) for case in cases]
+        _speed(world, bench, carried, size, report, auto_only)
 
 
 def _speed(
@@ -185,6 +189,7 @@ def _speed(
     cases: Sequence[RingCase],
     size: int,
     report: Callable[[Bench, RingCase], CaseReport],
+    auto_only: bool,
 ) -> None:
     """Time what `"auto"` picks for each case, and for the first case the other strategy too."""
     efficiencies = []
@@ -194,7 +199,7 @@ def _speed(
             world.say(f"  work from {min(shares):.3f} to {max(shares):.3f} of the mean")
         picked = measure.planning(bench, case, 0, size)[1]
         other = "gather" if picked == "ring" else "ring"
-        both = case is cases[0] and case.head_split < size
+        both = case is cases[0] and case.head_split < size and not auto_only
         for strategy in ("auto", other) if both else ("auto",):
             found = report(bench, case._replace(strategy=strategy))
             label = f"{picked}*" if strategy == "auto" else strategy

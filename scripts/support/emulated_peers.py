@@ -65,10 +65,18 @@ class _Agreeing:
 
 
 class EmulatedMemory(PeerMemory):
-    """`log` is given each batch's `Copies`, the call that queues it, and its index."""
+    """`log` is given each batch's `Copies`, the call that queues it, and its index.
+
+    `note_mark` is called at the point of the pass's stream from which that batch may start.
+    """
 
     def __init__(
-        self, engine: LinkEngine, rank: int, fabric: Fabric, log: Callable[..., Wait]
+        self,
+        engine: LinkEngine,
+        rank: int,
+        fabric: Fabric,
+        log: Callable[..., Wait],
+        note_mark: Callable[[], None],
     ) -> None:
         ranks = [other for other in range(fabric.size) if not fabric.is_remote(rank, other)]
         path = create_file(len(ranks))
@@ -79,7 +87,7 @@ class EmulatedMemory(PeerMemory):
             counters.write(Counter.SENT, place, NEVER)
         node = Node(ranks, _Agreeing(counters.place, len(ranks)), _TIMEOUT)
         super().__init__(engine, counters, node, fabric.with_peer_memory())
-        self._noise, self._log = engine.noise, log
+        self._noise, self._log, self._note_mark = engine.noise, log, note_mark
         self._slots: dict[tuple[Hashable, Hashable], Tensor] = {}
         self._routes: dict[int, tuple[Crossing, Copies]] = {}
 
@@ -88,6 +96,10 @@ class EmulatedMemory(PeerMemory):
         """What a real rank holds, whose passes share their buffers."""
         names = {name for name, _ in self._slots}
         return sum(max(len(x) for (n, _), x in self._slots.items() if n == name) for name in names)
+
+    def mark(self) -> None:
+        self._note_mark()
+        super().mark()
 
     def start(self, crossing: Crossing | None, number: int, source: Tensor, batch: int = 0) -> Wait:
         if crossing is None:

@@ -64,10 +64,12 @@ class Loopback:
         alone = Trade(range(1), trade.sent, sizes, trade.received, sizes)
         return _waiter(self._communicator(blocks).trade(alone))
 
-    def peer_memory(self, rank: int, fabric: Fabric, log: Callable[..., Wait]) -> PeerMemory:
+    def peer_memory(
+        self, rank: int, fabric: Fabric, log: Callable[..., Wait], note_mark: Callable[[], None]
+    ) -> PeerMemory:
         """One rank's end. All ranks share the GPU's copy streams."""
         self._engine = self._engine or LinkEngine(self._noise(None), fabric.rates.nvlink)
-        self._memories.append(EmulatedMemory(self._engine, rank, fabric, log))
+        self._memories.append(EmulatedMemory(self._engine, rank, fabric, log, note_mark))
         return self._memories[-1]
 
     def close(self) -> None:
@@ -125,10 +127,13 @@ class Emulated:
         self.routes: list[Route | Copies] = []
         self.events: list[tuple[Event, Moment]] = []
         self.memory: PeerMemory | None = None
+        self._mark: Moment | None = None
 
     def peer_memory(self, device: torch.device) -> PeerMemory:
         if self.memory is None:
-            self.memory = self._loopback.peer_memory(self.rank, self._fabric, self._logged)
+            self.memory = self._loopback.peer_memory(
+                self.rank, self._fabric, self._logged, self._note_mark
+            )
         return self.memory
 
     def open(
@@ -169,13 +174,18 @@ class Emulated:
         route = self._routes[key]
         return self._logged(route, lambda: self._loopback.trade(trade, route.blocks))
 
+    def _note_mark(self) -> None:
+        self._mark = Moment(self._loopback.device) if self.recording else None
+
     def _logged(self, route: Route | Copies, start: Callable[[], Wait], batch: int = 0) -> Wait:
         if not self.recording:
             return start()
         if batch == 0:
             self.routes.append(route)
         number, device = len(self.routes) - 1, self._loopback.device
-        self.events.append((Event(number, posts=True), Moment(device)))
+        # Copies may be queued after the kernel that they run beside, and start from its mark.
+        mark = self._mark if isinstance(route, Copies) else None
+        self.events.append((Event(number, posts=True), mark or Moment(device)))
         started = start()
 
         def wait() -> None:
