@@ -208,7 +208,7 @@ def check_many_calls(calls, kinds, longest, like, **setting):
                 found, _, found_dk, _ = _both_passes(leaves, ring=ring)
                 wrong += ~((found_dk / gain - dk).norm() <= 1e-2 * dk.norm())
             wrong += (found != gain * out).any()
-            if (call + 1) % 1000 == 0 and ring.rank == 0:
+            if (call + 1) % 500 == 0 and ring.rank == 0:
                 print(
                     f"{call + 1} calls, {wrong:.0f} wrong, {time.monotonic() - began:.0f} s",
                     flush=True,

@@ -21,6 +21,7 @@ from ring_attention.planning.program import (
     Region,
     RowBytes,
     Turn,
+    Zero,
 )
 from ring_attention.planning.steps import Message, Step
 from ring_kernels.band import visible_pairs
@@ -124,8 +125,8 @@ class Builder:
         self.receives += parcels(block, step.kv_in)
         return block
 
-    def overlap(self, launches: Sequence[Launch]) -> None:
-        """Post what is queued, run `launches` beside it, and wait for it."""
+    def overlap(self, launches: Sequence[Launch], clearing: Sequence[Zero] = ()) -> None:
+        """Post what is queued, run `clearing` and then `launches` beside it, and wait for it."""
         fabric = self.target.fabric
         post = self._next_post()
         self._exchanges, self._batches = self._exchanges + 1, 0
@@ -133,16 +134,16 @@ class Builder:
             if fabric is not None:
                 launches = self._making_room(launches, fabric, self.target.transfers(post))
             if self._checked:
-                self.emit(post, *launches)
+                self.emit(post, *clearing, *launches)
             elif fabric is not None and launches:
                 # A GPU starts on the keys that it has while the host waits for the other ranks.
-                self.emit(Mark(), *launches, AwaitCheck(), post)
+                self.emit(Mark(), *clearing, *launches, AwaitCheck(), post)
             else:
-                self.emit(AwaitCheck(), post, *launches)
+                self.emit(AwaitCheck(), post, *clearing, *launches)
             self._checked = True
             self.emit(AwaitExchange())
         else:
-            self.emit(*launches)
+            self.emit(*clearing, *launches)
         while self._leaving:
             self.slots.release(self._leaving.pop())
 

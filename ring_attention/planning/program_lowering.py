@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ring_attention.planning.band_split import equal_runs, first_keys, parts_within
 from ring_attention.planning.fabric import Fabric, Transfer
+from ring_attention.planning.hardware import TRANSFER_MARGIN
 from ring_attention.planning.program import (
     FEWEST_SUMMED,
     Add,
@@ -20,6 +21,7 @@ from ring_attention.planning.program import (
 )
 from ring_attention.planning.program_builder import Builder, Target, cut_keys, parcels
 from ring_attention.planning.steps import Message, Part, Plan, Step
+from ring_kernels.band import visible_pairs
 
 
 class Programs:
@@ -55,8 +57,16 @@ def lower_backward(plan: Plan, target: Target) -> Program:
     """
     steps, builder = plan.steps, Builder(plan.steps, target, "backward")
     own = _OwnGradients(builder, *_split_own_keys(steps, target))
-    block = sums = previous_sums = None
-    in_batches = _returns_in_batches(steps, target)
+    block = sums = previous_sums = cleared = None
+    in_batches, clearing = _returns_in_batches(steps, target), []
+    if in_batches:
+        # Among several peers, launches have few queries for each key, or few keys. A kernel then
+        # cuts its works and must add, so clearing all their sums at once is the cheaper way.
+        if len(steps[1].grad_home) > 1:
+            clearing.append(Zero(own.share_one_slot()))
+        if len(steps[1].grad_out) > 1:
+            clearing.append(Zero(builder.slots.take(steps[1].keys, target.rows.gradients)))
+            cleared = clearing[-1].target
     for index in range(len(steps) + 1):
         builder.begin_turn(index % len(steps))
         coming = builder.fetch(index + 1, block)
@@ -65,7 +75,7 @@ def lower_backward(plan: Plan, target: Target) -> Program:
 
         if in_batches and index == 1:
             own.expect(steps[index].grad_home)
-            _return_in_batches(builder, steps[index], block)
+            _return_in_batches(builder, steps[index], block, cleared)
             block = None
             continue
         if index >= 2 and not in_batches:
@@ -79,7 +89,7 @@ def lower_backward(plan: Plan, target: Target) -> Program:
             launches = own.launches(own.late if index else own.early)
         elif block is not None:
             launches, sums = _remote_launches(builder, steps[index], block, sums)
-        builder.overlap(launches)
+        builder.overlap(launches, () if index else clearing)
         own.add_arrivals()
         block, sums, previous_sums = coming, coming_sums, sums
     own.finish()
@@ -114,22 +124,25 @@ def _returns_in_batches(steps: Sequence[Step], target: Target) -> bool:
     return target.fabric is not None and target.fabric.returns_in_batches(len(steps))
 
 
-def _return_in_batches(builder: Builder, step: Step, block: Region | None) -> None:
+def _return_in_batches(
+    builder: Builder, step: Step, block: Region | None, cleared: Region | None
+) -> None:
     """Launch on one run of `block` after another, and send each run's gradients beside the next.
 
     The receives are posted first, so that peers can do the same. The last run's sends stay queued.
+    The gradients are added to `cleared`, if that is given.
     """
     if block is None:
         return
     target = builder.target
-    sums = builder.slots.take(step.keys, target.rows.gradients)
+    sums = cleared or builder.slots.take(step.keys, target.rows.gradients)
     builder.release_after_exchange(sums)
     count = target.hardware.batches(_seconds(target, step.grad_out, [], target.rows.gradients))
     for keys in equal_runs(step.keys, count):
         if builder.sends or builder.receives:
             builder.post_batch()
         parts = parts_within(step.parts, keys)
-        builder.emit(*_summing(builder, parts, block.cut(keys), sums.cut(keys), fresh=True))
+        builder.emit(*_summing(builder, parts, block.cut(keys), sums.cut(keys), fresh=not cleared))
         for peer, (span,) in step.grad_out:
             if done := _overlap(span, keys):
                 builder.sends.append(Parcel(peer, sums.cut(done)))
@@ -186,6 +199,7 @@ class _OwnKeys:
 def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _OwnKeys]:
     """The own keys that run first and last, with work in proportion to the transfers they hide."""
     own, cut = steps[0], 0
+    returned = [span for step in steps for message in step.grad_home for span in message.spans]
     if own.parts and len(steps) > 1:
         first = _seconds(target, steps[1].kv_out, steps[1].kv_in, target.rows.keys)
         last = _seconds(target, steps[-1].grad_out, steps[-1].grad_home, target.rows.gradients)
@@ -193,8 +207,10 @@ def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _O
             last *= target.hardware.share_left(last)
         if first:
             cut = first_keys(own.parts, own.keys, first / (first + last)) if last else own.keys
-
-    returned = [span for step in steps for message in step.grad_home for span in message.spans]
+        # Keys that no peer reads need no fp32 sums if they all run first, as under a window.
+        one_run = _returns_in_batches(steps, target) and len(returned) == 1
+        if one_run and cut < returned[0].start and _outlasts(own.parts, returned[0], last, target):
+            cut = returned[0].start
 
     def own_keys(keys: range) -> _OwnKeys:
         parts = parts_within(own.parts, keys)
@@ -202,6 +218,13 @@ def _split_own_keys(steps: Sequence[Step], target: Target) -> tuple[_OwnKeys, _O
         return _OwnKeys(keys, parts, summed=shared or len(_disjoint(parts)) < len(parts))
 
     return own_keys(range(cut)), own_keys(range(cut, own.keys))
+
+
+def _outlasts(parts: Sequence[Part], keys: range, transfer: float, target: Target) -> bool:
+    """Whether the backward work of `parts` on `keys` safely hides a `transfer` of seconds."""
+    pairs = sum(part.band.memo(visible_pairs) for part in parts_within(parts, keys))
+    seconds = pairs * target.hardware.pair_seconds(target.pair_flops, "backward")
+    return seconds > TRANSFER_MARGIN * transfer
 
 
 def _seconds(
@@ -235,6 +258,15 @@ class _OwnGradients:
         self._builder, self.early, self.late = builder, early, late
         self._landing: Region | None = None  # One slot for all that comes home in an exchange.
         self._arrivals: list[_Arrival] = []
+        self._runs = [early, late]  # Each is added to, and finished, by itself.
+
+    def share_one_slot(self) -> Region:
+        """Sum all own keys' gradients in one slot, which the caller must clear."""
+        sums = self._take(self.late.keys.stop)
+        for own in self._runs:
+            own.summed, own.sums = True, sums.cut(own.keys)
+        self._runs = [_OwnKeys(range(sums.rows), [], True, sums)]
+        return sums
 
     def launches(self, own: _OwnKeys) -> list[Launch]:
         if not (own.summed and own.parts):
@@ -281,7 +313,7 @@ class _OwnGradients:
         """Add one `message`. Returns whether later gradients are to be added where it lies."""
         adopted, row = False, 0
         for span in spans:
-            for own in (self.early, self.late):
+            for own in self._runs:
                 if not (keys := _overlap(own.keys, span)):
                     continue
                 source = message.cut(_shifted(keys, span.start - row))
@@ -297,7 +329,7 @@ class _OwnGradients:
 
     def finish(self) -> None:
         """Round the sums. Keys that only one launch sees went straight to the result."""
-        for own in (self.early, self.late):
+        for own in self._runs:
             if own.summed:
                 self._builder.emit(Finish(own.keys, own.sums))
             else:

@@ -13,6 +13,8 @@ from ring_attention.planning.survey import Sample, sample_ranks, survey
 # share if its blocks outgrow the ring's by more than `_MUCH_MEMORY` bytes.
 _GATHER_MARGIN, _LARGE_GATHER_MARGIN = 0.9, 0.75
 _MUCH_MEMORY = 4 * 2**30
+# Peer memory is chosen for speed, so there a small gain is enough while it takes little memory.
+_PEER_GATHER_MARGIN, _LITTLE_MEMORY = 0.985, 2**30
 # A second communicator takes memory too, so it must bring the GPUs' time down to this share.
 _WIDE_MARGIN = 0.97
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 8  # Every other rank is sampled, within these bounds.
@@ -34,8 +36,10 @@ def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     if model is not on_nccl:
         passes = model.passes(gather, samples)
 
-    large = _extra_bytes(gather, samples, model.load) > _MUCH_MEMORY
-    margin = _LARGE_GATHER_MARGIN if large else _GATHER_MARGIN
+    extra = _extra_bytes(gather, samples, model.load)
+    margin = _LARGE_GATHER_MARGIN if extra > _MUCH_MEMORY else _GATHER_MARGIN
+    if model.fabric.returns_in_batches(len(gather.hops)) and extra < _LITTLE_MEMORY:
+        margin = _PEER_GATHER_MARGIN
     to_beat, ring = sum(cost.seconds for cost in passes) / margin, make_schedule(demand, "ring")
     if model.least_ring_seconds(ring, samples) > to_beat:  # That spares timing its many steps.
         return gather

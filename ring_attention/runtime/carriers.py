@@ -69,14 +69,14 @@ class PeerCarrier:
         self._first = self._peers.number(self._booking)
 
     def mark(self) -> None:
-        self._peers.engine.mark()
+        self._peers.mark()
         self._marked = True
         if self._peers.fabric.nodes is not None:
             self._mark = _mark_stream(self._peers.engine.device)
 
     def post(self, post: Post) -> Wait:
         if not self._marked:
-            self._peers.engine.mark()
+            self._peers.mark()
         mark, self._mark, self._marked = self._mark, None, False
         booking, index, number = self._booking, post.exchange, self._first + post.exchange
         if booking.remote[index] is None:
@@ -102,7 +102,7 @@ def trade_by_copies(
         kept = Exchange([sends.pop(own)], [receives.pop(own)])
         booking = peers.book(name, name, sum(received_sizes), [Exchange(sends, receives)])
         booking.views = kept
-    peers.engine.mark()
+    peers.mark()
     started = _start(transport, peers, booking, 0, peers.number(booking), sent, None)
     ((_, source),) = _messages(sent, booking.views.sends)
     ((_, target),) = _messages(booking.buffer, booking.views.receives)

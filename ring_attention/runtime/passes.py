@@ -1,6 +1,7 @@
 """The forward and the backward pass: their results, and what their programs' launches do."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from ring_kernels.contract import (
     Settings,
 )
 
-_NO_CARRY = Carry()
+_NO_CARRY, _NOTHING = Carry(), nullcontext()
 
 
 class Job(NamedTuple):
@@ -81,14 +82,11 @@ def forward(
     `await_check` is called once, before anything is sent. It raises if the ranks disagree.
     """
     own, result = _own_keys(k, v, key_mask), _new_result(job, q, v)
-    if job.peers is not None:
-        job.peers.begin_pass(f"the forward pass {job.name}")
-    if job.split is None:
-        _forward(job, q, own, sinks, result, await_check)
-    else:
-        job.split.forward(partial(_forward_chunk, job), q, own, sinks, result, await_check)
-    if job.peers is not None:
-        job.peers.end_pass()
+    with _NOTHING if job.peers is None else job.peers.running(f"the forward pass {job.name}"):
+        if job.split is None:
+            _forward(job, q, own, sinks, result, await_check)
+        else:
+            job.split.forward(partial(_forward_chunk, job), q, own, sinks, result, await_check)
     return result
 
 
@@ -102,17 +100,13 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
     own = _own_keys(k, v, key_mask)
-    if job.peers is not None:
-        job.peers.begin_pass(f"the backward pass {job.name}")
-    if job.split is None:
-        dq, dk, dv, delta = _backward(job, saved, own, k.dtype, await_check)
-    else:
+    with _NOTHING if job.peers is None else job.peers.running(f"the backward pass {job.name}"):
+        if job.split is None:
+            return _backward(job, saved, own, k.dtype, await_check)
         delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
         run_chunk = partial(_backward_chunk, job)
         dq, (dk, dv) = job.split.backward(run_chunk, saved, delta, own, await_check)
-    if job.peers is not None:
-        job.peers.end_pass()
-    return dq, dk, dv, delta
+        return dq, dk, dv, delta
 
 
 def _forward_chunk(
@@ -170,13 +164,13 @@ def _backward(
     if work is not None and program.only_band is not None and direct:
         dk, dv = work.step(Block(*own, program.only_band), dtype, True)
         await_check()
-    else:
-        dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
-        kernels = _BackwardKernels(work, result)
-        carrier = job.carrier(program, own, await_check)
-        run(program, own, carrier, kernels.launch, kernels.finish, job.modifying)
-    if work is not None:
         return work.finish(), dk, dv, work.delta
+    dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
+    kernels = _BackwardKernels(work, result)
+    carrier = job.carrier(program, own, await_check)
+    run(program, own, carrier, kernels.launch, kernels.finish, job.modifying)
+    if work is not None:
+        return kernels.dq, dk, dv, work.delta
     # No query sees a key, so the output is zero.
     delta = torch.zeros_like(saved.lse) if saved.dlse is None else -saved.dlse
     return saved.q.new_zeros(saved.q.shape), dk, dv, delta
@@ -203,11 +197,13 @@ class _ForwardKernels:
         self._job.backend.forward(self._q, block, self._job.settings, carry, result)
 
 
-class _BackwardKernels(NamedTuple):
+class _BackwardKernels:
     """The backend's backward pass, and the dK and dV of own keys that it ends in."""
 
-    work: Backward | None
-    result: KeyGradients
+    dq: Tensor  # After the last launch.
+
+    def __init__(self, work: Backward | None, result: KeyGradients) -> None:
+        self.work, self.result = work, result
 
     def launch(self, launch: Launch, block: Block, sums: KeyGradients | None) -> None:
         assert self.work is not None
@@ -215,6 +211,8 @@ class _BackwardKernels(NamedTuple):
             assert isinstance(launch.keys, range)
             sums = self.result.cut(launch.keys)
         self.work.step(block, sums.dk.dtype, launch.last, Gradients(*sums, launch.add))
+        if launch.last:  # Rounding dQ helps to hide the return of the last gradients.
+            self.dq = self.work.finish()
 
     def finish(self, keys: range, sums: KeyGradients | None) -> None:
         dk, dv = self.result.cut(keys)

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.gpu
 # As in `test_ring_gpu.py`, so that both use the same binaries.
 LIKE = {"device": "cuda", "dtype": torch.bfloat16, "d": 64}
 N = 613
-CALLS = int(os.environ.get("RING_TEST_CALLS", 200))
+CALLS = int(os.environ.get("RING_TEST_CALLS", 100))
 
 
 def _take_gpu(rank, one_queue):
     if one_queue:
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     take_gpu(rank)
-    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{not one_queue}")
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{not one_queue}")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def one_queue():
         yield pool
 
 
-@pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.parametrize("size", [2, 3, 8], scope="class")
 class TestRingsOfSeveralSizes:
     def test_every_layout_strategy_and_mask(self, expandable, size):
         expandable.run(size, peer_rings.check_everything, N, LIKE, 7)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ring_attention.planning.fabric import COPY_LANES
 from ring_attention.torch_internals import require
 from ring_attention.transport.base import Wait, no_wait
+from ring_kernels.launch_cache import current_stream
 
 _HANDLE_BYTES = 64
 _HALF_WRITTEN = "ring_attention lost a peer, so the result of this pass is incomplete."
@@ -36,11 +37,14 @@ class Handshake(NamedTuple):
 
 
 class CopyEngine:
-    """One GPU's memory for peers, and the streams on which it copies into theirs."""
+    """One GPU's memory for peers, and the streams on which it copies into theirs.
+
+    From `begin_pass` to the last wait of a pass, the caller must be inside `context`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._driver, self._context = self._open()
+        self._driver, self.context = self._open()
         driver = self._driver
         wide = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
         if not self._call("cuDeviceGetAttribute", wide, self._call("cuDeviceGet", device.index)):
@@ -109,13 +113,11 @@ class CopyEngine:
         """Take the current stream for this pass's, behind the last pass, whose slots it reuses."""
         earlier, self._caller = self._caller, self._driver.CUstream(self._current_stream())
         if earlier is not None and int(earlier) != int(self._caller):
-            with self._context:
-                self._follow(earlier, [self._caller])
+            self._follow(earlier, [self._caller])
 
     def mark(self) -> None:
         """Let the next transfer start once the pass's stream has come this far."""
-        with self._context:
-            _checked(self._driver.cuEventRecord(self._ready, self._caller), "cuEventRecord")
+        _checked(self._driver.cuEventRecord(self._ready, self._caller), "cuEventRecord")
 
     def transfer(
         self,
@@ -127,26 +129,24 @@ class CopyEngine:
     ) -> Wait:
         """Queue `lanes` behind the `mark`. The result makes the pass's stream wait for `after`."""
         driver, stream = self._driver, self._stream
-        with self._context:
-            _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
-            if before is not None:
-                self._shake(before, number)
-            if sides := self._side_streams[: len(lanes) - 1]:
-                self._follow(stream, sides)
-            for lane, copies in zip((stream, *sides), lanes, strict=True):
-                for target, offset, nbytes in copies:
-                    _checked(self._copy(target, source + offset, nbytes, lane), "cuMemcpyDtoDAsync")
-            for side in sides:
-                self._follow(side, [stream])
-            if after is None:
-                return no_wait
-            self._shake(after, number)
-            over = self._idle_events.pop() if self._idle_events else self._new_event()
-            _checked(driver.cuEventRecord(over, stream), "cuEventRecord")
+        _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
+        if before is not None:
+            self._shake(before, number)
+        if sides := self._side_streams[: len(lanes) - 1]:
+            self._follow(stream, sides)
+        for lane, copies in zip((stream, *sides), lanes, strict=True):
+            for target, offset, nbytes in copies:
+                _checked(self._copy(target, source + offset, nbytes, lane), "cuMemcpyDtoDAsync")
+        for side in sides:
+            self._follow(side, [stream])
+        if after is None:
+            return no_wait
+        self._shake(after, number)
+        over = self._idle_events.pop() if self._idle_events else self._new_event()
+        _checked(driver.cuEventRecord(over, stream), "cuEventRecord")
 
         def wait() -> None:
-            with self._context:
-                _checked(driver.cuStreamWaitEvent(self._caller, over, 0), "cuStreamWaitEvent")
+            _checked(driver.cuStreamWaitEvent(self._caller, over, 0), "cuStreamWaitEvent")
             self._idle_events.append(over)
 
         return wait
@@ -187,7 +187,7 @@ class CopyEngine:
         return self._events[-1]
 
     def _call(self, function: str, *arguments: object) -> Any:
-        with self._context:
+        with self.context:
             return _checked(getattr(self._driver, function)(*arguments), function)
 
     def _open(self) -> tuple[Any, AbstractContextManager[object]]:
@@ -206,7 +206,7 @@ class CopyEngine:
                 "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
                 "would not advance the ranks' counters. Leave attention() out of the graph."
             )
-        return torch.cuda.current_stream(self.device).cuda_stream
+        return current_stream(self.device.index)
 
     def _tensor(self, address: int, nbytes: int) -> Tensor:
         array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}

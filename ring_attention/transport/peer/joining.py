@@ -83,15 +83,16 @@ def _try_out(memory: PeerMemory) -> None:
     peers = [peer for peer in memory.node.ranks if peer != rank]
     pieces = [Piece(peer, index * _TRIAL_BYTES, _TRIAL_BYTES) for index, peer in enumerate(peers)]
     try:
-        memory.begin_pass("the trial")
-        nbytes = len(peers) * _TRIAL_BYTES
-        booking = memory.book("patterns", "workspace", nbytes, [Exchange(pieces, pieces)])
-        arrived = []
-        for turn in range(_TRIAL_ROUNDS):
-            sent = _patterns([(rank, peer) for peer in peers], turn).to(device)
-            memory.engine.mark()
-            memory.start(booking.crossings[0], memory.number(booking), sent)()
-            arrived.append(booking.buffer.to("cpu", copy=True))
+        with memory.engine.context:  # Not `running`, whose assertion would end the use of the GPU.
+            memory.begin_pass("the trial")
+            nbytes = len(peers) * _TRIAL_BYTES
+            booking = memory.book("patterns", "workspace", nbytes, [Exchange(pieces, pieces)])
+            arrived = []
+            for turn in range(_TRIAL_ROUNDS):
+                sent = _patterns([(rank, peer) for peer in peers], turn).to(device)
+                memory.mark()
+                memory.start(booking.crossings[0], memory.number(booking), sent)()
+                arrived.append(booking.buffer.to("cpu", copy=True))
     except Exception:
         memory.abort()  # So that no peer waits for it.
         raise

@@ -17,8 +17,8 @@ counter, so no wait depends on anything that is queued behind it: streams may sh
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -75,6 +75,14 @@ class PeerMemory:
         """The GPU memory that this rank holds for its peers, outside PyTorch's allocator."""
         return sum(map(len, self._buffers.own.values()))
 
+    @contextmanager
+    def running(self, call: str) -> Iterator[None]:
+        """A pass, which all ranks name `call`. Exchanges are started and waited for only inside."""
+        with self.engine.context:
+            self.begin_pass(call)
+            yield
+            self.require_intact()
+
     def begin_pass(self, call: str) -> None:
         if self._closed:
             raise RuntimeError("This ring's process group has been destroyed. Make a new Ring.")
@@ -82,7 +90,7 @@ class PeerMemory:
         self.call, self.trades = call, 0
         self.engine.begin_pass()
 
-    def end_pass(self) -> None:
+    def require_intact(self) -> None:
         """Let nothing use what the current stream has made so far, if a wait was cut short."""
         self.engine.stop_unless(self.counters.intact_on_gpu)
 
@@ -118,8 +126,12 @@ class PeerMemory:
         self._numbered += len(booking.crossings)
         return first
 
+    def mark(self) -> None:
+        """Let the next `start` begin once the pass's stream has come this far."""
+        self.engine.mark()
+
     def start(self, crossing: Crossing | None, number: int, source: Tensor, batch: int = 0) -> Wait:
-        """Queue a `batch` of `crossing`, which is exchange `number`, behind the engine's mark.
+        """Queue a `batch` of `crossing`, which is exchange `number`, behind the `mark`.
 
         The result of its last batch is the wait for the whole exchange.
         """
@@ -137,7 +149,7 @@ class PeerMemory:
 
         def wait_and_assert() -> None:  # Other nodes would not know that a block is half-written.
             wait()
-            self.end_pass()
+            self.require_intact()
 
         return wait_and_assert
 
