@@ -83,6 +83,11 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
     ring: Sharding = resolve(call.handles.ring)
     try:
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
+        if ring.peer_memory and call.tensors.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
+                "would not advance the ranks' counters. Leave attention() out of the graph."
+            )
         key = _key(call)
         prepared = ring.jobs.get(key)
         if prepared is None:

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import peer_rings
+from oracle import draw
 from ranks import forked_ranks, take_gpu
+from ring_attention import Ring, attention
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +69,21 @@ def test_slots_grow_are_reused_and_go_with_the_group(expandable):
 def test_the_forward_pass_has_the_same_bits_as_on_the_group(expandable, backend):
     check = peer_rings.check_same_bits_as_the_groups_own_transport
     expandable.run(2, check, 16 * N, LIKE, backend=backend)
+
+
+def _capture():
+    with peer_rings.peer_group(LIKE) as group:
+        ring = Ring(N, group, peer_memory=True)
+        shards = [ring.shard(x) for x in draw(n=N, kv_heads=2, **LIKE)]
+        first = attention(*shards, ring=ring)
+        refusal = pytest.raises(RuntimeError, match="cannot be captured")
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"), refusal:
+            attention(first + 1, *shards[1:], ring=ring)
+        assert torch.equal(attention(*shards, ring=ring), first)
+
+
+def test_a_cuda_graph_is_refused_and_the_group_goes_on(expandable):
+    expandable.run(2, _capture)
 
 
 def test_two_nodes_of_two_ranks(one_queue):

@@ -201,11 +201,6 @@ class CopyEngine:
         return bindings.driver, driver.context_of(self.device.index)
 
     def _current_stream(self) -> int:
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
-                "would not advance the ranks' counters. Leave attention() out of the graph."
-            )
         return current_stream(self.device.index)
 
     def _tensor(self, address: int, nbytes: int) -> Tensor:
