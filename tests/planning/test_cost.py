@@ -199,6 +199,12 @@ def test_auto_does_not_double_a_long_shards_memory_for_a_modest_gain():
     assert _plan(_setup(2**17), "zigzag", "auto", 0, None).strategy == "ring"
 
 
+def test_with_peer_memory_auto_gathers_for_a_small_gain_while_that_takes_little_memory():
+    fabric = Fabric(8).with_peer_memory()
+    picks = [_plan(_setup(x), "zigzag", "auto", 0, fabric).strategy for x in (8192, 32768)]
+    assert picks == ["gather", "ring"]
+
+
 def test_auto_knows_which_ranks_share_a_node():
     # In one node, each message gets few channels, so it pays to send many at once.
     fabrics = Fabric(16), fabric_of(rank // 8 for rank in range(16))

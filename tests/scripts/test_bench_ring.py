@@ -1,14 +1,20 @@
 """The ring's benchmarks, and the arithmetic of its emulation."""
 
 import re
+import sys
+from contextlib import closing
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import bench_host
 import bench_ring
+from ring_attention.planning.fabric import Transfer
+from ring_kernels import reference
+from support import emulation
 from support import ring_measures as measure
-from support.critical_path import Event, Route, Timeline, critical_path
+from support.critical_path import Copies, Event, Route, Timeline, critical_path
 
 TINY = "--device cpu --tokens 32 --heads 2 --kv-heads 2 --head-size 8 --draws 1 --seconds 0.001"
 ONCE = [Event(0, posts=True), Event(0, posts=False)]
@@ -33,6 +39,45 @@ def test_a_late_peer_costs_a_kernel_the_sms_that_were_spared_only_for_a_while():
     early = Timeline([Route([1], [], 1, 33)], ONCE, [0, 20, 20])
     late = Timeline([Route([], [0], 1, 33)], ONCE, [9, 10, 10])
     assert critical_path([early, late], 132) == 20 + (10 - 2) / 4
+
+
+def test_a_copy_to_a_busy_receiver_holds_up_only_its_own_lane():
+    def seconds(lanes):
+        batches = {0: [lanes], 1: [[[Transfer(1, 2, 6)]]], 2: [], 3: []}
+        senders = {2: [0, 1], 3: [0]}
+        routes = [Copies(1, senders.get(r, []), x or [[]], 1, 0, 0) for r, x in batches.items()]
+        return critical_path([Timeline([x], ONCE, [0, 0, 0]) for x in routes], 132)
+
+    # Ranks 0 and 1 share rank 2's link for 12 seconds, while rank 0 has half its own to spare.
+    busy, idle = Transfer(0, 2, 6), Transfer(0, 3, 6)
+    assert (seconds([[busy, idle]]), seconds([[busy], [idle]])) == (18, 12)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the driver's stand-in needs /proc")
+def test_an_emulated_copy_starts_before_the_kernel_that_hides_it(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    from support.host_engine import HostEngine
+
+    class Unlinked(HostEngine):
+        def __init__(self, noise, rate):
+            super().__init__(noise.device)
+            self.noise, self._copy = noise, lambda *_: (0,)
+
+    forward, began = reference.forward, []
+
+    def timed_forward(*arguments):
+        began.append(emulation.Moment(bench.device))
+        forward(*arguments)
+
+    monkeypatch.setattr(emulation, "LinkEngine", Unlinked)
+    monkeypatch.setattr(reference, "forward", timed_forward)
+    bench = measure.Bench(2, 2, 8, torch.float32, torch.device("cpu"), "reference", 0.0)
+    with closing(bench.loopback(32)) as loopback:
+        rank = emulation.Emulated(1, 2, loopback)
+        rank.recording = True
+        measure.RingCase(32, peer_memory=True).call(bench, rank)()
+    (_, posted), (_, landed), *_ = rank.events
+    assert posted.since(began[0]) < 0 < landed.since(began[0])
 
 
 def test_transfers_on_one_communicator_follow_each_other():
