@@ -14,6 +14,7 @@ from ring_attention import checkpointing
 from ring_attention.hf.models import models_in
 from ring_attention.hf.private_hooks import lacking, wrap_method
 from ring_attention.hf.running import current_run
+from ring_attention.hf.sharded_cache import current_cache
 from ring_attention.hf.support import language_model
 
 # An MLP with such a part reads other tokens than its own, or records its routing for a loss.
@@ -112,8 +113,14 @@ def _run_in_tiles(part: Any, stock: Callable[..., Tensor], /, *args: Any, **kwar
     (hidden,) = args
     if torch.is_grad_enabled():
         stock = functools.partial(checkpoint, stock, use_reentrant=False)
-    elif hidden.shape[-2] == 1 and current_run() is None:  # A step of decoding.
+    elif hidden.shape[-2] == 1 and _is_decoding():
         return stock(hidden)
     # The gradient of `tensor_split` would be a tensor of the whole size for each tile.
     sizes = [(hidden.shape[-2] + tile) // part.ring_tiles for tile in range(part.ring_tiles)]
     return torch.cat([stock(tile) for tile in hidden.split(sizes, -2)], -2)
+
+
+def _is_decoding() -> bool:
+    """A lone token may also be this rank's whole shard, beside longer ones."""
+    cache = current_cache()
+    return current_run() is None or (cache is not None and cache.place is not None)

@@ -115,6 +115,15 @@ def test_under_autocast_the_cache_is_narrow_and_the_head_sees_one_token():
     assert lengths == {1}
 
 
+def test_a_prompt_runs_in_tiles_and_a_new_token_does_not():
+    (stock, model), lengths = _models(), []
+    hf.save_memory(model, mlp_tiles=2)
+    projection = model.model.layers[0].mlp.up_proj
+    projection.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    _compare(stock, model, _prompts(14), max_new_tokens=3)
+    assert lengths == [7, 7, 1, 1, 1]
+
+
 def test_without_a_process_group():
     _greedy("gpt_oss")
 
