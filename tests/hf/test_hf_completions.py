@@ -102,6 +102,23 @@ def test_rings_under_ddp_and_fsdp_need_no_correction(ranks, kind):
     ranks.run(4, _two_rings, kind)
 
 
+def _with_lora():
+    import peft
+
+    targets = {"target_modules": ["q_proj", "lm_head"], "init_lora_weights": False}
+    model = peft.get_peft_model(make_model(), peft.LoraConfig(task_type="CAUSAL_LM", **targets))
+    batch = _draw(LENGTHS)
+    expected = _step(model, _one_by_one(model, *batch))
+    hf.enable(model)
+    found = _step(model, hf.completion_log_probs(DistributedDataParallel(model), *batch))
+    assert_same(found, expected, 3e-5)
+
+
+def test_lora(ranks):
+    pytest.importorskip("peft")
+    ranks.run(3, _with_lora)
+
+
 def _bad_input():
     model, good = make_model(), ([[3, 4]], [[[5], [6, 7]]])
     with pytest.raises(ValueError, match=r"Call hf.enable\(\)"):
