@@ -110,8 +110,8 @@ def _with_lora():
     batch = _draw(LENGTHS)
     expected = _step(model, _one_by_one(model, *batch))
     hf.enable(model)
-    found = _step(model, hf.completion_log_probs(DistributedDataParallel(model), *batch))
-    assert_same(found, expected, 3e-5)
+    wrapped = DistributedDataParallel(model)
+    assert_same(_step(model, hf.completion_log_probs(wrapped, *batch)), expected, 3e-5)
 
 
 def test_lora(ranks):

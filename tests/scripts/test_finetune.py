@@ -14,13 +14,12 @@ from click.testing import CliRunner
 
 pytest.importorskip("transformers")
 
-import tokenizers
 import transformers
 from safetensors.torch import load_file
 
 from gradients import assert_same
 from ring_attention import hf
-from tiny_models import VOCABULARY, make_model
+from tiny_models import make_model, make_tokenizer
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ROLES = "user", "assistant"
@@ -58,10 +57,7 @@ def _weights(folder):
 @pytest.fixture
 def folder(tmp_path):
     """A model that knows the numbers below its vocabulary's size, and three texts of them."""
-    vocabulary = {"<pad>": 0, "<end>": 1} | {str(i): i for i in range(2, VOCABULARY)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer = make_tokenizer()
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(tmp_path / "model")
     make_model(tie_word_embeddings=True).save_pretrained(tmp_path / "model")
