@@ -36,6 +36,7 @@ FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stabl
 @click.option("--tokens", type=click.IntRange(8), default=16384, help="Tokens of each rank.")
 @click.option("--width", type=click.IntRange(8), default=4096, help="The model's hidden size.")
 @click.option("--steps", type=click.IntRange(2), default=6, help="Training steps to compare.")
+@click.option("--trade-heads", is_flag=True, help="Scan by heads, in place of passing states.")
 @click.option("--small", is_flag=True, help="Use a tiny model, to try the script on a CPU.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
 def main(
