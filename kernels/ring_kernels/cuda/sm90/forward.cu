@@ -45,7 +45,10 @@ struct Shared {
 DEVICE Share find_share(const Inputs& inputs, u32 index) {
   constexpr int kSlabs = CLUSTER * WARPGROUPS;
   if (index >= inputs.works) return {{-1}};
-  const u32 id = inputs.order[index], group = inputs.group, kv_heads = inputs.heads / group;
+  // The producer has no registers for what the compiler would work out from the group in advance.
+  u32 pinned[1] = {u32(inputs.group)};
+  ptx::pin(pinned);
+  const u32 id = inputs.order[index], group = pinned[0], kv_heads = inputs.heads / group;
   const u32 works = ceil_div(ceil_div(inputs.n, 64) * group, kSlabs);
   const u32 unit = id / works, kv_head = unit % kv_heads, first = id % works * kSlabs;
   const int stop = ((first + kSlabs - 1) / group + 1) * 64;
@@ -70,13 +73,13 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 drawn = 0, taken = 0, q_use = 0, use = 0;;) {
     const u32 index = shared.mailbox.draw_shared(inputs, drawn++);
-    Share work = find_share(inputs, index);
-    if (work.exists() && work.is_empty() && args.carry == args.out)
+    Share found = find_share(inputs, index);
+    if (found.exists() && found.is_empty() && args.carry == args.out)
       continue;  // The output is already right.
 #if SPLIT_KV
-    if (work.exists()) narrow(work, inputs.cuts[index]);
+    if (found.exists()) narrow(found, inputs.cuts[index]);
 #endif
-    shared.queue.push(taken++, work);
+    const Share& work = shared.queue.push(taken++, found);  // It need not stay in registers.
     if (!work.exists()) {
       shared.k_pipe.drain(use);
       return shared.v_pipe.drain(use);
@@ -87,13 +90,13 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
       tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), work.batch, token, head);
     };
     const int kv_head = work.kv_head, count = count_tiles(work);
-    UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
+    NO_UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
       const QuerySlab slab = work.slab(inputs, i);
       QueryTile::prefetch(inputs.q, slab.batch, slab.first, slab.head);
     }
     load(shared.k_pipe, shared.k, use, inputs.k, first_key(work, 0), kv_head);
     u64& q_full = shared.q_pipe.expect(q_use, WARPGROUPS * sizeof(QueryTile));
-    UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
+    NO_UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
       const QuerySlab slab = work.slab(inputs, i);
       shared.q[q_use][i].load(inputs.q, q_full, slab.batch, slab.first, slab.head);
     }
@@ -285,6 +288,12 @@ struct Consumer {
   }
 };
 
+// A thread of each warpgroup starts with an equal share of the registers. The producer gives up all
+// that it can, which is less if it both draws its own works and cuts them.
+constexpr int kRegisters = 512 / (WARPGROUPS + 1) / 8 * 8 * (WARPGROUPS + 1);
+constexpr int kProducerRegisters = WARPGROUPS > 2 || (SPLIT_KV && CLUSTER == 1) ? 32 : 24;
+constexpr int kConsumerRegisters = (kRegisters - kProducerRegisters) / WARPGROUPS / 8 * 8;
+
 extern "C" __global__ void
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER)
@@ -304,10 +313,10 @@ __cluster_dims__(CLUSTER)
 
   const int role = warpgroup();
   if (role == 0) {
-    ptx::shrink_registers<WARPGROUPS == 2 ? 24 : 32>();
+    ptx::shrink_registers<kProducerRegisters>();
     if (is_first_warp() && ptx::elect()) produce(args, shared);
   } else {
-    ptx::grow_registers<WARPGROUPS == 2 ? 240 : WARPGROUPS == 3 ? 160 : 112>();
+    ptx::grow_registers<kConsumerRegisters>();
     Consumer{args, shared, Turns(role - 1)}.run();
   }
 }

@@ -100,7 +100,8 @@ class Sm90Family(Family):
             return [self._forward(features, narrow.forward, cluster=1, splits=False)]
         # Merging pieces takes registers that these forms lack.
         splits = tilings.padded.padded_dv < 256
-        splits_alone = splits and not (tilings.padded.padded_d == 128 and features.key_mask)
+        has_options = features.key_mask or features.softcap
+        splits_alone = splits and not (has_options and tilings.padded.padded_d > 64)
         alone = self._forward(features, tilings.forward, cluster=1, splits=splits_alone)
         paired = self._forward(features, tilings.forward, cluster=2, splits=splits)
         return [alone, paired._replace(speed=tilings.paired_speed)]
