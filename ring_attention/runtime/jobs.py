@@ -83,7 +83,7 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
     ring: Sharding = resolve(call.handles.ring)
     try:
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
-        if ring.peer_memory and call.tensors.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        if ring.peer_memory and call.tensors.q.is_cuda and _is_capturing():
             raise RuntimeError(
                 "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
                 "would not advance the ranks' counters. Leave attention() out of the graph."
@@ -116,6 +116,13 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
             prepared = _Prepared(job if named is None else job._replace(name=named.digest), terms)
             ring.jobs.put(key, prepared, prepared.job.nbytes)
         return run_pass(call, prepared.job, admission)
+
+
+def _is_capturing() -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # A lost peer has ended the use of the GPU, which the pass will report.
+        return False
 
 
 def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.gpu
 # As in `test_ring_gpu.py`, so that both use the same binaries.
 LIKE = {"device": "cuda", "dtype": torch.bfloat16, "d": 64}
 N = 613
-CALLS = int(os.environ.get("RING_TEST_CALLS", 100))
+# Processes that share a GPU take turns on it, so a call takes far longer among more of them.
+CALLS = {2: 200, 3: 60, 8: 12}
 
 
 def _take_gpu(rank, one_queue):
@@ -52,8 +53,9 @@ class TestRingsOfSeveralSizes:
         expandable.run(size, peer_rings.check_one_rank_running_ahead, N, LIKE)
 
     def test_many_calls_of_changing_shapes(self, expandable, size):
-        kinds = max(CALLS // 50, 2)
-        expandable.run(size, peer_rings.check_many_calls, CALLS, kinds, 2000, LIKE, deadline=590)
+        calls = int(os.environ.get("RING_TEST_CALLS", CALLS[size]))
+        arguments = calls, max(calls // 50, 3), 2000, LIKE
+        expandable.run(size, peer_rings.check_many_calls, *arguments, deadline=120 + calls)
 
 
 def _growth_beside_expandable_segments():

@@ -78,6 +78,7 @@ class PeerMemory:
     @contextmanager
     def running(self, call: str) -> Iterator[None]:
         """A pass, which all ranks name `call`. Exchanges are started and waited for only inside."""
+        self.raise_if_lost()  # The GPU would only say that an assertion failed.
         with self.engine.context:
             self.begin_pass(call)
             yield
@@ -86,7 +87,6 @@ class PeerMemory:
     def begin_pass(self, call: str) -> None:
         if self._closed:
             raise RuntimeError("This ring's process group has been destroyed. Make a new Ring.")
-        self.raise_if_lost()
         self.call, self.trades = call, 0
         self.engine.begin_pass()
 
