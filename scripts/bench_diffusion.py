@@ -29,7 +29,7 @@ from support.timing import measure
 
 LEAST_SPEEDUP = 1.0  # Of a ring of one, over stock diffusers on its fastest backend.
 LEAST_KEPT = 0.85  # Of a ring of one's speed for each GPU, on the emulated ring.
-MOST_ERROR = 1.5  # Times the stock block's error in bf16.
+MOST_ERROR = 1.5  # Times the stock attention layer's error in bf16.
 TEXT_TOKENS = 512
 Step = Callable[[], Any]
 
@@ -130,16 +130,21 @@ def against_stock(block: Block, training: bool, world: World) -> bool:
 
 
 def is_exact(block: Block, world: World) -> bool:
-    """Compare what the block adds to its input with what the stock block adds in fp32."""
-    wide = copy.deepcopy(block.model).float()
-    inputs = (x.float() for x in (block.hidden, block.text, block.time))
-    with torch.no_grad():
-        true = wide.blocks[0](*inputs, wide.rope(block.latents))
+    """Compare self-attention with fp32. The whole block's rounding would hide its error."""
+
+    @torch.no_grad()
+    def attend(model: Any, dtype: torch.dtype) -> torch.Tensor:
+        hidden, text, time = (x.to(dtype) for x in (block.hidden, block.text, block.time))
+        layer, rope = model.blocks[0], model.rope(block.latents)
+        layer(hidden, text, time, rope)  # This tells an enabled model its number of tokens.
+        return layer.attn1(hidden, rotary_emb=rope)
+
+    true = attend(copy.deepcopy(block.model).float(), torch.float32)
     ours, stock = (
-        float((block.step(False, group)() - true).norm() / (true - block.hidden).norm())
-        for group in (Alone(), None)
+        float((attend(model, block.bench.dtype) - true).norm() / true.norm())
+        for model in (diffusion.enable(copy.deepcopy(block.model), Alone()), block.model)
     )
-    world.say(f"The error is {ours:.2e}, and the stock block's is {stock:.2e}.")
+    world.say(f"The error is {ours:.2e}, and the stock layer's is {stock:.2e}.")
     return ours <= MOST_ERROR * stock
 
 

@@ -115,7 +115,8 @@ class Hooks:
     def _attend(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run.tokens is None:
             raise RuntimeError(_BYPASSED)
-        with OnRing(self._run.tokens) as mode:
+        mode = OnRing(self._run.tokens)  # PyTorch 2.11's compiler would bind `as mode` to None.
+        with mode:
             output = forward(*args, **kwargs)
         self._has_attended = mode.has_attended
         return output

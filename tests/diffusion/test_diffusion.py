@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradients import assert_same, gradients
 from oracle import error, upstream_gradients
@@ -329,6 +330,8 @@ def test_a_ring_in_bf16_is_as_exact_as_the_stock_model(build, config):
 
     ranks = on_ranks(3, model, run)
     found = ranks[0][0], sum(grads for _, grads in ranks) / 3
-    exact, stock = run(copy.deepcopy(model).float()), run(model)
+    exact = run(copy.deepcopy(model).float())
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # PyTorch's default gave Flux NaN gradients.
+        stock = run(model)
     for ours, theirs, true in zip(found, stock, exact, strict=True):
         assert error(ours, true) <= 1.5 * error(theirs, true) < 0.5
