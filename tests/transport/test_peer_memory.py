@@ -1,6 +1,7 @@
 """Peer memory among real processes, over a stand-in for the CUDA driver."""
 
 import sys
+import threading
 from contextlib import nullcontext
 from unittest import mock
 
@@ -11,10 +12,10 @@ import torch.distributed as dist
 import peer_rings
 from oracle import draw
 from peer_rings import memory_of, peer_group
+from ranks import forked_ranks
 from ring_attention import Ring, attention
 from ring_attention.transport.peer import memory as peer_memory
 from ring_attention.transport.peer.copy_engine import CopyEngine
-from ranks import forked_ranks
 from rings import check_cases
 from support.stand_ins import run_threads
 
@@ -125,6 +126,22 @@ def test_the_others_raise_when_a_rank_is_lost_in_a_pass(how, timeout, one_queue)
     with forked_ranks() as ranks:
         *waits, _ = ranks.run(3, peer_rings.check_lost_rank, how, N, LIKE, timeout, **options)
     assert max(waits) < 4.5
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_process_that_ends_well_waits_for_its_last_copies(monkeypatch, crashed):
+    memory = mock.Mock(_process=peer_memory.os.getpid(), _queued=1)
+    memory.node.timeout, memory._watchdog.pending = 60, ["an exchange"]
+    monkeypatch.setattr(peer_memory, "_CLOSING", 0)
+    monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
+    monkeypatch.setattr(sys, "last_value", RuntimeError(), raising=False)
+    if not crashed:
+        monkeypatch.delattr(sys, "last_value")
+    sending = threading.Timer(60 if crashed else 0.1, memory._watchdog.pending.clear)
+    sending.start()
+    peer_memory.PeerMemory.close(memory)
+    sending.cancel()
+    assert bool(memory._watchdog.pending) == crashed
 
 
 def test_the_keyword_is_honoured_or_refused():

@@ -15,6 +15,7 @@ counter, so no wait depends on anything that is queued behind it: streams may sh
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -166,7 +167,10 @@ class PeerMemory:
         self._bookings.clear()
         self.counters.write(Counter.REFUSED, self.counters.place, self._queued + 1)
         if not threading.main_thread().is_alive():  # The process ends, which frees it all.
-            _poll(lambda: not self._watchdog.pending, _CLOSING)  # Peers may need its last copies.
+            # Peers need its last copies, which may be queued behind minutes of kernels.
+            has_crashed = hasattr(sys, "last_value")
+            patience = _CLOSING if has_crashed else self.node.timeout
+            _poll(lambda: not self._watchdog.pending or not self.counters.intact, patience)
             return
         with suppress(RuntimeError):  # After an assertion, the GPU takes no more calls.
             self.engine.synchronize()
