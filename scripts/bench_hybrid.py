@@ -1,4 +1,4 @@
-"""A hybrid of Qwen3.5's shape on a ring: the cost of its linear layers, and its losses.
+"""A hybrid of Qwen3.5's shape on a ring: the cost of its linear layers, and its accuracy.
 
     python scripts/bench_hybrid.py --emulate 8           # one rank of eight against one device
     torchrun --nproc-per-node 2 scripts/bench_hybrid.py  # real ranks against one
@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 from ring_attention import Ring, hf
+from ring_attention.hf import hybrids
 from ring_attention.hf.miniatures import miniature
 from ring_attention.hf.running import ShardRun, within
 from ring_attention.launch import DEVICES, World, launch
@@ -40,8 +41,16 @@ FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stabl
 @click.option("--small", is_flag=True, help="Use a tiny model, to try the script on a CPU.")
 @click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
 def main(
-    emulate: int | None, tokens: int, width: int, steps: int, small: bool, device: str
+    emulate: int | None,
+    tokens: int,
+    width: int,
+    steps: int,
+    trade_heads: bool,
+    small: bool,
+    device: str,
 ) -> None:
+    if trade_heads:
+        hybrids.suits_states = lambda ring: False
     with launch(device) as world:
         if (emulate is None) == (world.size == 1):
             raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
