@@ -196,10 +196,10 @@ def assert_matches(found, expected):
     assert not wrong, f"(error, allowed): {wrong}"
 
 
-def check(q, k, v, *, backend="auto", bucket_size=None, **options):
+def check(q, k, v, *, backend="auto", bucket_size=None, deterministic=False, **options):
     """Assert that one-device `attention()` matches float64, and return its results."""
-    how = {"backend": backend, "bucket_size": bucket_size, "return_lse": True}
-    found = results(attention, q, k, v, **options, **how)
+    how = {"backend": backend, "bucket_size": bucket_size, "deterministic": deterministic}
+    found = results(attention, q, k, v, **options, **how, return_lse=True)
     assert_matches(found, expectations(q, k, v, **options))
     return found
 

@@ -109,8 +109,8 @@ def test_cut_works_add_up(cheap_cuts, name, d, kv_heads, n):
 def test_the_sm80_kernels_cut_only_their_sweeps(cheap_cuts, backend, longer, name, d, n):
     n += longer
     tensors, options = make_case(name, n, d=d, kv_heads=1, device="cuda", dtype=torch.bfloat16)
-    require(backend, d)
-    cheap_cuts.clear()  # The kernels' trial may have run just now.
+    attention(*tensors, backend=require(backend, d), **options)
+    cheap_cuts.clear()  # These binaries' trial may have run just now.
     check(*tensors, backend=backend, **options)
     [cut] = cheap_cuts
     assert cut

@@ -41,7 +41,7 @@ def test_gradients_are_right_however_few_blocks_run(hopper, monkeypatch, multipr
         monkeypatch.setattr(context_of(0), "multiprocessors", multiprocessors)
     n = 1000 + (multiprocessors or 0)  # A new length gets new launches.
     for name in ("full", "causal", "window", "documents", "padding", "everything"):
-        tensors, options = make_case(name, n, d=d, dv=dv, heads=8, kv_heads=2, **BF16)
+        tensors, options = make_case(name, n, d=d, dv=dv, **BF16)
         check(*tensors, backend="cuda", deterministic=True, **options)
 
 
