@@ -193,7 +193,7 @@ def _checkpointing(run):
     assert model.is_gradient_checkpointing
 
 
-def _saving_memory(run):
+def _one_batch(run):
     from tiny_models import make_model, padded, step
 
     run(model=(model := make_model()), batch=padded())
@@ -240,8 +240,9 @@ CHECKS = {
     "training.md#your-own-model": _own_model,
 }
 CHECKS_WITH_TRANSFORMERS = {
+    "README.md#hugging-face-models": _one_batch,
     "generating.md": _generating,
-    "long-context.md#a-hugging-face-model": _saving_memory,
+    "long-context.md#a-hugging-face-model": _one_batch,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
     "training.md#ringtrainer": _trainer,
