@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch.optim import Optimizer
 
 FORMAT = "ring-attention"
 VERSION = 1
@@ -62,17 +63,53 @@ def load(path: Path) -> dict[str, Any]:
 
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"'{path}' was not saved by ring-attention. Name another file.")
-    if state.get("version") != VERSION:
+    check_format(path, state, VERSION, FIELDS, advice)
+    return state
+
+
+def check_format(
+    path: Path, state: dict[str, Any], version: int, fields: dict[str, type], advice: str
+) -> None:
+    """Refuse a `state` of another version, or without one of `fields`, among which is its step."""
+    if state.get("version") != version:
         raise ValueError(
             f"'{path}' has format version {state.get('version')}, and this release reads version "
-            f"{VERSION}. Use the release that saved it."
+            f"{version}. Use the release that saved it."
         )
-    for name, kind in FIELDS.items():
+    for name, kind in fields.items():
         if not isinstance(state.get(name), kind):
             raise ValueError(f"'{path}' lacks its '{name}'. {advice}")
     if state["step"] < 0:
         raise ValueError(f"'{path}' has a negative step. {advice}")
-    return state
+
+
+@contextmanager
+def restoring(optimizer: Optimizer, advice: str) -> Iterator[None]:
+    """Around the loading of weights and of Adam's state: refuse what a step would fail on.
+
+    PyTorch takes any options and moments. Of the options, only the learning rate may change.
+    """
+    fixed = [name for name in optimizer.defaults if name != "lr"]
+    before = [{name: group[name] for name in fixed} for group in optimizer.param_groups]
+    try:
+        yield
+        for options, group in zip(before, optimizer.param_groups, strict=True):
+            for name, value in options.items():
+                found = group[name]  # `set_state_dict` turns a tuple into a list.
+                if (tuple(found) if isinstance(found, list) else found) != value:
+                    raise ValueError(f"{name} is {found!r}, and not {value!r}")
+        for weight, moments in optimizer.state.items():
+            if not weight.shape == moments["exp_avg"].shape == moments["exp_avg_sq"].shape:
+                raise ValueError("a weight's moments have another shape")
+            if not float(moments["step"]) >= 0:
+                raise ValueError("a weight's moments have no count of steps")
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The checkpoint's weights or optimizer do not fit its settings. {advice} "
+            f"({error!r:.200})"
+        ) from None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ring_attention.launch import World
 from ring_attention.nn import Decoder, cross_entropy, next_token_labels
 from ring_attention.ring import Ring
+from ring_attention.training.checkpoint import restoring
 from ring_attention.training.joined_text import JoinedText
 
 VOCABULARY = 256  # Each byte is a token.
@@ -162,19 +163,12 @@ class Trainer:
             raise ValueError(f"The checkpoint has other settings. Pass {options} {advice}")
         if state["text"] != self.digest:
             raise ValueError(f"The checkpoint was trained on other text. Pass that text {advice}")
-        try:
+        advice = "Restore it from a copy, or pass another --checkpoint to start afresh."
+        with restoring(self.optimizer, advice):
             self.model.load_state_dict(state["model"])
             self.optimizer.load_state_dict(state["optimizer"])
             if len(state["optimizer"]["state"]) != len(list(self.model.parameters())):
                 raise ValueError("some weights have no moments")
-            for weight, moments in self.optimizer.state.items():
-                if not weight.shape == moments["exp_avg"].shape == moments["exp_avg_sq"].shape:
-                    raise ValueError("a weight's moments have another shape")
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(
-                "The checkpoint's weights or optimizer do not fit its settings. Restore it from a "
-                f"copy, or pass another --checkpoint to start afresh. ({error!r:.200})"
-            ) from None
         self.step = state["step"]
 
 

@@ -6,14 +6,19 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.optim import Optimizer
 
 from ring_attention.launch import World
@@ -28,7 +33,8 @@ class RunFolder:
     """The checkpoints in the folder `path`. Every rank makes one, and makes the same calls.
 
     `torch.distributed.checkpoint` writes `shards-STEP/`. Only then is `checkpoint.json` replaced,
-    which names that step, so a kill or a full disk leaves the previous checkpoint whole.
+    which names that step, so a kill or a full disk leaves the previous checkpoint whole. A step
+    that is saved twice in a row goes to `shards-STEP-again/`, for the same reason.
     """
 
     def __init__(self, world: World, path: Path) -> None:
@@ -49,18 +55,25 @@ class RunFolder:
         with self._world.together():
             state = checkpoint.load(self._single_file)
             _check_run(self._single_file, {key: state.get(key) for key in run}, run)
-        set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=StateDictOptions(full_state_dict=True),
-        )
+        with checkpoint.restoring(optimizer, _ADVICE):
+            # `set_state_dict` would silently leave such a weight as it is.
+            if missing := get_model_state_dict(model).keys() - state["model"].keys():
+                raise ValueError(f"{min(missing)} is missing")
+            set_state_dict(
+                model,
+                optimizer,
+                model_state_dict=state["model"],
+                optim_state_dict=state["optimizer"],
+                options=StateDictOptions(full_state_dict=True),
+            )
         return state["step"]
 
     def save(self, run: dict[str, Any], step: int, model: nn.Module, optimizer: Optimizer) -> None:
         """Save the weights that train and their optimizer. `run` names them, and suits JSON."""
-        world, shards = self._world, self._shards(step)
+        world, index = self._world, {"version": VERSION, "run": run, "step": step}
+        if world.gather(self._shards(index) == self._latest_shards())[0]:
+            index["again"] = True
+        shards = self._shards(index)
         unwritable = f"'{shards}' cannot be written", "Free some space, and run this again."
         weights, moments = _trained_state(model, optimizer)
         with world.together():
@@ -75,11 +88,10 @@ class RunFolder:
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():
             if world.rank == 0:
-                index = {"version": VERSION, "run": run, "step": step, "files": files}
                 with checkpoint.replacing(self._index) as file:
-                    file.write(json.dumps(index, indent=1).encode())
+                    file.write(json.dumps(index | {"files": files}, indent=1).encode())
                 for old in self._path.iterdir():
-                    if re.fullmatch(r"shards-\d+", old.name) and old != shards:
+                    if re.fullmatch(r"shards-\d+(-again)?", old.name) and old != shards:
                         shutil.rmtree(old, ignore_errors=True)
 
     def _resume_shards(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
@@ -87,7 +99,7 @@ class RunFolder:
         with world.together():
             index = self._read_index()
             _check_run(self._index, index["run"], run)
-            shards = self._shards(index["step"])
+            shards = self._shards(index)
             with _explained(f"'{shards}' cannot be read", _ADVICE):
                 for name in sorted(index["files"])[world.rank :: world.size]:
                     if _sha256(shards / name) != index["files"][name]:
@@ -114,18 +126,16 @@ class RunFolder:
             index = dict(json.loads(self._index.read_bytes()))
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"'{self._index}' cannot be read: {error}. {_ADVICE}") from None
-        if index.get("version") != VERSION:
-            raise ValueError(
-                f"'{self._index}' has format version {index.get('version')}, and this release "
-                f"reads version {VERSION}. Use the release that saved it."
-            )
-        for name, kind in _INDEX_FIELDS.items():
-            if not isinstance(index.get(name), kind):
-                raise ValueError(f"'{self._index}' lacks its '{name}'. {_ADVICE}")
+        checkpoint.check_format(self._index, index, VERSION, _INDEX_FIELDS, _ADVICE)
         return index
 
-    def _shards(self, step: int) -> Path:
-        return self._path / f"shards-{step}"
+    def _shards(self, index: dict[str, Any]) -> Path:
+        return self._path / f"shards-{index['step']}{'-again' if index.get('again') else ''}"
+
+    def _latest_shards(self) -> Path | None:
+        with suppress(ValueError):  # Without an index that can be read, there is nothing to lose.
+            return self._shards(self._read_index())
+        return None
 
 
 def _trained_state(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Any], Any]:

@@ -174,6 +174,11 @@ def test_a_lack_of_memory_names_what_to_lower(text, monkeypatch, allocate):
         lambda state: state["optimizer"].clear(),
         lambda state: state["optimizer"]["state"].popitem(),
         lambda state: state["optimizer"]["state"][0].update(exp_avg=torch.zeros(1)),
+        lambda state: state["optimizer"]["state"][0].update(step=torch.zeros(2)),
+        lambda state: state["optimizer"]["state"][0].update(step=torch.tensor(-1.0)),
+        lambda state: state["optimizer"]["param_groups"][0].update(betas=None),
+        lambda state: state["optimizer"]["param_groups"][0].update(amsgrad=True),
+        lambda state: state["optimizer"]["param_groups"][0].pop("eps"),
         lambda state: state.update(step=-1),
     ],
 )

@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
+from ring_attention import checkpoint
 from ring_attention.checkpoint import RunFolder
 from ring_attention.launch import World
 
@@ -48,6 +50,37 @@ def test_a_full_disk_loses_nothing(tmp_path, failing):
     torch.testing.assert_close(_resume(tmp_path), (1, *expected), atol=0, rtol=0)
     _train(tmp_path, 2)
     assert _resume(tmp_path)[0] == 2
+
+
+def test_saving_a_step_again_does_not_write_over_it(tmp_path):
+    full = mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left"))
+    for _ in range(3):
+        expected = _train(tmp_path, 1)
+        with full, pytest.raises(ValueError, match="No space left"):
+            _train(tmp_path, 1)
+        torch.testing.assert_close(_resume(tmp_path), (1, *expected), atol=0, rtol=0)
+    _train(tmp_path, 2)
+    assert {p.name for p in tmp_path.iterdir()} == {"checkpoint.json", "shards-2"}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda state: state["model"].popitem(),
+        lambda state: state["optimizer"].clear(),
+        lambda state: state["optimizer"]["param_groups"][0].update(betas=None),
+        lambda state: state["optimizer"]["state"]["0.bias"].update(exp_avg=torch.zeros(1)),
+    ],
+)
+def test_a_single_file_that_does_not_fit_is_refused(tmp_path, spoil):
+    weights, moments = get_state_dict(*_start(tmp_path)[1:])
+    state = {**RUN, "step": 1, "model": weights, "optimizer": moments}
+    checkpoint.save(tmp_path / "checkpoint.pt", state)
+    assert _resume(tmp_path)[0] == 1
+    spoil(state)
+    checkpoint.save(tmp_path / "checkpoint.pt", state)
+    with pytest.raises(ValueError, match=r"do not fit.*Restore it from a copy"):
+        _resume(tmp_path)
 
 
 @pytest.mark.parametrize("pattern", ["checkpoint.json", "*/.metadata", "*/*.distcp"])
