@@ -94,8 +94,8 @@ class Offload:
         self._previous, _thread.latest = _thread.latest, weakref.ref(self)
 
     def store(self, x: Tensor) -> HostCopy | Tensor:
-        """Start to copy `x` to the host. Weights and tensor subclasses stay where they are."""
-        if type(x) is not Tensor or x.is_meta or x.dim() == 0 or x.numel() == 0:
+        """Start to copy `x` to the host. Weights, scalars and unusual tensors stay in place."""
+        if not _is_plain(x) or x.numel() <= 1:
             return x
         self._copies.append(HostCopy(x))
         return self._copies[-1]
@@ -124,6 +124,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether the bytes of `x` are its values, and all that there is to it."""
+    return (
+        type(x) is Tensor
+        and x.layout is torch.strided
+        and not (x.is_meta or x.is_nested or x.is_conj() or x.is_neg())
+    )
 
 
 def _pieces(dense: Tensor) -> tuple[Tensor, ...]:

@@ -118,3 +118,23 @@ def test_on_a_gpu_gradients_match_and_memory_does_not_grow_with_depth(monkeypatc
     for x, reference in zip(found, expected, strict=True):
         assert (x - reference).norm() < 2e-2 * reference.norm()
     assert deep - shallow < 2**24  # One layer's input has twice as many bytes.
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x[:1, 1],
+        lambda x: x[1, 1].expand(1),
+        lambda x: x[1, 1].expand(4),
+        lambda x: (x * 1j).conj(),
+        lambda x: x.to_sparse(),
+    ],
+)
+def test_inputs_of_any_layout(make):
+    def gradient(call):
+        weight = torch.ones((), requires_grad=True)
+        x = make(torch.arange(9.0).view(3, 3))
+        y = call(lambda x, weight: (x.to_dense() * weight + 1j).abs(), x, weight)
+        return torch.autograd.grad(call(torch.square, y).sum(), weight)
+
+    assert gradient(offloaded) == gradient(_plainly)
