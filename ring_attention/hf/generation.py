@@ -12,12 +12,12 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.generation_request import Request, read_request
 from ring_attention.hf.sharded_cache import ShardedCache, Share, current_cache
+from ring_attention.hf.tokens import FOR_LOSS
 from ring_attention.ring import Ring
 from ring_attention.runtime import lockstep
 from ring_attention.transport import Alone, Group, Transport, agreement, connect
 
 _NAME = "hf.generate()"
-_FOR_LOSS = ("labels", "shift_labels", "num_items_in_batch")
 
 
 @torch.no_grad()
@@ -99,7 +99,7 @@ class _Decoder:
         share = Share(connect(group), shard["ring"].positions, length, request.config.max_length)
         self._cache = ShardedCache(share)
         with self._cache.in_use(None), _one_row_of_logits(request.inner):
-            model(**{name: x for name, x in shard.items() if name not in _FOR_LOSS})
+            model(**{name: x for name, x in shard.items() if name not in FOR_LOSS})
 
     def next_logits(self, sequences: Tensor) -> Tensor:
         """The logits after the last token. A prompt's runs again, so that all ranks get them."""

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from ring_attention.hf.deferred import unrounded
 from ring_attention.hf.models import enabled_model_in, is_enabled
+from ring_attention.hf.private_hooks import has_hooks
 from ring_attention.hf.running import HeadRequest
 from ring_attention.hf.shard_notes import notes_of
 from ring_attention.hf.support import Head
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.tokens import FOR_LOSS, IGNORE
 from ring_attention.nn.log_probs import check_range
 from ring_attention.ring import Ring, refuse_on_all_ranks
 
@@ -38,12 +39,15 @@ def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
 def sparing_logits(model: Any, shard: dict[str, Any]) -> dict[str, Any]:
     """`shard`, asking for the loss as `loss` does, but with whole logits where that would refuse.
 
-    A forward or a wrapper of the user's own may read the logits, so it is not asked.
+    A forward, a hook or a wrapper of the user's own may read the logits, so it is not asked.
     """
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's.
     if not (isinstance(shard.get("ring"), Ring) and "labels" in shard and is_enabled(inner)):
         return shard
     if inner.ring_traits.head is not Head.CAUSAL or not inner.ring_traits.has_stock_forward:
+        return shard
+    parts = model, inner, inner.get_output_embeddings()
+    if any(part is not None and has_hooks(part) for part in parts):
         return shard
     _checked_model(inner, shard, "labels", (Head.CAUSAL,))
     return {**shard, "head_request": HeadRequest(type(inner).__name__, strict=False)}
@@ -70,8 +74,7 @@ def next_log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
     """`log_probs`, lined up with the whole batch's `shift_labels`."""
     inner = _checked_model(model, shard, "shift_labels", (Head.CAUSAL,))
     request = HeadRequest(type(inner).__name__, labels=shard["shift_labels"])
-    for_loss = ("labels", "shift_labels", "num_items_in_batch")
-    inputs = {name: x for name, x in shard.items() if name not in for_loss}
+    inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
     # They return in the place of the logits, so that DDP and FSDP2 see them among the outputs.
     returned = model(**inputs | {"return_dict": True}, head_request=request).logits
     if request.log_probs is None:

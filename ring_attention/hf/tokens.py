@@ -11,6 +11,7 @@ from torch import Tensor
 
 IGNORE = -100  # The label that transformers' losses skip.
 LABELS = ("labels", "shift_labels")
+FOR_LOSS = (*LABELS, "num_items_in_batch")  # A shard's entries that only a loss reads.
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -223,6 +223,24 @@ def test_only_a_forward_of_the_users_own_gets_whole_logits(ranks, tmp_path):
     assert spared[1] == pytest.approx(whole[1], rel=1e-6)
 
 
+def _shapes_that_hooks_see(folder):
+    seen = []
+    for part, logits_in in (("", lambda outputs: outputs.logits), ("lm_head", lambda x: x)):
+        settings = {"max_steps": 1, "gradient_accumulation_steps": 1}
+        trainer = _make(hf.RingTrainer, folder, 4, settings=settings)
+        trainer.model.get_submodule(part).register_forward_hook(
+            lambda _, args, out, logits_in=logits_in: seen.append(logits_in(out).shape)
+        )
+        trainer.train()
+    return seen
+
+
+def test_a_hook_gets_the_shards_whole_logits(ranks, tmp_path):
+    for of_model, of_head in ranks.run(2, as_under_torchrun, _shapes_that_hooks_see, tmp_path):
+        assert of_model == of_head
+        assert of_model[0] == 4
+
+
 def _with_own_loss_function(kind, folder):
     def smoothed(logits, labels, vocab_size, num_items_in_batch, shift_labels=None, **_):
         targets = next_token_labels(labels) if shift_labels is None else shift_labels
