@@ -136,7 +136,7 @@ def refusal(model: PreTrainedModel) -> str | None:
     if not text.is_backend_compatible():
         return f"it does not declare that it works with any AttentionInterface. {_ELSEWHERE}"
     if not getattr(config, "rope_parameters", None):
-        return f"it has no rotary positions, and may count a shard's tokens itself. {_ELSEWHERE}"
+        return f"it has no rope_parameters, and may count a shard's tokens itself. {_ELSEWHERE}"
     if isinstance(getattr(text, "pooler", None), nn.Linear):
         return f"its pooler would read each shard's first token. {_ELSEWHERE}"
     return None

@@ -131,3 +131,9 @@ def test_a_data_parallel_replica_runs_its_own_weights():
     expected = _replica(stock)(**plain()).loss
     assert not torch.isclose(expected, stock(**plain()).loss)
     torch.testing.assert_close(_replica(model)(**plain()).loss, expected)
+
+
+def test_a_refusal_does_not_deny_rotary_positions_that_a_model_has():
+    model = make_model("esm", "MaskedLM", position_embedding_type="rotary")
+    with pytest.raises(ValueError, match="it has no rope_parameters"):
+        hf.enable(model)
