@@ -127,7 +127,7 @@ def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
     ids = torch.randint(2, 64, (1, tokens * world.size), generator=generator).to(world.device)
     batch = {"input_ids": ids, "labels": ids}
     start = [weight.detach().clone() for weight in model.parameters()]
-    model.bfloat16().gradient_checkpointing_enable()
+    hf.save_memory(model.bfloat16(), offload=False, keep_attention=False)
 
     # The ring takes one rank's learning rate, so a constant factor in its gradients would show.
     loss = _passes(model, batch, sharded=False)

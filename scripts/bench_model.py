@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ring_attention import hf
-from ring_attention.checkpointing import keep_attention
 from support.kernel_cases import DOCUMENTS
 
 # A row is "case/contender". Each case starts with the peer that the rows after it must agree with.
@@ -145,8 +144,7 @@ def measure(model: Any, contender: str, batch: dict[str, Any], steps: int) -> St
         hf.enable(model, require_ring=True)
     else:
         model.set_attn_implementation(contender)
-    keep = {"context_fn": keep_attention} if contender == "ring+keep" else {}
-    model.gradient_checkpointing_enable({"use_reentrant": False, **keep})
+    hf.save_memory(model, offload=False, keep_attention=contender == "ring+keep")
 
     # With one backend allowed, PyTorch runs it or raises.
     only = SDPBackend.CUDNN_ATTENTION if cuda else SDPBackend.FLASH_ATTENTION

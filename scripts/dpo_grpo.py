@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ring_attention import hf
-from ring_attention.checkpointing import keep_attention
 from ring_attention.cli.arguments import NumberRange, explaining_errors
 from ring_attention.launch import DEVICES, launch
 from ring_attention.text import read_texts
@@ -49,6 +48,7 @@ def sample(model: Any, prompt: Ids, count: int, length: int, end: int | None) ->
     """Answers drawn from the model's own distribution, each up to its first `end`."""
     ids = torch.tensor([prompt], device=model.device)
     options: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+    options |= {"repetition_penalty": 1.0, "min_p": None}  # A checkpoint may have its own.
     options |= {"num_return_sequences": count, "max_new_tokens": length, "eos_token_id": end}
     rows = hf.generate(model.eval(), ids, torch.ones_like(ids), **options)[:, len(prompt) :]
     model.train()
@@ -81,7 +81,7 @@ def main(name: str, path: str, chosen: str, rejected: str, **options: Any) -> No
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         hf.enable(model.to(world.device))
         reference = copy.deepcopy(model).eval()
-        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": keep_attention})
+        hf.save_memory(model, offload=False)
         policy = DistributedDataParallel(model.train()) if world.size > 1 else model.train()
         optimizer = torch.optim.AdamW(model.parameters(), options["lr"], weight_decay=0.0)
         on_gpu = world.device.type == "cuda"

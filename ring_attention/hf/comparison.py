@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.miniatures import VOCABULARY, miniature, skeleton
 from ring_attention.hf.models import enable
+from ring_attention.hf.private_hooks import checkpoint_layers
 from ring_attention.hf.support import Head, check_takes_shards, config_refusal, head_of
 from ring_attention.hf.tokens import IGNORE
 
@@ -56,7 +57,7 @@ def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
         enable(model, require_ring=True)
         for name, batch in batches.items():
             if name == "packed" and model.supports_gradient_checkpointing:
-                model.gradient_checkpointing_enable()
+                checkpoint_layers(model)
             errors = _errors(_step_on_ring(model, batch), expected[name])
             part = max(errors, key=errors.__getitem__)
             if errors[part] >= worst.error:

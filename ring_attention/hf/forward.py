@@ -232,6 +232,6 @@ def run_layer(layer: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     elif getattr(layer, "ran_on_ring", False):
         raise ValueError(
             f"{type(layer).__name__} is being recomputed, and its model does not pass it the ring. "
-            "Checkpoint with model.gradient_checkpointing_enable() instead."
+            "Checkpoint with hf.save_memory(model, offload=False) instead."
         )
     return stock(*args, **kwargs)

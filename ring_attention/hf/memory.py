@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ring_attention import checkpointing
 from ring_attention.hf.models import models_in
-from ring_attention.hf.private_hooks import lacking, wrap_method
+from ring_attention.hf.private_hooks import checkpoint_layers, lacking, wrap_method
 from ring_attention.hf.running import current_run
 from ring_attention.hf.sharded_cache import current_cache
 from ring_attention.hf.support import language_model
@@ -68,9 +68,8 @@ def _layers(model: Any) -> list[nn.Module]:
 
 def _checkpoint_layers(model: Any, offload: bool, keep_attention: bool) -> None:
     """transformers' own `offload=True` makes the compute wait, and leaves attention's output."""
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     keep = {"context_fn": checkpointing.keep_attention} if keep_attention else {}
-    enable({"use_reentrant": False, **keep})
+    checkpoint_layers(model, **keep)
     for layer in _layers(model) if offload else ():
         if not hasattr(layer, "_gradient_checkpointing_func"):
             raise lacking("checkpointed layers have no _gradient_checkpointing_func")

@@ -139,6 +139,12 @@ def divert(source: ModuleType, name: str, on_ring: Callable[..., Any]) -> None:
     setattr(owner, attribute, diverted)
 
 
+def checkpoint_layers(model: Any, **options: Any) -> None:
+    """Turn on transformers' checkpointing. 5.17 has only the name that later versions deprecate."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False, **options})
+
+
 def recompute_within_the_run(layer: nn.Module) -> None:
     """Make transformers' checkpointing of `layer` recompute it as a part of its own run."""
     if not getattr(layer, "gradient_checkpointing", False):

@@ -80,9 +80,9 @@ def _checkpoints_that_lose_the_ring():
     )
     wrapped = copy.deepcopy(model)
     apply_activation_checkpointing(wrapped, check_fn=set(wrapped.model.layers[:1]).__contains__)
-    with pytest.raises(ValueError, match=r"being recomputed.*gradient_checkpointing_enable"):
+    with pytest.raises(ValueError, match=r"being recomputed.*save_memory"):
         _on_ring(wrapped, plain())
-    model.gradient_checkpointing_enable()
+    hf.save_memory(model, offload=False)
     assert_same(_on_ring(model, plain()), expected)
 
 
