@@ -1,6 +1,7 @@
 # Every target sets up its own environment in $(VENV) first.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 
@@ -10,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ring_attention train
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -19,7 +19,7 @@ from ring_attention import attention, decode, torch_internals
 from ring_attention.runtime import operators
 
 ROOT = Path(__file__).parents[1]
-ADAPTERS = {"cli", "compat", "hf", "nn", "training"}
+ADAPTERS = {"cli", "compat", "diffusion", "hf", "nn", "training"}
 CORE = [
     path
     for path in (*ROOT.glob("ring_attention/**/*.py"), *ROOT.glob("kernels/**/*.py"))
