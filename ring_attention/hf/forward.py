@@ -21,6 +21,7 @@ from ring_attention.hf.running import HeadRequest, ShardRun, current_run, within
 from ring_attention.hf.slips import has_our_attention, no_ring, not_enabled
 from ring_attention.hf.support import Head, check_adapters, check_takes_shards
 from ring_attention.hf.tokens import PER_IMAGE
+from ring_attention.hf.vocabulary import check_vocabulary
 from ring_attention.ring import Ring, refuse_on_all_ranks
 
 Stock = Callable[..., Any]
@@ -81,6 +82,8 @@ def run_model(
     except Exception as error:
         refuse_on_all_ranks(ring, error)
         raise
+    if ring.size > 1 and not torch.compiler.is_compiling():
+        check_vocabulary(model, inputs, ring)
     run = ShardRun(ring, inputs, has_stock_forward=traits.has_stock_forward, request=head_request)
     if model.training and ring.size > 1 and not torch.compiler.is_compiling():
         with own_noise(model, tokens, ring):

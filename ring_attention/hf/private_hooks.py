@@ -73,8 +73,16 @@ def wrap_call(module: nn.Module, around: Callable[..., Any]) -> None:
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of `module` runs any hooks but FSDP2's."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    hooks = (hook for kind in kinds for hook in getattr(module, kind).values())
-    return any(not (getattr(hook, "__module__", None) or "").startswith(_FSDP) for hook in hooks)
+    return any(_is_users(hook) for kind in kinds for hook in getattr(module, kind).values())
+
+
+def takes_input_as_given(module: nn.Module) -> bool:
+    """Whether neither a hook nor a `forward` from elsewhere can change what `module` is passed."""
+    return has_stock_forward(module) and not any(map(_is_users, module._forward_pre_hooks.values()))
+
+
+def _is_users(hook: Callable[..., Any]) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(_FSDP)
 
 
 def forget_preparation(model: nn.Module) -> None:
@@ -100,7 +108,7 @@ def is_wrapped(module: nn.Module, name: str) -> bool:
 
 def has_stock_forward(model: nn.Module) -> bool:
     """Whether no other library has replaced the `forward` of `model` or of its class."""
-    is_theirs = type(model).forward.__module__.startswith("transformers.")
+    is_theirs = type(model).forward.__module__.startswith(("transformers.", "torch.nn."))
     return is_theirs and not is_replaced(model, "forward")
 
 

@@ -1,10 +1,11 @@
 """What `shard_batch` knows of a shard and the model needs, but has no keyword for."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ring_attention.hf.tokens import Extremes
 from ring_attention.ring import Ring
 
 
@@ -18,6 +19,7 @@ class ShardNotes:
     # What a rank divides a sum by, so that the ranks' mean is the mean over the step:
     labelled: float | None = None  # For a sum over its own tokens' unshifted labels.
     rows: float | None = None  # For a sum over the rows, which all ranks of a ring share.
+    extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
     # From `RingTrainer`:
     loss_factor: int = 1  # What `Trainer` will multiply the model's loss by.
     is_filler: bool = False  # The batch only keeps a ring without samples in step.

@@ -27,6 +27,11 @@ _REFUSED = {
 }
 
 
+class Extremes(NamedTuple):
+    lowest: int
+    highest: int
+
+
 class Sequences(NamedTuple):
     """A batch that can be sharded: each token carries its own position and its shifted label."""
 
@@ -44,6 +49,15 @@ class Sequences(NamedTuple):
     def count(self, labels: str) -> int:
         """How many tokens have a label under the name `labels`."""
         return int((self.tokens[labels] != IGNORE).sum()) if labels in self.tokens else 0
+
+    def extremes(self) -> dict[str, Extremes]:
+        """Those of the ids and of each kind of label. An ignored label counts as 0."""
+        found = {}
+        for name in self.tokens.keys() & {"input_ids", *LABELS}:
+            x = self.tokens[name].long()
+            lowest, highest = (x.masked_fill(x == IGNORE, 0) if name in LABELS else x).aminmax()
+            found[name] = Extremes(int(lowest), int(highest))
+        return found
 
 
 def read_batch(batch: Mapping[str, Any]) -> Sequences:

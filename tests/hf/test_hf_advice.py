@@ -1,6 +1,8 @@
 """Refusals of models and of their settings: each is provoked, and then its advice is followed."""
 
 import copy
+import sys
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -146,6 +148,35 @@ def _loss_of_a_speech_model():
     assert_same(mean_over_ranks({"loss": loss}), expected)
 
 
+def _mixer_that_a_kernel_replaced():
+    """`use_kernels=True` gives a module the `forward` of a kernel from the Hub."""
+
+    def fused(mixer, hidden_states, **_):
+        tokens = mixer.conv(hidden_states.mT)[..., : hidden_states.shape[1]]
+        return mixer.out_proj(tokens.mT)
+
+    layers = {"layer_types": ["conv", "full_attention"]}
+    model = make_model("lfm2", **layers)
+    mixer = model.model.layers[0].conv
+    mixer.forward = MethodType(fused, mixer)
+    hf.enable(model)
+    with pytest.raises(ValueError, match=r"Lfm2ShortConv has mixed tokens.*use_kernels=True"):
+        _on_ring(model, plain())
+    _works(make_model("lfm2", **layers))
+
+
+def _transformers_without_a_hook():
+    model = make_model("lfm2", layer_types=["conv", "full_attention"])
+    source = vars(sys.modules[type(model).__module__])
+    with mock.patch.dict(source):
+        del source["causal_conv1d_fn"]
+        with pytest.raises(
+            ValueError, match=r"does not call causal_conv1d_fn.*Install transformers"
+        ):
+            hf.enable(model)
+    _works(model)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -158,6 +189,8 @@ def _loss_of_a_speech_model():
         _documents_in_an_encoder,
         _two_heads,
         _loss_of_a_speech_model,
+        _mixer_that_a_kernel_replaced,
+        _transformers_without_a_hook,
     ],
 )
 def test_the_advice_works(ranks, case):
