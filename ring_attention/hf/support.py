@@ -153,7 +153,8 @@ def config_refusal(whole: Any) -> str | None:
         return f"it adds its alibi to a dense mask. {_ELSEWHERE}"
     known = _ATTENTION_LAYERS | (_COMPARED_LAYERS if config.model_type in _COMPARED else set())
     if others := set(getattr(config, "layer_types", None) or ()) - known:
-        return f"its layers of type {min(others)!r} would see one shard alone. {_ELSEWHERE}"
+        cause = min(others - _COMPARED_LAYERS or others)  # A type that no model may have is first.
+        return f"its layers of type {cause!r} would see one shard alone. {_ELSEWHERE}"
     return None
 
 

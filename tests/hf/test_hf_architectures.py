@@ -84,6 +84,13 @@ def test_refuses_by_name(name, reason):
     assert reason in verdict.detail
 
 
+def test_names_the_type_of_layer_that_runs_in_no_model():
+    model = make_model()
+    model.config.layer_types = ["linear_attention", "sparse_attention"]
+    with pytest.raises(ValueError, match="layers of type 'sparse_attention'"):
+        hf.enable(model)
+
+
 def test_refuses_settings_that_a_listed_type_cannot_have():
     with pytest.raises(ValueError, match="alibi"):
         hf.enable(comparison.miniature(sweep_models.transformers.FalconConfig(alibi=True)))
