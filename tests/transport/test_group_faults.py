@@ -138,8 +138,9 @@ def _two_threads():
 
     def work(index):
         time.sleep(0.3 * (index != dist.get_rank()))  # The ranks start them in opposite orders.
+        group = groups[index]  # On a shared group, the threads' sums of gradients could cross.
         for _ in range(3):
-            check_ring(Ring(N, groups[index]), *draw(n=N), causal=bool(index))
+            check_ring(Ring(N, group), *draw(n=N), causal=bool(index), group=group)
 
     with ThreadPoolExecutor(2) as pool:
         for done in [pool.submit(_as_thread, f"worker {i}", work, i) for i in range(2)]:
