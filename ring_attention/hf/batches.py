@@ -105,8 +105,14 @@ def shard_batches(
     shards = [_shard(whole, group, size, ring_options) for whole in wholes]
     for whole, shard in zip(wholes, shards, strict=True):
         shard["num_items_in_batch"] = predicted
-        key_mask = shard.get("attention_mask")
-        notes = ShardNotes(whole.given, whole.shape[1], key_mask, labelled, rows, whole.extremes())
+        notes = ShardNotes(
+            given=whole.given,
+            length=whole.shape[1],
+            key_mask=shard.get("attention_mask"),
+            labelled=labelled,
+            rows=rows,
+            extremes=whole.extremes(),
+        )
         keep_notes(shard["ring"], notes)
     return shards
 

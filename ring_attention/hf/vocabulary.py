@@ -29,18 +29,20 @@ def _check_ids(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
     table = model.get_input_embeddings()
     if not isinstance(table, nn.Embedding) or not takes_input_as_given(table):
         return
-    # A multimodal model replaces the ids that stand for images and sound before it embeds any.
-    placeholders = [
-        value
-        for name, value in vars(model.config).items()
-        if name.endswith(("_token_id", "_token_index")) and model.config.sub_configs
-    ]
+    placeholders = _placeholders(model.config)
     count = max(count, table.num_embeddings)
     if (stray := _first_stray(ring.unshard(inputs["input_ids"]), count, placeholders)) is not None:
         raise ValueError(
             f"input_ids has the id {stray}, but the model has {count} tokens. Use the model's own "
             "tokenizer, and after adding tokens to it, call resize_token_embeddings."
         )
+
+
+def _placeholders(config: Any) -> list[Any]:
+    """A multimodal model replaces the ids that stand for images and sound before it embeds any."""
+    if not config.sub_configs:
+        return []
+    return [x for name, x in vars(config).items() if name.endswith(("_token_id", "_token_index"))]
 
 
 def _check_labels(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
