@@ -70,6 +70,8 @@ def draw_variant(rng: random.Random, backend: str, device: torch.device) -> Fuzz
     while True:
         d = rng.choice(_HEAD_SIZES)
         dv = rng.choice(_HEAD_SIZES) if rng.random() < 0.3 else d
+        if 128 < d <= 192 and rng.random() < 0.6:  # Hopper has kernels for just these pairs.
+            dv = min(dv, 128)
         dtype, group = rng.choices(DTYPES, (3, 2, 1, 1))[0], rng.choice((1, 1, 2, 3, 4, 8))
         variant = FuzzVariant(backend, dtype, d, dv, group, rng.random() < 0.4, rng.random() < 0.3)
         if not variant.refusal(device):

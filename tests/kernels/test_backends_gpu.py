@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 FP16 = {"device": "cuda", "dtype": torch.float16}
 FP32 = {"device": "cuda", "dtype": torch.float32}
+TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]  # Hopper has tiles for each of these.
 
 
 @pytest.fixture(params=["cuda", *STAND_INS, "triton"])
@@ -77,10 +78,10 @@ def test_every_option_at_once_with_wide_heads(backend, d, dv, kv_heads):
     check(*tensors, backend=backend, **options)
 
 
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(("d", "dv"), TUNED)
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
-def test_more_tiles_than_multiprocessors(backend, options, d):
-    check(*draw(8, 1000, 16, d, kv_heads=8, **BF16), backend=backend, **options)
+def test_more_tiles_than_multiprocessors(backend, options, d, dv):
+    check(*draw(8, 1000, 16, d, dv=dv, kv_heads=8, **BF16), backend=backend, **options)
 
 
 @pytest.fixture(params=["cuda", *STAND_INS])
@@ -93,10 +94,10 @@ def few_multiprocessors(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(("d", "dv"), TUNED)
 @pytest.mark.parametrize("name", ["full", "causal", "window", "documents", "padding"])
-def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d):
-    tensors, options = make_case(name, 1001, d=d, heads=48, kv_heads=12, **BF16)
+def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d, dv):
+    tensors, options = make_case(name, 1001, d=d, dv=dv, heads=48, kv_heads=12, **BF16)
     check(*tensors, backend=few_multiprocessors, **options)
 
 
