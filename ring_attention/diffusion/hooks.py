@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ring_attention.diffusion import refusals
-from ring_attention.diffusion.layers import OnRing
+from ring_attention.diffusion.layers import OnRing, intercept, run_on_ring
 from ring_attention.diffusion.plans import LATENTS, Cut, Plan, find, find_stock, stock_class
 from ring_attention.diffusion.tokens import Joined, Sharder
 from ring_attention.transport.untraced import untraced
@@ -42,6 +42,7 @@ class Hooks:
         self._has_attended = False
         self._gatherers: dict[str, tuple[nn.Module, RemovableHandle]] = {}
 
+        intercept(plan.stock.__module__)
         model.register_forward_pre_hook(self._begin, with_kwargs=True)
         model.register_forward_hook(self._end, always_call=True)
         for cut in plan.cuts:
@@ -65,6 +66,7 @@ class Hooks:
         refusals.check_arguments(arguments, self.plan)
         if self.check and self.sharder.size > 1:
             refusals.check_same_inputs(arguments, self.sharder)
+        intercept(self.plan.stock.__module__)  # The model may have been pickled by another process.
         self._place_gathers(model)
         self._run = _Run(is_open=True)
 
@@ -115,9 +117,8 @@ class Hooks:
     def _attend(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run.tokens is None:
             raise RuntimeError(_BYPASSED)
-        mode = OnRing(self._run.tokens)  # PyTorch 2.11's compiler would bind `as mode` to None.
-        with mode:
-            output = forward(*args, **kwargs)
+        mode = OnRing(self._run.tokens)
+        output = run_on_ring(mode, forward, *args, **kwargs)
         self._has_attended = mode.has_attended
         return output
 

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradients import assert_same, gradients
 from oracle import error, upstream_gradients
 from ring_attention import diffusion
+from ring_attention.diffusion.layers import intercept
 from ring_attention.diffusion.plans import RECIPES
 from support.stand_ins import run_threads
 
@@ -251,6 +252,45 @@ def test_compiled_blocks_stay_on_the_ring():
         return enabled(**inputs).sample
 
     assert max(error(out, model(**inputs).sample) for out in on_ranks(2, model, run)) < 1e-6
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["one graph", "a break inside attention"])
+def test_a_compiled_layer_trains_on_the_ring(whole):
+    model, inputs = flux(tokens=12, text=4)
+    torch.compiler.reset()
+
+    def compiled(own):
+        for block in () if whole else own.transformer_blocks:
+            block.attn.to_k.register_forward_hook(torch.compiler.disable(lambda *_: None))
+        own.compile_repeated_blocks(backend="eager", fullgraph=whole)
+        return own
+
+    check(model, inputs, size=2, prepare=compiled)
+
+
+def test_a_layer_that_raised_leaves_other_models_off_the_ring():
+    model, inputs = wan()
+    expected = model(**inputs).sample
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def run(enabled):
+        enabled.blocks[0].attn1.to_k.register_forward_hook(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            enabled(**inputs)
+        return model(**inputs).sample
+
+    assert all(torch.equal(out, expected) for out in on_ranks(2, model, run))
+
+
+def test_a_model_that_another_process_pickled_attends_on_the_ring(monkeypatch):
+    model, inputs = wan()
+    expected, pickled = model(**inputs).sample, pickle.dumps(diffusion.enable(model))
+    stock = diffusers.models.attention_dispatch.dispatch_attention_fn
+    monkeypatch.setattr(f"{type(model).__module__}.dispatch_attention_fn", stock)
+    intercept.cache_clear()
+    assert error(pickle.loads(pickled)(**inputs).sample, expected) < 1e-6
 
 
 def test_other_models_are_refused_by_name():
