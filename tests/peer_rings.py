@@ -19,13 +19,13 @@ from torch.distributed.fsdp import fully_shard
 
 from oracle import draw, error, results
 from ring_attention import Ring, attention
-from ring_attention.planning import fabric
+from ring_attention.planning import fabric, program_lowering
 from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split
 from ring_attention.transport import LostPeerError, agreement, connect
 from ring_attention.transport.peer import PeerMemory, joining
 from ring_attention.transport.peer.copy_engine import CopyEngine
-from rings import LAYOUTS, STRATEGIES, check_cases, make_ring, pause
+from rings import LAYOUTS, STRATEGIES, check_cases, make_ring, pause, preferring_waves
 
 MASKS = ("full", "causal", "window", "holes", "documents", "everything", "forests with images")
 
@@ -157,6 +157,24 @@ def check_delayed(n, like, **setting):
         for late, spread in itertools.product(("copies", "kernels"), _spreads()[:3]):
             with _delaying(memory_of(group, like), late):
                 _check(["holes"], "zigzag", n, like, group, **spread)
+
+
+def check_waves(n, like, **setting):
+    """A gather in waves against float64, also with late copies and late kernels."""
+    lowering = mock.patch.object(
+        program_lowering, "lower_backward", side_effect=program_lowering.lower_backward
+    )
+    with peer_group(like, **setting) as group, preferring_waves(), lowering as lowered:
+        _check(["full"], "contiguous", n, like, group)
+        _check(["causal"], "zigzag", n, like, group)
+        for late in ("copies", "kernels"):
+            with _delaying(memory_of(group, like), late):
+                _check(["holes"], "zigzag", n, like, group)
+        assert [call.args[0].in_waves for call in lowered.call_args_list] == [True] * 4
+        _check(["documents", "forests with images"], "balanced", n, like, group)
+        _check(["everything"], "owners", n, like, group)
+        if dist.get_world_size() == 8:
+            _check(["holes"], "zigzag", n, like, group, head_split=2)
 
 
 def check_one_rank_running_ahead(n, like, **setting):

@@ -1,6 +1,8 @@
 """What each rank of a real ring runs, on any device: the bodies of the CPU and the GPU tests."""
 
+import math
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from cases import make_case
 from oracle import check_ring, draw, error
 from ring_attention import Ring, attention
+from ring_attention.planning import strategy
 from ring_attention.transport.distributed import Distributed
 from support.stand_ins import run_threads
 
@@ -23,6 +26,11 @@ def make_ring(length, layout, group=None, **options):
         runs = torch.randint(7, (length,), generator=generator).sort().values
         layout = ranks.masked_fill(ranks == 1, 0 if dist.get_world_size() > 2 else 1)[runs]
     return Ring(length, group, layout=layout, **options)
+
+
+def preferring_waves():
+    """With peer memory in one node, `"auto"` then gathers in waves wherever it can."""
+    return mock.patch.multiple(strategy, _WAVES_MARGIN=math.inf, _PEER_GATHER_MARGIN=math.inf)
 
 
 def check_cases(names, layout, n, like, *, backend="auto", group=None, drop=(), **spread):

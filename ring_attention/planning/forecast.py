@@ -72,19 +72,20 @@ def predict(setup: Setup, layout: str, strategy: str = "auto") -> Prediction:
 
 
 def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
-    """The forecast of each strategy in `layout`."""
+    """The forecast of each strategy in `layout`. The one that `"auto"` picks is as it runs it."""
     study = _Study(setup, layout)
     choice, most = choose_schedule(study.demand, "auto", study.model), max(study.pairs)
     balance = sum(study.pairs) / len(study.pairs) / most if most else 1.0
     for strategy in ("ring", "gather"):
-        schedule = choose_schedule(study.demand, strategy, study.model)
+        automatic = strategy == choice.strategy
+        schedule = choice if automatic else choose_schedule(study.demand, strategy, study.model)
         bytes_sent, memory = study.footprint(schedule)
         yield Forecast(
             layout=layout,
             schedule=schedule,
             samples=study.samples,
             prediction=study.predict(schedule),
-            automatic=strategy == choice.strategy,
+            automatic=automatic,
             balance=balance,
             bytes_sent=bytes_sent,
             memory=memory,

@@ -38,6 +38,8 @@ class Programs:
 
 def lower_forward(plan: Plan, target: Target) -> Program:
     """Each step runs while the block of the next one arrives."""
+    if plan.in_waves and target.fabric is not None:  # NCCL has no such pass, whose bits to match.
+        target = target._replace(fabric=target.fabric._replace(replaces=None))
     builder, block = Builder(plan.steps, target, "forward"), None
     for index, step in enumerate(plan.steps):
         builder.begin_turn(index)
@@ -53,20 +55,23 @@ def lower_backward(plan: Plan, target: Target) -> Program:
 
     Own keys need no transfer, so some run first, to hide the first block's arrival, and the others
     last, to hide the return of the last gradients. Peer memory starts that return sooner where a
-    pass has only one block.
+    pass has only one block. What comes home from waves is added only at the end, which takes less
+    traffic than adding it wave by wave.
     """
     steps, builder = plan.steps, Builder(plan.steps, target, "backward")
     own = _OwnGradients(builder, *_split_own_keys(steps, target))
     block = sums = previous_sums = cleared = None
     in_batches, clearing = _returns_in_batches(steps, target), []
-    if in_batches:
-        # Among several peers, launches have few queries for each key, or few keys. A kernel then
-        # cuts its works and must add, so clearing all their sums at once is the cheaper way.
-        if len(steps[1].grad_home) > 1:
-            clearing.append(Zero(own.share_one_slot()))
-        if len(steps[1].grad_out) > 1:
-            clearing.append(Zero(builder.slots.take(steps[1].keys, target.rows.gradients)))
-            cleared = clearing[-1].target
+    coming_home = [message for step in steps for message in step.grad_home]
+    # Among several peers, launches have few queries for each key, or few keys. A kernel then cuts
+    # its works and must add, so clearing all their sums at once is the cheaper way.
+    if (in_batches or plan.in_waves) and len(coming_home) > 1:
+        clearing.append(Zero(own.share_one_slot()))
+    if in_batches and len(steps[1].grad_out) > 1:
+        clearing.append(Zero(builder.slots.take(steps[1].keys, target.rows.gradients)))
+        cleared = clearing[-1].target
+    if plan.in_waves:
+        own.make_room(coming_home)
     for index in range(len(steps) + 1):
         builder.begin_turn(index % len(steps))
         coming = builder.fetch(index + 1, block)
@@ -90,7 +95,8 @@ def lower_backward(plan: Plan, target: Target) -> Program:
         elif block is not None:
             launches, sums = _remote_launches(builder, steps[index], block, sums)
         builder.overlap(launches, () if index else clearing)
-        own.add_arrivals()
+        if index == len(steps) or not plan.in_waves:
+            own.add_arrivals()
         block, sums, previous_sums = coming, coming_sums, sums
     own.finish()
     return builder.finish()
@@ -256,7 +262,8 @@ class _OwnGradients:
 
     def __init__(self, builder: Builder, early: _OwnKeys, late: _OwnKeys) -> None:
         self._builder, self.early, self.late = builder, early, late
-        self._landing: Region | None = None  # One slot for all that comes home in an exchange.
+        self._landing: Region | None = None  # One slot for all that is added at one time.
+        self._places: dict[int, Region] = {}  # Each peer's message in that slot.
         self._arrivals: list[_Arrival] = []
         self._runs = [early, late]  # Each is added to, and finished, by itself.
 
@@ -278,6 +285,12 @@ class _OwnGradients:
 
     def expect(self, messages: Sequence[Message]) -> None:
         """Queue the arrival of `messages`."""
+        if self._landing is None:
+            self.make_room(messages)
+        self._builder.receives += [Parcel(x.peer, self._places.pop(x.peer)) for x in messages]
+
+    def make_room(self, messages: Sequence[Message]) -> None:
+        """Lay out all the `messages` that `add_arrivals` will next add, each from its own peer."""
         if not messages:
             return
         self._landing, row = self._take(sum(x.keys for x in messages)), 0
@@ -288,14 +301,13 @@ class _OwnGradients:
             for group in [same] if len(same) >= FEWEST_SUMMED else [[x] for x in same]:
                 first = row
                 for message in group:
-                    region = self._landing.cut(range(row, row + message.keys))
-                    self._builder.receives.append(Parcel(message.peer, region))
+                    self._places[message.peer] = self._landing.cut(range(row, row + message.keys))
                     row += message.keys
                 region = self._landing.cut(range(first, row))
                 self._arrivals.append(_Arrival(spans, len(group), region))
 
     def add_arrivals(self) -> None:
-        """Add what the exchange that just ended brought home."""
+        """Add what has come home, once all of its exchanges have ended."""
         slots, adopted = self._builder.slots, False
         for spans, messages, region in self._arrivals:
             if messages == 1:

@@ -40,7 +40,7 @@ def make_plan(demand: Demand, schedule: Schedule, rank: int, peers: Sequence[int
     parts = make_parts(demand.mask, view, demand.queries.cover(rank), demand.keys, readings)
     steps = [route.step._replace(parts=own) for route, own in zip(routes, parts, strict=True)]
     band_bytes = view.intervals.nbytes // demand.mask.band_count
-    return Plan(schedule.strategy, steps, band_bytes, schedule.width)
+    return Plan(schedule.strategy, steps, band_bytes, schedule.width, schedule.in_waves)
 
 
 def _ring_routes(
@@ -87,7 +87,7 @@ def _ring_routes(
 
 
 def _gather_route(
-    demand: Demand, hops: range, view: Viewpoint, rank: int, peers: Sequence[int]
+    demand: Demand, hops: Sequence[int], view: Viewpoint, rank: int, peers: Sequence[int]
 ) -> _RoutedStep:
     """Each owner sends each reader one message, and gets its gradients back in the same shape."""
     readers = [(rank + hop) % demand.size for hop in hops]

@@ -14,14 +14,18 @@ from ring_attention.planning.fabric import CHANNELS
 
 STRATEGIES = ("auto", "ring", "gather")
 GATHER_SHARDS = 8  # The most that a rank fetches, or serves, in one step.
+# The first and the last of three waves each have this share of the hops. They are the short ones,
+# since only own keys hide the first fetch and the last return.
+_OUTER_WAVE_SHARE = 2 / 7
 
 
 class Schedule(NamedTuple):
     """The hops of each step. A step may be empty on some ranks, or even on all."""
 
     strategy: str
-    hops: Sequence[range]
+    hops: Sequence[Sequence[int]]
     width: int = CHANNELS  # Of the communicator that carries it.
+    in_waves: bool = False  # Whether its steps are the parts of a gather that would fit in one.
 
 
 def make_schedule(demand: Demand, strategy: str) -> Schedule:
@@ -38,6 +42,16 @@ def make_schedule(demand: Demand, strategy: str) -> Schedule:
     # opposite hops become neighbours, so that those two never go to the same peer.
     steps.sort(key=lambda step: min(step[0], size - step[-1]))
     return Schedule(strategy, [range(1), *(s for s in steps if any(hop in used for hop in s))])
+
+
+def make_waves(demand: Demand) -> Schedule:
+    """A gather that would fit in one step, in up to three. Each hides the others' transfers."""
+    # As in any gather, opposite hops must lie in one step or in neighbouring ones.
+    hops = sorted(demand.hops, key=lambda hop: (min(hop, demand.size - hop), hop))
+    middle = round(_OUTER_WAVE_SHARE * len(hops))
+    last = len(hops) - middle
+    waves = [wave for wave in (hops[:middle], hops[middle:last], hops[last:]) if wave]
+    return Schedule("gather", [range(1), *waves], in_waves=len(waves) > 1)
 
 
 def _gather_steps(demand: Demand) -> int:

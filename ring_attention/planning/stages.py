@@ -6,6 +6,7 @@ only the heaviest traffic of each step is kept.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ring_attention.planning.program import FEWEST_SUMMED
@@ -47,7 +48,10 @@ def make_stages(schedule: Schedule, samples: Sequence[Sample]) -> list[Stage]:
     own = Stage([Work(s.pairs[0], s.queries, s.keys, 1) for s in samples])
     if schedule.strategy == "ring":
         return [own, *_ring_stages(len(schedule.hops), samples)]
-    return [own, *(_gather_stage(hops, samples) for hops in schedule.hops[1:])]
+    steps = added = schedule.hops[1:]
+    if schedule.in_waves:  # Their gradients wait for the last wave's, and are all added together.
+        added = [*(() for _ in steps[1:]), list(chain(*steps))]
+    return [own, *(_gather_stage(*both, samples) for both in zip(steps, added, strict=True))]
 
 
 def _work(sample: Sample, pairs: float, keys: int, launches: int, adding: int) -> Work:
@@ -87,7 +91,8 @@ def blocks_lent(sample: Sample, count: int) -> list[int]:
     return lengths
 
 
-def _gather_stage(hops: range, samples: Sequence[Sample]) -> Stage:
+def _gather_stage(hops: Sequence[int], added: Sequence[int], samples: Sequence[Sample]) -> Stage:
+    """The step that serves `hops`, after which the gradients from the hops `added` are added."""
     work, traffic = [], []
     for sample in samples:
         received = [sum(map(len, sample.fetched[hop])) for hop in hops]
@@ -95,7 +100,7 @@ def _gather_stage(hops: range, samples: Sequence[Sample]) -> Stage:
         # A message of several spans mostly serves several runs of queries, and a band takes one.
         scattered = sum(len(sample.fetched[hop]) > 1 for hop in hops)
         pairs = sum(sample.pairs[hop] for hop in hops)
-        alike = Counter(tuple(sample.served[hop]) for hop in hops)
+        alike = Counter(tuple(sample.served[hop]) for hop in added)
         adding = sum(_adding(sum(map(len, spans)), count) for spans, count in alike.items())
         work.append(_work(sample, pairs, sum(received), max(scattered, 1), adding))
         traffic.append((received, sent))

@@ -67,6 +67,7 @@ class Plan(NamedTuple):
     steps: Sequence[Step]
     band_bytes: int = 0  # Of each band. Asking a band would build it.
     width: int = CHANNELS  # Of the communicator that carries it.
+    in_waves: bool = False  # As for a `Schedule`.
 
     @property
     def pairs(self) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ring_attention.planning.cost import Cost, Load, Model
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import WIDE_CHANNELS
-from ring_attention.planning.schedule import Schedule, make_schedule
+from ring_attention.planning.schedule import Schedule, make_schedule, make_waves
 from ring_attention.planning.stages import make_stages
 from ring_attention.planning.survey import Sample, sample_ranks, survey
 
@@ -17,12 +17,18 @@ _MUCH_MEMORY = 4 * 2**30
 _PEER_GATHER_MARGIN, _LITTLE_MEMORY = 0.985, 2**30
 # A second communicator takes memory too, so it must bring the GPUs' time down to this share.
 _WIDE_MARGIN = 0.97
+# Waves take host time that a model's other layers may need, so they must come down to this share.
+_WAVES_MARGIN = 0.985
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 8  # Every other rank is sampled, within these bounds.
 _SAMPLED_QUERIES = 16  # Of each sampled rank.
 
 
 def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
-    """The schedule of `strategy`, or for `"auto"` the better of the two."""
+    """The schedule of `strategy`, or for `"auto"` the better of the two.
+
+    Only `"auto"` gathers in waves. They pay only with peer memory, on which a named strategy must
+    give the same bits as on NCCL.
+    """
     if strategy == "ring" or (strategy == "gather" and model.fabric.nodes):
         return make_schedule(demand, strategy)
     count = min(max(demand.size // 2, _FEWEST_SAMPLES), _MOST_SAMPLES)
@@ -38,9 +44,13 @@ def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
 
     extra = _extra_bytes(gather, samples, model.load)
     margin = _LARGE_GATHER_MARGIN if extra > _MUCH_MEMORY else _GATHER_MARGIN
-    if model.fabric.returns_in_batches(len(gather.hops)) and extra < _LITTLE_MEMORY:
-        margin = _PEER_GATHER_MARGIN
-    to_beat, ring = sum(cost.seconds for cost in passes) / margin, make_schedule(demand, "ring")
+    seconds = sum(cost.seconds for cost in passes)
+    if model.fabric.returns_in_batches(len(gather.hops)):  # One block, through peer memory alone.
+        margin = _PEER_GATHER_MARGIN if extra < _LITTLE_MEMORY else margin
+        waves = make_waves(demand)
+        if waves.in_waves and (found := model.seconds(waves, samples)) < _WAVES_MARGIN * seconds:
+            gather, seconds = waves, found
+    to_beat, ring = seconds / margin, make_schedule(demand, "ring")
     if model.least_ring_seconds(ring, samples) > to_beat:  # That spares timing its many steps.
         return gather
     return gather if model.seconds(ring, samples) > to_beat else ring

@@ -205,6 +205,31 @@ def test_with_peer_memory_auto_gathers_for_a_small_gain_while_that_takes_little_
     assert picks == ["gather", "ring"]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "documents", "strategy", "peer_memory", "steps"),
+    [
+        (4096, None, "auto", True, 4),
+        (4096, None, "gather", True, 2),  # It must give the same bits as on NCCL.
+        (4096, None, "auto", False, 2),  # On NCCL, a few messages take as long as all of them.
+        (1024, None, "auto", True, 2),  # The host is the limit.
+        (8192, None, "auto", True, 2),  # Own keys hide most of the fetch.
+        (8192, "short", "auto", True, 2),  # Ranks would wait for each other after every wave.
+    ],
+)
+def test_auto_gathers_in_waves_where_they_pay(tokens, documents, strategy, peer_memory, steps):
+    fabric = Fabric(8).with_peer_memory() if peer_memory else Fabric(8)
+    setup = _setup(tokens, documents=documents)
+    plans = [_plan(setup, "auto", strategy, rank, fabric) for rank in range(8)]
+    assert {(plan.strategy, len(plan.steps)) for plan in plans} == {("gather", steps)}
+
+
+def test_a_walk_through_waves_agrees_with_the_model_and_beats_both_strategies():
+    setup = _setup(4096, peer_memory=True)
+    predicted, walked = predict(setup, "zigzag"), _walked_seconds(setup, "zigzag", "auto")
+    assert predicted.forward.device + predicted.backward.device == pytest.approx(walked, rel=0.05)
+    assert walked < 0.97 * min(_walked_seconds(setup, "zigzag", x) for x in ("ring", "gather"))
+
+
 def test_auto_knows_which_ranks_share_a_node():
     # In one node, each message gets few channels, so it pays to send many at once.
     fabrics = Fabric(16), fabric_of(rank // 8 for rank in range(16))

@@ -20,6 +20,7 @@ from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import lower_backward, lower_forward
 from ring_kernels.band import visible_pairs
+from rings import preferring_waves
 from support.mask_recipes import build_mask, draw_recipe
 
 
@@ -50,7 +51,7 @@ def flat(program, kind=object):
 
 
 @st.composite
-def rings(draw, peer_memory=False):
+def rings(draw, peer_memory=False, strategies=("ring", "gather")):
     length = draw(st.integers(1, 90))
     cuts = sorted(draw(st.lists(st.integers(0, length), max_size=4)))
     side = st.none() | st.integers(-3, 30)
@@ -69,7 +70,7 @@ def rings(draw, peer_memory=False):
         size,
         length,
         draw(st.sampled_from(["contiguous", "striped", "zigzag", "balanced"])),
-        draw(st.sampled_from(["ring", "gather"])),
+        draw(st.sampled_from(strategies)),
         **shown,
         masked=draw(st.booleans()),
         on_gpu=draw(st.booleans()),
@@ -158,6 +159,33 @@ def test_nothing_touches_a_message_in_flight(programs):
 @settings(max_examples=40)
 @given(rings(peer_memory=True))
 def test_the_batches_of_an_exchange_add_up_to_the_messages_that_peers_expect(programs):
+    _check_copies(programs)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_waves_pair_up_and_touch_no_message_in_flight(data):
+    with preferring_waves():
+        programs = data.draw(rings(peer_memory=True, strategies=["auto"]))
+    _check_copies(programs)
+    for post in (post for program in programs for post in program.posts()):
+        for parcels in (post.sends, post.receives):
+            assert len({peer for peer, _ in parcels}) == len(parcels)
+
+
+def test_waves_take_one_launch_each_and_their_gradients_one_sum():
+    options = {"window": (None, None), "fabric": Fabric(8).with_peer_memory()}
+    with preferring_waves():
+        forward, backward = (
+            lower(lowering, 8, 8 * 1024, "contiguous", "auto", **options)[3]
+            for lowering in (lower_forward, lower_backward)
+        )
+    launches = [(x.band.keys // 1024, x.spare_sms) for x in flat(forward, ir.Launch)]
+    assert launches == [(1, 0), (2, 0), (3, 0), (2, 0)]
+    assert [type(x) for x in flat(backward, (ir.Sum, ir.Add))] == [ir.Sum, ir.Add]
+
+
+def _check_copies(programs):
     sent, expected = Counter(), Counter()
     for rank, program in enumerate(programs):
         check_slots(program)

@@ -9,8 +9,10 @@ import torch
 from cases import make_case
 from oracle import assert_matches, draw, expectations, results
 from ring_attention import Ring, attention
+from ring_attention.planning import planner
 from ring_attention.planning.fabric import CHANNELS, Fabric
 from ring_attention.planning.hardware import Hardware
+from ring_attention.planning.schedule import make_waves
 from ring_attention.runtime import head_split, preparation
 from ring_kernels import reference
 from rings import STRATEGIES, check_sampled_rows
@@ -71,6 +73,21 @@ def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, la
     monkeypatch.setattr(reference, "forward", watched)
     _check_on_threads(4, name, layout, {"strategy": strategy})
     assert 0 < sum(map(bool, spared)) <= spared.count(0)
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "layout", "spread"),
+    [
+        (8, "full", "contiguous", {}),
+        (8, "causal", "zigzag", {}),
+        (9, "modified everything", "zigzag", {}),
+        (6, "modified forests", "contiguous", {}),
+        (8, "holes", "zigzag", {"head_split": 2}),
+    ],
+)
+def test_a_gather_in_waves(monkeypatch, size, name, layout, spread):
+    monkeypatch.setattr(planner, "choose_schedule", lambda demand, *_: make_waves(demand))
+    _check_on_threads(size, name, layout, spread)
 
 
 def _check_on_threads(size, name, layout, spread, **shapes):

@@ -47,6 +47,11 @@ def test_late_copies_and_late_kernels_change_nothing(ranks):
     ranks.run(4, peer_rings.check_delayed, N, LIKE)
 
 
+@pytest.mark.parametrize(("size", "setting"), [(3, {"jitter": 1e-3}), (4, {"one_queue": True})])
+def test_a_gather_in_waves(ranks, size, setting):
+    ranks.run(size, peer_rings.check_waves, N, LIKE, **setting)
+
+
 def test_one_rank_may_run_ahead(ranks):
     ranks.run(4, peer_rings.check_one_rank_running_ahead, N, LIKE)
 

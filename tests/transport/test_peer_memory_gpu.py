@@ -58,6 +58,11 @@ class TestRingsOfSeveralSizes:
         expandable.run(size, peer_rings.check_many_calls, *arguments, deadline=120 + calls)
 
 
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_gather_in_waves(expandable, size):
+    expandable.run(size, peer_rings.check_waves, N, LIKE)
+
+
 def _growth_beside_expandable_segments():
     peer_rings.check_growth_and_freeing(N, LIKE)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
