@@ -1,5 +1,6 @@
 """One architecture of each kind, compared as `scripts/sweep_models.py` compares them all."""
 
+import re
 from functools import partial
 from unittest import mock
 
@@ -72,7 +73,8 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
     ("name", "reason"),
     [
         ("minimax", "'linear_attention'"),
-        ("qwen4_exp", "'indexed_attention'"),  # Its defaults build no model.
+        # Its defaults build no model. The second name is that layer's in transformers 5.17.
+        ("qwen4_exp", "'indexed_attention'|'qwen_sparse_attention'"),
         ("kyutai_speech_to_text", "not text"),
         ("bloom", "AttentionInterface"),
         ("mobilebert", "may count"),
@@ -81,7 +83,7 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
 def test_refuses_by_name(name, reason):
     verdict = _compare(name, "masked")
     assert verdict.outcome == "refused"
-    assert reason in verdict.detail
+    assert re.search(reason, verdict.detail)
 
 
 def test_names_the_type_of_layer_that_runs_in_no_model():

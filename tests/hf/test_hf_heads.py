@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("transformers")
 
 import transformers
+from transformers.models.falcon import modeling_falcon
 
 from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
@@ -51,6 +52,10 @@ def _a_head_that_drops_positions():
     torch.manual_seed(0)
     model = transformers.FalconForTokenClassification(config).eval()
     batch = {"input_ids": tokens(2, 23), "labels": tokens(2, 23) % 2}
+    if not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # As in transformers 5.17.
+        with pytest.raises(ValueError, match="does not let its attention be replaced"):
+            hf.enable(model)
+        return
     expected = step(model, batch)
     hf.enable(model)
     assert_same(mean_over_ranks(step(model, hf.shard_batch(batch))), expected, 3e-5)
