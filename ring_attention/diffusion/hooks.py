@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ring_attention.diffusion import refusals
-from ring_attention.diffusion.layers import OnRing, intercept, run_on_ring
+from ring_attention.diffusion.layers import intercept, run_on_ring
 from ring_attention.diffusion.plans import LATENTS, Cut, Plan, find, find_stock, stock_class
 from ring_attention.diffusion.tokens import Joined, Sharder
 from ring_attention.transport.untraced import untraced
@@ -54,7 +54,7 @@ class Hooks:
                     module.register_forward_pre_hook(hook, with_kwargs=True)
         for path in plan.recipe.attention:
             for layer in find_stock(model, path):
-                # A pair of hooks would leave the mode on after a KeyboardInterrupt.
+                # A pair of hooks would leave the thread on the ring after a KeyboardInterrupt.
                 layer.forward = partial(self._attend, layer.forward)
                 layer.register_forward_hook(self._check_attended)
         self._place_gathers(model)
@@ -117,9 +117,7 @@ class Hooks:
     def _attend(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run.tokens is None:
             raise RuntimeError(_BYPASSED)
-        mode = OnRing(self._run.tokens)
-        output = run_on_ring(mode, forward, *args, **kwargs)
-        self._has_attended = mode.has_attended
+        output, self._has_attended = run_on_ring(self._run.tokens, forward, *args, **kwargs)
         return output
 
     def _check_attended(self, layer: nn.Module, args: Positional, output: Any) -> None:

@@ -1,29 +1,41 @@
-"""An attention layer's call to PyTorch, sent round the ring. Its processor stays the stock one.
+"""An attention layer's call to its backend, sent round the ring. Its processor stays the stock one.
 
-A `TorchFunctionMode` catches that call, but also slows every other operation under it. Around a
-whole layer it would add half to the layer's host time. So it is on only inside diffusers'
-`dispatch_attention_fn`, through which all of the supported processors attend.
+Every supported processor attends through diffusers' `dispatch_attention_fn`, which is wrapped here.
+A `TorchFunctionMode` could catch PyTorch's own function instead, but it slows every operation under
+it. That would add half to a layer's host time, which is what limits a ring of short shards.
 """
 
 import functools
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ring_attention.diffusion.tokens import Joined
+from ring_attention.functional import attention
 from ring_attention.interfaces import scaled_dot_product_attention
+
+# The backends that call PyTorch's `scaled_dot_product_attention`, for which a ring can stand in.
+_NATIVE = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
+
+
+@dataclass
+class _LayerCall:
+    """One call of a layer whose keys are sharded."""
+
+    tokens: Joined
+    # This is no field of `_Running`, since a compiled processor's write to that would be lost.
+    has_attended: bool = False
 
 
 class _Running(threading.local):
-    """What each thread is in the middle of."""
+    """The call that each thread is in."""
 
     def __init__(self) -> None:
-        self.mode: OnRing | None = None  # That of a layer whose keys are sharded.
+        self.call: _LayerCall | None = None
 
 
 _running = _Running()
@@ -32,55 +44,60 @@ _running = _Running()
 @functools.cache
 def intercept(module_name: str) -> None:
     """Wrap `dispatch_attention_fn` in a model's file. Outside `run_on_ring`, nothing changes."""
-    names = vars(sys.modules[module_name])
-    stock = names["dispatch_attention_fn"]
+    from diffusers.models import attention_dispatch  # Importing this package needs no diffusers.
 
-    def dispatch_attention_fn(*args: Any, **kwargs: Any) -> Any:
-        mode = _running.mode
-        if mode is None:
-            return stock(*args, **kwargs)
-        with mode:
-            return stock(*args, **kwargs)
+    names = vars(sys.modules[module_name])
+    stock, registry = names["dispatch_attention_fn"], attention_dispatch._AttentionBackendRegistry
+    native = tuple(map(attention_dispatch.AttentionBackendName, _NATIVE))
+
+    def dispatch_attention_fn(
+        *args: Any, backend: Any = None, parallel_config: Any = None, **kwargs: Any
+    ) -> Any:
+        call = _running.call
+        if call is not None and not call.has_attended and parallel_config is None:
+            chosen = registry.get_active_backend()[0] if backend is None else backend
+            if chosen in native:
+                call.has_attended = True
+                return _attend(call.tokens, *args, **kwargs)
+        return stock(*args, backend=backend, parallel_config=parallel_config, **kwargs)
 
     names["dispatch_attention_fn"] = dispatch_attention_fn
 
 
-def run_on_ring(mode: "OnRing", forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The result of a layer's `forward`, which attends under `mode`."""
-    _running.mode = mode
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        _running.mode = None
+def run_on_ring(
+    tokens: Joined, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[Any, bool]:
+    """The output of a layer's `forward`, and whether its attention ran on the ring.
 
-
-class OnRing(TorchFunctionMode):
-    """Runs the first `scaled_dot_product_attention` inside it on the ring.
-
-    Later ones attend to an IP-Adapter's keys, which every rank holds whole.
+    Only its first call does. Later ones attend to an IP-Adapter's keys, which all ranks hold whole.
     """
+    _running.call = call = _LayerCall(tokens)
+    try:
+        return forward(*args, **kwargs), call.has_attended
+    finally:
+        _running.call = None
 
-    def __init__(self, tokens: Joined) -> None:
-        super().__init__()
-        self.tokens, self.has_attended = tokens, False
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is F.scaled_dot_product_attention and not self.has_attended:
-            self.has_attended, function = True, self._attend
-        return function(*args, **(kwargs or {}))
-
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        **options: Any,
-    ) -> Tensor:
-        ring, real = self.tokens
-        if real is not None:
-            real = real.to(key.device)
-            attn_mask = real if attn_mask is None else attn_mask & real
-        return scaled_dot_product_attention(query, key, value, attn_mask, ring=ring, **options)
+def _attend(
+    tokens: Joined,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function as diffusers calls it: tokens come before heads, as in `attention()`."""
+    ring, real = tokens
+    if attn_mask is None and real is None and not is_causal:
+        return attention(query, key, value, dropout=dropout_p, scale=scale, ring=ring)
+    if attn_mask is not None and attn_mask.dim() == 2:  # In diffusers, that is `(batch, keys)`.
+        attn_mask = attn_mask[:, None, None]
+    if real is not None:
+        real = real.to(key.device)
+        attn_mask = real if attn_mask is None else attn_mask & real
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    options = dropout_p, is_causal, scale, enable_gqa
+    return scaled_dot_product_attention(q, k, v, attn_mask, *options, ring=ring).transpose(1, 2)

@@ -268,6 +268,37 @@ def test_a_compiled_layer_trains_on_the_ring(whole):
     check(model, inputs, size=2, prepare=compiled)
 
 
+@pytest.mark.parametrize("way", ["for the model", "for the process"])
+def test_the_ring_stands_in_only_for_pytorchs_own_backends(monkeypatch, way):
+    dispatch = diffusers.models.attention_dispatch
+    registry, (model, inputs) = dispatch._AttentionBackendRegistry, wan()
+    expected = model(**inputs).sample
+    # This stands for any library's kernel, which would attend within a shard.
+    monkeypatch.setitem(registry._backends, dispatch.AttentionBackendName.FLEX, _other_backend)
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
+
+    def choose(name):
+        if way == "for the model":
+            model.set_attention_backend(name)
+        registry.set_active_backend(
+            dispatch.AttentionBackendName("native" if way == "for the model" else name)
+        )
+
+    def run(enabled):
+        with pytest.raises(RuntimeError, match="attended within its own shard"):
+            enabled(**inputs)
+
+    choose("_native_math")
+    outs = on_ranks(2, model, lambda own: own(**inputs).sample)
+    assert max(error(out, expected) for out in outs) < 1e-6
+    choose("flex")
+    on_ranks(2, model, run)
+
+
+def _other_backend(query, **_):
+    return query
+
+
 def test_a_layer_that_raised_leaves_other_models_off_the_ring():
     model, inputs = wan()
     expected = model(**inputs).sample
