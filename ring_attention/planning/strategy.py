@@ -26,8 +26,8 @@ _SAMPLED_QUERIES = 16  # Of each sampled rank.
 def choose_schedule(demand: Demand, strategy: str, model: Model) -> Schedule:
     """The schedule of `strategy`, or for `"auto"` the better of the two.
 
-    Only `"auto"` gathers in waves. They pay only with peer memory, on which a named strategy must
-    give the same bits as on NCCL.
+    Only `"auto"` gathers in waves. It does so with peer memory, whose exchanges take little host
+    time, and on which a named strategy must give the same bits as on NCCL.
     """
     if strategy == "ring" or (strategy == "gather" and model.fabric.nodes):
         return make_schedule(demand, strategy)
