@@ -41,7 +41,7 @@ def faults(log):
 @pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(str(int(x)) for x in f))
 def test_no_spills_and_no_serialised_products(features):
     alone, paired = HOPPER.forwards(features)
-    for main in (alone if features.key_mask else paired, HOPPER.backward(features)):
+    for main in (alone if features.key_mask else paired, *HOPPER.backwards(features)):
         assert not faults(compiler.build(main.variant).log), main.variant.file
 
 
@@ -51,14 +51,15 @@ def other_forms():
     full = [Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED]
     yield "alone", HOPPER.forwards(bare)[0].variant
     yield "paired-masked", HOPPER.forwards(masked)[1].variant
+    yield "first-stores", HOPPER.backwards(bare, DqWrites.FIRST_STORES, 1000)[0].variant
     for features in (SMALL, bare, *full[:3]):
         for main in HOPPER.forwards(features):
             if main.split_kv:
                 yield f"split-{features.d}-{features.softcap}-{main.cluster}", main.split_kv
     for features in (masked, *full):
         name = f"{features.d}-{features.softcap}"
-        yield f"ordered-{name}", HOPPER.backward(features, DqWrites.IN_ORDER).variant
-        yield f"narrow-dq-{name}", HOPPER.backward(features, DqWrites.FIRST_STORES, 1).variant
+        yield f"ordered-{name}", HOPPER.backwards(features, DqWrites.IN_ORDER)[0].variant
+        yield f"narrow-dq-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES, 1)[0].variant
     for features in full[:2]:
         yield f"narrow-{features.d}", HOPPER.forwards(features, keys_per_query=1)[0].variant
 
@@ -70,7 +71,7 @@ def test_nor_in_their_other_forms(variant):
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
     variant = HOPPER.forwards(Features(True, 256, 256))[0].variant
-    larger = {"-DKEY_TILE=80": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
+    larger = {"-DKEY_TILE=64": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
     options = tuple(larger.get(option, option) for option in variant.macros)
     assert faults(compiler.build(variant._replace(macros=options)).log)
 
@@ -90,12 +91,12 @@ SM80_VARIANTS = [
     ids=[f"{x.architecture.target}-{f.d}-{f.softcap}" for x, f in SM80_VARIANTS],
 )
 def test_the_kernels_for_other_gpus_fit_their_registers_and_shared_memory(family, features):
-    for main in (*family.forwards(features), family.backward(features)):
+    for main in (*family.forwards(features), *family.backwards(features)):
         assert not faults(compiler.build(main.variant).log), main.variant.file
 
 
 def test_a_tile_too_large_for_the_shared_memory_is_noticed():
-    variant = SM80[0].backward(SMALL).variant._replace(architecture=ARCHITECTURES[1])
+    variant = SM80[0].backwards(SMALL)[0].variant._replace(architecture=ARCHITECTURES[1])
     with pytest.raises(RuntimeError, match="static assertion failed"):
         compiler.build(variant)
 
@@ -136,7 +137,7 @@ def build_with_checks(variant, struct):
     ("variant", "struct"),
     [
         (HOPPER.forwards(SMALL)[0].variant, argument_structs.ForwardArguments),
-        (HOPPER.backward(SMALL).variant, argument_structs.BackwardArguments),
+        (HOPPER.backwards(SMALL)[0].variant, argument_structs.BackwardArguments),
         (ROWS, argument_structs.StatisticsArguments),
         (ROWS, argument_structs.RoundingArguments),
         (clip_variant(ARCHITECTURE), structs.ClipArguments),
@@ -151,14 +152,14 @@ def test_python_and_cpp_agree_on_every_argument(variant, struct):
 def test_python_and_cpp_agree_on_a_cut():
     fields = structs.fields(**dict.fromkeys(Cut._fields, ctypes.c_int32))
     struct = type("Cut", (structs.Struct,), {"_fields_": fields})
-    assert build_with_checks(HOPPER.backward(SMALL).variant, struct).binary
+    assert build_with_checks(HOPPER.backwards(SMALL)[0].variant, struct).binary
 
 
 def test_python_and_cpp_agree_on_the_ways_to_write():
     ways = (*argument_structs.Write, *DqWrites)
     names = [(way, way.name.title().replace("_", "")) for way in ways]
     checks = "".join(f"static_assert(k{name} == {way.value});" for way, name in names)
-    assert compiler.build(HOPPER.backward(SMALL).variant, checks).binary
+    assert compiler.build(HOPPER.backwards(SMALL)[0].variant, checks).binary
 
 
 @pytest.mark.parametrize(

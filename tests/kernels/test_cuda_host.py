@@ -75,14 +75,15 @@ def test_a_forward_launch(gpu):
     first, second = gpu.launches
     arguments, inputs = first.arguments, first.arguments.inputs
     assert (first.stream, first.blocks) == (gpu.stream, 2 * inputs.works)
-    assert (inputs.works, inputs.n, inputs.m, inputs.heads, inputs.group) == (16, 200, 300, 8, 4)
-    assert sorted(read_ints(inputs.order, 16)) == list(range(16))
+    assert (inputs.works, inputs.n, inputs.m, inputs.heads, inputs.group) == (12, 200, 300, 8, 4)
+    assert sorted(read_ints(inputs.order, 12)) == list(range(12))
     assert read_ints(inputs.ranges, 400) == [0] * 200 + [300] * 200
     assert (inputs.band_stride, inputs.key_mask, read_ints(inputs.counter, 1)) == (0, None, [0])
     assert (inputs.logit_scale, inputs.tanh_scale) == pytest.approx((5.770780, 1 / 16))
     assert "-DSOFTCAP=1" in first.variant.macros
-    for name, x in (("q", call.q), ("k", call.block.k), ("v", call.block.v)):
-        assert_describes(getattr(inputs, name), x, 64)
+    assert_describes(inputs.q, call.q, 64)
+    assert_describes(inputs.k, call.block.k, 32)  # Each block of a pair loads half of a tile.
+    assert_describes(inputs.v, call.block.v, 32)
     assert (arguments.out, arguments.lse) == tuple(x.data_ptr() for x in call.result)
     assert (arguments.carry, arguments.carries_lse) == (carry.out.data_ptr(), 1)
     assert (second.arguments.carry, second.arguments.carries_lse) == (None, 0)
@@ -175,12 +176,12 @@ def test_a_deterministic_step_lets_no_two_works_add_to_one_place(gpu, kv_heads, 
     ("keys", "writes", "key_tile"),
     [
         (100, DqWrites.FIRST_STORES, 64),
-        (1000, DqWrites.FIRST_STORES, 128),
-        (5000, DqWrites.ADD_TO_ZEROS, 128),
+        (1000, DqWrites.FIRST_STORES, 96),
+        (5000, DqWrites.ADD_TO_ZEROS, 96),
     ],
 )
 def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, writes, key_tile):
-    call, settings = Call(), SETTINGS._replace(keys_per_query=keys)
+    call, settings = Call(d=64), SETTINGS._replace(keys_per_query=keys)
     call.forward(settings)
     step.Backward(HOPPER, call.saved, settings).step(call.block, torch.float32, True)
     forward, before, main = gpu.launches
@@ -191,13 +192,36 @@ def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, wri
 
 
 @pytest.mark.parametrize(
-    ("heads", "window", "cluster"), [(1, None, 2), (1, 128, 1), (4, 128, 2), (3, 192, 1)]
+    ("heads", "window", "cluster"), [(1, None, 2), (1, 128, 1), (6, 128, 2), (3, 192, 1)]
 )
 def test_blocks_pair_up_unless_that_takes_them_far_outside_the_band(gpu, heads, window, cluster):
     ends = torch.arange(1, 4097, dtype=torch.int32)
     ranges = [0 * ends, 0 * ends + 4096] if window is None else [(ends - window).clamp(0), ends]
     Call(4096, 4096, heads, 1, band=Band(torch.stack(ranges)[None], 4096)).forward()
     assert f"-DCLUSTER={cluster}" in gpu.launches[0].variant.macros
+
+
+@pytest.mark.parametrize(
+    ("n", "window", "deterministic", "cluster"),
+    [
+        (16384, 16384, False, 2),
+        (4096, 4096, False, 1),
+        (16384, 4096, False, 1),
+        (16384, 16384, True, 1),
+    ],
+)
+def test_so_do_those_of_a_backward_step(gpu, n, window, deterministic, cluster):
+    ends = torch.arange(1, n + 1, dtype=torch.int32)
+    band = Band(torch.stack([(ends - window).clamp(0), ends])[None], n)
+    call = Call(n, n, 4, 4, batch=1, band=band, spare_sms=7)
+    backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(deterministic=deterministic))
+    backward.step(call.block, torch.float32, True)
+    launch = gpu.launches[-1]
+    inputs = launch.arguments.inputs
+    assert f"-DCLUSTER={cluster}" in launch.variant.macros
+    assert launch.blocks == (MULTIPROCESSORS - 7) // cluster * cluster
+    assert set(read_ints(inputs.order, inputs.works)) == set(range(4 * n // (128 * cluster)))
+    assert_describes(inputs.k, call.block.k, 128)
 
 
 def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
@@ -233,9 +257,9 @@ def test_a_step_with_an_idle_last_round_is_cut(gpu):
     call.forward()
     dk, _ = call.step(torch.float32, Gradients(*call.packed(torch.float32), add=False))
     forward, _, backward = gpu.launches
-    for launch in (forward, backward):
+    for launch, whole_works in ((forward, 8 * 43), (backward, 8 * 32)):
         inputs = launch.arguments.inputs
-        assert inputs.works > len(set(read_ints(inputs.order, inputs.works))) == 512
+        assert inputs.works > len(set(read_ints(inputs.order, inputs.works))) == whole_works
         last = Cut(*read_ints(inputs.cuts, 5 * inputs.works)[-5:])
         assert last.skip
         assert not last.take

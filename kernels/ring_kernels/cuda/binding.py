@@ -21,6 +21,7 @@ from ring_kernels.cuda.key_mask import Clipper
 from ring_kernels.cuda.sweeps import choose_sweeps, rising_order, sweep_order
 from ring_kernels.cuda.work_lists import (
     ForwardWorks,
+    backward_cost,
     cut_backward,
     cut_forward,
     forward_cost,
@@ -172,9 +173,9 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     It then adds to them, or if it must be deterministic, stores each work's share apart in fp32.
     """
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
-    ordered, group, workers = key.settings.deterministic, heads // kv_heads, key.multiprocessors
-    dq_writes = key.family.dq_writes(key.settings)
-    main = key.family.backward(key.features, dq_writes, key.settings.keys_per_query)
+    ordered, group = key.settings.deterministic, heads // kv_heads
+    main = _backward_kernel(band, key)
+    workers = key.multiprocessors // main.cluster
     sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers, ordered)
     works = main.rows, batch, heads // sweeps.heads, workers
     write, cuts = key.write, None
@@ -195,6 +196,15 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
         write=write,
     )
     return BoundLaunch(band, key, main, order, cuts, arguments)
+
+
+def _backward_kernel(band: Band, key: LaunchKey) -> MainKernel:
+    """Pairs of blocks are weighed against single ones as for the forward pass."""
+    dq_writes = key.family.dq_writes(key.settings)
+    kernels = key.family.backwards(key.features, dq_writes, key.settings.keys_per_query)
+    if len(kernels) == 1:
+        return kernels[0]
+    return min(kernels, key=lambda x: band.memo(backward_cost, x.rows) / x.speed)
 
 
 def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:

@@ -76,12 +76,13 @@ class Family(abc.ABC):
         return DqWrites.ADD_TO_ZEROS
 
     @abc.abstractmethod
-    def backward(
+    def backwards(
         self,
         features: Features,
         writes: DqWrites = DqWrites.ADD_TO_ZEROS,
         keys_per_query: float = math.inf,
-    ) -> MainKernel: ...
+    ) -> list[MainKernel]:
+        """The same as `forwards`, for a backward step."""
 
     @abc.abstractmethod
     def describe(self, x: Tensor, tokens: int) -> Source:

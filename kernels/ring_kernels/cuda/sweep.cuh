@@ -28,7 +28,7 @@ struct BackwardArguments {
   Gradient dk, dv;
   int padded_n;
   int heads_per_work;  // It divides the group.
-  int period;          // The works after which the waves of `take_sweep` start anew.
+  int period;          // The works after which the waves of `find_sweep` start anew.
   int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
   int first_stamp;     // That of this step's first tile of keys. It is above all earlier ones.
   float scale;
@@ -69,16 +69,18 @@ struct Sweep {
   }
 };
 
+// The sweep at `index` in the order. A pair of blocks has one sweep, of twice the keys.
+//
 // Q, dO and dQ stay in the L2 cache only while blocks pass the same queries at the same time.
 // - Under a causal mask, a wave of blocks that starts together from the last query ends one by one,
 //   each at its diagonal. The next starts one by one from its diagonals, and so moves together.
 // - Keys of an earlier shard share their first query under a window, so there the waves swap roles.
 // - Within a window no end is shared, so neighbours start from the same multiple of its width.
-DEVICE Sweep take_sweep(const BackwardArguments& args) {
+DEVICE Sweep find_sweep(const BackwardArguments& args, u32 index) {
+  constexpr int kKeys = CLUSTER * ROWS;
   const Inputs& inputs = args.inputs;
-  const u32 index = draw(inputs);
   const Work work =
-      find_work<ROWS>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
+      find_work<kKeys>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
   const int head = work.head * args.heads_per_work, kv_head = u32(head) / inputs.group;
   int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
   // An order needs the sweeps that add to a tile of dQ to be neighbours, with no idle one between.
@@ -91,9 +93,9 @@ DEVICE Sweep take_sweep(const BackwardArguments& args) {
     last -= cut.skip * kQueryTile;
     first = last - (tiles - 1) * kQueryTile;
   }
-  const bool odd_wave = (index % args.period / gridDim.x + args.first_wave) % 2;
+  const bool odd_wave = (index % args.period / (gridDim.x / CLUSTER) + args.first_wave) % 2;
   // Under a window, the last key's queries end up to a tile later than the first key's.
-  const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= ROWS;
+  const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= kKeys;
   int start = last, stride = -kQueryTile;
   if (odd_wave) {
     start = first, stride = kQueryTile;

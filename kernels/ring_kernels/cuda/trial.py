@@ -46,7 +46,7 @@ def failure(
 
 def _record(family: Family, features: Features, gpu: str) -> Path:
     """The file that says that these binaries have passed on this kind of GPU."""
-    variants = [x.variant for x in (*family.forwards(features), family.backward(features))]
+    variants = [x.variant for x in (*family.forwards(features), *family.backwards(features))]
     variants += [family.row_kernel(features, "round_dq"), clip_variant(family.architecture)]
     recipe = gpu, [compiler.fingerprint(variant) for variant in variants]
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()

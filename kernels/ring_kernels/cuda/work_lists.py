@@ -74,6 +74,11 @@ def _forward_turns(band: Band, works: ForwardWorks) -> Tensor:
     return (end - start + (works.columns - 1)) // works.columns
 
 
+def backward_cost(band: Band, rows: int) -> int:
+    """The turns that all keys take in sweeps of `rows`, in or outside the band."""
+    return rows * int(_query_tiles(band, rows).sum())
+
+
 def cut_backward(
     band: Band,
     sweeps: Sweeps,
@@ -90,8 +95,7 @@ def cut_backward(
     order = band.memo(sweep_order, rows, batch, heads, workers, sweeps.section)
     if not _may_cut(band, order, workers):
         return None
-    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
-    tiles = torch.where(start < end, (end - 1) // QUERY_TILE - start // QUERY_TILE + 1, 0)
+    tiles = _query_tiles(band, rows)
     extra = sum(_EXTRA_PASS_TURNS + size / _BYTES_PER_TURN for size in extra_bytes)
     prices = Prices(  # A tile of queries takes one turn for each head of the sweep.
         start=BACKWARD_PRICES.start / sweeps.heads,
@@ -99,6 +103,12 @@ def cut_backward(
         launch=(BACKWARD_PRICES.launch + extra) / sweeps.heads,
     )
     return cut_order(order, _in_order(tiles, order, batch, heads), workers, prices)
+
+
+def _query_tiles(band: Band, rows: int) -> Tensor:
+    """How many tiles of queries pass each tile of `rows` keys."""
+    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
+    return torch.where(start < end, (end - 1) // QUERY_TILE - start // QUERY_TILE + 1, 0)
 
 
 def _may_cut(band: Band, order: Tensor, workers: int) -> bool:

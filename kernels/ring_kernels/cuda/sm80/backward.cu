@@ -242,7 +242,8 @@ DEVICE void run(const BackwardArguments& args, Shared& shared) {
     if (!sweep.exists()) return;
     Role role{args, shared};
     if (sweep.tiles) role.sum(sweep);
-    if (Role::kDraws && threadIdx.x == kWarpgroup) shared.sweeps[taken + 1] = take_sweep(args);
+    if (Role::kDraws && threadIdx.x == kWarpgroup)
+      shared.sweeps[taken + 1] = find_sweep(args, draw(args.inputs));
     role.write(sweep);
   }
 }
@@ -250,7 +251,7 @@ DEVICE void run(const BackwardArguments& args, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.sweeps[0] = take_sweep(args);
+  if (threadIdx.x == 0) shared.sweeps[0] = find_sweep(args, draw(args.inputs));
   if (warpgroup() == 0) {
     run<ValueGradients>(args, shared);
   } else {

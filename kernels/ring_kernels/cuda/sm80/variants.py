@@ -98,17 +98,17 @@ class Sm80Family(Family):
         )
         return [main]
 
-    def backward(
+    def backwards(
         self,
         features: Features,
         writes: DqWrites = DqWrites.ADD_TO_ZEROS,
         keys_per_query: float = math.inf,
-    ) -> MainKernel:
+    ) -> list[MainKernel]:
         tilings = _tilings(features)
         tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward
         options = macros(features, tilings.padded, tiling)
         variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
-        return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
+        return [MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)]
 
     def describe(self, x: Tensor, tokens: int) -> Source:
         strides = Strides(*(x.itemsize * stride for stride in x.stride()[:3]))

@@ -6,15 +6,24 @@
 
 constexpr int kSlabs = ROWS / 128;
 static_assert(kSlabs == 1 || !HELD);
+static_assert(kParts <= 2);
 
 // A consumer's share of dQ is one panel of K, and half of the third panel if there is one.
 constexpr int kDqShares = PADDED_D > 64 ? 2 : 1;
 constexpr bool kHasThirdPanel = PADDED_D > 128;
 using DqShare = float[PADDED_D / kDqShares / 2];
 
+// A share with a third panel has no product to go out under, and would stall its consumer. So TMA
+// adds as much of it as shared memory can hold. A gate would have to wait for that.
+constexpr int kStagedRuns = kHasThirdPanel && !kGated ? 7 : 0;
+
+struct Shared : Buffers {
+  float4 staged_dq[8][kStagedRuns ? kStagedRuns : 1][32];  // By consumer warp, run and lane.
+};
+
 struct Consumer {
   const BackwardArguments& args;
-  Buffers& shared;
+  Shared& shared;
   int me;
   u32 key_use = 0, use = 0;
   int late = -1;  // The turn before, as `Sweep::place` numbers it, if its dQ is this one's to add.
@@ -36,6 +45,7 @@ struct Consumer {
         write_gradients<D>(args.dk, sums[slab].dk, args.scale, args, sweep, row(slab));
       }
     }
+    if (kStagedRuns) ptx::bulk_wait_read();
   }
 
   DEVICE void sum(const Sweep& sweep, Sums (&sums)[kSlabs]) {
@@ -52,17 +62,8 @@ struct Consumer {
           skip_second_slab();
           break;
         }
-        UNROLL for (int part = 0; part < kParts; ++part) {
-          if (kParts > 1) me = uniform(me);  // Likewise for the first part's.
-          PackedScores p, ds;
-          const Values v = HELD ? first_values : Values(shared.v, row(slab));
-          form_scores(p, ds, v, edges, query + TURN * part, slab, part);
-          if (slab == 0 && late >= 0 && !kHasThirdPanel) {
-            multiply<true>(p, ds, sums[slab], slab, part);
-          } else {
-            multiply<false>(p, ds, sums[slab], slab, part);
-          }
-        }
+        const Values v = HELD ? first_values : Values(shared.v, row(slab));
+        fold(sums[slab], v, edges, query, slab);
       }
       shared.query_pipe.mark_empty(use);
       // A share with a third panel fits only the registers that P and dS have left.
@@ -75,6 +76,51 @@ struct Consumer {
     shared.key_pipe.mark_empty(key_use++);
   }
 
+  // One slab's turn. If it has two parts, the second dS is formed under the first's products.
+  DEVICE void fold(Sums& sums, const Values& v, const Edges& edges, int query, int slab) {
+    float scores[kQueryTile / 2];
+    Scores dp, slope;
+    PackedScores p[kParts], ds[kParts];
+    auto& s = (Scores(&)[kParts])scores;
+    start_scores(scores, row(slab), shared, use);
+    start_dp(dp, v, shared, use, 0);
+    finish<1>(scores);
+    apply_softcap(scores, args.inputs);
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      edges.hide(s[part], query + TURN * part, row(slab));
+    }
+
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      if (part) {
+        me = uniform(me);  // Without this, ptxas keeps the first part's descriptors.
+        start_dp(dp, Values(shared.v, row(slab)), shared, use, part);
+        start_gradients(p[0], ds[0], sums, slab, 0);
+      }
+      const Statistics& statistics = shared.statistics[use][part];
+      if (!SOFTCAP) probabilities(s[part], slope, args.inputs, statistics);
+      shared.ds_pipe.wait_empty(use);  // Waiting here keeps ptxas from hoisting the next wait.
+      part ? finish<2>(dp) : finish(dp);
+      // With a softcap, compute P after dP has arrived. Earlier, its slopes would spill registers.
+      if (SOFTCAP) probabilities(s[part], slope, args.inputs, statistics);
+      score_gradients(dp, slope, statistics);
+      pack(ds[part], dp);
+      pack(p[part], s[part]);
+    }
+
+    if (slab == 0 && late >= 0 && !kHasThirdPanel) {
+      multiply<true>(p[kParts - 1], ds[kParts - 1], sums, slab);
+    } else {
+      multiply<false>(p[kParts - 1], ds[kParts - 1], sums, slab);
+    }
+  }
+
+  DEVICE void start_gradients(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab,
+                              int part) {
+    start_add_a_b(sums.dv, p, shared.queries[use].dout.at(TURN * part));
+    shared.ds[use].store(row(slab), ds, TURN * part);
+    start_add_a_b(sums.dk, ds, shared.queries[use].q.at(TURN * part));
+  }
+
   DEVICE void skip_second_slab() {
     shared.ds[use].store(row(1), PackedScores{});
     publish_ds();
@@ -85,35 +131,13 @@ struct Consumer {
     shared.ds_pipe.mark_full(use);
   }
 
-  DEVICE void form_scores(PackedScores& p, PackedScores& ds, const Values& v, const Edges& edges,
-                          int query, int slab, int part) {
-    const Statistics& statistics = shared.statistics[use][part];
-    Scores s, dp, slope;
-    start_scores(s, row(slab), shared, use, part);
-    start_dp(dp, v, shared, use, part);
-    finish<1>(s);
-    apply_softcap(s, args.inputs);
-    edges.hide(s, query, row(slab));
-    if (!SOFTCAP) probabilities(s, slope, args.inputs, statistics);
-    shared.ds_pipe.wait_empty(use);  // Waiting here keeps ptxas from hoisting the next wait.
-    finish(dp);
-    // With a softcap, compute P after dP has arrived. Earlier, its slopes would spill registers.
-    if (SOFTCAP) probabilities(s, slope, args.inputs, statistics);
-    score_gradients(dp, slope, statistics);
-    pack(ds, dp);
-    pack(p, s);
-  }
-
-  // Adds this turn's dK and dV, and with `kLate` the dQ of the turn before.
+  // Adds the last part's dK and dV, and with `kLate` the dQ of the turn before.
   template <bool kLate>
-  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab,
-                       int part) {
+  DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab) {
     DqShare dq;
     if (kLate) start_late_dq(dq);
-    start_add_a_b(sums.dv, p, shared.queries[use].dout.at(TURN * part));
-    shared.ds[use].store(row(slab), ds, TURN * part);
-    start_add_a_b(sums.dk, ds, shared.queries[use].q.at(TURN * part));
-    if (slab == kSlabs - 1 && part == kParts - 1) publish_ds();
+    start_gradients(p, ds, sums, slab, kParts - 1);
+    if (slab == kSlabs - 1) publish_ds();
     if (kLate) finish_late_dq<2>(dq);
     finish(sums.dv);
     finish(sums.dk);
@@ -131,9 +155,31 @@ struct Consumer {
     finish<kLater>(dq);
     shared.ds_pipe.mark_empty(use - 1);
     const bool is_first = pass_gate(shared, use - 1);
-    write_dq<8>(dq, args, late, 8 * panel(), is_first);
+    if (kStagedRuns) add_through_shared_memory(dq);
+    const int first_run = 8 * panel() + kStagedRuns;
+    write_dq<8 - kStagedRuns>(dq + 4 * kStagedRuns, args, late, first_run, is_first);
     if (kHasThirdPanel) write_dq<4>(dq + 32, args, late, 16 + 4 * me, is_first);
     leave_gate(shared, use - 1);
+  }
+
+  DEVICE void add_through_shared_memory(const DqShare& dq) {
+    auto& staged = shared.staged_dq[threadIdx.x / 32 - 4];
+    ptx::bulk_wait_read();
+    __syncwarp();
+    UNROLL for (int i = 0; i < kStagedRuns; ++i) {
+      staged[i][lane()] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+    }
+    ptx::fence_async();
+    __syncwarp();
+    float4* sums = dq_sums(args, late, 8 * panel()) + uniform(threadIdx.x % kWarpgroup);
+    const u32 from = uniform(ptx::address(staged));
+    if (ptx::elect()) {
+      constexpr u32 kBytes = sizeof(staged[0]);
+      UNROLL for (int i = 0; i < kStagedRuns; ++i) {
+        ptx::bulk_add(sums + i * kWarpgroup, from + i * kBytes, kBytes);
+      }
+      ptx::bulk_commit();
+    }
   }
 
   DEVICE void add_late_dq() {
@@ -143,17 +189,18 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(3 * kWarpgroup, 1)
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(3 * kWarpgroup, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
-  Buffers& shared = shared_memory<Buffers>();
+  Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.key_pipe.init(1, 8);
     shared.query_pipe.init(1, 8);
     shared.ds_pipe.init(8, kDqShares > 1 ? 8 : 4);
     shared.gate.init(1, kDqShares > 1 ? 8 : 4);
     shared.queue.init(8 + kGatekeepers);
+    shared.mailbox.pipe.init(1, 1);
   }
-  __syncthreads();
+  sync_cluster();
 
   const int role = warpgroup();
   if (role == 0) {

@@ -1,11 +1,14 @@
 // What Hopper's two backward kernels share. One thread loads, and consumer warpgroups take the
 // turns. Of the scores only dS visits shared memory, for dQ.
+//
+// With CLUSTER = 2, a pair of blocks takes neighbouring tiles of keys past the same queries. One
+// loads Q for both, and the other dO.
 #pragma once
 
 #include "queue.cuh"
 #include "sweep.cuh"
 
-// A consumer forms the scores of a tile of queries in this many parts, if its registers are few.
+// A consumer forms dP and dS of a tile of queries in this many parts, if its registers are few.
 constexpr int kParts = kQueryTile / TURN;
 
 // A consumer has the 64 keys from its first row of each 128.
@@ -19,20 +22,23 @@ struct Queries {
   Tile<kQueryTile, PADDED_DV> dout;
 };
 
+static_assert(CLUSTER == 1 || !kGated);  // A pair would write each tile of dQ twice in a turn.
+
 constexpr int kGates = kOrdered ? 3 : 2;  // The turns that may wait to write dQ at one time.
 
 struct Buffers {
   KeyTile k;
   ValueTile v;
   Stages<Queries, STAGES> queries;
-  Stages<Tile<ROWS, kQueryTile>, 2> ds;
+  Stages<Tile<ROWS, kQueryTile>, DS_STAGES> ds;
   Stages<Statistics[kParts], STAGES> statistics;
   VisibleRows<ROWS> visible;
   Pipe<1> key_pipe;
-  Pipe<STAGES> query_pipe;
-  Pipe<2> ds_pipe;
+  Pipe<STAGES, CLUSTER> query_pipe;
+  Pipe<DS_STAGES> ds_pipe;
   Pipe<kGates> gate;  // With `kGated`: full when a turn may write dQ, and empty when it has.
   Stages<int, kGates> is_first;  // Whether it is the first to, and so stores and does not add.
+  Mailbox mailbox;
   Queue<Sweep> queue;
 };
 
@@ -43,8 +49,10 @@ constexpr int kGatekeepers = kGated ? kGates : 0;
 DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 taken = 0, key_use = 0, use = 0;; ++taken) {
-    const Sweep& sweep = shared.queue.push(taken, take_sweep(args));
-    if (!sweep.exists()) return;
+    Sweep found = find_sweep(args, shared.mailbox.draw_shared(inputs, taken));
+    if (CLUSTER > 1) found.first_key += ROWS * ptx::cluster_rank();
+    const Sweep& sweep = shared.queue.push(taken, found);
+    if (!sweep.exists()) return shared.query_pipe.drain(use);
     if (!sweep.tiles) continue;
 
     KeyTile::prefetch(inputs.k, sweep.batch, sweep.first_key, sweep.kv_head);
@@ -52,8 +60,8 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
     const u32 first_use = use;
     sweep.for_each_turn(args, [&](int query, int head) {
       u64& full = shared.query_pipe.expect(use, sizeof(Queries) + kParts * sizeof(Statistics));
-      shared.queries[use].q.load(inputs.q, full, sweep.batch, query, head);
-      shared.queries[use].dout.load(args.dout, full, sweep.batch, query, head);
+      shared.queries[use].q.load_by(0, inputs.q, full, sweep.batch, query, head);
+      shared.queries[use].dout.load_by(1, args.dout, full, sweep.batch, query, head);
       const i64 row = i64(sweep.place(args, query, head)) * kQueryTile;
       ptx::bulk_load(&shared.statistics[use], args.statistics + row, kParts * sizeof(Statistics),
                      full);
@@ -132,10 +140,11 @@ DEVICE void assist(const BackwardArguments& args, Buffers& shared) {
 
 // ---- The consumers' steps
 
-// The scores or dP of 64 keys, for a part of the turn `use`. With `kShiftInProducts`, each query's
-// shift is already taken off the one, and its delta off the other.
-template <int kDepth, class A, class B>
-DEVICE void start_shifted(Scores& d, const A& a, B b, const Statistics& by_query, int which) {
+// The scores of 64 keys in the turn `use`, or a part of their dP. With `kShiftInProducts`, each
+// query's shift is already taken off the one, and its delta off the other.
+template <int kDepth, int kCount, class A, class B>
+DEVICE void start_shifted(float (&d)[kCount], const A& a, B b, const Statistics& by_query,
+                          int which) {
   if constexpr (kShiftInProducts) {
     start_a_bt_plus<kDepth>(d, a, b, by_query.queries, which);
   } else {
@@ -143,9 +152,9 @@ DEVICE void start_shifted(Scores& d, const A& a, B b, const Statistics& by_query
   }
 }
 
-DEVICE void start_scores(Scores& s, int row, Buffers& shared, u32 use, int part = 0) {
-  const auto q = shared.queries[use].q.at(TURN * part);
-  start_shifted<D>(s, HeldRows<KeyTile, 0>(shared.k, row), q, shared.statistics[use][part], 0);
+DEVICE void start_scores(float (&s)[kQueryTile / 2], int row, Buffers& shared, u32 use) {
+  const auto q = shared.queries[use].q.at();
+  start_shifted<D>(s, HeldRows<KeyTile, 0>(shared.k, row), q, shared.statistics[use][0], 0);
 }
 
 DEVICE void start_dp(Scores& dp, const Values& v, Buffers& shared, u32 use, int part = 0) {
@@ -163,11 +172,16 @@ DEVICE void leave_gate(Buffers& shared, u32 use) {
   if (kGated) shared.gate.mark_empty(use);
 }
 
+// The run `run` of eight columns, in the tile `place` of dQ. It has a float4 for each thread.
+DEVICE float4* dq_sums(const BackwardArguments& args, int place, u32 run) {
+  return args.dq + (i64(place) * kDqRuns + run) * kWarpgroup;
+}
+
 // Writes `kRuns` runs of eight columns, from the run `first` of the tile `place`.
 template <int kRuns>
 DEVICE void write_dq(const float* dq, const BackwardArguments& args, int place, u32 first,
                      bool is_first) {
-  float4* sums = args.dq + (i64(place) * kDqRuns + first) * kWarpgroup + threadIdx.x % kWarpgroup;
+  float4* sums = dq_sums(args, place, first) + threadIdx.x % kWarpgroup;
   UNROLL for (int i = 0; i < kRuns; ++i) {
     if (D < PADDED_D && first + i >= kDqRuns) break;
     const float* x = dq + 4 * i;

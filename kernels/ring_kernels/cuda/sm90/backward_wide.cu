@@ -116,7 +116,7 @@ DEVICE void query_gradients(const BackwardArguments& args, Shared& shared) {
   consume(shared, sum, [](const Sweep&) {});
 }
 
-extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(4 * kWarpgroup, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
@@ -126,8 +126,9 @@ extern "C" __global__ void __launch_bounds__(4 * kWarpgroup, 1)
     shared.ds_pipe.init(4, 4);
     shared.gate.init(1, 4);
     shared.queue.init(12 + kGatekeepers);
+    shared.mailbox.pipe.init(1, 1);
   }
-  __syncthreads();
+  sync_cluster();
 
   const int role = warpgroup();
   if (role == 0) {

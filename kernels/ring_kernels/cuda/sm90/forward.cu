@@ -242,12 +242,10 @@ struct Consumer {
       }
       finish_scores(s, tile, is_edge, masked);
 
-      // At a head size of 256, code for a second attempt would spill registers.
-      const bool try_without_rescale = !is_edge && PADDED_DV < 256;
-      if (try_without_rescale) finish_values(o);
-      if (!try_without_rescale || !softmax.try_absorb(p, s, inputs.logit_scale)) {
+      if (!is_edge) finish_values(o);
+      if (is_edge || !softmax.try_absorb(p, s, inputs.logit_scale)) {
         softmax.absorb(s, inputs.logit_scale);
-        if (!try_without_rescale) finish_values(o);
+        if (is_edge) finish_values(o);
         pack(p, s);
         softmax.rescale(o);
       }
@@ -294,12 +292,8 @@ constexpr int kRegisters = 512 / (WARPGROUPS + 1) / 8 * 8 * (WARPGROUPS + 1);
 constexpr int kProducerRegisters = WARPGROUPS > 2 || (SPLIT_KV && CLUSTER == 1) ? 32 : 24;
 constexpr int kConsumerRegisters = (kRegisters - kProducerRegisters) / WARPGROUPS / 8 * 8;
 
-extern "C" __global__ void
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER)
-#endif
-    __launch_bounds__((WARPGROUPS + 1) * kWarpgroup, 1)
-        fold_keys(const __grid_constant__ ForwardArguments args) {
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__((WARPGROUPS + 1) * kWarpgroup, 1)
+    fold_keys(const __grid_constant__ ForwardArguments args) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_pipe.init(1, 4 * WARPGROUPS);
@@ -308,8 +302,7 @@ __cluster_dims__(CLUSTER)
     shared.queue.init(4 * WARPGROUPS);
     shared.mailbox.pipe.init(1, 1);
   }
-  if (CLUSTER > 1) ptx::cluster_sync();
-  if (CLUSTER == 1) __syncthreads();
+  sync_cluster();
 
   const int role = warpgroup();
   if (role == 0) {

@@ -139,6 +139,19 @@ DEVICE void bulk_load(void* shared, const void* global, u32 bytes, u64& barrier)
       : "memory");
 }
 
+// Starts to add the floats at the address `shared` to those at `global`.
+DEVICE void bulk_add(void* global, u32 shared, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(shared), "r"(bytes)
+      : "memory");
+}
+
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until the additions that this thread has committed have read their shared memory.
+DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 DEVICE void add(float4* global, const float* x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(x[0]), "f"(x[1]),
                "f"(x[2]), "f"(x[3]));

@@ -3,6 +3,15 @@
 
 #include "work.cuh"
 
+#if CLUSTER > 1
+#define CLUSTER_DIMS __cluster_dims__(CLUSTER)
+#else
+#define CLUSTER_DIMS
+#endif
+
+// Waits for all threads of the block, or of both blocks of a pair.
+DEVICE void sync_cluster() { CLUSTER > 1 ? ptx::cluster_sync() : __syncthreads(); }
+
 // Lets the first block of a pair draw for both.
 struct Mailbox {
   Pipe<1> pipe;

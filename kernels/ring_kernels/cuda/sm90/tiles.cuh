@@ -6,6 +6,12 @@
 
 // ---- Tiles in shared memory
 
+// A place in shared memory as a wgmma descriptor names it, in units of 16 bytes.
+DEVICE u32 descriptor_address(const void* shared) {
+  constexpr u32 kInBlock = 0x3ffff;  // In a cluster, higher bits of an address name the block.
+  return (ptx::address(shared) & (CLUSTER > 1 ? kInBlock : ~0u)) / 16;
+}
+
 // Panels of 64 columns under the 128-byte swizzle, as TMA writes them and wgmma reads them.
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
@@ -24,6 +30,15 @@ struct alignas(1024) Tile {
     const int row = kRows / 2 * ptx::cluster_rank();
     UNROLL for (int i = 0; i < kPanels; ++i) {
       ptx::tma_load_both(panels[i][row], map, barrier, 64 * i, token + row, head, batch);
+    }
+  }
+
+  // The block `rank` of a pair loads all rows for both.
+  DEVICE void load_by(int rank, const Source& map, u64& barrier, int batch, int token, int head) {
+    if (CLUSTER == 1) return load(map, barrier, batch, token, head);
+    if (ptx::cluster_rank() != rank) return;
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load_both(panels[i], map, barrier, 64 * i, token, head, batch);
     }
   }
 
@@ -47,9 +62,7 @@ struct alignas(1024) Tile {
   };
 
   DEVICE Operand at(int row = 0, int panel = 0) const {
-    constexpr u32 kInBlock = 0x3ffff;  // In a cluster, higher bits of an address name the block.
-    return {(ptx::address(panels[panel][row]) & (CLUSTER > 1 ? kInBlock : ~0u)) / 16 +
-            (128 * kRows / 16 << 16)};
+    return {descriptor_address(panels[panel][row]) + (128 * kRows / 16 << 16)};
   }
 
   // A warpgroup's packed fragment, to and from the 64 rows that start at `first`.
@@ -118,7 +131,7 @@ DEVICE void start_a_bt_plus(float (&d)[32], const A& a, B b, const uint4 (&terms
   u32 picks[4] = {ones, ones, 0, 0};
   ptx::pin(picks);
   issue_a_bt<kDepth>(d, a, b);
-  ptx::wgmma_add_bf16(d, picks, kUnswizzled | ptx::address(terms) / 16);
+  ptx::wgmma_add_bf16(d, picks, kUnswizzled | descriptor_address(terms));
   ptx::wgmma_commit();
 }
 

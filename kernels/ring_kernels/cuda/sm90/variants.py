@@ -39,9 +39,11 @@ class Sharing(NamedTuple):
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     stages: int  # Buffers for Q and dO.
-    turn: int = QUERY_TILE  # The queries whose scores a consumer forms at a time.
+    ds_stages: int = 2  # Buffers for dS. With more, the consumers may drift further apart.
+    turn: int = QUERY_TILE  # The queries whose dP and dS a consumer forms at a time.
     held: int = 0  # The columns of V that stay in registers.
     dq_writes: DqWrites = DqWrites.ADD_TO_ZEROS
+    cluster: int = 1  # The blocks that share their loads of Q and dO.
 
 
 class Narrow(NamedTuple):
@@ -57,10 +59,11 @@ class Tilings(NamedTuple):
     forward: ForwardTiling
     backward: BackwardTiling
     paired_speed: float = 1.02  # How much faster blocks take their turns if they share their loads.
+    paired_backward_speed: float | None = None  # The same for the backward pass, if they gain.
     narrow: Narrow | None = None
 
 
-# Measured on an H100. Other head sizes are padded to the first row that holds them.
+# Measured on an H100 and an H200. Other head sizes are padded to the first row that holds them.
 TILINGS = [
     Tilings(
         PaddedSizes(64, 64),
@@ -70,13 +73,19 @@ TILINGS = [
     ),
     Tilings(
         PaddedSizes(128, 128),
-        ForwardTiling(2, 128, 3, 1, hold_q=True),
-        BackwardTiling(128, 3, held=48),
-        paired_speed=1.08,
+        ForwardTiling(3, 64, 5, 1),
+        BackwardTiling(128, 3, ds_stages=3, held=48),
+        paired_speed=1.04,
+        paired_backward_speed=1.015,
         narrow=Narrow(480, ForwardTiling(3, 64, 4, 2), BackwardTiling(128, 3, held=48)),
     ),
     Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, turn=32)),
-    Tilings(PaddedSizes(256, 256), ForwardTiling(2, 80, 2, 1), BackwardTiling(64, 2)),
+    Tilings(
+        PaddedSizes(256, 256),
+        ForwardTiling(2, 64, 2, 1),
+        BackwardTiling(64, 2),
+        paired_backward_speed=1.015,
+    ),
 ]
 # If the average query sees more keys, zeroing dQ costs less than finding each tile's first writer.
 _MOST_KEYS_TO_SPARE_ZEROING = 2100
@@ -101,7 +110,7 @@ class Sm90Family(Family):
         # Merging pieces takes registers that these forms lack.
         splits = tilings.padded.padded_dv < 256
         has_options = features.key_mask or features.softcap
-        splits_alone = splits and not (has_options and tilings.padded.padded_d > 64)
+        splits_alone = splits and not (has_options and tilings.padded.padded_d > 128)
         alone = self._forward(features, tilings.forward, cluster=1, splits=splits_alone)
         paired = self._forward(features, tilings.forward, cluster=2, splits=splits)
         return [alone, paired._replace(speed=tilings.paired_speed)]
@@ -113,19 +122,21 @@ class Sm90Family(Family):
             return DqWrites.FIRST_STORES
         return DqWrites.ADD_TO_ZEROS
 
-    def backward(
+    def backwards(
         self,
         features: Features,
         writes: DqWrites = DqWrites.ADD_TO_ZEROS,
         keys_per_query: float = math.inf,
-    ) -> MainKernel:
+    ) -> list[MainKernel]:
         tiling = (self._narrow(features, keys_per_query) or _tilings(features)).backward
         if features.softcap:  # Its slopes take the registers that would hold V.
             tiling = tiling._replace(held=0)
-        file, consumers = ("backward.cu", 2) if tiling.rows > 64 else ("backward_wide.cu", 3)
-        options = macros(features, self.padded(features), tiling._replace(dq_writes=writes))
-        variant = self._with_producer(file, "fold_queries", options, consumers)
-        return MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)
+        alone = self._backward(features, tiling._replace(dq_writes=writes))
+        speed = _tilings(features).paired_backward_speed
+        if speed is None or writes != DqWrites.ADD_TO_ZEROS:
+            return [alone]
+        paired = self._backward(features, tiling._replace(cluster=2))._replace(speed=speed)
+        return [paired] if self._long_only else [alone, paired]
 
     def describe(self, x: Tensor, tokens: int) -> Source:
         return tensor_map(x, tokens)
@@ -149,6 +160,17 @@ class Sm90Family(Family):
             cluster=cluster,
             packs_group=True,
             split_kv=variant(split_kv=True) if splits else None,
+        )
+
+    def _backward(self, features: Features, tiling: BackwardTiling) -> MainKernel:
+        file, consumers = ("backward.cu", 2) if tiling.rows > 64 else ("backward_wide.cu", 3)
+        options = macros(features, self.padded(features), tiling)
+        return MainKernel(
+            self._with_producer(file, "fold_queries", options, consumers),
+            rows=tiling.rows * tiling.cluster,
+            columns=tiling.turn,
+            keys_per_copy=tiling.rows,
+            cluster=tiling.cluster,
         )
 
     def _with_producer(
