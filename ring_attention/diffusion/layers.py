@@ -6,12 +6,14 @@ it. That would add half to a layer's host time, which is what limits a ring of s
 """
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ring_attention.diffusion.tokens import Joined
@@ -41,6 +43,25 @@ class _Running(threading.local):
 _running = _Running()
 
 
+def check_stock_attention() -> None:
+    """Refuse a patch to what the ring stands in for, since it would not run."""
+    from diffusers.models import attention_dispatch
+
+    if not inspect.isbuiltin(F.scaled_dot_product_attention):
+        raise _patched("torch.nn.functional.scaled_dot_product_attention")
+    for name, backend in attention_dispatch._AttentionBackendRegistry._backends.items():
+        is_stock = getattr(backend, "__globals__", None) is vars(attention_dispatch)
+        if name.value in _NATIVE and not is_stock:
+            raise _patched(f"diffusers' attention backend {name.value!r}")
+
+
+def _patched(what: str) -> ValueError:
+    return ValueError(
+        f"Something has replaced {what}. The ring attends with its own kernels, and would skip "
+        "that replacement. Leave the stock function in place."
+    )
+
+
 @functools.cache
 def intercept(module_name: str) -> None:
     """Wrap `dispatch_attention_fn` in a model's file. Outside `run_on_ring`, nothing changes."""
@@ -48,6 +69,8 @@ def intercept(module_name: str) -> None:
 
     names = vars(sys.modules[module_name])
     stock, registry = names["dispatch_attention_fn"], attention_dispatch._AttentionBackendRegistry
+    if stock is not attention_dispatch.dispatch_attention_fn:
+        raise _patched(f"{module_name}.dispatch_attention_fn")
     native = tuple(map(attention_dispatch.AttentionBackendName, _NATIVE))
 
     def dispatch_attention_fn(

@@ -299,6 +299,47 @@ def _other_backend(query, **_):
     return query
 
 
+@pytest.mark.parametrize("patched", ["pytorch", "backend"])
+def test_a_patch_that_the_ring_would_skip_is_refused(monkeypatch, patched):
+    dispatch, (model, inputs) = diffusers.models.attention_dispatch, wan()
+    expected, backends = model(**inputs).sample, dispatch._AttentionBackendRegistry._backends
+    diffusion.enable(model)
+    with monkeypatch.context() as patch:
+        if patched == "pytorch":
+            patch.setattr("torch.nn.functional.scaled_dot_product_attention", _other_backend)
+        else:
+            patch.setitem(backends, dispatch.AttentionBackendName.NATIVE, _other_backend)
+        for call in (lambda: model(**inputs), lambda: diffusion.enable(wan()[0])):
+            with pytest.raises(ValueError, match="would skip that replacement"):
+                call()
+    assert error(model(**inputs).sample, expected) < 1e-6
+
+
+@pytest.fixture
+def unwrapped(monkeypatch):
+    """A `monkeypatch` for Wan's file, which is as in a new process before the test and after it."""
+    file = diffusers.models.transformers.transformer_wan
+
+    def reset():
+        file.dispatch_attention_fn = diffusers.models.attention_dispatch.dispatch_attention_fn
+        intercept.cache_clear()
+
+    reset()
+    yield monkeypatch
+    monkeypatch.undo()
+    reset()
+
+
+def test_so_is_a_patch_to_the_dispatcher_that_came_before_enable(unwrapped):
+    model, inputs = wan()
+    expected, name = model(**inputs).sample, f"{type(model).__module__}.dispatch_attention_fn"
+    unwrapped.setattr(name, _other_backend)
+    with pytest.raises(ValueError, match=f"replaced {name}"):
+        diffusion.enable(model)
+    unwrapped.setattr(name, diffusers.models.attention_dispatch.dispatch_attention_fn)
+    assert error(diffusion.enable(model)(**inputs).sample, expected) < 1e-6
+
+
 def test_a_layer_that_raised_leaves_other_models_off_the_ring():
     model, inputs = wan()
     expected = model(**inputs).sample
@@ -315,11 +356,11 @@ def test_a_layer_that_raised_leaves_other_models_off_the_ring():
     assert all(torch.equal(out, expected) for out in on_ranks(2, model, run))
 
 
-def test_a_model_that_another_process_pickled_attends_on_the_ring(monkeypatch):
+def test_a_model_that_another_process_pickled_attends_on_the_ring(unwrapped):
     model, inputs = wan()
     expected, pickled = model(**inputs).sample, pickle.dumps(diffusion.enable(model))
     stock = diffusers.models.attention_dispatch.dispatch_attention_fn
-    monkeypatch.setattr(f"{type(model).__module__}.dispatch_attention_fn", stock)
+    unwrapped.setattr(f"{type(model).__module__}.dispatch_attention_fn", stock)
     intercept.cache_clear()
     assert error(pickle.loads(pickled)(**inputs).sample, expected) < 1e-6
 

@@ -18,7 +18,7 @@ from ring_kernels.cuda import binding, driver, step
 from ring_kernels.cuda.argument_structs import Write
 from ring_kernels.cuda.cuts import Cut
 from ring_kernels.cuda.family import DqWrites
-from ring_kernels.cuda.sm90.variants import HOPPER
+from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER
 
 SETTINGS = Settings(0.25)
 BF16 = {"dtype": torch.bfloat16}
@@ -222,6 +222,16 @@ def test_so_do_those_of_a_backward_step(gpu, n, window, deterministic, cluster):
     assert launch.blocks == (MULTIPROCESSORS - 7) // cluster * cluster
     assert set(read_ints(inputs.order, inputs.works)) == set(range(4 * n // (128 * cluster)))
     assert_describes(inputs.k, call.block.k, 128)
+
+
+@pytest.mark.parametrize(("window", "cluster"), [(777, 2), (100, 1)])
+def test_short_inputs_reach_both_backward_forms_of_long_ones(gpu, window, cluster):
+    ends = torch.arange(1, 778, dtype=torch.int32)
+    call = Call(777, 777, band=Band(torch.stack([(ends - window).clamp(0), ends])[None], 777))
+    settings = SETTINGS._replace(keys_per_query=window)
+    step.Backward(LONG_HOPPER, call.saved, settings).step(call.block, torch.float32, True)
+    macros = set(gpu.launches[-1].variant.macros)
+    assert {f"-DCLUSTER={cluster}", f"-DDQ_WRITES={DqWrites.ADD_TO_ZEROS:d}"} <= macros
 
 
 def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
