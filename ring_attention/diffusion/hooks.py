@@ -66,7 +66,7 @@ class Hooks:
         refusals.check_arguments(arguments, self.plan)
         if self.check and self.sharder.size > 1:
             refusals.check_same_inputs(arguments, self.sharder)
-        intercept(self.plan.stock.__module__)  # The model may have been pickled by another process.
+        intercept(self.plan.stock.__module__)  # A patch or unpickling may follow `enable`.
         self._place_gathers(model)
         self._run = _Run(is_open=True)
 

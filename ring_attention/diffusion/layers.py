@@ -5,7 +5,6 @@ A `TorchFunctionMode` could catch PyTorch's own function instead, but it slows e
 it. That would add half to a layer's host time, which is what limits a ring of short shards.
 """
 
-import functools
 import inspect
 import sys
 import threading
@@ -43,16 +42,29 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def check_stock_attention() -> None:
-    """Refuse a patch to what the ring stands in for, since it would not run."""
-    from diffusers.models import attention_dispatch
+def intercept(module_name: str) -> None:
+    """Wrap `dispatch_attention_fn` in a model's file, unless that is done.
+
+    A patch to anything that the ring stands in for is refused, since it would not run.
+    """
+    from diffusers.models import attention_dispatch  # Importing this package needs no diffusers.
 
     if not inspect.isbuiltin(F.scaled_dot_product_attention):
         raise _patched("torch.nn.functional.scaled_dot_product_attention")
     for name, backend in attention_dispatch._AttentionBackendRegistry._backends.items():
-        is_stock = getattr(backend, "__globals__", None) is vars(attention_dispatch)
-        if name.value in _NATIVE and not is_stock:
+        if name.value in _NATIVE and not _is_from(backend, attention_dispatch.__name__):
             raise _patched(f"diffusers' attention backend {name.value!r}")
+    names = vars(sys.modules[module_name])
+    found = names["dispatch_attention_fn"]
+    if _is_from(found, attention_dispatch.__name__):
+        names["dispatch_attention_fn"] = _wrap(found)
+    elif not _is_from(found, __name__):
+        raise _patched(f"{module_name}.dispatch_attention_fn")
+
+
+def _is_from(function: object, module_name: str) -> bool:
+    """A function's `__module__` would not tell, since `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
 def _patched(what: str) -> ValueError:
@@ -62,15 +74,11 @@ def _patched(what: str) -> ValueError:
     )
 
 
-@functools.cache
-def intercept(module_name: str) -> None:
-    """Wrap `dispatch_attention_fn` in a model's file. Outside `run_on_ring`, nothing changes."""
-    from diffusers.models import attention_dispatch  # Importing this package needs no diffusers.
+def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Outside `run_on_ring`, the result does what `stock` does."""
+    from diffusers.models import attention_dispatch
 
-    names = vars(sys.modules[module_name])
-    stock, registry = names["dispatch_attention_fn"], attention_dispatch._AttentionBackendRegistry
-    if stock is not attention_dispatch.dispatch_attention_fn:
-        raise _patched(f"{module_name}.dispatch_attention_fn")
+    registry = attention_dispatch._AttentionBackendRegistry
     native = tuple(map(attention_dispatch.AttentionBackendName, _NATIVE))
 
     def dispatch_attention_fn(
@@ -84,7 +92,7 @@ def intercept(module_name: str) -> None:
                 return _attend(call.tokens, *args, **kwargs)
         return stock(*args, backend=backend, parallel_config=parallel_config, **kwargs)
 
-    names["dispatch_attention_fn"] = dispatch_attention_fn
+    return dispatch_attention_fn
 
 
 def run_on_ring(

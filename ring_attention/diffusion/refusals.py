@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ring_attention.diffusion.layers import check_stock_attention
 from ring_attention.diffusion.plans import Plan, find_stock
 from ring_attention.diffusion.tokens import Sharder
 
@@ -15,7 +14,6 @@ _ROUNDING = 0.02
 
 def check_setup(model: nn.Module, plan: Plan) -> None:
     """Refuse what was switched on in `model`, before `enable` or after, that shards would break."""
-    check_stock_attention()
     name = type(model).__name__
     if getattr(model, "is_cache_enabled", False):
         raise ValueError(

@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradients import assert_same, gradients
 from oracle import error, upstream_gradients
 from ring_attention import diffusion
-from ring_attention.diffusion.layers import intercept
 from ring_attention.diffusion.plans import RECIPES
 from support.stand_ins import run_threads
 
@@ -299,7 +298,7 @@ def _other_backend(query, **_):
     return query
 
 
-@pytest.mark.parametrize("patched", ["pytorch", "backend"])
+@pytest.mark.parametrize("patched", ["pytorch", "dispatcher", "backend"])
 def test_a_patch_that_the_ring_would_skip_is_refused(monkeypatch, patched):
     dispatch, (model, inputs) = diffusers.models.attention_dispatch, wan()
     expected, backends = model(**inputs).sample, dispatch._AttentionBackendRegistry._backends
@@ -307,37 +306,14 @@ def test_a_patch_that_the_ring_would_skip_is_refused(monkeypatch, patched):
     with monkeypatch.context() as patch:
         if patched == "pytorch":
             patch.setattr("torch.nn.functional.scaled_dot_product_attention", _other_backend)
+        elif patched == "dispatcher":
+            patch.setattr(f"{type(model).__module__}.dispatch_attention_fn", _other_backend)
         else:
             patch.setitem(backends, dispatch.AttentionBackendName.NATIVE, _other_backend)
         for call in (lambda: model(**inputs), lambda: diffusion.enable(wan()[0])):
             with pytest.raises(ValueError, match="would skip that replacement"):
                 call()
     assert error(model(**inputs).sample, expected) < 1e-6
-
-
-@pytest.fixture
-def unwrapped(monkeypatch):
-    """A `monkeypatch` for Wan's file, which is as in a new process before the test and after it."""
-    file = diffusers.models.transformers.transformer_wan
-
-    def reset():
-        file.dispatch_attention_fn = diffusers.models.attention_dispatch.dispatch_attention_fn
-        intercept.cache_clear()
-
-    reset()
-    yield monkeypatch
-    monkeypatch.undo()
-    reset()
-
-
-def test_so_is_a_patch_to_the_dispatcher_that_came_before_enable(unwrapped):
-    model, inputs = wan()
-    expected, name = model(**inputs).sample, f"{type(model).__module__}.dispatch_attention_fn"
-    unwrapped.setattr(name, _other_backend)
-    with pytest.raises(ValueError, match=f"replaced {name}"):
-        diffusion.enable(model)
-    unwrapped.setattr(name, diffusers.models.attention_dispatch.dispatch_attention_fn)
-    assert error(diffusion.enable(model)(**inputs).sample, expected) < 1e-6
 
 
 def test_a_layer_that_raised_leaves_other_models_off_the_ring():
@@ -356,12 +332,11 @@ def test_a_layer_that_raised_leaves_other_models_off_the_ring():
     assert all(torch.equal(out, expected) for out in on_ranks(2, model, run))
 
 
-def test_a_model_that_another_process_pickled_attends_on_the_ring(unwrapped):
+def test_a_model_that_another_process_pickled_attends_on_the_ring(monkeypatch):
     model, inputs = wan()
     expected, pickled = model(**inputs).sample, pickle.dumps(diffusion.enable(model))
     stock = diffusers.models.attention_dispatch.dispatch_attention_fn
-    unwrapped.setattr(f"{type(model).__module__}.dispatch_attention_fn", stock)
-    intercept.cache_clear()
+    monkeypatch.setattr(f"{type(model).__module__}.dispatch_attention_fn", stock)
     assert error(pickle.loads(pickled)(**inputs).sample, expected) < 1e-6
 
 
