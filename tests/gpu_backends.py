@@ -5,6 +5,8 @@ import torch
 
 from ring_kernels.choice import refusal
 
+TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]  # Hopper has tiles for each `(d, dv)`.
+
 
 def require(backend, head_size=64):
     """Returns `backend`, or skips the test. Wrong kernels must not pass for absent ones."""

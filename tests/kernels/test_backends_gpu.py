@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from cases import CASES, make_case
-from gpu_backends import require
+from gpu_backends import TUNED, require
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import attention
 from ring_kernels.band import Band
@@ -19,7 +19,6 @@ pytestmark = pytest.mark.gpu
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 FP16 = {"device": "cuda", "dtype": torch.float16}
 FP32 = {"device": "cuda", "dtype": torch.float32}
-TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]  # Hopper has tiles for each of these.
 
 
 @pytest.fixture(params=["cuda", *STAND_INS, "triton"])

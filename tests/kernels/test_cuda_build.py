@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from gpu_backends import TUNED
 from oracle import draw
 from ring_attention import attention
 
@@ -20,7 +21,6 @@ from ring_kernels.cuda.key_mask import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
 from ring_kernels.cuda.sm90.variants import ARCHITECTURE, HOPPER
 
-TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]
 VARIANTS = [
     *(Features(True, d, dv) for d, dv in TUNED),
     *(Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED),

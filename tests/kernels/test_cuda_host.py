@@ -54,6 +54,11 @@ class Call:
         return step.Backward(HOPPER, self.saved, SETTINGS).step(self.block, dtype, True, into)
 
 
+def window_band(n, window):
+    ends = torch.arange(1, n + 1, dtype=torch.int32)
+    return Band(torch.stack([(ends - window).clamp(0), ends])[None], n)
+
+
 def assert_describes(tensor_map, x, tokens):
     found = Described.from_buffer_copy(tensor_map)
     assert found.address == x.data_ptr()
@@ -191,13 +196,18 @@ def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, wri
     assert bool(main.arguments.stamps) == (writes == DqWrites.FIRST_STORES)
 
 
+@pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (1000, 1)])
+def test_at_a_head_size_of_128_they_are_loaded_earlier(gpu, keys, q_stages):
+    Call().forward(SETTINGS._replace(keys_per_query=keys))
+    assert f"-DQ_STAGES={q_stages}" in gpu.launches[0].variant.macros
+
+
 @pytest.mark.parametrize(
     ("heads", "window", "cluster"), [(1, None, 2), (1, 128, 1), (6, 128, 2), (3, 192, 1)]
 )
 def test_blocks_pair_up_unless_that_takes_them_far_outside_the_band(gpu, heads, window, cluster):
-    ends = torch.arange(1, 4097, dtype=torch.int32)
-    ranges = [0 * ends, 0 * ends + 4096] if window is None else [(ends - window).clamp(0), ends]
-    Call(4096, 4096, heads, 1, band=Band(torch.stack(ranges)[None], 4096)).forward()
+    narrowed = {} if window is None else {"band": window_band(4096, window)}
+    Call(4096, 4096, heads, 1, **narrowed).forward()
     assert f"-DCLUSTER={cluster}" in gpu.launches[0].variant.macros
 
 
@@ -211,9 +221,7 @@ def test_blocks_pair_up_unless_that_takes_them_far_outside_the_band(gpu, heads, 
     ],
 )
 def test_so_do_those_of_a_backward_step(gpu, n, window, deterministic, cluster):
-    ends = torch.arange(1, n + 1, dtype=torch.int32)
-    band = Band(torch.stack([(ends - window).clamp(0), ends])[None], n)
-    call = Call(n, n, 4, 4, batch=1, band=band, spare_sms=7)
+    call = Call(n, n, 4, 4, batch=1, band=window_band(n, window), spare_sms=7)
     backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(deterministic=deterministic))
     backward.step(call.block, torch.float32, True)
     launch = gpu.launches[-1]
@@ -226,8 +234,7 @@ def test_so_do_those_of_a_backward_step(gpu, n, window, deterministic, cluster):
 
 @pytest.mark.parametrize(("window", "cluster"), [(777, 2), (100, 1)])
 def test_short_inputs_reach_both_backward_forms_of_long_ones(gpu, window, cluster):
-    ends = torch.arange(1, 778, dtype=torch.int32)
-    call = Call(777, 777, band=Band(torch.stack([(ends - window).clamp(0), ends])[None], 777))
+    call = Call(777, 777, band=window_band(777, window))
     settings = SETTINGS._replace(keys_per_query=window)
     step.Backward(LONG_HOPPER, call.saved, settings).step(call.block, torch.float32, True)
     macros = set(gpu.launches[-1].variant.macros)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import make_case
-from gpu_backends import require
+from gpu_backends import TUNED, require
 from oracle import check, draw
 from ring_attention import Ring, attention
 from support.stand_ins import run_threads
@@ -12,7 +12,6 @@ from support.stand_ins import run_threads
 pytestmark = pytest.mark.gpu
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
-HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def rerun(tensors, **options):
     )
 
 
-@pytest.mark.parametrize(("d", "dv"), HEAD_SIZES)
+@pytest.mark.parametrize(("d", "dv"), TUNED)
 @pytest.mark.parametrize("multiprocessors", [2, 16, None])
 def test_gradients_are_right_however_few_blocks_run(hopper, monkeypatch, multiprocessors, d, dv):
     from ring_kernels.cuda.driver import context_of
@@ -45,7 +44,7 @@ def test_gradients_are_right_however_few_blocks_run(hopper, monkeypatch, multipr
         check(*tensors, backend="cuda", deterministic=True, **options)
 
 
-@pytest.mark.parametrize(("d", "dv"), HEAD_SIZES)
+@pytest.mark.parametrize(("d", "dv"), TUNED)
 @pytest.mark.parametrize("kv_heads", [1, 8])
 def test_200_backward_passes_are_bit_identical_beside_other_work(hopper, kv_heads, d, dv):
     """The other stream's products take multiprocessors, so blocks start late and in any order."""

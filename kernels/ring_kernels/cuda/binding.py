@@ -1,7 +1,7 @@
 """Binds all of a persistent kernel's launch that does not depend on the addresses of tensors."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -152,11 +152,15 @@ def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
 
 
 def _forward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    """Pairs of blocks load half as much, but their larger works reach further outside the band."""
     kernels = key.family.forwards(key.features, key.settings.keys_per_query)
+    return _fastest(kernels, lambda main: forward_cost(band, _forward_works(key, main)))
+
+
+def _fastest(kernels: list[MainKernel], cost: Callable[[MainKernel], float]) -> MainKernel:
+    """Pairs of blocks load half as much, but their larger works reach further outside the band."""
     if len(kernels) == 1:
         return kernels[0]
-    return min(kernels, key=lambda x: forward_cost(band, _forward_works(key, x)) / x.speed)
+    return min(kernels, key=lambda main: cost(main) / main.speed)
 
 
 def _forward_works(key: LaunchKey, main: MainKernel) -> ForwardWorks:
@@ -199,12 +203,9 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
 
 
 def _backward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    """Pairs of blocks are weighed against single ones as for the forward pass."""
     dq_writes = key.family.dq_writes(key.settings)
     kernels = key.family.backwards(key.features, dq_writes, key.settings.keys_per_query)
-    if len(kernels) == 1:
-        return kernels[0]
-    return min(kernels, key=lambda x: band.memo(backward_cost, x.rows) / x.speed)
+    return _fastest(kernels, lambda main: band.memo(backward_cost, main.rows))
 
 
 def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:

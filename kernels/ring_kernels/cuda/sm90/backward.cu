@@ -79,7 +79,7 @@ struct Consumer {
   // One slab's turn. If it has two parts, the second dS is formed under the first's products.
   DEVICE void fold(Sums& sums, const Values& v, const Edges& edges, int query, int slab) {
     float scores[kQueryTile / 2];
-    Scores dp, slope;
+    Scores dp, slope;  // With `slope` in a helper of its own, ptxas serialises the products.
     PackedScores p[kParts], ds[kParts];
     auto& s = (Scores(&)[kParts])scores;
     start_scores(scores, row(slab), shared, use);

@@ -27,19 +27,13 @@ struct alignas(1024) Tile {
   // Each block of a pair loads half the rows for both.
   DEVICE void load_shared(const Source& map, u64& barrier, int batch, int token, int head) {
     if (CLUSTER == 1) return load(map, barrier, batch, token, head);
-    const int row = kRows / 2 * ptx::cluster_rank();
-    UNROLL for (int i = 0; i < kPanels; ++i) {
-      ptx::tma_load_both(panels[i][row], map, barrier, 64 * i, token + row, head, batch);
-    }
+    load_both(kRows / 2 * ptx::cluster_rank(), map, barrier, batch, token, head);
   }
 
   // The block `rank` of a pair loads all rows for both.
   DEVICE void load_by(int rank, const Source& map, u64& barrier, int batch, int token, int head) {
     if (CLUSTER == 1) return load(map, barrier, batch, token, head);
-    if (ptx::cluster_rank() != rank) return;
-    UNROLL for (int i = 0; i < kPanels; ++i) {
-      ptx::tma_load_both(panels[i], map, barrier, 64 * i, token, head, batch);
-    }
+    if (ptx::cluster_rank() == rank) load_both(0, map, barrier, batch, token, head);
   }
 
   static DEVICE void prefetch(const Source& map, int batch, int token, int head) {
@@ -77,6 +71,13 @@ struct alignas(1024) Tile {
   }
 
  private:
+  // Loads as many rows as `map` copies at a time, from `row` on, into both blocks of a pair.
+  DEVICE void load_both(int row, const Source& map, u64& barrier, int batch, int token, int head) {
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load_both(panels[i][row], map, barrier, 64 * i, token + row, head, batch);
+    }
+  }
+
   // This lane's address in the warp's 16 rows and the `i`-th 16 columns.
   DEVICE u32 matrices(int first, int i) const {
     const int row = first + threadIdx.x % kWarpgroup / 32 * 16 + lane() % 16;
