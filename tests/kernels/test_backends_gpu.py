@@ -109,6 +109,30 @@ def test_works_that_straddle_odd_head_groups(backend, options, group, d):
     check(*tensors, backend=require(backend), **options)
 
 
+@pytest.mark.parametrize(("d", "dv"), [(64, 64), (64, 24), (128, 128), (128, 40), (96, 96)])
+def test_short_works_write_their_own_rows_and_no_others(d, dv):
+    """TMA stores whole panels from the queries' buffers, and some works here have no keys."""
+    n, heads, margin = 5003, 12, 4096
+    q, k, v = draw(2, n, heads, d, dv=dv, kv_heads=4, **BF16)
+    ends = torch.arange(1, n + 1)
+    ends = ends.where(ends // 512 % 2 == 0, ends // 512 * 512)
+    starts = (torch.arange(1, n + 1) - 90).clamp(0).minimum(ends)
+    block = Block(k, v, None, Band(torch.stack([starts, ends])[None].int(), n))
+
+    def step(backend):
+        memory = q.new_full((2 * n * heads * dv + 2 * margin,), 7)
+        out = memory[margin:-margin].view(2, n, heads, dv)
+        result = Partial(out, torch.empty(2, heads, n, device="cuda"))
+        kernels = choose(require(backend), q.device, q.dtype, d, False)
+        kernels.forward(q, block, Settings(0.1, keys_per_query=50), Carry(), result)
+        return memory
+
+    found, expected = step("cuda"), step("reference")
+    assert (found - expected).abs().max() < 0.04
+    assert torch.equal(found == 7, expected == 7)
+    assert all(torch.equal(found, step("cuda")) for _ in range(200))
+
+
 def test_waves_that_pass_the_queries_in_both_directions(few_multiprocessors):
     check(*draw(1, 4200, 8, 128, kv_heads=2, **BF16), backend=few_multiprocessors, causal=True)
 

@@ -51,7 +51,7 @@ def other_forms():
     full = [Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED]
     yield "alone", HOPPER.forwards(bare)[0].variant
     yield "paired-masked", HOPPER.forwards(masked)[1].variant
-    yield "first-stores", HOPPER.backwards(bare, DqWrites.FIRST_STORES, 1000)[0].variant
+    yield "first-stores", HOPPER.backwards(bare, DqWrites.FIRST_STORES)[0].variant
     for features in (SMALL, bare, *full[:3]):
         for main in HOPPER.forwards(features):
             if main.split_kv:
@@ -59,7 +59,7 @@ def other_forms():
     for features in (masked, *full):
         name = f"{features.d}-{features.softcap}"
         yield f"ordered-{name}", HOPPER.backwards(features, DqWrites.IN_ORDER)[0].variant
-        yield f"narrow-dq-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES, 1)[0].variant
+        yield f"narrow-dq-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES)[0].variant
     for features in full[:2]:
         yield f"narrow-{features.d}", HOPPER.forwards(features, keys_per_query=1)[0].variant
 

@@ -181,7 +181,7 @@ def test_a_deterministic_step_lets_no_two_works_add_to_one_place(gpu, kv_heads, 
     ("keys", "writes", "key_tile"),
     [
         (100, DqWrites.FIRST_STORES, 64),
-        (1000, DqWrites.FIRST_STORES, 96),
+        (2050, DqWrites.FIRST_STORES, 96),
         (5000, DqWrites.ADD_TO_ZEROS, 96),
     ],
 )
@@ -196,10 +196,31 @@ def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, wri
     assert bool(main.arguments.stamps) == (writes == DqWrites.FIRST_STORES)
 
 
-@pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (1000, 1)])
+@pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (2000, 1)])
 def test_at_a_head_size_of_128_they_are_loaded_earlier(gpu, keys, q_stages):
     Call().forward(SETTINGS._replace(keys_per_query=keys))
     assert f"-DQ_STAGES={q_stages}" in gpu.launches[0].variant.macros
+
+
+@pytest.mark.parametrize(
+    ("keys", "dv", "dtype", "staged"),
+    [
+        (100, 64, torch.bfloat16, True),
+        (100, 60, torch.bfloat16, False),
+        (100, 64, torch.float32, False),
+        (5000, 64, torch.bfloat16, False),
+    ],
+)
+def test_tma_stores_their_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dtype, staged):
+    call = Call(dv=dv)
+    for _ in range(2):  # Each call describes its own output.
+        call.result = call.result._replace(out=torch.empty_like(call.result.out, dtype=dtype))
+        call.forward(SETTINGS._replace(keys_per_query=keys))
+        launch = gpu.launches[-1]
+        stages = "-DSTAGE_OUT=1" in launch.variant.macros
+        assert (stages and launch.arguments.write == Write.ROUNDED) == staged
+        if staged:
+            assert_describes(launch.arguments.staged_out, call.result.out, 16)
 
 
 @pytest.mark.parametrize(

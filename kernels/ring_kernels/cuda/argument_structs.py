@@ -42,6 +42,7 @@ class ForwardArguments(Struct):
     _fields_ = fields(
         _SOURCE_ALIGNMENT,
         inputs=Inputs,
+        staged_out=Source,
         carry=c_void_p,
         out=c_void_p,
         lse=c_void_p,

@@ -16,7 +16,14 @@ from ring_kernels.cuda.argument_structs import (
     Write,
 )
 from ring_kernels.cuda.driver import Context, stream_handle
-from ring_kernels.cuda.family import QUERY_TILE, Family, Features, MainKernel, padded_queries
+from ring_kernels.cuda.family import (
+    QUERY_TILE,
+    WARP_ROWS,
+    Family,
+    Features,
+    MainKernel,
+    padded_queries,
+)
 from ring_kernels.cuda.key_mask import Clipper
 from ring_kernels.cuda.sweeps import choose_sweeps, rising_order, sweep_order
 from ring_kernels.cuda.work_lists import (
@@ -104,6 +111,7 @@ class BoundLaunch:
         self._filled: dict[Hashable, Any] = {}
         self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
+        self.stages_out = main.stages_out and key.write == Write.ROUNDED
 
     def fill(self, q: Tensor, block: Block) -> tuple[Any, list[Tensor]]:
         """New arguments that describe `q`, K and V, and the copies to keep until `start`.
@@ -143,7 +151,7 @@ def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
         return BoundLaunch(band, key, main, order, None, arguments)
 
     # Each warp has a counter and a partial result for each piece, as `join_pieces` lays them out.
-    split, counters = main._replace(variant=main.split_kv), main.rows // 16
+    split, counters = main._replace(variant=main.split_kv), main.rows // WARP_ROWS
     floats = counters * 32 * (key.family.padded(key.features).padded_dv // 2 + 4)
     arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
@@ -203,8 +211,7 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
 
 
 def _backward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    dq_writes = key.family.dq_writes(key.settings)
-    kernels = key.family.backwards(key.features, dq_writes, key.settings.keys_per_query)
+    kernels = key.family.backwards(key.features, key.family.dq_writes(key.settings))
     return _fastest(kernels, lambda main: band.memo(backward_cost, main.rows))
 
 

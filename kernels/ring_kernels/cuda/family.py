@@ -13,6 +13,7 @@ from ring_kernels.cuda.structs import Source
 
 # The queries in one tile of the backward pass's workspace. `kQueryTile` in `work.cuh`.
 QUERY_TILE = 64
+WARP_ROWS = 16  # A warp's rows of a tile of 64.
 
 
 class Features(NamedTuple):
@@ -53,6 +54,7 @@ class MainKernel(NamedTuple):
     teams: int = 1  # The works that one block does at a time.
     speed: float = 1.0  # Of its turns, beside those of the other kernels that could do the step.
     split_kv: Variant | None = None  # A form that can cut its works' keys into pieces.
+    stages_out: bool = False  # Whether a rounded output must be described, as inputs are.
 
 
 class Family(abc.ABC):
@@ -77,10 +79,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def backwards(
-        self,
-        features: Features,
-        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
-        keys_per_query: float = math.inf,
+        self, features: Features, writes: DqWrites = DqWrites.ADD_TO_ZEROS
     ) -> list[MainKernel]:
         """The same as `forwards`, for a backward step."""
 

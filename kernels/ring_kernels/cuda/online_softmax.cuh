@@ -6,6 +6,7 @@
 
 struct ForwardArguments {
   Inputs inputs;
+  Source staged_out;   // With STAGE_OUT, a rounded `out` as TMA sees it, a warp's rows at a time.
   const float* carry;  // Null for zeros.
   void* out;
   float* lse;
@@ -126,9 +127,8 @@ struct MaskedKeys {
 struct QuerySlab {
   int batch, first, head;
 
-  // Normalises the output and stores it. The carry is merged in as if it were one more logit.
-  DEVICE void merge_and_store(const ForwardArguments& args, const OnlineSoftmax& softmax,
-                              Output& o) const {
+  // Normalises the output, and stores its log-sum-exp. The carry is merged in as one more logit.
+  DEVICE void merge(const ForwardArguments& args, const OnlineSoftmax& softmax, Output& o) const {
     const Inputs& inputs = args.inputs;
     const GlobalRows<DV> rows = output_rows(inputs);
     float* lse = args.lse + (i64(batch) * inputs.heads + head) * inputs.n + first + fragment_row();
@@ -148,6 +148,10 @@ struct QuerySlab {
     }
     UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= share[half(i)];
     if (args.carry) rows.add_to(o, args.carry, old_share);
+  }
+
+  DEVICE void store(const ForwardArguments& args, const Output& o) const {
+    const GlobalRows<DV> rows = output_rows(args.inputs);
     if (args.write == kRounded) {
       rows.write(args.out, kRounded, o);
     } else {

@@ -24,7 +24,14 @@ from ring_kernels.cuda.argument_structs import (
 )
 from ring_kernels.cuda.binding import BoundLaunch, LaunchKey, prepare_backward, prepare_forward
 from ring_kernels.cuda.driver import Context, Kernel, context_of, stream_handle
-from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, Features, padded_queries
+from ring_kernels.cuda.family import (
+    QUERY_TILE,
+    WARP_ROWS,
+    DqWrites,
+    Family,
+    Features,
+    padded_queries,
+)
 from ring_kernels.cuda.structs import Struct
 from ring_kernels.launch_cache import LaunchCache, current_stream
 from ring_kernels.strides import aligned, row_alignment
@@ -41,6 +48,8 @@ def forward(
         launch = _forward_launches.get(block.band, _key(family, context, q, block, settings, write))
         arguments, _copies = launch.fill(q, block)
         arguments.out, arguments.lse = result.out.data_ptr(), result.lse.data_ptr()
+        if launch.stages_out:
+            arguments.staged_out = family.describe(result.out, WARP_ROWS)
         if carry.out is not None:
             arguments.carry = carry.out.data_ptr()
         arguments.carries_lse = carry.lse is not None

@@ -143,12 +143,7 @@ class KeyEdges {
     }
     inner_begin = __reduce_max_sync(kAllLanes, begin);
     inner_end = __reduce_min_sync(kAllLanes, end);
-    const int* starts = inputs.ranges + sweep.batch * inputs.band_stride;
-    const int second_key = min(sweep.first_key + first_row + kStride, inputs.m - 1);
-    if (ROWS > kStride) second_begin = uniform(starts[second_key]);
   }
-
-  DEVICE bool hides_second_slab(int query) const { return query + TURN <= second_begin; }
 
   DEVICE void hide(Scores& s, int query, int row) const {
     if (query < inner_begin || query + TURN > inner_end) rows.of(row).hide_outside(s, query);
@@ -157,7 +152,6 @@ class KeyEdges {
  private:
   VisibleRows<ROWS>& rows;
   int inner_begin, inner_end;  // All of the warp's keys see these queries.
-  int second_begin;            // No key of the second slab sees an earlier one.
 };
 
 // Turns scores into P, and gives the slope of P in the score before its softcap.

@@ -52,7 +52,9 @@ struct Team {
       }
       if (!work.is_empty()) attend(work, softmax, o);
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-        slab_of(work, slab).merge_and_store(args, softmax[slab], o[slab]);
+        const QuerySlab queries = slab_of(work, slab);
+        queries.merge(args, softmax[slab], o[slab]);
+        queries.store(args, o[slab]);
       }
     }
   }

@@ -99,10 +99,7 @@ class Sm80Family(Family):
         return [main]
 
     def backwards(
-        self,
-        features: Features,
-        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
-        keys_per_query: float = math.inf,
+        self, features: Features, writes: DqWrites = DqWrites.ADD_TO_ZEROS
     ) -> list[MainKernel]:
         tilings = _tilings(features)
         tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward

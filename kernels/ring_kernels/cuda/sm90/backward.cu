@@ -8,6 +8,10 @@ constexpr int kSlabs = ROWS / 128;
 static_assert(kSlabs == 1 || !HELD);
 static_assert(kParts <= 2);
 
+// A consumer skips the turns that its keys do not see. The forms without a gate are those of long
+// bands, where checking the first of two slabs costs more than it saves.
+constexpr bool kSkipsFirstSlab = kSlabs == 1 || kGated;
+
 // A consumer's share of dQ is one panel of K, and half of the third panel if there is one.
 constexpr int kDqShares = PADDED_D > 64 ? 2 : 1;
 constexpr bool kHasThirdPanel = PADDED_D > 128;
@@ -19,6 +23,20 @@ constexpr int kStagedRuns = kHasThirdPanel && !kGated ? 7 : 0;
 
 struct Shared : Buffers {
   float4 staged_dq[8][kStagedRuns ? kStagedRuns : 1][32];  // By consumer warp, run and lane.
+};
+
+// The queries that any of the 64 keys from `key` sees. All warps of a consumer agree on them.
+struct Reach {
+  int begin, end;
+
+  Reach() = default;
+  DEVICE Reach(const Inputs& inputs, int batch, int key) {
+    const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + inputs.m;
+    begin = uniform(key < inputs.m ? starts[key] : inputs.n);
+    end = uniform(ends[min(key + 63, inputs.m - 1)]);
+  }
+
+  DEVICE bool misses(int query) const { return query + kQueryTile <= begin || query >= end; }
 };
 
 struct Consumer {
@@ -50,6 +68,10 @@ struct Consumer {
 
   DEVICE void sum(const Sweep& sweep, Sums (&sums)[kSlabs]) {
     const Edges edges(args.inputs, shared.visible, sweep, row(0));
+    Reach reaches[kSlabs];
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      reaches[slab] = Reach(args.inputs, sweep.batch, sweep.first_key + row(slab));
+    }
     shared.key_pipe.wait_full(key_use);
     late = -1;
     const Values first_values(shared.v, row(0));
@@ -58,12 +80,12 @@ struct Consumer {
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         // Without this, ptxas keeps the first slab's descriptors, and spills registers.
         if (slab) use = uniform(use);
-        if (slab && edges.hides_second_slab(query)) {
-          skip_second_slab();
-          break;
+        if ((slab || kSkipsFirstSlab) && reaches[slab].misses(query)) {
+          skip(slab);
+        } else {
+          const Values v = HELD ? first_values : Values(shared.v, row(slab));
+          fold(sums[slab], v, edges, query, slab);
         }
-        const Values v = HELD ? first_values : Values(shared.v, row(slab));
-        fold(sums[slab], v, edges, query, slab);
       }
       shared.query_pipe.mark_empty(use);
       // A share with a third panel fits only the registers that P and dS have left.
@@ -121,9 +143,13 @@ struct Consumer {
     start_add_a_b(sums.dk, ds, shared.queries[use].q.at(TURN * part));
   }
 
-  DEVICE void skip_second_slab() {
-    shared.ds[use].store(row(1), PackedScores{});
-    publish_ds();
+  // Takes the place of `fold` where the band hides all of a slab's scores.
+  DEVICE void skip(int slab) {
+    if (slab == 0) shared.ds_pipe.wait_empty(use);
+    const u32 zeros[kQueryTile / 4] = {};
+    shared.ds[use].store(row(slab), zeros);
+    if (slab == kSlabs - 1) publish_ds();
+    if (slab == 0 && late >= 0 && !kHasThirdPanel) add_late_dq();
   }
 
   DEVICE void publish_ds() {

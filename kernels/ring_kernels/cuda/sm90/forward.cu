@@ -5,7 +5,8 @@
 // The slabs that read one K/V head are numbered with their heads varying fastest, and a work is a
 // run of them. So it spans as few queries as it can, and little of it lies outside the band.
 //
-// With SPLIT_KV, the keys of some works are cut into pieces for several blocks.
+// With SPLIT_KV, the keys of some works are cut into pieces for several blocks. With STAGE_OUT, a
+// rounded output takes its queries' place in shared memory, and TMA stores it during the next work.
 #include "online_softmax.cuh"
 #include "queue.cuh"
 
@@ -13,6 +14,9 @@ using QueryTile = Tile<64, PADDED_D>;
 using Queries = HeldRows<QueryTile, HOLD_Q ? PADDED_D : 0>;
 using KeyTile = Tile<KEY_TILE, PADDED_D>;
 using ValueTile = Tile<KEY_TILE, PADDED_DV>;
+
+// The next work's queries must be able to arrive while an output holds a buffer.
+static_assert(!STAGE_OUT || (Q_STAGES > 1 && !HOLD_Q && PADDED_DV == PADDED_D));
 
 // One block's share of a work. `first` and `head` are those of its first slab.
 struct Share : Work {
@@ -122,6 +126,8 @@ struct Turns {
   }
   DEVICE void wait() const { ptx::named_sync(1 + me, 2 * kWarpgroup); }
   DEVICE void pass() const { ptx::named_arrive(me == WARPGROUPS - 1 ? 1 : 2 + me, 2 * kWarpgroup); }
+  // Waits for this consumer's other warps.
+  DEVICE void gather() const { ptx::named_sync(1 + WARPGROUPS + me, kWarpgroup); }
 };
 
 struct Consumer {
@@ -133,7 +139,7 @@ struct Consumer {
   DEVICE void run() {
     for (u32 taken = 0;; ++taken) {
       const Share work = shared.queue.front(taken);
-      if (!work.exists()) return;
+      if (!work.exists()) break;
       Output o = {};
       OnlineSoftmax softmax;
       if (args.carry) slab_of(work).prefetch_carry(args);
@@ -142,8 +148,29 @@ struct Consumer {
 #if SPLIT_KV
       if (done.pieces && !join_pieces(done, softmax, o)) continue;
 #endif
-      slab_of(done).merge_and_store(args, softmax, o);
+      const QuerySlab slab = slab_of(done);
+      slab.merge(args, softmax, o);
+      if (STAGE_OUT && args.write == kRounded && !done.is_empty()) {
+        stage_output(slab, o);
+      } else {
+        slab.store(args, o);
+      }
     }
+    if (STAGE_OUT) ptx::bulk_wait_read();
+  }
+
+  DEVICE void stage_output(const QuerySlab& slab, const Output& o) const {
+    QueryTile& tile = shared.q[q_use - 1][turns.me];
+    u32 pairs[PADDED_DV / 4];
+    pack(pairs, o);
+    turns.gather();  // No warp's product still reads the queries.
+    tile.store(0, pairs);
+    tile.send_warp_rows(args.staged_out, slab.batch, slab.first, slab.head);
+  }
+
+  DEVICE void release_staged_output() const {
+    ptx::bulk_wait_read();
+    shared.q_pipe.mark_empty(q_use - 1);
   }
 
   DEVICE QuerySlab slab_of(const Share& work) const { return work.slab(args.inputs, turns.me); }
@@ -219,7 +246,7 @@ struct Consumer {
 
     const auto finish_scores = [&](Scores& s, int tile, bool is_edge, const MaskedKeys& masked) {
       shared.k_pipe.mark_empty(use);
-      if (!HOLD_Q && tile == count - 1) shared.q_pipe.mark_empty(q_use);
+      if (!HOLD_Q && !STAGE_OUT && tile == count - 1) shared.q_pipe.mark_empty(q_use);
       const bool any_masked = masked.any();
       apply_softcap(s, inputs);
       if (is_edge) shared.visible.of(64 * turns.me).hide_outside(s, first_key(work, tile));
@@ -261,6 +288,7 @@ struct Consumer {
     finish_scores(s, 0, true, masked);
     softmax.absorb(s, inputs.logit_scale);
     pack(p, s);
+    if (STAGE_OUT && q_use) release_staged_output();
     ++use;
 
     // The outer loop makes two passes, so that both edges share one copy of the masked code. The

@@ -126,6 +126,14 @@ DEVICE void tma_load(void* shared, const Source& map, u64& barrier, int x, int y
       : "memory");
 }
 
+DEVICE void tma_store(const void* shared, const Source& map, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
+      "r"(address(shared)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
 DEVICE void tma_prefetch(const Source& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(x), "r"(y), "r"(z), "r"(w));
@@ -149,7 +157,7 @@ DEVICE void bulk_add(void* global, u32 shared, u32 bytes) {
 
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until the additions that this thread has committed have read their shared memory.
+// Waits until the copies that this thread has committed have read their shared memory.
 DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 DEVICE void add(float4* global, const float* x) {

@@ -70,6 +70,18 @@ struct alignas(1024) Tile {
     UNROLL for (int i = 0; i < kPairs / 4; ++i) ptx::load_matrices(matrices(first, i), x + 4 * i);
   }
 
+  // Starts to copy the 16 rows that this warp has stored. The tile's first row goes to `token`.
+  DEVICE void send_warp_rows(const Source& map, int batch, int token, int head) const {
+    ptx::fence_async();
+    __syncwarp();
+    const int row = uniform(threadIdx.x % kWarpgroup / 32 * 16);
+    if (!ptx::elect()) return;
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_store(panels[i][row], map, 64 * i, token + row, head, batch);
+    }
+    ptx::bulk_commit();
+  }
+
  private:
   // Loads as many rows as `map` copies at a time, from `row` on, into both blocks of a pair.
   DEVICE void load_both(int row, const Source& map, u64& barrier, int batch, int token, int head) {

@@ -27,6 +27,7 @@ class ForwardTiling(NamedTuple):
     stages: int  # Buffers for K, and for V.
     q_stages: int
     hold_q: bool = False  # Whether Q stays in registers.
+    stage_out: bool = False  # Whether TMA stores a rounded output, from the buffer of its queries.
 
 
 class Sharing(NamedTuple):
@@ -47,11 +48,10 @@ class BackwardTiling(NamedTuple):
 
 
 class Narrow(NamedTuple):
-    """Smaller tiles for masks that show a query few keys. Less of them lies outside the band."""
+    """Forward tiles for masks that show a query few keys, so that works are short."""
 
     most_keys: int  # That the average query sees.
     forward: ForwardTiling
-    backward: BackwardTiling
 
 
 class Tilings(NamedTuple):
@@ -69,7 +69,7 @@ TILINGS = [
         PaddedSizes(64, 64),
         ForwardTiling(3, 96, 3, 2, hold_q=True),
         BackwardTiling(256, 4),
-        narrow=Narrow(320, ForwardTiling(4, 64, 6, 2), BackwardTiling(128, 6, held=64)),
+        narrow=Narrow(2000, ForwardTiling(4, 64, 6, 2, stage_out=True)),
     ),
     Tilings(
         PaddedSizes(128, 128),
@@ -77,7 +77,7 @@ TILINGS = [
         BackwardTiling(128, 3, ds_stages=3, held=48),
         paired_speed=1.04,
         paired_backward_speed=1.015,
-        narrow=Narrow(480, ForwardTiling(3, 64, 4, 2), BackwardTiling(128, 3, held=48)),
+        narrow=Narrow(1500, ForwardTiling(3, 64, 4, 2, stage_out=True)),
     ),
     Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, turn=32)),
     Tilings(
@@ -107,7 +107,8 @@ class Sm90Family(Family):
 
     def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
         tilings = _tilings(features)
-        if narrow := self._narrow(features, keys_per_query):
+        narrow = tilings.narrow
+        if narrow and keys_per_query <= narrow.most_keys and not self._long_only:
             return [self._forward(features, narrow.forward, cluster=1, splits=False)]
         # Merging pieces takes registers that these forms lack.
         splits = tilings.padded.padded_dv < 256
@@ -125,12 +126,9 @@ class Sm90Family(Family):
         return DqWrites.ADD_TO_ZEROS
 
     def backwards(
-        self,
-        features: Features,
-        writes: DqWrites = DqWrites.ADD_TO_ZEROS,
-        keys_per_query: float = math.inf,
+        self, features: Features, writes: DqWrites = DqWrites.ADD_TO_ZEROS
     ) -> list[MainKernel]:
-        tiling = (self._narrow(features, keys_per_query) or _tilings(features)).backward
+        tiling = _tilings(features).backward
         if features.softcap:  # Its slopes take the registers that would hold V.
             tiling = tiling._replace(held=0)
         alone = self._backward(features, tiling._replace(dq_writes=writes))
@@ -143,13 +141,12 @@ class Sm90Family(Family):
     def describe(self, x: Tensor, tokens: int) -> Source:
         return tensor_map(x, tokens)
 
-    def _narrow(self, features: Features, keys_per_query: float) -> Narrow | None:
-        narrow = None if self._long_only else _tilings(features).narrow
-        return narrow if narrow and keys_per_query <= narrow.most_keys else None
-
     def _forward(
         self, features: Features, tiling: ForwardTiling, cluster: int, splits: bool
     ) -> MainKernel:
+        if features.dv % 8:  # TMA needs rows of whole multiples of 16 bytes.
+            tiling = tiling._replace(stage_out=False)
+
         def variant(split_kv: bool) -> Variant:
             options = macros(features, self.padded(features), tiling, Sharing(cluster, split_kv))
             return self._with_producer("forward.cu", "fold_keys", options, tiling.warpgroups)
@@ -162,6 +159,7 @@ class Sm90Family(Family):
             cluster=cluster,
             packs_group=True,
             split_kv=variant(split_kv=True) if splits else None,
+            stages_out=tiling.stage_out,
         )
 
     def _backward(self, features: Features, tiling: BackwardTiling) -> MainKernel:
