@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_backends import require
+from gpu_backends import TUNED, require
 from oracle import dense, draw, error
 from ring_attention import decode
 from ring_attention.runtime import split_kv
@@ -169,10 +169,11 @@ def test_sub_groups(ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
-def test_gpu_backends(backend):
-    require(backend, 128)
+@pytest.mark.parametrize(("d", "dv"), TUNED)
+def test_gpu_backends(backend, d, dv):
+    require(backend, d)
     for n, m in [(1, 20_001), (70, 3000), (2, 5)]:
-        tensors = draw(n=n, m=m, d=128, kv_heads=2, device="cuda", dtype=torch.bfloat16)
+        tensors = draw(n=n, m=m, d=d, dv=dv, kv_heads=2, device="cuda", dtype=torch.bfloat16)
         for options in _cases(m, "cuda"):
             _check(*tensors, backend=backend, **options)
 

@@ -30,6 +30,8 @@ from ring_kernels.tables import DeviceTable
 # The modifiers that a call uses, by the names of `attention()`'s arguments.
 Modifiers = tuple[Literal["dropout", "alibi_slopes"], ...]
 
+CHUNK_ROWS = 128  # See `Settings.chunked`.
+
 
 class Form(NamedTuple):
     """What a call's kernels are compiled for, beside its dtype and its modifiers."""
@@ -50,6 +52,9 @@ class Settings(NamedTuple):
     deterministic: bool = False  # Whether a rerun of the backward pass must give the same bits.
     # About how many keys the average query sees in all steps. It may guide the choice of kernels.
     keys_per_query: float = math.inf
+    # Whether runs of `CHUNK_ROWS` queries may each see keys of their own, as in decoding. A tile
+    # that spanned two would then pass the keys of both.
+    chunked: bool = False
 
     def base_two_scales(self) -> tuple[float, float]:
         """`(a, b)`: a base-2 logit is `a * q.k`, or with a softcap `a * tanh(b * q.k)`."""

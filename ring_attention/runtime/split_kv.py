@@ -14,9 +14,17 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_kernels.band import Band
-from ring_kernels.contract import Backend, Block, Carry, Partial, Settings, accumulator_dtype
+from ring_kernels.contract import (
+    CHUNK_ROWS,
+    Backend,
+    Block,
+    Carry,
+    Partial,
+    Settings,
+    accumulator_dtype,
+)
 
-_TILE = 128  # The GPU backends' tile, of queries and of keys.
+_TILE = 128  # Chunks are made of whole tiles of this many keys.
 _WAVE_COST = 8  # Starting one more wave of programs takes as long as this many tiles of keys.
 
 Count = TypeVar("Count", int, Tensor)
@@ -61,7 +69,8 @@ def attend(
     out = q.new_empty((batch, split.chunks, split.rows, kv_heads, dv), dtype=accumulator)
     lse = q.new_empty((batch, kv_heads, split.chunks, split.rows), dtype=accumulator)
     result = Partial(out.flatten(1, 2), lse.flatten(2))
-    backend.forward(copies.flatten(1, 2), Block(k, v, key_mask, band), settings, Carry(), result)
+    block, settings = Block(k, v, key_mask, band), settings._replace(chunked=True)
+    backend.forward(copies.flatten(1, 2), block, settings, Carry(), result)
     return (
         rearrange(out[:, :, :rows], "b s (n g) h d -> s b n h g d", g=group),
         rearrange(lse[..., :rows], "b h s (n g) -> s b n h g 1", g=group),
@@ -84,13 +93,13 @@ def _choose_split(device: torch.device, heads: int, rows: int, key_tiles: int) -
     if device.type != "cuda":
         return KvSplit(chunks=1, rows=rows)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    row_tiles = _ceil_div(rows, _TILE)
+    row_tiles = _ceil_div(rows, CHUNK_ROWS)
 
     def duration(chunks: int) -> int:
         waves = _ceil_div(heads * row_tiles * chunks, processors)
         return waves * (_ceil_div(key_tiles, chunks) + _WAVE_COST)
 
-    return KvSplit(chunks=min(range(1, processors + 1), key=duration), rows=row_tiles * _TILE)
+    return KvSplit(chunks=min(range(1, processors + 1), key=duration), rows=row_tiles * CHUNK_ROWS)
 
 
 @functools.lru_cache(maxsize=64)

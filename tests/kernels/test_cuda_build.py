@@ -62,6 +62,7 @@ def other_forms():
         yield f"narrow-dq-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES)[0].variant
     for features in full[:2]:
         yield f"narrow-{features.d}", HOPPER.forwards(features, keys_per_query=1)[0].variant
+        yield f"chunked-{features.d}", HOPPER.forwards(features, chunked=True)[0].variant
 
 
 @pytest.mark.parametrize("variant", [pytest.param(x, id=name) for name, x in other_forms()])

@@ -1,5 +1,6 @@
 """What the CUDA backend hands to the driver, recorded by a stand-in for it."""
 
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -7,8 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
+from gpu_backends import TUNED
+from ring_attention.runtime import split_kv
 from ring_kernels.band import Band, query_ranges
-from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
+from ring_kernels.contract import CHUNK_ROWS, Block, Carry, Gradients, Partial, Saved, Settings
 from ring_kernels.launch_cache import LAUNCHES_PER_BAND, LaunchCache
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
@@ -221,6 +224,16 @@ def test_tma_stores_their_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dty
         assert (stages and launch.arguments.write == Write.ROUNDED) == staged
         if staged:
             assert_describes(launch.arguments.staged_out, call.result.out, 16)
+
+
+@pytest.mark.parametrize(("d", "dv"), TUNED)
+def test_each_work_of_a_decoding_step_has_one_chunk_of_keys(gpu, d, dv):
+    call = Call(n=1, m=4096, d=d, dv=dv)
+    backend = mock.Mock(forward=functools.partial(step.forward, HOPPER))
+    with mock.patch.object(split_kv, "_choose_split", return_value=split_kv.KvSplit(8, CHUNK_ROWS)):
+        split_kv.attend(backend, call.q, call.block.k, call.block.v, None, None, SETTINGS)
+    [launch] = gpu.launches
+    assert launch.blocks == launch.arguments.inputs.works == 2 * 2 * 8  # Batch, K/V heads, chunks.
 
 
 @pytest.mark.parametrize(

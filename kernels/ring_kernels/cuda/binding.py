@@ -160,7 +160,7 @@ def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
 
 
 def _forward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    kernels = key.family.forwards(key.features, key.settings.keys_per_query)
+    kernels = key.family.forwards(key.features, key.settings.keys_per_query, key.settings.chunked)
     return _fastest(kernels, lambda main: forward_cost(band, _forward_works(key, main)))
 
 

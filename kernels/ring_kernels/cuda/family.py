@@ -70,8 +70,13 @@ class Family(abc.ABC):
         """The head sizes that the kernels have room for."""
 
     @abc.abstractmethod
-    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
-        """The kernels that can do a forward step. Each band takes the one that costs it least."""
+    def forwards(
+        self, features: Features, keys_per_query: float = math.inf, chunked: bool = False
+    ) -> list[MainKernel]:
+        """The kernels that can do a forward step. Each band takes the one that costs it least.
+
+        The last two arguments are those of `Settings`.
+        """
 
     def dq_writes(self, settings: Settings) -> DqWrites:
         """How all steps of a backward pass write dQ."""

@@ -82,7 +82,9 @@ class Sm80Family(Family):
     def padded(self, features: Features) -> PaddedSizes:
         return _tilings(features).padded
 
-    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
+    def forwards(
+        self, features: Features, keys_per_query: float = math.inf, chunked: bool = False
+    ) -> list[MainKernel]:
         tilings = _tilings(features)
         tiling = tilings.small_forward if self._is_small else tilings.forward
         if features.softcap or features.key_mask:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ring_kernels.contract import Settings
+from ring_kernels.contract import CHUNK_ROWS, Settings
 from ring_kernels.cuda.architecture import Architecture, Variant, macros
 from ring_kernels.cuda.driver import tensor_map
 from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, Features, MainKernel, PaddedSizes
@@ -105,8 +105,13 @@ class Sm90Family(Family):
     def padded(self, features: Features) -> PaddedSizes:
         return _tilings(features).padded
 
-    def forwards(self, features: Features, keys_per_query: float = math.inf) -> list[MainKernel]:
+    def forwards(
+        self, features: Features, keys_per_query: float = math.inf, chunked: bool = False
+    ) -> list[MainKernel]:
         tilings = _tilings(features)
+        if chunked:
+            tiling = tilings.forward._replace(warpgroups=CHUNK_ROWS // QUERY_TILE)
+            return [self._forward(features, tiling, cluster=1, splits=False)]
         narrow = tilings.narrow
         if narrow and keys_per_query <= narrow.most_keys and not self._long_only:
             return [self._forward(features, narrow.forward, cluster=1, splits=False)]
