@@ -137,7 +137,8 @@ def main(
 
 
 def _backends(asked: tuple[str, ...], device: torch.device) -> list[str]:
-    reasons = {name: refusal(name, device, torch.float16, 64, False) for name in asked or BACKENDS}
+    names = asked or (*BACKENDS, "cuda:long")  # Short cases would not reach Hopper's long forms.
+    reasons = {name: refusal(name, device, torch.float16, 64, False) for name in names}
     for name in asked:
         if reasons[name]:
             raise click.UsageError(f"The backend {name} cannot run: {reasons[name]}.")

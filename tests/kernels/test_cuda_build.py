@@ -59,10 +59,13 @@ def other_forms():
     for features in (masked, *full):
         name = f"{features.d}-{features.softcap}"
         yield f"ordered-{name}", HOPPER.backwards(features, DqWrites.IN_ORDER)[0].variant
-        yield f"narrow-dq-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES)[0].variant
+        yield f"first-stores-{name}", HOPPER.backwards(features, DqWrites.FIRST_STORES)[0].variant
     for features in full[:2]:
-        yield f"narrow-{features.d}", HOPPER.forwards(features, keys_per_query=1)[0].variant
+        [narrow] = HOPPER.forwards(features, keys_per_query=1)
+        yield f"narrow-{features.d}", narrow.variant
+        yield f"narrow-split-{features.d}", narrow.split_kv
         yield f"chunked-{features.d}", HOPPER.forwards(features, chunked=True)[0].variant
+    yield "narrow-unstaged", HOPPER.forwards(Features(True, 124, 124), keys_per_query=1)[0].variant
 
 
 @pytest.mark.parametrize("variant", [pytest.param(x, id=name) for name, x in other_forms()])

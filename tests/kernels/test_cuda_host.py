@@ -303,6 +303,14 @@ def test_spare_multiprocessors_get_no_block(gpu, spare_sms):
     assert left * 0.9 < gpu.launches[-1].blocks <= left
 
 
+@pytest.mark.parametrize("d", [64, 128])
+def test_a_few_long_works_are_cut_though_the_average_query_sees_few_keys(gpu, d):
+    Call(16, 32768, d=d).forward(SETTINGS._replace(keys_per_query=500))
+    [launch] = gpu.launches
+    assert {"-DSTAGE_OUT=1", "-DSPLIT_KV=1"} <= set(launch.variant.macros)
+    assert launch.blocks > MULTIPROCESSORS / 2
+
+
 def test_a_step_with_an_idle_last_round_is_cut(gpu):
     call = Call(4096, 8192, 32, 8, d=128, dv=8, batch=1, spare_sms=8)
     call.forward()

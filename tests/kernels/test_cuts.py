@@ -93,12 +93,13 @@ def cheap_cuts(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("d", "kv_heads", "n"), [(128, 1, 1403), (64, 4, 1404)])
 @pytest.mark.parametrize("name", CASES)
-def test_cut_works_add_up(cheap_cuts, name, d, kv_heads, n):
-    n += 2 * list(CASES).index(name)  # A new length has a new band, with nothing planned yet.
+@pytest.mark.parametrize(("backend", "shorter"), [("cuda", 200), ("cuda:long", 0)])
+def test_cut_works_add_up(cheap_cuts, backend, shorter, name, d, kv_heads, n):
+    n += 2 * list(CASES).index(name) - shorter  # A new length has a band with nothing planned yet.
     tensors, options = make_case(
         name, n, d=d, kv_heads=kv_heads, device="cuda", dtype=torch.bfloat16
     )
-    check(*tensors, backend="cuda:long" if is_hopper() else "cuda", **options)
+    check(*tensors, backend=require(backend), **options)
     assert len(cheap_cuts) == 1 + is_hopper()
     assert all(cheap_cuts) or name not in ("full", "causal", "padding", "holes")
 

@@ -54,7 +54,7 @@ class MainKernel(NamedTuple):
     teams: int = 1  # The works that one block does at a time.
     speed: float = 1.0  # Of its turns, beside those of the other kernels that could do the step.
     split_kv: Variant | None = None  # A form that can cut its works' keys into pieces.
-    stages_out: bool = False  # Whether a rounded output must be described, as inputs are.
+    stages_out: bool = False  # Whether TMA stores a rounded output, which then needs `describe`.
 
 
 class Family(abc.ABC):

@@ -43,6 +43,10 @@ struct Work {
   int inner_begin, inner_end;  // Every row sees these columns.
 #if SPLIT_KV
   int pieces, first_slot, slot;  // As in `Cut`.
+
+  DEVICE bool is_piece() const { return pieces; }
+#else
+  DEVICE bool is_piece() const { return false; }
 #endif
 
   DEVICE bool exists() const { return batch >= 0; }

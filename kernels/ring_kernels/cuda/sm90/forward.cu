@@ -146,11 +146,12 @@ struct Consumer {
       if (!work.is_empty()) attend(work, softmax, o);
       const Share done = shared.queue.pop(taken);
 #if SPLIT_KV
-      if (done.pieces && !join_pieces(done, softmax, o)) continue;
+      if (done.is_piece() && !join_pieces(done, softmax, o)) continue;
 #endif
       const QuerySlab slab = slab_of(done);
       slab.merge(args, softmax, o);
-      if (STAGE_OUT && args.write == kRounded && !done.is_empty()) {
+      // Staging takes all four warps, and pieces are joined by whichever warps end last.
+      if (STAGE_OUT && args.write == kRounded && !done.is_empty() && !done.is_piece()) {
         stage_output(slab, o);
       } else {
         slab.store(args, o);

@@ -114,7 +114,7 @@ class Sm90Family(Family):
             return [self._forward(features, tiling, cluster=1, splits=False)]
         narrow = tilings.narrow
         if narrow and keys_per_query <= narrow.most_keys and not self._long_only:
-            return [self._forward(features, narrow.forward, cluster=1, splits=False)]
+            return [self._forward(features, narrow.forward, cluster=1, splits=True)]
         # Merging pieces takes registers that these forms lack.
         splits = tilings.padded.padded_dv < 256
         has_options = features.key_mask or features.softcap
