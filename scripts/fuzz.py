@@ -68,7 +68,7 @@ def _worker() -> ProcessPoolExecutor:
     "backends",
     type=click.Choice([*BACKENDS, *STAND_INS]),
     multiple=True,
-    show_default="each GPU backend that runs here, or else the reference",
+    show_default="each GPU backend that runs here, and cuda:long, or else the reference",
     help="A backend to test. Repeat it for several.",
 )
 @click.option(
