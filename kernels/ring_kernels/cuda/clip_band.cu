@@ -13,19 +13,32 @@ struct ClipArguments {
   u8* kept;      // Receives the mask, contiguous.
   int* clipped;  // Receives the ranges, as a contiguous (batch, 2, rows).
   int n, m, by_key;
-  int blocks_per_row;  // Each of them reads the row's whole mask, and writes a share of the
-                       // results.
+  int blocks_per_row;  // Each of them finds the row's padding, and writes a share of the results.
 };
+
+// How far from one end of a mask this thread's first key that is not padding lies, or `m` if it has
+// none. It reads little past that key, and keeps several loads in flight.
+DEVICE int count_padding(const u8* from, i64 stride, u32 m) {
+  constexpr int kLoads = 16;
+  u32 found = m;
+  for (u32 key = threadIdx.x; key < found; key += kLoads * kThreads) {
+    u8 kept[kLoads];
+    UNROLL for (int i = 0; i < kLoads; ++i) {
+      kept[i] = key + i * kThreads < m ? from[(key + i * kThreads) * stride] : 0;
+    }
+    UNROLL for (int i = kLoads - 1; i >= 0; --i) found = kept[i] ? key + i * kThreads : found;
+  }
+  return found;
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads) clip_band(const ClipArguments args) {
   const i64 batch = blockIdx.x / args.blocks_per_row;
   const u8* mask = args.mask + batch * args.mask_batch_stride;
 
   // The keys that are not padding lie in [first, stop). Without any, `stop` is 0.
-  int first = args.m, stop = 0;
-  _Pragma("unroll 8") for (u32 key = threadIdx.x; key < args.m; key += kThreads) {
-    if (mask[key * args.mask_key_stride]) first = min(first, int(key)), stop = key + 1;
-  }
+  const i64 stride = args.mask_key_stride;
+  int first = count_padding(mask, stride, args.m);
+  int stop = args.m - count_padding(mask + (args.m - 1) * stride, -stride, args.m);
   __shared__ int firsts[kThreads / 32], stops[kThreads / 32];
   first = __reduce_min_sync(kAllLanes, first), stop = __reduce_max_sync(kAllLanes, stop);
   if (lane() == 0) firsts[threadIdx.x / 32] = first, stops[threadIdx.x / 32] = stop;
