@@ -16,11 +16,13 @@ def tile_order(
     heads: int,
     workers: int,
     section: int = 1,
+    cheap: int = 0,
 ) -> Tensor:
     """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
 
     Heads are taken `section` at a time, so that few share the L2 cache, and within a section costly
     tiles go first. The last section is large enough for `workers` to end together on cheap ones.
+    In the others, tiles of up to `cheap` columns stay beside their neighbours, and share loads.
     """
     units, tiles = batch * heads, -(-band.memo(side).shape[-1] // tile)
     if not band.ranges.is_cpu:  # A band on the GPU is used once, so sorting would not pay.
@@ -29,6 +31,8 @@ def tile_order(
     costs = (end - start)[:, None].expand(batch, heads, tiles).flatten()
     last = max(section, min(units, -(-2 * workers // tiles)))
     sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
+    is_last = (sections == sections[-1]).repeat_interleave(tiles)
+    costs = costs.where(is_last, costs.clamp(min=cheap))
     by_section_then_cost = sections.repeat_interleave(tiles) * 2**32 - costs
     return torch.argsort(by_section_then_cost, stable=True)
 

@@ -109,6 +109,27 @@ def test_works_that_straddle_odd_head_groups(backend, options, group, d):
     check(*tensors, backend=require(backend), **options)
 
 
+@pytest.mark.parametrize("d", [33, 64, 128])
+@pytest.mark.parametrize("kv_heads", [1, 4])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (4, 0)},
+        {"window": (64, 0)},
+        {"window": (65, 1)},
+        {"cu_seqlens": (0, 3, 256, 512, 513, 700, 1025, 1300)},
+        {"cu_seqlens": (0, 191, 257, 1100, 1300), "causal": True},
+    ],
+    ids=str,
+)
+def test_tiles_that_only_one_block_or_consumer_reaches(options, kv_heads, d):
+    """The forward kernel's other consumers skip them, and the backward kernel rounds their dQ."""
+    tensors = draw(2, 1300, 4, d, kv_heads=kv_heads, **BF16)
+    keys = torch.arange(1300, device="cuda")
+    for key_mask in (None, torch.stack([keys >= 300, keys < 770])):
+        check(*tensors, backend=require("cuda"), key_mask=key_mask, **options)
+
+
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (64, 24), (128, 128), (128, 40), (96, 96)])
 def test_short_works_write_their_own_rows_and_no_others(d, dv):
     """TMA stores whole panels from the queries' buffers, and some works here have no keys."""

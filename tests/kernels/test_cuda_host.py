@@ -199,7 +199,22 @@ def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, wri
     assert bool(main.arguments.stamps) == (writes == DqWrites.FIRST_STORES)
 
 
-@pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (2000, 1)])
+@pytest.mark.parametrize(
+    ("d", "keys", "steps", "rounds"),
+    [(64, 100, 1, True), (64, 100, 2, False), (64, 5000, 1, False), (128, 100, 1, False)],
+)
+def test_only_the_one_step_of_a_pass_may_round_their_dq(gpu, d, keys, steps, rounds):
+    call = Call(d=d)
+    backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(keys_per_query=keys))
+    for index in range(steps):
+        backward.step(call.block, torch.float32, last=index == steps - 1)
+    dq = backward.finish()
+    _, *mains, after = (launch.arguments for launch in gpu.launches)
+    assert [main.rounded_dq for main in mains] == [dq.data_ptr() if rounds else None] * steps
+    assert after.dq == dq.data_ptr()
+
+
+@pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (2000, 2), (4000, 1)])
 def test_at_a_head_size_of_128_they_are_loaded_earlier(gpu, keys, q_stages):
     Call().forward(SETTINGS._replace(keys_per_query=keys))
     assert f"-DQ_STAGES={q_stages}" in gpu.launches[0].variant.macros

@@ -76,6 +76,7 @@ class BackwardArguments(Struct):
         first_stamp=c_int32,
         scale=c_float,
         write=c_int32,
+        rounded_dq=c_void_p,
     )
 
 

@@ -103,9 +103,10 @@ struct RoundingArguments {
   float scale;
 };
 
-// Scales and rounds dQ, and puts it in order.
+// Scales and rounds the tiles of dQ that no main kernel has rounded, and puts them in order.
 extern "C" __global__ void __launch_bounds__(kWarpgroup) round_dq(const RoundingArguments args) {
   const Place place(args.dq_sums);
+  if (place.stamp && *place.stamp == kRoundedStamp) return;
   float dq[PADDED_D / 2] = {};
   if (!place.stamp || *place.stamp) {
     UNROLL for (int i = 0; i < 4 * kDqRuns; i += kDqVector) {

@@ -112,6 +112,7 @@ class BoundLaunch:
         self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
         self.stages_out = main.stages_out and key.write == Write.ROUNDED
+        self.rounds_dq = main.rounds_dq
 
     def fill(self, q: Tensor, block: Block) -> tuple[Any, list[Tensor]]:
         """New arguments that describe `q`, K and V, and the copies to keep until `start`.

@@ -55,6 +55,7 @@ class MainKernel(NamedTuple):
     speed: float = 1.0  # Of its turns, beside those of the other kernels that could do the step.
     split_kv: Variant | None = None  # A form that can cut its works' keys into pieces.
     stages_out: bool = False  # Whether TMA stores a rounded output, which then needs `describe`.
+    rounds_dq: bool = False  # Whether, as a pass's only step, it writes part of the final dQ.
 
 
 class Family(abc.ABC):

@@ -29,6 +29,24 @@ DEVICE InnerTiles inner_tiles(const Work& work) {
           (work.end - work.inner_begin) / KEY_TILE};
 }
 
+// The tiles of a work that some of its rows see, and those among them that need no mask.
+struct SeenTiles {
+  int begin, end;
+  InnerTiles inner;
+};
+
+// `rows` is the work that those rows would be alone. If they see no key, they still get one tile.
+DEVICE SeenTiles seen_tiles(const Work& work, const Work& rows) {
+  const auto whole_tiles_from = [&](int key) { return max(work.end - key, 0) / KEY_TILE; };
+  const auto tiles_from = [&](int key) { return whole_tiles_from(key - KEY_TILE + 1); };
+  const int count = count_tiles(work);
+  const int begin = uniform(min(whole_tiles_from(rows.end), count - 1));
+  const int end = uniform(max(min(tiles_from(rows.begin), count), begin + 1));
+  const int inner_begin = uniform(min(tiles_from(rows.inner_end), end));
+  const int inner_end = uniform(whole_tiles_from(max(rows.inner_begin, work.begin)));
+  return {begin, end, {inner_begin, inner_end}};
+}
+
 using Scores = float[KEY_TILE / 2];
 using Weights = u32[KEY_TILE / 4];
 using Output = float[PADDED_DV / 2];

@@ -36,6 +36,7 @@ from ring_kernels.cuda.structs import Struct
 from ring_kernels.launch_cache import LaunchCache, current_stream
 from ring_kernels.strides import aligned, row_alignment
 
+_FIRST_STAMP = 1  # A stamp of 0 marks a tile of dQ that nothing has written.
 _forward_launches = LaunchCache(prepare_forward)
 _backward_launches = LaunchCache(prepare_backward)
 
@@ -70,7 +71,7 @@ class Backward:
         self._statistics = saved.lse.new_empty(batch, heads, padded_n, 4)
         self._sums = saved.lse.new_empty(batch, heads, padded_n, -(-d // 8) * 8)
         self._dq_sums = DqSums(data=self._sums.data_ptr(), n=n, padded_n=padded_n, heads=heads)
-        self._next_stamp = 1
+        self._next_stamp = _FIRST_STAMP
         if family.dq_writes(settings) != DqWrites.ADD_TO_ZEROS:
             self._stamps = saved.lse.new_empty(self._row_blocks, dtype=torch.int32)
             self._dq_sums.stamps = self._stamps.data_ptr()
@@ -103,6 +104,8 @@ class Backward:
             key = _key(self._family, context, q, block, self._settings, write)
             launch = _backward_launches.get(block.band, key)
             arguments, _copies = launch.fill(q, block)
+            if launch.rounds_dq and last and self._next_stamp == _FIRST_STAMP:
+                arguments.rounded_dq = self._dq.data_ptr()
             if self._settings.deterministic and arguments.heads_per_work < arguments.inputs.group:
                 return self._step_in_shares(launch, arguments, block, dtype, into)
             # The launch may have to add where a store was asked for, and then needs fp32 zeros.
@@ -155,12 +158,16 @@ class Backward:
         launch.start(arguments, block.key_mask)
 
     def finish(self) -> Tensor:
-        dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)
-        scale = self._settings.scale
+        dq, scale = self._dq, self._settings.scale
         arguments = RoundingArguments(dq_sums=self._dq_sums, dq=dq.data_ptr(), scale=scale)
         with self._context:
             self._launch_by_rows("round_dq", arguments)
         return dq
+
+    @functools.cached_property
+    def _dq(self) -> Tensor:
+        """It is made only when a kernel is about to write it, which keeps the peak memory low."""
+        return torch.empty_like(self._q, memory_format=torch.contiguous_format)
 
     def _launch_by_rows(self, name: str, arguments: Struct) -> None:
         stream = stream_handle(current_stream(self._context.index))

@@ -8,6 +8,7 @@
 
 constexpr int kQueryTile = 64;        // `QUERY_TILE` in `family.py`.
 constexpr int kDqRuns = (D + 7) / 8;  // The runs of eight columns in the fp32 sums of dQ.
+constexpr int kRoundedStamp = -2;     // It marks a tile of dQ that a main kernel has rounded.
 
 // ---- Work
 

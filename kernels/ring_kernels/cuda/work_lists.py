@@ -17,6 +17,7 @@ FORWARD_PRICES = Prices(start=2, least=3, join=1, launch=3)
 BACKWARD_PRICES = Prices(start=3, least=4, launch=2)
 _BYTES_PER_TURN = 2.5e6  # Half of what the memory moves in a turn. See `_LEAST_GAIN` in `cuts.py`.
 _EXTRA_PASS_TURNS = 10  # To launch the kernels that zero dK and dV, or that round them.
+_FEW_KEYS = 4096  # Sorting forward works of up to this many keys would only scatter their loads.
 
 
 class ForwardWorks(NamedTuple):
@@ -39,7 +40,9 @@ def forward_order(band: Band, works: ForwardWorks) -> Tensor:
         count = works.batch * works.units * _works_per_unit(band, works)
         return torch.arange(count, dtype=torch.int32, device=band.ranges.device)
     slabs = band.memo(_by_slabs, works.packed)
-    return tile_order(slabs, key_ranges, works.slabs, works.batch, works.units, works.workers)
+    return tile_order(
+        slabs, key_ranges, works.slabs, works.batch, works.units, works.workers, cheap=_FEW_KEYS
+    )
 
 
 def forward_cost(band: Band, works: ForwardWorks) -> float:

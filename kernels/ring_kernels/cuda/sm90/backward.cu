@@ -16,6 +16,7 @@ constexpr bool kSkipsFirstSlab = kSlabs == 1 || kGated;
 constexpr int kDqShares = PADDED_D > 64 ? 2 : 1;
 constexpr bool kHasThirdPanel = PADDED_D > 128;
 using DqShare = float[PADDED_D / kDqShares / 2];
+static_assert(!ROUNDS_DQ || (kDqShares == 1 && DQ_WRITES == kFirstStores));
 
 // A share with a third panel has no product to go out under, and would stall its consumer. So TMA
 // adds as much of it as shared memory can hold. A gate would have to wait for that.
@@ -31,9 +32,9 @@ struct Reach {
 
   Reach() = default;
   DEVICE Reach(const Inputs& inputs, int batch, int key) {
-    const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + inputs.m;
-    begin = uniform(key < inputs.m ? starts[key] : inputs.n);
-    end = uniform(ends[min(key + 63, inputs.m - 1)]);
+    const Work keys = work_on(inputs, batch, 0, min(key, inputs.m - 1), key + 64, inputs.m);
+    begin = uniform(key < inputs.m ? keys.begin : inputs.n);
+    end = uniform(keys.end);
   }
 
   DEVICE bool misses(int query) const { return query + kQueryTile <= begin || query >= end; }
@@ -181,11 +182,26 @@ struct Consumer {
     finish<kLater>(dq);
     shared.ds_pipe.mark_empty(use - 1);
     const bool is_first = pass_gate(shared, use - 1);
+    if (ROUNDS_DQ && shared.lone[use - 1].exists()) {
+      round_dq(dq, shared.lone[use - 1]);
+    } else {
+      sum_dq(dq, is_first);
+    }
+    leave_gate(shared, use - 1);
+  }
+
+  DEVICE void sum_dq(const DqShare& dq, bool is_first) {
     if (kStagedRuns) add_through_shared_memory(dq);
     const int first_run = 8 * panel() + kStagedRuns;
     write_dq<8 - kStagedRuns>(dq + 4 * kStagedRuns, args, late, first_run, is_first);
     if (kHasThirdPanel) write_dq<4>(dq + 32, args, late, 16 + 4 * me, is_first);
-    leave_gate(shared, use - 1);
+  }
+
+  DEVICE void round_dq(const DqShare& dq, const LoneTile& tile) const {
+    DqShare scaled;
+    UNROLL for (int i = 0; i < PADDED_D / kDqShares / 2; ++i) scaled[i] = dq[i] * args.scale;
+    GlobalRows<D>(tile.batch, tile.query, tile.head, args.inputs.n, args.inputs.heads)
+        .write(args.rounded_dq, kRounded, scaled);
   }
 
   DEVICE void add_through_shared_memory(const DqShare& dq) {

@@ -26,6 +26,15 @@ static_assert(CLUSTER == 1 || !kGated);  // A pair would write each tile of dQ t
 
 constexpr int kGates = kOrdered ? 3 : 2;  // The turns that may wait to write dQ at one time.
 
+// A tile of dQ that only one sweep of the whole pass reaches. It needs no fp32 sums, so with
+// ROUNDS_DQ that sweep writes it to the final dQ.
+struct alignas(16) LoneTile {
+  int batch;  // Negative if other sweeps or steps may reach the tile.
+  int query, head;
+
+  DEVICE bool exists() const { return batch >= 0; }
+};
+
 struct Buffers {
   KeyTile k;
   ValueTile v;
@@ -40,6 +49,7 @@ struct Buffers {
   Stages<int, kGates> is_first;  // Whether it is the first to, and so stores and does not add.
   Mailbox mailbox;
   Queue<Sweep> queue;
+  Stages<LoneTile, kGates> lone;  // With ROUNDS_DQ: whether the turn at a gate has a lone tile.
 };
 
 constexpr int kGatekeepers = kGated ? kGates : 0;
@@ -77,6 +87,20 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
 
 // ---- The gatekeepers
 
+// Where the queries of the keys before a sweep's end, and where those of the keys after it begin.
+// A form reads only the bounds that it uses.
+struct Neighbours {
+  int previous_end = 0, next_begin;
+
+  DEVICE Neighbours(const BackwardArguments& args, const Sweep& sweep) : next_begin(args.padded_n) {
+    const Inputs& inputs = args.inputs;
+    const int *starts = inputs.ranges + sweep.batch * inputs.band_stride, *ends = starts + inputs.m;
+    const int previous_key = sweep.first_key - 1, next_key = sweep.first_key + ROWS;
+    if ((kOrdered || ROUNDS_DQ) && sweep.first_key) previous_end = uniform(ends[previous_key]);
+    if (ROUNDS_DQ && next_key < inputs.m) next_begin = uniform(starts[next_key]);
+  }
+};
+
 // These two wait until a turn may write the tile of dQ that has `stamp`. They return whether it is
 // the first to.
 
@@ -105,21 +129,24 @@ DEVICE bool claim_or_wait(int* stamp) {
 // These warps take the turns in rotation. Each waits until its turn may write dQ, lets the
 // consumers write, and then tells the other blocks.
 DEVICE void keep_gate(const BackwardArguments& args, Buffers& shared, int me) {
-  const Inputs& inputs = args.inputs;
   for (u32 taken = 0, use = 0;; ++taken) {
     const Sweep sweep = shared.queue.pop(taken);
     if (!sweep.exists()) return;
-    const int* ends = inputs.ranges + sweep.batch * inputs.band_stride + inputs.m;
-    const int previous_end = kOrdered && sweep.first_key ? uniform(ends[sweep.first_key - 1]) : 0;
+    const Neighbours neighbours(args, sweep);
     const int mine = args.first_stamp + u32(sweep.first_key) / ROWS;
     sweep.for_each_turn(args, [&](int query, int head) {
       if (use % kGates == me) {
         int* stamp = args.stamps + sweep.place(args, query, head);
+        const bool has_previous = query < neighbours.previous_end;
+        const bool has_next = query + kQueryTile > neighbours.next_begin;
+        const bool is_lone = ROUNDS_DQ && args.rounded_dq && !has_previous && !has_next;
         if (!kOrdered && use) shared.gate.wait_full(use - 1);
-        const bool is_first =
-            kOrdered ? wait_for_order(stamp, query < previous_end, mine - 1) : claim_or_wait(stamp);
+        const bool is_first = kOrdered ? wait_for_order(stamp, has_previous, mine - 1)
+                                       : !is_lone && claim_or_wait(stamp);
         shared.is_first[use] = is_first;
+        if (ROUNDS_DQ) shared.lone[use] = {is_lone ? sweep.batch : -1, query, head};
         shared.gate.mark_full(use);
+        if (is_lone) *stamp = kRoundedStamp;
         shared.gate.wait_empty(use + kGates);
         if ((kOrdered || is_first) && ptx::elect()) ptx::store_release(stamp, mine);
       }

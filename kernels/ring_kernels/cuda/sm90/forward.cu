@@ -126,9 +126,17 @@ struct Turns {
   }
   DEVICE void wait() const { ptx::named_sync(1 + me, 2 * kWarpgroup); }
   DEVICE void pass() const { ptx::named_arrive(me == WARPGROUPS - 1 ? 1 : 2 + me, 2 * kWarpgroup); }
+  DEVICE void forgo() const {
+    wait();
+    pass();
+  }
   // Waits for this consumer's other warps.
   DEVICE void gather() const { ptx::named_sync(1 + WARPGROUPS + me, kWarpgroup); }
 };
+
+// A consumer skips the tiles that its own queries do not see. Two consumers' queries lie too close
+// together for that to pay.
+constexpr bool kSkipsTiles = WARPGROUPS > 2;
 
 struct Consumer {
   const ForwardArguments& args;
@@ -241,13 +249,13 @@ struct Consumer {
   DEVICE void attend(const Share& work, OnlineSoftmax& softmax, Output& o) {
     const Inputs& inputs = args.inputs;
     const Visible visible(inputs, work.batch, slab_of(work).first, inputs.n);
+    const SeenTiles seen = my_tiles(work);
     const Queries q = take_queries();
-    const int count = count_tiles(work);
     Weights p;
 
     const auto finish_scores = [&](Scores& s, int tile, bool is_edge, const MaskedKeys& masked) {
       shared.k_pipe.mark_empty(use);
-      if (!HOLD_Q && !STAGE_OUT && tile == count - 1) shared.q_pipe.mark_empty(q_use);
+      if (!HOLD_Q && !STAGE_OUT && tile == seen.end - 1) shared.q_pipe.mark_empty(q_use);
       const bool any_masked = masked.any();
       apply_softcap(s, inputs);
       if (is_edge) shared.visible.of(64 * turns.me).hide_outside(s, first_key(work, tile));
@@ -280,13 +288,15 @@ struct Consumer {
       ++use;
     };
 
-    const MaskedKeys masked(inputs, work.batch, first_key(work, 0));
+    NO_UNROLL for (int tile = 0; tile < seen.begin; ++tile) skip(tile);
+    const MaskedKeys masked(inputs, work.batch, first_key(work, seen.begin));
     Scores s;
+    if (seen.begin) turns.forgo();  // A consumer's first product does not hold up the others.
     shared.k_pipe.wait_full(use);
     start_a_bt<D>(s, q, shared.k[use].at());
     shared.visible.keep(64 * turns.me, visible);
     finish(s);
-    finish_scores(s, 0, true, masked);
+    finish_scores(s, seen.begin, true, masked);
     softmax.absorb(s, inputs.logit_scale);
     pack(p, s);
     if (STAGE_OUT && q_use) release_staged_output();
@@ -294,14 +304,30 @@ struct Consumer {
 
     // The outer loop makes two passes, so that both edges share one copy of the masked code. The
     // first takes the band's right edge and its inside, and the second takes its left edge.
-    const auto [inner_begin, inner_end] = inner_tiles(work);
-    NO_UNROLL for (int tile = 1, edge_end = inner_begin; tile < count; edge_end = count) {
+    NO_UNROLL for (int tile = seen.begin + 1, edge_end = seen.inner.begin; tile < seen.end;
+                   edge_end = seen.end) {
       NO_UNROLL for (; tile < edge_end; ++tile) fold(tile, true);
-      NO_UNROLL for (; tile < inner_end; ++tile) fold(tile, false);
+      NO_UNROLL for (; tile < seen.inner.end; ++tile) fold(tile, false);
     }
     start_values(o, p);
     finish_values(o);
+    NO_UNROLL for (int tile = seen.end; tile < count_tiles(work); ++tile) skip(tile);
     ++q_use;
+  }
+
+  DEVICE SeenTiles my_tiles(const Share& work) const {
+    if (!kSkipsTiles) return {0, count_tiles(work), inner_tiles(work)};
+    const int n = args.inputs.n, first = min(slab_of(work).first, n - 1);
+    return seen_tiles(work, work_on(args.inputs, work.batch, work.head, first, first + 64, n));
+  }
+
+  // Lets a tile pass that only other consumers' queries see. A work's first tile has no turn.
+  DEVICE void skip(int tile) {
+    if (tile) turns.forgo();
+    shared.k_pipe.wait_full(use);
+    shared.k_pipe.mark_empty(use);
+    shared.v_pipe.wait_full(use);
+    shared.v_pipe.mark_empty(use++);
   }
 
   DEVICE void start_values(Output& o, const Weights& p) {

@@ -45,6 +45,7 @@ class BackwardTiling(NamedTuple):
     held: int = 0  # The columns of V that stay in registers.
     dq_writes: DqWrites = DqWrites.ADD_TO_ZEROS
     cluster: int = 1  # The blocks that share their loads of Q and dO.
+    rounds_dq: bool = False  # Whether it rounds the tiles of dQ that no other block reaches.
 
 
 class Narrow(NamedTuple):
@@ -77,7 +78,7 @@ TILINGS = [
         BackwardTiling(128, 3, ds_stages=3, held=48),
         paired_speed=1.04,
         paired_backward_speed=1.015,
-        narrow=Narrow(1500, ForwardTiling(3, 64, 4, 2, stage_out=True)),
+        narrow=Narrow(3000, ForwardTiling(3, 64, 4, 2, stage_out=True)),
     ),
     Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, turn=32)),
     Tilings(
@@ -136,7 +137,9 @@ class Sm90Family(Family):
         tiling = _tilings(features).backward
         if features.softcap:  # Its slopes take the registers that would hold V.
             tiling = tiling._replace(held=0)
-        alone = self._backward(features, tiling._replace(dq_writes=writes))
+        # Few tiles of queries see one block's keys alone, unless a block holds many.
+        rounds_dq = writes == DqWrites.FIRST_STORES and tiling.rows > 128
+        alone = self._backward(features, tiling._replace(dq_writes=writes, rounds_dq=rounds_dq))
         speed = _tilings(features).paired_backward_speed
         if speed is None or writes != DqWrites.ADD_TO_ZEROS:
             return [alone]
@@ -176,6 +179,7 @@ class Sm90Family(Family):
             columns=tiling.turn,
             keys_per_copy=tiling.rows,
             cluster=tiling.cluster,
+            rounds_dq=tiling.rounds_dq,
         )
 
     def _with_producer(
