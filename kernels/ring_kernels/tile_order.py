@@ -22,19 +22,21 @@ def tile_order(
 
     Heads are taken `section` at a time, so that few share the L2 cache, and within a section costly
     tiles go first. The last section is large enough for `workers` to end together on cheap ones.
-    In the others, tiles of up to `cheap` columns stay beside their neighbours, and share loads.
+    Tiles of up to `cheap` columns instead stay beside their neighbours, and so share loads, where
+    enough work follows to even out their ends.
     """
     units, tiles = batch * heads, -(-band.memo(side).shape[-1] // tile)
     if not band.ranges.is_cpu:  # A band on the GPU is used once, so sorting would not pay.
         return torch.arange(units * tiles, dtype=torch.int32, device=band.ranges.device)
     start, end = tile_spans(band.memo(side), tile).unbind(1)
-    costs = (end - start)[:, None].expand(batch, heads, tiles).flatten()
+    costs = (end - start)[:, None].expand(batch, heads, tiles).flatten(0, 1)
     last = max(section, min(units, -(-2 * workers // tiles)))
     sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
-    is_last = (sections == sections[-1]).repeat_interleave(tiles)
-    costs = costs.where(is_last, costs.clamp(min=cheap))
-    by_section_then_cost = sections.repeat_interleave(tiles) * 2**32 - costs
-    return torch.argsort(by_section_then_cost, stable=True)
+    work_after = costs.sum() - costs.sum(1).cumsum(0)
+    is_covered = (sections < sections[-1]) & (work_after // workers >= costs.amax(1))
+    costs = torch.where(is_covered[:, None], costs.clamp(min=cheap), costs)
+    by_section_then_cost = sections[:, None] * 2**32 - costs
+    return torch.argsort(by_section_then_cost.flatten(), stable=True)
 
 
 def section_size(tiles: int, units: int, workers: int) -> int:

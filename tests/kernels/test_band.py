@@ -53,11 +53,16 @@ def test_an_order_has_every_tile_once(band, side, tile, heads, workers, in_secti
     assert sorted(order.tolist()) == list(range(batch * heads * tiles))
 
 
-def test_cheap_tiles_keep_their_order_until_the_last_section():
-    starts, ends = [0, 1, 2, 2, 9], [1, 4, 4, 9, 12]  # The costs are 1, 3, 2, 7 and 3.
-    band = Band(torch.tensor([[starts, ends]], dtype=torch.int32), 12)
-    order = tile_order(band, key_ranges, 1, batch=1, heads=2, workers=2, cheap=3)
-    assert order.tolist() == [3, 0, 1, 2, 4, 8, 6, 9, 7, 5]
+def test_cheap_tiles_keep_their_order_only_where_enough_work_follows():
+    dear = [[0, 1, 2, 2, 9], [1, 4, 4, 9, 12]]  # The costs are 1, 3, 2, 7 and 3.
+    slight = [[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]]
+
+    def order(*rows):
+        band = Band(torch.tensor(rows, dtype=torch.int32), 12)
+        return tile_order(band, key_ranges, 1, batch=2, heads=1, workers=2, cheap=3).tolist()
+
+    assert order(dear, dear) == [3, 0, 1, 2, 4, 8, 6, 9, 7, 5]
+    assert order(dear, slight) == [3, 1, 4, 2, 0, 5, 6, 7, 8, 9]
 
 
 @given(st.integers(2, 9), st.integers(1, 6), st.integers(1, 9))

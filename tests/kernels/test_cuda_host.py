@@ -203,7 +203,7 @@ def test_queries_that_see_few_keys_get_small_tiles_and_no_zeroing(gpu, keys, wri
     ("d", "keys", "steps", "rounds"),
     [(64, 100, 1, True), (64, 100, 2, False), (64, 5000, 1, False), (128, 100, 1, False)],
 )
-def test_only_the_one_step_of_a_pass_may_round_their_dq(gpu, d, keys, steps, rounds):
+def test_only_the_one_step_of_a_pass_may_round_its_dq(gpu, d, keys, steps, rounds):
     call = Call(d=d)
     backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(keys_per_query=keys))
     for index in range(steps):

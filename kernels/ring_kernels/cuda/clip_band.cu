@@ -16,8 +16,8 @@ struct ClipArguments {
   int blocks_per_row;  // Each of them finds the row's padding, and writes a share of the results.
 };
 
-// How far from one end of a mask this thread's first key that is not padding lies, or `m` if it has
-// none. It reads little past that key, and keeps several loads in flight.
+// Threads take the keys in rotation from one end of a mask, `kLoads` each at a time. This returns
+// the distance of a thread's first key that is not padding, and stops there. Without one it is `m`.
 DEVICE int count_padding(const u8* from, i64 stride, u32 m) {
   constexpr int kLoads = 16;
   u32 found = m;

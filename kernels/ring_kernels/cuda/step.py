@@ -166,7 +166,7 @@ class Backward:
 
     @functools.cached_property
     def _dq(self) -> Tensor:
-        """It is made only when a kernel is about to write it, which keeps the peak memory low."""
+        """It is made as late as possible: when a kernel is about to write it."""
         return torch.empty_like(self._q, memory_format=torch.contiguous_format)
 
     def _launch_by_rows(self, name: str, arguments: Struct) -> None:

@@ -32,7 +32,7 @@ struct BackwardArguments {
   int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
   int first_stamp;     // That of this step's first tile of keys. It is above all earlier ones.
   float scale;
-  Write write;  // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
+  Write write;      // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
   u16* rounded_dq;  // The final dQ, if the kernel may write it because no other step adds to it.
 };
 

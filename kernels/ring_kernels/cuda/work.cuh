@@ -8,7 +8,10 @@
 
 constexpr int kQueryTile = 64;        // `QUERY_TILE` in `family.py`.
 constexpr int kDqRuns = (D + 7) / 8;  // The runs of eight columns in the fp32 sums of dQ.
-constexpr int kRoundedStamp = -2;     // It marks a tile of dQ that a main kernel has rounded.
+
+// A tile of dQ has a stamp in some backward kernels. It is positive once the tile has fp32 sums.
+constexpr int kClaimedStamp = -1;  // A block is about to store the first sums.
+constexpr int kRoundedStamp = -2;  // The final dQ is written, and the sums stay unset.
 
 // ---- Work
 

@@ -29,7 +29,7 @@ constexpr int kGates = kOrdered ? 3 : 2;  // The turns that may wait to write dQ
 // A tile of dQ that only one sweep of the whole pass reaches. It needs no fp32 sums, so with
 // ROUNDS_DQ that sweep writes it to the final dQ.
 struct alignas(16) LoneTile {
-  int batch;  // Negative if other sweeps or steps may reach the tile.
+  int batch;  // Negative if the tile needs its fp32 sums after all.
   int query, head;
 
   DEVICE bool exists() const { return batch >= 0; }
@@ -87,7 +87,7 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
 
 // ---- The gatekeepers
 
-// Where the queries of the keys before a sweep's end, and where those of the keys after it begin.
+// The end of the earlier keys' queries, and the start of the later keys' queries.
 // A form reads only the bounds that it uses.
 struct Neighbours {
   int previous_end = 0, next_begin;
@@ -116,13 +116,12 @@ DEVICE bool wait_for_order(const int* stamp, bool has_previous, int previous) {
 // The first turn to arrive claims the tile, and the others wait until it has stored. The block's
 // earlier turns must have passed their gates, so that a claim's holder never waits for another's.
 DEVICE bool claim_or_wait(int* stamp) {
-  constexpr int kClaimed = -1;
   int found = ptx::load_acquire(stamp);
   if (found == 0) {
-    if (uniform(lane() == 0 ? atomicCAS(stamp, 0, kClaimed) : 0) == 0) return true;
+    if (uniform(lane() == 0 ? atomicCAS(stamp, 0, kClaimedStamp) : 0) == 0) return true;
     found = ptx::load_acquire(stamp);
   }
-  while (found == kClaimed) found = ptx::load_acquire(stamp);
+  while (found == kClaimedStamp) found = ptx::load_acquire(stamp);
   return false;
 }
 

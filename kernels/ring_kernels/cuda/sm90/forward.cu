@@ -134,8 +134,8 @@ struct Turns {
   DEVICE void gather() const { ptx::named_sync(1 + WARPGROUPS + me, kWarpgroup); }
 };
 
-// A consumer skips the tiles that its own queries do not see. Two consumers' queries lie too close
-// together for that to pay.
+// A consumer skips the tiles that its own queries do not see. With only two consumers, there are
+// too few such tiles for that to pay.
 constexpr bool kSkipsTiles = WARPGROUPS > 2;
 
 struct Consumer {
