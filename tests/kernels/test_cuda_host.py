@@ -215,7 +215,7 @@ def test_only_the_one_step_of_a_pass_may_round_its_dq(gpu, d, keys, steps, round
 
 
 @pytest.mark.parametrize(("keys", "q_stages"), [(100, 2), (2000, 2), (4000, 1)])
-def test_at_a_head_size_of_128_they_are_loaded_earlier(gpu, keys, q_stages):
+def test_at_a_head_size_of_128_queries_that_see_few_keys_load_earlier(gpu, keys, q_stages):
     Call().forward(SETTINGS._replace(keys_per_query=keys))
     assert f"-DQ_STAGES={q_stages}" in gpu.launches[0].variant.macros
 
@@ -229,7 +229,7 @@ def test_at_a_head_size_of_128_they_are_loaded_earlier(gpu, keys, q_stages):
         (5000, 64, torch.bfloat16, False),
     ],
 )
-def test_tma_stores_their_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dtype, staged):
+def test_tma_stores_a_short_works_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dtype, staged):
     call = Call(dv=dv)
     for _ in range(2):  # Each call describes its own output.
         call.result = call.result._replace(out=torch.empty_like(call.result.out, dtype=dtype))
