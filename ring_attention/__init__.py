@@ -10,7 +10,7 @@ from ring_attention.interfaces import FlashAttention, scaled_dot_product_attenti
 from ring_attention.ring import Ring
 from ring_attention.transport import LostPeerError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FlashAttention",
     "LostPeerError",
