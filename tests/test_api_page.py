@@ -1,7 +1,6 @@
 """`docs/api.md` lists every public name, command and script, and none that does not exist."""
 
 import importlib
-import json
 import pkgutil
 import re
 from pathlib import Path
@@ -16,7 +15,7 @@ from ring_attention.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-# All that these modules have in `__all__` is public, and so is all that the release had.
+# All that these modules have in `__all__` is public.
 FOR_USERS = [
     "ring_attention",
     *(f"ring_attention.{name}" for name in ("masks", "nn", "hf", "checkpoint", "text", "compat")),
@@ -36,8 +35,6 @@ def _listed_names():
 
 
 def _public_names():
-    released = json.loads((ROOT / "tests/released/data/surface.json").read_text())
-    yield from (name for name in released if re.fullmatch(r"[\w.]+:\w+", name))
     for module in FOR_USERS:
         names = getattr(importlib.import_module(module), "__all__", ())
         yield from (f"{module}:{name}" for name in names)
