@@ -2,9 +2,16 @@
 
 `data/format-1` was written by commit 7da4602 with the arguments below and `--steps 3`. Its
 `losses.json` holds steps 4 to 6 of the same commit's uninterrupted runs.
+
+`data/format-2` was written by the `finetune.py` of commit dd00f67, under torchrun with two CPU
+ranks, with the arguments of `SHARDED`, `--out=full` or `--out=lora`, and `--steps=3`. It ran on the
+model and the text of format 1, to which it adds a chat template and some records. The exported
+models are left out. Its `losses.json` holds steps 4 to 6 of that commit's uninterrupted runs, also
+on two ranks.
 """
 
 import json
+import os
 import runpy
 import shutil
 from pathlib import Path
@@ -16,9 +23,10 @@ from click.testing import CliRunner
 from command import losses, train
 
 ROOT = Path(__file__).parents[2]
-STORED = Path(__file__).parent / "data/format-1"
+STORED = Path(__file__).parent / "data"
 TRAIN = ["text.txt", "--dim", 8, "--heads", 2, "--layers", 1, "--learning-rate", 0.3]
 FINETUNE = ["model", "text.txt", "--seq-len=25", "--batch-size=2", "--lr=0.05", "--warmup=2"]
+SHARDED = {"full": FINETUNE, "lora": ["model", "records.jsonl", *FINETUNE[2:], "--lora-rank=2"]}
 
 
 def finetune_losses(script, *arguments):
@@ -33,7 +41,7 @@ def finetune_losses(script, *arguments):
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
     """The release's losses, in a copy of its files. A checkpoint names its model by path."""
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "stored"))
     return json.loads(Path("losses.json").read_text())
 
 
@@ -56,3 +64,24 @@ def test_finetune_goes_on_from_its_own_checkpoint_after_a_released_one(expected)
     found = finetune_losses(*command, "--steps=4") + finetune_losses(*command, "--steps=6")
     assert found == pytest.approx(expected["finetune"], abs=1.5e-4)
     assert Path("tuned/checkpoint.pt").read_bytes() == before
+
+
+def _losses_in(folder, *arguments):
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        return finetune_losses(ROOT / "scripts/finetune.py", *arguments)
+    finally:
+        os.chdir(before)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("run", SHARDED)
+def test_finetune_resumes_from_shards(ranks, tmp_path, run, size):
+    pytest.importorskip("peft" if run == "lora" else "transformers")
+    for stored in ("format-1", "format-2"):
+        shutil.copytree(STORED / stored, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "losses.json").read_text())[run]
+    command = tmp_path, *SHARDED[run], f"--out={run}", "--steps=6"
+    found = _losses_in(*command) if size == 1 else ranks.run(size, _losses_in, *command)[0]
+    assert found == pytest.approx(expected, abs=1.5e-4)
