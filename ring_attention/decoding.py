@@ -19,7 +19,7 @@ from ring_attention.torch_internals import require
 from ring_attention.transport import Group, Transport, all_to_all, connect
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
-from ring_kernels.contract import Form
+from ring_kernels.contract import Features
 
 _BUCKET_SIZE = 1024  # The reference backend's block length. Few queries afford a long one.
 _FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
@@ -80,9 +80,9 @@ def decode(
         )
         q, k, v, sinks = tensors.q, tensors.k, tensors.v, tensors.sinks
         d, dv = q.shape[-1], v.shape[-1]
-        form = Form(d, dv, options.softcap is not None, tensors.key_mask is not None)
+        capped, masked = options.softcap is not None, tensors.key_mask is not None
         # Every backend's forward pass is deterministic, so that mode rules none of them out.
-        kernels = choose(options.backend, q.device, q.dtype, max(d, dv), False, form=form)
+        kernels = choose(options.backend, q.device, Features(q.dtype, d, dv, capped, masked))
         ranges = None
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)

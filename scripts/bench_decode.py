@@ -8,7 +8,8 @@ from einops import rearrange
 from torch import Tensor
 
 from ring_attention import decode
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS, unsupported_reason
+from ring_kernels.contract import Features
 from support import timing
 
 TOLERANCE = 4e-3  # The relative error of bf16 attention is about 2.4e-3.
@@ -40,9 +41,9 @@ def main(keys: int, heads: int, kv_heads: int, head_size: int) -> None:
     positions = torch.arange(keys, device=q.device)
     filled = torch.ones(1, keys, dtype=torch.bool, device=q.device)
 
-    calls = {}
+    calls, features = {}, Features(q.dtype, head_size, head_size)
     for backend in BACKENDS:
-        if backend != "reference" and not refusal(backend, q.device, q.dtype, head_size, False):
+        if backend != "reference" and not unsupported_reason(backend, q.device, features):
             calls[backend] = partial(decode, q, k, v, backend=backend)
             calls[f"{backend}, zero-padded"] = partial(
                 calls[backend], key_mask=filled, zero_padded=True

@@ -19,8 +19,8 @@ import click
 import torch
 from torch import Tensor
 
-from ring_kernels.choice import STAND_INS, refusal
-from ring_kernels.contract import LoadFailure, Modifiers
+from ring_kernels.choice import STAND_INS, unsupported_reason
+from ring_kernels.contract import Features, LoadFailure, Modifiers
 from support.kernel_cases import CASES, OURS, SDPA, Case, contender
 from support.timing import measure
 
@@ -100,10 +100,12 @@ def _installed(wanted: tuple[str, ...]) -> tuple[str, ...]:
 def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
     gpu = torch.device("cuda", 0)
     modifiers: Modifiers = ("dropout",) if case.dropout else ()
+    features = Features(
+        case.dtype, case.d, case.d, deterministic=case.deterministic, modifiers=modifiers
+    )
     able = []
     for name in (name for name in (*case.contenders, *STAND_INS) if name in wanted):
-        call = gpu, case.dtype, case.d, case.deterministic, modifiers
-        reason = name in BACKENDS and refusal(name, *call)
+        reason = name in BACKENDS and unsupported_reason(name, gpu, features)
         if isinstance(reason, LoadFailure):
             raise click.ClickException(f"The backend {name} cannot run: {reason}.")
         if not reason:

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 import torch
 
-from ring_kernels.choice import refusal
+from ring_kernels.choice import unsupported_reason
+from ring_kernels.contract import Features
 from support import host_time
 from support.kernel_cases import CASES, OURS, contender
 
@@ -44,8 +45,8 @@ def main(against: Path | None, stub: bool, rounds: int) -> None:
 
 
 def _usable_backends() -> list[str]:
-    device = torch.device("cuda", 0)
-    return [name for name in OURS if not refusal(name, device, torch.bfloat16, 128, False)]
+    device, features = torch.device("cuda", 0), Features(torch.bfloat16, 128, 128)
+    return [name for name in OURS if not unsupported_reason(name, device, features)]
 
 
 def _extra_bytes(backend: str, name: str) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from ring_kernels.band import Band
 from ring_kernels.choice import choose
-from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Saved, Settings
 from support.timing import measure
 
 HEAD_SIZE = 128
@@ -32,7 +32,7 @@ class StepCase(NamedTuple):
 
     def passes(self, spare_sms: int, device: torch.device) -> dict[str, Callable[[], object]]:
         """The forward and the backward step, as calls to time."""
-        kernels = choose("cuda", device, torch.bfloat16, HEAD_SIZE, False)
+        kernels = choose("cuda", device, Features(torch.bfloat16, HEAD_SIZE, HEAD_SIZE))
         q, dout, k, v = _inputs(self, device)
         block, settings = Block(k, v, None, self.band(), spare_sms), Settings(HEAD_SIZE**-0.5)
         dtype = torch.float32 if self.accumulates else q.dtype

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import click
 import torch
 
-from ring_kernels.choice import BACKENDS, STAND_INS, refusal
+from ring_kernels.choice import BACKENDS, STAND_INS, unsupported_reason
+from ring_kernels.contract import Features
 from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
 from support.fuzz_run import run_case
 
@@ -138,7 +139,8 @@ def main(
 
 def _backends(asked: tuple[str, ...], device: torch.device) -> list[str]:
     names = asked or (*BACKENDS, "cuda:long")  # Short cases would not reach Hopper's long forms.
-    reasons = {name: refusal(name, device, torch.float16, 64, False) for name in names}
+    features = Features(torch.float16, 64, 64)
+    reasons = {name: unsupported_reason(name, device, features) for name in names}
     for name in asked:
         if reasons[name]:
             raise click.UsageError(f"The backend {name} cannot run: {reasons[name]}.")

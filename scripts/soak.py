@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ring_attention import attention
-from ring_kernels.choice import STAND_INS, refusal
+from ring_kernels.choice import STAND_INS, unsupported_reason
+from ring_kernels.contract import Features
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 REPEATS = 100  # Of each call.
@@ -25,10 +26,10 @@ TOLERANCE = 2e-3
 @click.option("--seed", default=0, help="The seed of the random calls.")
 @click.option("--backend", type=click.Choice(["cuda", *STAND_INS]), default="cuda")
 def main(seconds: float, seed: int, backend: str) -> None:
-    gpu = torch.device("cuda", 0)
-    if reason := refusal(backend, gpu, torch.bfloat16, 64, False):
+    gpu, features = torch.device("cuda", 0), Features(torch.bfloat16, 64, 64)
+    if reason := unsupported_reason(backend, gpu, features):
         raise click.UsageError(f"The backend {backend} cannot run: {reason}.")
-    has_order = not refusal(backend, gpu, torch.bfloat16, 64, True)
+    has_order = not unsupported_reason(backend, gpu, features._replace(deterministic=True))
     rng, deadline, calls = random.Random(seed), time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         tensors, options = _draw(rng)

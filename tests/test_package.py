@@ -19,7 +19,8 @@ import ring_attention, ring_kernels
 from oracle import check, check_ring, draw, error
 from ring_attention import Ring, nn
 from ring_attention.launch import launch
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS, unsupported_reason
+from ring_kernels.contract import Features
 
 for package in (ring_attention, ring_kernels):
     assert package.__file__.startswith(os.environ["WHEEL"]), package.__file__
@@ -34,7 +35,8 @@ def gradient(backend, ring):
 
 with launch("cpu") as world:
     assert world.size == 2
-    usable = [b for b in BACKENDS if not refusal(b, world.device, torch.float32, 16, False)]
+    features = Features(torch.float32, 16, 16)
+    usable = [b for b in BACKENDS if not unsupported_reason(b, world.device, features)]
     for backend in usable:
         check(*draw(1, 32, 1), backend=backend, causal=True)
         check_ring(Ring(32), *draw(1, 32, 1), backend=backend, causal=True)

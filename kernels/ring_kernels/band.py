@@ -75,7 +75,10 @@ def visible_pairs(band: Band) -> float:
 
 
 def clip(band: Band, key_mask: Tensor) -> Band:
-    """`band` without each batch row's leading and trailing padding, on the mask's device."""
+    """`band` without each batch row's leading and trailing padding, on the mask's device.
+
+    This is the specification of the small kernel with which each GPU backend does the same.
+    """
     index = torch.arange(band.keys, dtype=torch.int32, device=key_mask.device)
     first = torch.where(key_mask, index, band.keys).amin(-1)[:, None, None]
     last = torch.where(key_mask, index, -1).amax(-1)[:, None, None]

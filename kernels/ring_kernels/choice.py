@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from ring_kernels.contract import Backend, Form, LoadFailure, Modifiers
+from ring_kernels.contract import Backend, Features, LoadFailure
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
 # For tests and timings, these run CUDA kernels that the call would not get: those of other GPUs,
@@ -17,55 +17,33 @@ _LARGEST_HEAD_SIZE = {"cuda": 256, "triton": 512}
 
 
 @functools.cache
-def choose(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers = (),
-    form: Form | None = None,
-) -> Backend:
+def choose(name: str, device: torch.device, features: Features) -> Backend:
     """The backend called `name`, or for `"auto"` the fastest that can do the call."""
     if name == "auto":
-        name = _fastest(device, dtype, head_size, deterministic, modifiers, form)
+        name = _fastest(device, features)
     elif name not in (*BACKENDS, *STAND_INS):
         raise ValueError(f"backend={name!r} is unknown. Use 'auto' or one of {BACKENDS}.")
-    elif reason := refusal(name, device, dtype, head_size, deterministic, modifiers, form):
+    elif reason := unsupported_reason(name, device, features):
         raise RuntimeError(f"backend={name!r} cannot run this call: {reason}. Use backend='auto'.")
     return _load(name)
 
 
-def refusal(
-    name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers = (),
-    form: Form | None = None,
-) -> str | None:
+def unsupported_reason(name: str, device: torch.device, features: Features) -> str | None:
     """Why the backend called `name` cannot do such a call here, or `None` if it can."""
     try:
         backend = _load(name)
     except ImportError as error:
         return LoadFailure(f"it failed to import ({error}), so install or repair that package")
-    return backend.refusal(device, dtype, head_size, deterministic, modifiers, form)
+    return backend.unsupported_reason(device, features)
 
 
-def _fastest(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers,
-    form: Form | None,
-) -> str:
+def _fastest(device: torch.device, features: Features) -> str:
     # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
     if device.type != "cuda":
         return "reference"
+    dtype, head_size = features.dtype, features.head_size
     for name in BACKENDS[:-1]:
-        reason = refusal(name, device, dtype, head_size, deterministic, modifiers, form)
+        reason = unsupported_reason(name, device, features)
         if reason is None:
             return name
         # The user can mend a failure to load, or pass Triton's widest heads in 16 bits.

@@ -12,7 +12,7 @@ Two modifiers depend on where a query `i` and a key `j` lie in the whole sequenc
   `1 - dropout`. The log-sum-exp ignores it. Which weights go is a function of the seed, the batch
   row, the head, `i` and `j` alone, which `reference.dropout_keeps` defines for every backend.
 
-For either, the caller names it in `modifiers` when it chooses a backend, and fills in the last four
+For either, the caller names it in `Features` when it chooses a backend, and fills in the last four
 fields of every `Block`, alike in the forward and the backward pass. Nothing else changes: carries,
 `Saved` and `delta` mean what they do without them.
 """
@@ -24,7 +24,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ring_kernels.band import Band, clip
+from ring_kernels.band import Band
 from ring_kernels.tables import DeviceTable
 
 # The modifiers that a call uses, by the names of `attention()`'s arguments.
@@ -33,13 +33,20 @@ Modifiers = tuple[Literal["dropout", "alibi_slopes"], ...]
 CHUNK_ROWS = 128  # See `Settings.chunked`.
 
 
-class Form(NamedTuple):
-    """What a call's kernels are compiled for, beside its dtype and its modifiers."""
+class Features(NamedTuple):
+    """What a call asks of its kernels. With the device, it decides which backends can do it."""
 
+    dtype: torch.dtype
     d: int
     dv: int
     softcap: bool = False
     key_mask: bool = False
+    deterministic: bool = False
+    modifiers: Modifiers = ()
+
+    @property
+    def head_size(self) -> int:
+        return max(self.d, self.dv)
 
 
 class Settings(NamedTuple):
@@ -105,13 +112,6 @@ class Block(NamedTuple):
     # did not, so that its result has the same bits.
     borrowed_sms: int = 0
 
-    def unpadded_band(self) -> Band:
-        """The band without the key mask's leading and trailing padding.
-
-        The GPU backends skip that padding. Each finds this band with one small kernel of its own.
-        """
-        return self.band if self.key_mask is None else clip(self.band, self.key_mask)
-
 
 class Partial(NamedTuple):
     """Attention over the keys so far. A row that has seen none holds 0 and `-inf`."""
@@ -169,25 +169,14 @@ class Backward(Protocol):
 
 
 class LoadFailure(str):
-    """A refusal by a backend that suits the call, but lacks something that can be installed."""
+    """The unsupported reason of a backend that suits the call, but has a broken installation."""
 
 
 class Backend(Protocol):
     """A module with these members."""
 
-    def refusal(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        head_size: int,
-        deterministic: bool,
-        modifiers: Modifiers = (),
-        form: Form | None = None,
-    ) -> str | None:
-        """Why this backend cannot do such a call, or `None`.
-
-        `head_size` is `max(d, dv)`. Without a `form`, both have that size and no option is on.
-        """
+    def unsupported_reason(self, device: torch.device, features: Features) -> str | None:
+        """Why this backend cannot do such a call, or `None` if it can."""
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the final output is kept for the backward pass."""

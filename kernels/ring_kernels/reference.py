@@ -11,9 +11,8 @@ from ring_kernels.band import key_ranges, tile_spans
 from ring_kernels.contract import (
     Block,
     Carry,
-    Form,
+    Features,
     Gradients,
-    Modifiers,
     Partial,
     Saved,
     Settings,
@@ -29,14 +28,7 @@ _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _LOW_WORD = 0xFFFFFFFF
 
 
-def refusal(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers = (),
-    form: Form | None = None,
-) -> str | None:
+def unsupported_reason(device: torch.device, features: Features) -> str | None:
     return None
 
 

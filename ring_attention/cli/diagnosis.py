@@ -17,7 +17,8 @@ from ring_attention.launch import World
 from ring_attention.ring import Ring
 from ring_attention.transport import Transport, connect
 from ring_attention.transport.agreement import DisagreementError
-from ring_kernels.choice import BACKENDS, refusal
+from ring_kernels.choice import BACKENDS, unsupported_reason
+from ring_kernels.contract import Features
 
 _HEAD_SIZE = 128
 _TOKENS = 16384  # On each GPU of a timed ring. NVLink and 400 Gb/s should both hide behind that.
@@ -45,7 +46,7 @@ def examine(world: World) -> Iterator[Finding]:
     yield Finding("device", _device(device))
     for name in BACKENDS:
         try:
-            if reason := refusal(name, device, dtype, _HEAD_SIZE, False):
+            if reason := unsupported_reason(name, device, Features(dtype, _HEAD_SIZE, _HEAD_SIZE)):
                 finding = Finding(name, f"unavailable: {reason}")
             else:
                 finding = _accuracy(name, name, None, device, dtype)

@@ -18,6 +18,7 @@ from ring_attention.training.joined_text import JoinedText
 from ring_attention.training.loop import TO_SAVE_MEMORY, Hyperparameters, Trainer, compute_dtype
 from ring_attention.training.text import standard_library
 from ring_kernels.choice import BACKENDS, choose
+from ring_kernels.contract import Features
 
 COUNT = click.IntRange(min=1)
 SIZE = click.IntRange(1, 2**31)
@@ -159,7 +160,7 @@ def _describe(trainer: Trainer, backend: str, layout: str) -> str:
     sizes, device = trainer.hyperparameters, trainer.world.device
     dtype, head_size = compute_dtype(device), sizes.dim // sizes.heads
     try:
-        kernels = choose(backend, device, dtype, head_size, False)
+        kernels = choose(backend, device, Features(dtype, head_size, head_size))
     except RuntimeError as error:
         raise ValueError(str(error)) from None
     chosen = getattr(kernels, "__name__", backend).rpartition(".")[2]  # A backend is a module.

@@ -21,7 +21,7 @@ from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_plac
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport.agreement import Terms
 from ring_kernels.choice import choose
-from ring_kernels.contract import Backend, Form, Modifiers
+from ring_kernels.contract import Backend, Features, Modifiers
 
 Result = TypeVar("Result")
 Pass = Callable[[Call, Job, Admission], Result]
@@ -138,10 +138,16 @@ def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
 def backend_for(call: Call) -> Backend:
     """The backend that runs `call`."""
     q, options = call.tensors.q, call.options
-    d, dv = int(q.shape[-1]), int(call.tensors.v.shape[-1])
-    form = Form(d, dv, options.softcap is not None, call.tensors.key_mask is not None)
-    deterministic, modifiers = is_deterministic(options), _modifiers(call)
-    return choose(options.backend, q.device, q.dtype, max(d, dv), deterministic, modifiers, form)
+    features = Features(
+        dtype=q.dtype,
+        d=int(q.shape[-1]),
+        dv=int(call.tensors.v.shape[-1]),
+        softcap=options.softcap is not None,
+        key_mask=call.tensors.key_mask is not None,
+        deterministic=is_deterministic(options),
+        modifiers=_modifiers(call),
+    )
+    return choose(options.backend, q.device, features)
 
 
 def _modifiers(call: Call) -> Modifiers:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.schedule import STRATEGIES
-from ring_kernels.choice import refusal
-from ring_kernels.contract import Modifiers
+from ring_kernels.choice import unsupported_reason
+from ring_kernels.contract import Features, Modifiers
 from support.mask_recipes import Recipe, draw_recipe
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -38,9 +38,12 @@ class FuzzVariant(NamedTuple):
     capped: bool  # There is a softcap.
     modifiers: Modifiers = ()
 
-    def refusal(self, device: torch.device, deterministic: bool = False) -> str | None:
-        dtype, size = getattr(torch, self.dtype), max(self.d, self.dv)
-        return refusal(self.backend, device, dtype, size, deterministic, self.modifiers)
+    def unsupported_reason(self, device: torch.device, deterministic: bool = False) -> str | None:
+        dtype = getattr(torch, self.dtype)
+        features = Features(
+            dtype, self.d, self.dv, self.capped, self.masked, deterministic, self.modifiers
+        )
+        return unsupported_reason(self.backend, device, features)
 
 
 class FuzzCase(NamedTuple):
@@ -74,9 +77,9 @@ def draw_variant(rng: random.Random, backend: str, device: torch.device) -> Fuzz
             dv = min(dv, 128)
         dtype, group = rng.choices(DTYPES, (3, 2, 1, 1))[0], rng.choice((1, 1, 2, 3, 4, 8))
         variant = FuzzVariant(backend, dtype, d, dv, group, rng.random() < 0.4, rng.random() < 0.3)
-        if not variant.refusal(device):
+        if not variant.unsupported_reason(device):
             modified = variant._replace(modifiers=rng.choice(_MODIFIERS))
-            return variant if modified.refusal(device) else modified
+            return variant if modified.unsupported_reason(device) else modified
 
 
 def draw_case(
@@ -119,7 +122,7 @@ def draw_case(
         options["seed"] = rng.getrandbits(64) - 2**63
     if variant.backend == "reference":
         options["bucket_size"] = rng.choice((None, rng.randint(max(n, m) // 6 + 1, longest + 1)))
-    if rng.random() < 0.15 and not variant.refusal(device, deterministic=True):
+    if rng.random() < 0.15 and not variant.unsupported_reason(device, deterministic=True):
         options["deterministic"] = True
 
     mask = draw_recipe(rng, n, m, batch, rng.randint(1, 4)) if rng.random() < 0.4 else None

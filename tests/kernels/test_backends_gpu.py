@@ -12,7 +12,7 @@ from oracle import assert_matches, check, dense, draw, error, expectations, resu
 from ring_attention import attention
 from ring_kernels.band import Band
 from ring_kernels.choice import STAND_INS, choose
-from ring_kernels.contract import Block, Carry, Partial, Settings
+from ring_kernels.contract import Block, Carry, Features, Partial, Settings
 
 pytestmark = pytest.mark.gpu
 
@@ -144,7 +144,7 @@ def test_short_works_write_their_own_rows_and_no_others(d, dv):
         memory = q.new_full((2 * n * heads * dv + 2 * margin,), 7)
         out = memory[margin:-margin].view(2, n, heads, dv)
         result = Partial(out, torch.empty(2, heads, n, device="cuda"))
-        kernels = choose(require(backend), q.device, q.dtype, d, False)
+        kernels = choose(require(backend), q.device, Features(q.dtype, d, d))
         kernels.forward(q, block, Settings(0.1, keys_per_query=50), Carry(), result)
         return memory
 
@@ -237,7 +237,7 @@ def test_steps_that_skip_many_tiles_are_bit_identical(backend, d):
     q, k, v = draw(1, 8192, 32, d, m=128, kv_heads=8, **BF16)
     ends = torch.where(torch.arange(8192) < 4096, 0, 128)
     block = Block(k, v, None, Band(torch.stack([0 * ends, ends])[None].int(), 128))
-    kernels, start = choose(backend, q.device, q.dtype, d, False), torch.randn_like(q).float()
+    kernels, start = choose(backend, q.device, Features(q.dtype, d, d)), torch.randn_like(q).float()
 
     def step():
         result = Partial(start.clone(), start.new_zeros((1, 32, 8192)))
@@ -254,7 +254,8 @@ def test_auto_takes_the_fastest_backend_that_can():
     served = torch.cuda.get_device_capability() in [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)]
 
     def chosen(dtype, head_size=128, deterministic=False):
-        return choose("auto", device, dtype, head_size, deterministic).__name__.split(".")[-1]
+        features = Features(dtype, head_size, head_size, deterministic=deterministic)
+        return choose("auto", device, features).__name__.split(".")[-1]
 
     assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else "triton")
     assert chosen(torch.float32) == "triton"

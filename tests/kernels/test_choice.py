@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ring_kernels import choice
+from ring_kernels.contract import Features
 from ring_kernels.cuda import bindings, compiler
 
 pytest.importorskip("triton")
@@ -27,12 +28,12 @@ def hopper(monkeypatch):
     choice._warn_once.cache_clear()
 
 
-def auto(dtype=torch.bfloat16, head_size=128, deterministic=False, device="cuda:0", modifiers=()):
+def auto(dtype=torch.bfloat16, head_size=128, device="cuda:0", **options):
     """The chosen backend's name, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        uncached = choice.choose.__wrapped__
-        backend = uncached("auto", torch.device(device), dtype, head_size, deterministic, modifiers)
+        features = Features(dtype, head_size, head_size, **options)
+        backend = choice.choose.__wrapped__("auto", torch.device(device), features)
     return backend.__name__.split(".")[-1], [str(warning.message) for warning in caught]
 
 
@@ -72,8 +73,8 @@ def test_heads_that_only_16_bits_fit_warn_in_fp32():
 
 def test_only_hoppers_cuda_kernels_are_deterministic(monkeypatch):
     assert auto(deterministic=True) == ("cuda", [])
-    assert "not deterministic" in choice.refusal(
-        "cuda:sm_86", torch.device("cuda:0"), torch.bfloat16, 128, True
+    assert "not deterministic" in choice.unsupported_reason(
+        "cuda:sm_86", torch.device("cuda:0"), Features(torch.bfloat16, 128, 128, deterministic=True)
     )
 
 
@@ -89,5 +90,6 @@ def test_a_missing_triton_warns_unless_it_is_not_needed(monkeypatch):
 @pytest.mark.parametrize("modifier", ["dropout", "alibi_slopes"])
 def test_a_modifier_takes_triton_and_cuda_refuses_it_by_name(modifier):
     assert auto(modifiers=(modifier,)) == ("triton", [])
+    features = Features(torch.bfloat16, 128, 128, modifiers=(modifier,))
     with pytest.raises(RuntimeError, match=f"takes no {modifier}. Use backend='auto'"):
-        choice.choose("cuda", torch.device("cuda:0"), torch.bfloat16, 128, False, (modifier,))
+        choice.choose("cuda", torch.device("cuda:0"), features)

@@ -10,7 +10,7 @@ import triton_interpreter
 from gpu_backends import require
 from ring_kernels.band import Band
 from ring_kernels.choice import STAND_INS, choose
-from ring_kernels.contract import Block, Carry, Gradients, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Saved, Settings
 
 interpreted = triton_interpreter.interpreted
 SETTINGS = Settings(0.2)
@@ -34,7 +34,7 @@ class Problem:
 
     def __init__(self, case):
         self.case, n = case, case.n
-        self.kernels = choose(case.backend, torch.device(case.device), case.dtype, 64, False)
+        self.kernels = choose(case.backend, torch.device(case.device), Features(case.dtype, 64, 64))
         torch.manual_seed(0)
         like = {"device": case.device, "dtype": case.dtype}
         self.q, self.dout = (torch.randn(2, n, case.heads, d, **like) for d in (case.d, case.dv))

@@ -14,21 +14,22 @@ from ring_attention import attention
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
+from ring_kernels.contract import Features
 from ring_kernels.cuda import argument_structs, compiler, structs
 from ring_kernels.cuda.cuts import Cut
-from ring_kernels.cuda.family import DqWrites, Features
+from ring_kernels.cuda.family import DqWrites
 from ring_kernels.cuda.key_mask import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
 from ring_kernels.cuda.sm90.variants import ARCHITECTURE, HOPPER
 
 VARIANTS = [
-    *(Features(True, d, dv) for d, dv in TUNED),
-    *(Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED),
-    Features(True, 128, 128, softcap=True),
-    Features(True, 128, 128, key_mask=True),
-    Features(False, 96, 96),
+    *(Features(torch.bfloat16, d, dv) for d, dv in TUNED),
+    *(Features(torch.float16, d, dv, softcap=True, key_mask=True) for d, dv in TUNED),
+    Features(torch.bfloat16, 128, 128, softcap=True),
+    Features(torch.bfloat16, 128, 128, key_mask=True),
+    Features(torch.float16, 96, 96),
 ]
-SMALL = Features(True, 64, 64)
+SMALL = Features(torch.bfloat16, 64, 64)
 ROWS = HOPPER.row_kernel(SMALL, "round_dq")
 
 
@@ -38,7 +39,7 @@ def faults(log):
     return re.findall(r".*(?:\b[1-9]\d* bytes (?:spill|stack)|Performance Loss|is injected).*", log)
 
 
-@pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(str(int(x)) for x in f))
+@pytest.mark.parametrize("features", VARIANTS, ids=lambda f: "-".join(map(str, f[:5])))
 def test_no_spills_and_no_serialised_products(features):
     alone, paired = HOPPER.forwards(features)
     for main in (alone if features.key_mask else paired, *HOPPER.backwards(features)):
@@ -47,8 +48,11 @@ def test_no_spills_and_no_serialised_products(features):
 
 def other_forms():
     """Of each further form, the variants that have the fewest registers to spare."""
-    bare, masked = Features(True, 128, 128), Features(True, 128, 128, key_mask=True)
-    full = [Features(False, d, dv, softcap=True, key_mask=True) for d, dv in TUNED]
+    bare, masked = (
+        Features(torch.bfloat16, 128, 128),
+        Features(torch.bfloat16, 128, 128, key_mask=True),
+    )
+    full = [Features(torch.float16, d, dv, softcap=True, key_mask=True) for d, dv in TUNED]
     yield "alone", HOPPER.forwards(bare)[0].variant
     yield "paired-masked", HOPPER.forwards(masked)[1].variant
     yield "first-stores", HOPPER.backwards(bare, DqWrites.FIRST_STORES)[0].variant
@@ -65,7 +69,10 @@ def other_forms():
         yield f"narrow-{features.d}", narrow.variant
         yield f"narrow-split-{features.d}", narrow.split_kv
         yield f"chunked-{features.d}", HOPPER.forwards(features, chunked=True)[0].variant
-    yield "narrow-unstaged", HOPPER.forwards(Features(True, 124, 124), keys_per_query=1)[0].variant
+    yield (
+        "narrow-unstaged",
+        HOPPER.forwards(Features(torch.bfloat16, 124, 124), keys_per_query=1)[0].variant,
+    )
 
 
 @pytest.mark.parametrize("variant", [pytest.param(x, id=name) for name, x in other_forms()])
@@ -74,7 +81,7 @@ def test_nor_in_their_other_forms(variant):
 
 
 def test_a_tile_too_large_for_the_registers_is_noticed():
-    variant = HOPPER.forwards(Features(True, 256, 256))[0].variant
+    variant = HOPPER.forwards(Features(torch.bfloat16, 256, 256))[0].variant
     larger = {"-DKEY_TILE=64": "-DKEY_TILE=128", "-DSTAGES=2": "-DSTAGES=1"}
     options = tuple(larger.get(option, option) for option in variant.macros)
     assert faults(compiler.build(variant._replace(macros=options)).log)
@@ -83,9 +90,16 @@ def test_a_tile_too_large_for_the_registers_is_noticed():
 SM80 = [Sm80Family(architecture) for architecture in ARCHITECTURES]
 # Every tiling on the two targets whose binaries differ most, and the commonest one on the others.
 SM80_VARIANTS = [
-    *((family, Features(True, d, d)) for family in (SM80[0], SM80[3]) for d in (64, 128, 256)),
-    *((SM80[i], Features(False, d, d, True, True)) for i, d in ((0, 256), (1, 64), (3, 128))),
-    (SM80[2], Features(True, 128, 128)),
+    *(
+        (family, Features(torch.bfloat16, d, d))
+        for family in (SM80[0], SM80[3])
+        for d in (64, 128, 256)
+    ),
+    *(
+        (SM80[i], Features(torch.float16, d, d, True, True))
+        for i, d in ((0, 256), (1, 64), (3, 128))
+    ),
+    (SM80[2], Features(torch.bfloat16, 128, 128)),
 ]
 
 

@@ -10,8 +10,8 @@ import torch
 import triton_interpreter
 from oracle import draw, error
 from ring_kernels.band import Band
-from ring_kernels.choice import choose, refusal
-from ring_kernels.contract import Block, Carry, Partial, Positions, Saved, Settings
+from ring_kernels.choice import choose, unsupported_reason
+from ring_kernels.contract import Block, Carry, Features, Partial, Positions, Saved, Settings
 from ring_kernels.reference import dropout_keeps, dropout_words
 from ring_kernels.tables import DeviceTable
 
@@ -66,7 +66,9 @@ class ModifiedStep:
 
     def __init__(self, case, backend, device, dtype, n, d, heads=4):
         self.case, self.settings = case, Settings(d**-0.5, case.softcap, 32, case.dropout)
-        self.kernels = choose(backend, torch.device(device), dtype, d, False, ("dropout",))
+        self.kernels = choose(
+            backend, torch.device(device), Features(dtype, d, d, modifiers=("dropout",))
+        )
         torch.manual_seed(0)
         m, like = n + 37, {"device": device, "dtype": dtype}
         self.q, self.k, self.v = draw(2, n, heads, d, m=m, kv_heads=heads // 2, **like)
@@ -178,7 +180,7 @@ def test_tritons_interpreter(interpreted, name, dtype, n, heads):
     ids=str,
 )
 def test_on_a_gpu(name, backend, dtype, d):
-    if reason := refusal(backend, torch.device("cuda", 0), dtype, d, False):
+    if reason := unsupported_reason(backend, torch.device("cuda", 0), Features(dtype, d, d)):
         pytest.skip(reason)
     check_case(name, backend, "cuda:0", dtype, 500, d)
 

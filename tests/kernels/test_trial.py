@@ -10,10 +10,11 @@ pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which b
 
 from ring_attention import attention, decode
 from ring_kernels import choice, cuda, reference
-from ring_kernels.contract import Form, Partial
+from ring_kernels.contract import Features, Partial
 from ring_kernels.cuda import compiler, trial
 
 GPU = torch.device("cuda", 0)
+PLAIN = Features(torch.bfloat16, 64, 64)
 
 
 class Kernels:
@@ -60,49 +61,49 @@ def new_process():
         cached.cache_clear()
 
 
-def refusal(head_size=64, dtype=torch.bfloat16, form=None):
-    return choice.refusal("cuda", GPU, dtype, head_size, False, form=form)
+def unsupported_reason(**changes):
+    return choice.unsupported_reason("cuda", GPU, PLAIN._replace(**changes))
 
 
 def test_a_pass_is_remembered_for_these_binaries_on_this_kind_of_gpu(kernels, monkeypatch):
-    assert refusal() is None
+    assert unsupported_reason() is None
     new_process()
-    assert refusal() is None
+    assert unsupported_reason() is None
     assert kernels.runs == 1
-    assert refusal(dtype=torch.float16) is None
-    assert refusal(40) is None
+    assert unsupported_reason(dtype=torch.float16) is None
+    assert unsupported_reason(d=40, dv=40) is None
     assert kernels.runs == 3
     kernels.gpu = "L40S"
     new_process()
-    assert refusal() is None
+    assert unsupported_reason() is None
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
     new_process()
-    assert refusal() is None
+    assert unsupported_reason() is None
     assert kernels.runs == 5
 
 
 def test_every_binary_has_a_trial_of_its_own(kernels):
-    forms = [Form(64, 64), Form(64, 40), Form(64, 64, softcap=True), Form(64, 64, key_mask=True)]
-    for count, form in enumerate(forms, start=1):
-        assert refusal(form=form) is None
+    for count, changes in enumerate([{}, {"dv": 40}, {"softcap": True}, {"key_mask": True}], 1):
+        assert unsupported_reason(**changes) is None
         assert kernels.runs == count
 
 
 def test_a_call_asks_for_the_trial_of_its_own_binaries(monkeypatch):
-    forms = []
-    monkeypatch.setattr(reference, "refusal", lambda *call: forms.append(call[-1]))
+    asked = []
+    monkeypatch.setattr(reference, "unsupported_reason", lambda *call: asked.append(call[-1]))
     choice.choose.cache_clear()
     q, k, v = torch.ones(1, 3, 1, 11), torch.ones(1, 3, 1, 11), torch.ones(1, 3, 1, 7)
     attention(q, k, v, softcap=3.0, backend="reference")
     decode(q, k, v, key_mask=torch.ones(1, 3, dtype=torch.bool), backend="reference")
-    assert forms == [Form(11, 7, softcap=True), Form(11, 7, key_mask=True)]
+    plain = Features(torch.float32, 11, 7)
+    assert asked == [plain._replace(softcap=True), plain._replace(key_mask=True)]
 
 
 @pytest.mark.parametrize("factor", [0, 1.02, math.nan])
 @pytest.mark.parametrize("wrong", ["the output", "dQ", "dK", "dV"])
 def test_any_wrong_result_fails_and_is_not_remembered(kernels, wrong, factor):
     kernels.spoil = lambda name, x, block: x * factor if name == wrong else x
-    assert f"on this RTX 4090: {wrong} differs from the reference" in refusal()
+    assert f"on this RTX 4090: {wrong} differs from the reference" in unsupported_reason()
     assert not list(compiler.cache_folder().iterdir())
 
 
@@ -110,7 +111,7 @@ def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels, monkeypatch):
     targets = pytest.importorskip("ring_kernels.triton.targets")
     monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(89, 128))
     kernels.spoil = lambda name, x, block: x if block.key_mask is None else 2 * x
-    call = GPU, torch.bfloat16, 64, False, (), Form(64, 64, key_mask=True)
+    call = GPU, PLAIN._replace(key_mask=True)
     with pytest.warns(RuntimeWarning, match="slower backend than 'cuda'.*failed their trial"):
         assert choice.choose("auto", *call).__name__.endswith("triton")
     with pytest.raises(RuntimeError, match=r"failed their trial.*Use backend='auto'"):
@@ -123,15 +124,15 @@ def test_an_error_fails_it_but_a_full_gpu_does_not(kernels):
 
     kernels.spoil, error = fail, torch.OutOfMemoryError("full")
     with pytest.raises(torch.OutOfMemoryError):
-        refusal()
+        unsupported_reason()
     error = RuntimeError("The CUDA driver could not load fold_keys.")
-    assert refusal().endswith("could not load fold_keys")
+    assert unsupported_reason().endswith("could not load fold_keys")
 
 
 def test_it_leaves_the_callers_state_alone(kernels):
     before = torch.get_rng_state()
     with torch.autocast("cpu"), torch.inference_mode(), torch.device("meta"):
-        assert refusal(dtype=torch.float16) is None
+        assert unsupported_reason(dtype=torch.float16) is None
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -142,4 +143,4 @@ def test_a_stand_in_is_refused_where_it_does_not_fit(kernels, monkeypatch, capab
     properties = SimpleNamespace(shared_memory_per_block_optin=kib * 1024)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    assert reason in choice.refusal("cuda:sm_80", GPU, torch.bfloat16, 64, False)
+    assert reason in choice.unsupported_reason("cuda:sm_80", GPU, PLAIN)

@@ -94,16 +94,16 @@ def test_logits_far_above_the_first_tiles_do_not_overflow(interpreted):
     interpreted(_check_steep_logits)
 
 
-def _refusal(dtype):
+def _error_message(dtype):
     with pytest.raises(RuntimeError) as caught:
         attention(*draw(dtype=dtype), backend="triton")
     return str(caught.value)
 
 
 def test_what_it_cannot_do_is_refused(interpreted):
-    assert "not on a GPU" in _refusal(torch.float32)
-    assert "float64" in _refusal(torch.float64)
-    assert "miscomputes bfloat16" in interpreted(_refusal, torch.bfloat16)
+    assert "not on a GPU" in _error_message(torch.float32)
+    assert "float64" in _error_message(torch.float64)
+    assert "miscomputes bfloat16" in interpreted(_error_message, torch.bfloat16)
 
 
 # A tight row of each family's tiles. `scripts/check_tiles.py` builds them all.

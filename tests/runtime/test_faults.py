@@ -16,7 +16,8 @@ import torch
 
 from oracle import assert_matches, draw, error, expectations, upstream_gradients
 from ring_attention import Ring, attention
-from ring_kernels.choice import BACKENDS, choose, refusal
+from ring_kernels.choice import BACKENDS, choose, unsupported_reason
+from ring_kernels.contract import Features
 from support.stand_ins import run_threads
 
 GPU = {"device": "cuda", "dtype": torch.bfloat16, "d": 64, "kv_heads": 2}
@@ -29,7 +30,8 @@ EVERYWHERE = [
 
 
 def _need(backend, like):
-    if like and (reason := refusal(backend, torch.device("cuda", 0), like["dtype"], 64, False)):
+    device = torch.device("cuda", 0)
+    if like and (reason := unsupported_reason(backend, device, Features(like["dtype"], 64, 64))):
         pytest.skip(reason)
 
 
@@ -101,7 +103,9 @@ def _check_mixed_backends(names, n, like):
 
     # Each rank's forward steps now take the backends in turn, so each step carries on from the
     # output and log-sum-exp that another backend left.
-    modules = [choose(name, q.device, q.dtype, q.shape[-1], False) for name in names]
+    modules = [
+        choose(name, q.device, Features(q.dtype, q.shape[-1], q.shape[-1])) for name in names
+    ]
     forwards = [module.forward for module in modules]
     steps_by_rank = collections.Counter()
 
@@ -126,8 +130,8 @@ def test_backends_may_differ_between_ranks_and_between_steps(monkeypatch):
 
 @pytest.mark.gpu
 def test_gpu_backends_may_differ_between_ranks_and_between_steps():
-    device = torch.device("cuda", 0)
-    names = [name for name in BACKENDS if not refusal(name, device, GPU["dtype"], GPU["d"], False)]
+    device, features = torch.device("cuda", 0), Features(GPU["dtype"], GPU["d"], GPU["d"])
+    names = [name for name in BACKENDS if not unsupported_reason(name, device, features)]
     if len(names) < 2:
         pytest.skip("only the reference backend runs on this GPU")
     _check_mixed_backends(names, 400, GPU)

@@ -12,9 +12,8 @@ from ring_kernels import contract
 from ring_kernels.contract import (
     Block,
     Carry,
-    Form,
+    Features,
     LoadFailure,
-    Modifiers,
     Partial,
     Saved,
     Settings,
@@ -34,35 +33,26 @@ class CudaBackend:
     def __init__(self, target: str | None = None) -> None:
         self._target = target
 
-    def refusal(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        head_size: int,
-        deterministic: bool,
-        modifiers: Modifiers = (),
-        form: Form | None = None,
-    ) -> str | None:
+    def unsupported_reason(self, device: torch.device, features: Features) -> str | None:
         if device.type != "cuda" or torch.version.cuda is None:
             return f"it needs an NVIDIA GPU, and the tensors are on {device}"
         if reason := self._wrong_gpu(device):
             return reason
-        if dtype not in (torch.bfloat16, torch.float16):
-            return f"it takes bfloat16 and float16, not {dtype}"
-        if head_size > 256:
-            return f"its largest head size is 256, not {head_size}"
-        if modifiers:
-            return f"it takes no {' and no '.join(modifiers)}"
+        if features.dtype not in (torch.bfloat16, torch.float16):
+            return f"it takes bfloat16 and float16, not {features.dtype}"
+        if features.head_size > 256:
+            return f"its largest head size is 256, not {features.head_size}"
+        if features.modifiers:
+            return f"it takes no {' and no '.join(features.modifiers)}"
         index = torch.cuda.current_device() if device.index is None else device.index
         family = _family(index, self._target)
-        if deterministic and not family.orders_dq:
+        if features.deterministic and not family.orders_dq:
             return "its kernels for this GPU are not deterministic, as they add up dQ in any order"
         if failure := _load_failure(family.architecture.least_nvrtc):
             return failure
         if family.architecture.tested:
             return None
-        form = form or Form(head_size, head_size)
-        return trial.failure(family, torch.device("cuda", index), dtype, form)
+        return trial.failure(family, torch.device("cuda", index), features)
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -93,7 +83,7 @@ class CudaBackend:
 
 
 _OWN = CudaBackend()
-refusal, output_dtype = _OWN.refusal, _OWN.output_dtype
+unsupported_reason, output_dtype = _OWN.unsupported_reason, _OWN.output_dtype
 forward, Backward = _OWN.forward, _OWN.Backward
 
 

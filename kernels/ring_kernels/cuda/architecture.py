@@ -21,8 +21,3 @@ class Variant(NamedTuple):
     macros: tuple[str, ...]
     threads: int
     shared_memory: int = 0
-
-
-def macros(*parts: NamedTuple) -> tuple[str, ...]:
-    """The compiler options that define each field of `parts` as a macro of its name."""
-    return tuple(f"-D{name.upper()}={int(x)}" for p in parts for name, x in p._asdict().items())

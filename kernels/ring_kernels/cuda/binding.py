@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
-from ring_kernels.contract import Block, Settings
+from ring_kernels.contract import Block, Features, Settings
 from ring_kernels.cuda.argument_structs import (
     BackwardArguments,
     ForwardArguments,
@@ -20,7 +20,6 @@ from ring_kernels.cuda.family import (
     QUERY_TILE,
     WARP_ROWS,
     Family,
-    Features,
     MainKernel,
     padded_queries,
 )
@@ -57,8 +56,7 @@ class LaunchKey(NamedTuple):
     @property
     def features(self) -> Features:
         capped = self.settings.softcap is not None
-        bfloat16 = self.dtype == torch.bfloat16
-        return Features(bfloat16, self.q_shape[-1], self.v_shape[-1], capped, self.masked)
+        return Features(self.dtype, self.q_shape[-1], self.v_shape[-1], capped, self.masked)
 
     @property
     def multiprocessors(self) -> int:

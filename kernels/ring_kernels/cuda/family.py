@@ -5,25 +5,16 @@ import enum
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ring_kernels.contract import Settings
-from ring_kernels.cuda.architecture import Architecture, Variant, macros
+from ring_kernels.contract import Features, Settings
+from ring_kernels.cuda.architecture import Architecture, Variant
 from ring_kernels.cuda.structs import Source
 
 # The queries in one tile of the backward pass's workspace. `kQueryTile` in `work.cuh`.
 QUERY_TILE = 64
 WARP_ROWS = 16  # A warp's rows of a tile of 64.
-
-
-class Features(NamedTuple):
-    """What a call needs compiled in. Each field reaches the source as a macro."""
-
-    bfloat16: bool
-    d: int
-    dv: int
-    softcap: bool = False
-    key_mask: bool = False
 
 
 class PaddedSizes(NamedTuple):
@@ -93,9 +84,22 @@ class Family(abc.ABC):
     def describe(self, x: Tensor, tokens: int) -> Source:
         """An aligned 16-bit `x`, for a kernel that copies `tokens` of its rows at a time."""
 
+    def macros(self, features: Features, *records: NamedTuple) -> tuple[str, ...]:
+        """The compiler options for `features`, and a macro for each field of `records`."""
+        values = {
+            "bfloat16": features.dtype == torch.bfloat16,
+            "d": features.d,
+            "dv": features.dv,
+            "softcap": features.softcap,
+            "key_mask": features.key_mask,
+        }
+        for record in (self.padded(features), *records):
+            values |= record._asdict()
+        return tuple(f"-D{name.upper()}={int(value)}" for name, value in values.items())
+
     def row_kernel(self, features: Features, name: str) -> Variant:
         """`row_statistics` or `round_dq`, which run before and after a backward pass."""
-        options = macros(features, self.padded(features))
+        options = self.macros(features)
         threads = {"row_statistics": 512, "round_dq": 128}[name]
         return Variant(self.architecture, "backward_rows.cu", name, options, threads)
 

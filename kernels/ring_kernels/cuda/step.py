@@ -8,6 +8,7 @@ from torch import Tensor
 from ring_kernels.contract import (
     Block,
     Carry,
+    Features,
     Gradients,
     Partial,
     Saved,
@@ -29,7 +30,6 @@ from ring_kernels.cuda.family import (
     WARP_ROWS,
     DqWrites,
     Family,
-    Features,
     padded_queries,
 )
 from ring_kernels.cuda.structs import Struct
@@ -66,7 +66,7 @@ class Backward:
         self._family, self._context = family, context_of(saved.q.get_device())
         batch, n, heads, d = saved.q.shape
         capped, padded_n = settings.softcap is not None, padded_queries(n)
-        self._features = Features(saved.q.dtype == torch.bfloat16, d, saved.out.shape[-1], capped)
+        self._features = Features(saved.q.dtype, d, saved.out.shape[-1], capped)
         self._row_blocks = batch * heads * padded_n // QUERY_TILE
         self._statistics = saved.lse.new_empty(batch, heads, padded_n, 4)
         self._sums = saved.lse.new_empty(batch, heads, padded_n, -(-d // 8) * 8)

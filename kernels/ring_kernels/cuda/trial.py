@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ring_kernels import contract, reference
 from ring_kernels.band import Band
-from ring_kernels.contract import Block, Carry, Form, LoadFailure, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Features, LoadFailure, Partial, Saved, Settings
 from ring_kernels.cuda import compiler, step
-from ring_kernels.cuda.family import Family, Features
+from ring_kernels.cuda.family import Family
 from ring_kernels.cuda.key_mask import clip_variant
 
 # Under this window, every kernel meets whole tiles, both edges of the band, and a ragged end.
@@ -26,18 +26,15 @@ _TOLERANCE = 1.5  # In epsilons. Rounding alone makes about 0.3, or 0.8 at a hea
 
 
 @functools.cache
-def failure(
-    family: Family, device: torch.device, dtype: torch.dtype, form: Form
-) -> LoadFailure | None:
+def failure(family: Family, device: torch.device, features: Features) -> LoadFailure | None:
     """Why the kernels for such calls cannot be trusted on `device`, or `None` if they can."""
-    features = Features(dtype == torch.bfloat16, *form)
     name = torch.cuda.get_device_name(device)
     record = _record(family, features, name)
     if record.exists():
         return None
     # A new thread is outside the caller's autocast, dispatch modes and stream.
     with ThreadPoolExecutor(1) as pool:
-        if fault := pool.submit(_fault, family, device, dtype, features).result():
+        if fault := pool.submit(_fault, family, device, features).result():
             return LoadFailure(f"its kernels failed their trial on this {name}: {fault}")
     with contextlib.suppress(OSError):  # A read-only cache only costs time.
         record.touch()
@@ -53,13 +50,11 @@ def _record(family: Family, features: Features, gpu: str) -> Path:
     return compiler.cache_folder() / f"passed-{digest[:32]}"
 
 
-def _fault(
-    family: Family, device: torch.device, dtype: torch.dtype, features: Features
-) -> str | None:
+def _fault(family: Family, device: torch.device, features: Features) -> str | None:
     generator = torch.Generator("cpu").manual_seed(0)
     shapes = [(_QUERIES, _HEADS), (_KEYS, _KV_HEADS)]
     q, k, dout, v = (
-        torch.randn(1, *shape, size, generator=generator, device="cpu").to(dtype)
+        torch.randn(1, *shape, size, generator=generator, device="cpu").to(features.dtype)
         for size in (features.d, features.dv)
         for shape in shapes
     )
@@ -107,6 +102,6 @@ def _fault(
         return str(error).splitlines()[0].rstrip(".")
     for name, x in found.items():
         off = float((x - exact[name]).norm() / exact[name].norm())
-        if not off < _TOLERANCE * torch.finfo(dtype).eps:
+        if not off < _TOLERANCE * torch.finfo(features.dtype).eps:
             return f"{name} differs from the reference by {off:.2g} of its size"
     return None

@@ -9,9 +9,8 @@ from torch import Tensor
 from ring_kernels.contract import (
     Block,
     Carry,
-    Form,
+    Features,
     Gradients,
-    Modifiers,
     Partial,
     Saved,
     Settings,
@@ -28,14 +27,8 @@ from ring_kernels.triton.tiles import HEAD_SIZES, LARGEST_TILE
 _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
 
 
-def refusal(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    deterministic: bool,
-    modifiers: Modifiers = (),
-    form: Form | None = None,
-) -> str | None:
+def unsupported_reason(device: torch.device, features: Features) -> str | None:
+    dtype, head_size = features.dtype, features.head_size
     if dtype == torch.float64:
         return "it has no float64 kernels"
     if head_size > (largest := HEAD_SIZES[dtype.itemsize][-1]):

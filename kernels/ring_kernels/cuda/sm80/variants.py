@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ring_kernels.cuda.architecture import Architecture, macros
-from ring_kernels.cuda.family import DqWrites, Family, Features, MainKernel, PaddedSizes
+from ring_kernels.contract import Features
+from ring_kernels.cuda.architecture import Architecture
+from ring_kernels.cuda.family import DqWrites, Family, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source, Strides, Struct, fields
 
 _LARGE, _SMALL = 163 * 1024, 99 * 1024
@@ -89,7 +90,7 @@ class Sm80Family(Family):
         tiling = tilings.small_forward if self._is_small else tilings.forward
         if features.softcap or features.key_mask:
             tiling = tilings.lean_forward
-        options = macros(features, tilings.padded, tiling)
+        options = self.macros(features, tiling)
         threads = 128 * tiling.warpgroups * tiling.teams
         main = MainKernel(
             self.persistent("forward.cu", "fold_keys", options, threads),
@@ -105,7 +106,7 @@ class Sm80Family(Family):
     ) -> list[MainKernel]:
         tilings = _tilings(features)
         tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward
-        options = macros(features, tilings.padded, tiling)
+        options = self.macros(features, tiling)
         variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
         return [MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ring_kernels.contract import CHUNK_ROWS, Settings
-from ring_kernels.cuda.architecture import Architecture, Variant, macros
+from ring_kernels.contract import CHUNK_ROWS, Features, Settings
+from ring_kernels.cuda.architecture import Architecture, Variant
 from ring_kernels.cuda.driver import tensor_map
-from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, Features, MainKernel, PaddedSizes
+from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source
 
 ARCHITECTURE = Architecture(
@@ -156,7 +156,7 @@ class Sm90Family(Family):
             tiling = tiling._replace(stage_out=False)
 
         def variant(split_kv: bool) -> Variant:
-            options = macros(features, self.padded(features), tiling, Sharing(cluster, split_kv))
+            options = self.macros(features, tiling, Sharing(cluster, split_kv))
             return self._with_producer("forward.cu", "fold_keys", options, tiling.warpgroups)
 
         return MainKernel(
@@ -172,7 +172,7 @@ class Sm90Family(Family):
 
     def _backward(self, features: Features, tiling: BackwardTiling) -> MainKernel:
         file, consumers = ("backward.cu", 2) if tiling.rows > 64 else ("backward_wide.cu", 3)
-        options = macros(features, self.padded(features), tiling)
+        options = self.macros(features, tiling)
         return MainKernel(
             self._with_producer(file, "fold_queries", options, consumers),
             rows=tiling.rows * tiling.cluster,
