@@ -23,7 +23,7 @@ LAYERS = {
         "choice",
         "triton cuda",
         "reference",
-        "__init__ contract band strides tables tile_order launch_cache",
+        "__init__ contract band strides tables tile_order cache",
     ],
 }
 DEPTHS = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.ring import Ring
-from ring_attention.runtime.cache import Cache
+from ring_kernels.cache import Cache
 
 
 class Joined(NamedTuple):

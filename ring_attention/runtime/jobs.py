@@ -12,7 +12,6 @@ from ring_attention.masks.mask import MAX_LENGTH, BoundMask, Mask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime import lockstep
-from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.call import Call, compared_fields
 from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, is_deterministic, kernel_settings
@@ -20,6 +19,7 @@ from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.transport.agreement import Terms
+from ring_kernels.cache import Cache
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Features, Modifiers
 

@@ -13,7 +13,6 @@ from ring_attention.planning.program import row_bytes
 from ring_attention.planning.program_builder import Target
 from ring_attention.planning.program_lowering import Programs
 from ring_attention.planning.steps import Plan, Step
-from ring_attention.runtime.cache import Cache
 from ring_attention.runtime.head_split import Chunk, HeadSplit, choose_chunks
 from ring_attention.runtime.modifiers import Modifying, Places
 from ring_attention.runtime.passes import Job
@@ -21,6 +20,7 @@ from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.trades import Tokens
 from ring_attention.transport import Alone, Transport
 from ring_attention.transport.peer import PeerMemory, SharesMemory
+from ring_kernels.cache import Cache
 from ring_kernels.contract import Backend, Settings, accumulator_dtype
 
 

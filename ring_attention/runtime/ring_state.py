@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from ring_attention.masks.boundaries import Documents
 from ring_attention.masks.rules import Rule
 from ring_attention.planning.shards import Shards
-from ring_attention.runtime.cache import Cache
 from ring_attention.transport import Transport
+from ring_kernels.cache import Cache
 
 
 @dataclass(eq=False)

@@ -11,8 +11,8 @@ import torch
 from gpu_backends import TUNED
 from ring_attention.runtime import split_kv
 from ring_kernels.band import Band, query_ranges
+from ring_kernels.cache import LAUNCHES_PER_BAND, LaunchCache
 from ring_kernels.contract import CHUNK_ROWS, Block, Carry, Gradients, Partial, Saved, Settings
-from ring_kernels.launch_cache import LAUNCHES_PER_BAND, LaunchCache
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
 

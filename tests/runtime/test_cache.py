@@ -11,8 +11,8 @@ import torch
 from oracle import dense, draw, error
 from ring_attention import Ring, attention
 from ring_attention.runtime import jobs, passes
-from ring_attention.runtime.cache import Cache
 from ring_kernels.band import Band
+from ring_kernels.cache import Cache
 from support.stand_ins import run_threads
 
 MIB = 2**20

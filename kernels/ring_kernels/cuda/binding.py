@@ -1,13 +1,14 @@
 """Binds all of a persistent kernel's launch that does not depend on the addresses of tensors."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
+from ring_kernels.cache import Cache
 from ring_kernels.contract import Block, Features, Settings
 from ring_kernels.cuda.argument_structs import (
     BackwardArguments,
@@ -35,7 +36,7 @@ from ring_kernels.cuda.work_lists import (
 )
 from ring_kernels.strides import aligned
 
-_MOST_LAYOUTS = 256  # A launch remembers about this many layers' addresses of Q, K and V.
+_MOST_LAYOUTS = 256  # A launch remembers this many layers' addresses of Q, K and V.
 
 
 class LaunchKey(NamedTuple):
@@ -106,7 +107,7 @@ class BoundLaunch:
             cuts=None if cuts is None else cuts.data_ptr(),
         )
         self._arguments = arguments
-        self._filled: dict[Hashable, Any] = {}
+        self._filled = Cache(budget=0, always_kept=_MOST_LAYOUTS)
         self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
         self.stages_out = main.stages_out and key.write == Write.ROUNDED
@@ -129,9 +130,7 @@ class BoundLaunch:
                 if readable is not x:
                     copies.append(readable)
             if not copies:
-                if len(self._filled) >= _MOST_LAYOUTS:
-                    self._filled.clear()
-                self._filled[layout] = filled
+                self._filled.put(layout, filled)
         return type(filled).from_buffer_copy(filled), copies  # Threads may share a launch.
 
     def start(self, arguments: Any, key_mask: Tensor | None) -> None:

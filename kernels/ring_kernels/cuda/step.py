@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from ring_kernels.cache import LaunchCache, current_stream
 from ring_kernels.contract import (
     Block,
     Carry,
@@ -33,7 +34,6 @@ from ring_kernels.cuda.family import (
     padded_queries,
 )
 from ring_kernels.cuda.structs import Struct
-from ring_kernels.launch_cache import LaunchCache, current_stream
 from ring_kernels.strides import aligned, row_alignment
 
 _FIRST_STAMP = 1  # A stamp of 0 marks a tile of dQ that nothing has written.

@@ -7,8 +7,8 @@ import triton
 from torch import Tensor
 
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
+from ring_kernels.cache import LaunchCache, current_stream
 from ring_kernels.contract import Block, Settings
-from ring_kernels.launch_cache import LaunchCache, current_stream
 from ring_kernels.tile_order import section_size, tile_order
 from ring_kernels.triton import targets
 from ring_kernels.triton.backward_kernels import key_gradients, query_gradients

@@ -12,7 +12,7 @@ from torch import Tensor
 from ring_attention.planning.fabric import COPY_LANES
 from ring_attention.torch_internals import require
 from ring_attention.transport.base import Wait, no_wait
-from ring_kernels.launch_cache import current_stream
+from ring_kernels.cache import current_stream
 
 _HANDLE_BYTES = 64
 _HALF_WRITTEN = "ring_attention lost a peer, so the result of this pass is incomplete."
