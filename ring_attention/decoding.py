@@ -67,7 +67,7 @@ def decode(
     """
     transport = connect(group)
     check = check and transport.size > 1
-    try:
+    with lockstep.Checked(transport if check else None):
         tensors = validation.read_tensors(q, k, v, sinks=sinks, key_mask=key_mask)
         left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
@@ -87,10 +87,6 @@ def decode(
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
         terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
-    except Exception as error:
-        if check:
-            lockstep.tell_peers(transport, error)
-        raise
 
     with lockstep.taking_part(transport, "decode()", terms) as admission, torch.no_grad():
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ring_attention import validation
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 from ring_attention.runtime import operators
 from ring_attention.runtime.call import Call
 from ring_attention.runtime.options import NO_DROPOUT, read_options
@@ -125,7 +125,7 @@ def attention(
         The output `(batch, n, heads, dv)` and, on request, the differentiable natural-log
         log-sum-exp `(batch, heads, n)`, sinks included, in fp32 (fp64 for fp64 input).
     """
-    try:
+    with checked(ring):
         spread = None
         if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
             q, k, v = spread.attended(q, k, v)
@@ -162,9 +162,6 @@ def attention(
             needs_grad=validation.needs_grad(tensors),
         )
         call = Call(tensors, validation.read_handles(ring, kv_ring, mask), options)
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
 
     out, lse = operators.run(call)
     if spread is not None:

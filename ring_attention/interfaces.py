@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ring_attention.functional import attention
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 from ring_attention.validation import autocast, autocast_dtype
 
 
@@ -83,7 +83,7 @@ class FlashAttention(nn.Module):
         if not self.training:
             options.pop("dropout", None)
         options.update({name: value for name, value in given.items() if value is not None})
-        try:
+        with checked(options.get("ring")):
             if self.head_dim not in (None, q.shape[-1]):
                 raise ValueError(
                     f"q has head size {q.shape[-1]}, but the module was made with "
@@ -91,9 +91,6 @@ class FlashAttention(nn.Module):
                 )
             if self.heads_first:
                 q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        except Exception as error:
-            refuse_on_all_ranks(options.get("ring"), error)
-            raise
         out, lse = attention(q, k, v, **options)
         out = out.transpose(1, 2) if self.heads_first else out
         return (out, lse) if self.options.get("return_lse") else out
@@ -130,11 +127,8 @@ def scaled_dot_product_attention(
     Returns:
         `(..., heads, n, dv)`.
     """
-    try:
+    with checked(ring):
         flat = _flatten(query, key, value, attn_mask, enable_gqa)
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
     # This window moves the diagonal from the bottom-right corner to the top-left.
     window = (None, flat.q.shape[1] - flat.k.shape[1]) if is_causal else None
     attend = partial(attention, v=flat.v, window=window, dropout=dropout_p, ring=ring)

@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention.groups import data_group, per_group, ring_group
 from ring_attention.transport import agreement
-from ring_attention.transport.groups import data_group, ring_group
 from ring_attention.transport.hosts import Hosts
-from ring_attention.transport.lifetime import per_group
 from ring_attention.transport.meeting import Member, meet
 
 DEVICES = ("auto", "cpu", "cuda", "mps")

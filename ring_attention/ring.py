@@ -1,16 +1,21 @@
-"""`Ring`: which rank holds which token of one sequence."""
+"""`Ring`: which rank holds which token of one sequence, and the way to reach the other ranks.
+
+Layers and adapters use nothing below it: not the runtime, the transport or the planner.
+"""
 
 import dataclasses
 import hashlib
 import operator
 import uuid
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from ring_attention.groups import Group as ProcessGroups
 from ring_attention.masks.boundaries import (
     Boundaries,
     boundary_tensor,
@@ -23,13 +28,18 @@ from ring_attention.masks.pattern import Pattern, check_pattern
 from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.schedule import STRATEGIES
+from ring_attention.planning.shards import Shards
 from ring_attention.runtime import lockstep
 from ring_attention.runtime.callers import callers_of
+from ring_attention.runtime.collectives import Pieces, Unshard, exchange_pieces
 from ring_attention.runtime.ring_state import Sharding
-from ring_attention.runtime.unshard import Unshard, upload
-from ring_attention.torch_internals import group_named
-from ring_attention.transport import Alone, Group, Transport, connect
+from ring_attention.torch_helpers import upload
+from ring_attention.transport import Alone, Transport, agreement, connect
+from ring_attention.transport.distributed import GroupAddress, address_of, find_group
 from ring_attention.transport.peer import SharesMemory
+
+Group = ProcessGroups | Transport  # What names the ranks of a ring. `Ring.group` is one.
+Value = TypeVar("Value")
 
 # So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
 _rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
@@ -73,7 +83,7 @@ class Ring:
     def __init__(
         self,
         seq_len: int,
-        group: Group | Transport = None,
+        group: Group = None,
         *,
         layout: str | Tensor = "auto",
         mask: Pattern | None = None,
@@ -85,7 +95,7 @@ class Ring:
     ) -> None:
         transport = connect(group)
         check = bool(check) and transport.size > 1
-        try:
+        with lockstep.Checked(transport if check else None):
             length = checked_length("seq_len", seq_len)
             if strategy not in STRATEGIES:
                 raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
@@ -102,10 +112,6 @@ class Ring:
                 packing = make_mask(length, length, False, (None, None), documents, None)
                 bound, windowed = bind(mask._rule, packing), has_window(mask._rule)
                 positions = deal_for(layout, bound, transport.size, windowed)
-        except Exception as error:
-            if check:
-                lockstep.tell_peers(transport, error)
-            raise
         sharding = Sharding(
             transport=transport,
             length=length,
@@ -120,10 +126,13 @@ class Ring:
         )
         self._adopt(sharding, on_default_group=group is None)
 
+    @staticmethod
+    def alone(seq_len: int) -> "Ring":
+        """A ring of this process alone, whatever world it is in."""
+        return Ring(seq_len, Alone())
+
     def _adopt(self, sharding: Sharding, on_default_group: bool) -> None:
-        callers_of(
-            sharding.transport
-        )  # Now, so that a child that is forked later knows what it is.
+        callers_of(sharding.transport)  # A child that is forked later then knows what it is.
         self._sharding, self._on_default_group = sharding, on_default_group
         self._handle = make_handle(sharding)
         with torch.inference_mode(False):  # Autograd could not save an inference tensor.
@@ -157,17 +166,34 @@ class Ring:
         """This rank's whole-sequence token indices: a new int64 CPU tensor, ascending."""
         return self._positions.clone()
 
+    @property
+    def shards(self) -> Shards:
+        """Every rank's `positions`. `shards.counts` has their lengths."""
+        return self._sharding.positions
+
+    @property
+    def documents(self) -> tuple[tuple[int, ...], ...]:
+        """The boundaries of the documents: one row for all of a batch, or one for each."""
+        return self._sharding.documents or ((0, self.seq_len),)
+
+    @property
+    def group(self) -> Group:
+        """The ring's ranks, as the `group` of another ring or of `decode()`."""
+        return self._sharding.transport
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What an adapter knows of the ring's batch, by its name. It is pickled with the ring."""
+        return self._sharding.notes
+
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable."""
-        try:
+        with self.checked():
             if x.shape[dim] != self.seq_len:
                 raise ValueError(
                     f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
                     f"{self.seq_len}. Pass the whole sequence, or another dim."
                 )
-        except Exception as error:
-            refuse_on_all_ranks(self, error)
-            raise
         return x.index_select(dim, upload(self._positions, x.device))
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
@@ -175,17 +201,64 @@ class Ring:
 
         Its backward sums over ranks, as that of a differentiable all-gather does.
         """
-        try:
+        with self.checked():
             if x.shape[dim] != len(self._positions):
                 raise ValueError(
                     f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
                     f"{len(self._positions)}. Pass this rank's shard, or another dim."
                 )
             tokens_first = x.movedim(dim, 0)
-        except Exception as error:
-            refuse_on_all_ranks(self, error)
-            raise
         return Unshard.apply(tokens_first, self._sharding).movedim(0, dim)
+
+    def all_to_all(
+        self,
+        *exchanges: tuple[Sequence[Tensor], Sequence[Sequence[int]]],
+        operation: str = "all_to_all()",
+        compared: Mapping[str, object] | None = None,
+    ) -> list[Sequence[Tensor]]:
+        """For each of `exchanges`, the tensor that each rank sent here. Gradients travel back.
+
+        Args:
+            exchanges: Each has the tensor to send to each rank, and the shape of the one from each.
+            operation: What an error calls it.
+            compared: Values by name that all ranks must share. They must decide all the shapes.
+        """
+        pieces = [Pieces(*exchange) for exchange in exchanges]
+        return exchange_pieces(self._sharding, operation, compared or {}, pieces)
+
+    def send_and_receive(self, x: Tensor, receiver: int, buffer: Tensor, sender: int) -> None:
+        """Send `x` to one rank, and fill a contiguous `buffer` from another. Nothing is checked."""
+        self._sharding.transport.exchange([(receiver, x)], [(sender, buffer)])()
+
+    def gather(self, value: Any, operation: str = "gather()") -> list[Any]:
+        """Every rank's `value`, which must suit JSON. It does not wait for the device."""
+        return agreement.gather(self._sharding.transport, operation, value)
+
+    def agree(self, operation: str, compared: Mapping[str, object]) -> None:
+        """Raise on every rank unless all are in `operation`, with the same `compared` values."""
+        agreement.agree(self._sharding.transport, operation, compared)
+
+    def checked(self) -> AbstractContextManager[None]:
+        """A block in which an error on one rank becomes an error on all.
+
+        The others raise in their next call on the group, which must follow the block, and the group
+        stays usable. Blocks may be nested, and may hold such calls. With `check=False` no rank is
+        told.
+        """
+        sharding = self._sharding
+        return lockstep.Checked(sharding.transport if sharding.check else None)
+
+    def in_step(self, operation: str) -> AbstractContextManager[object]:
+        """A block in which the ranks exchange tensors. An error in it ends the use of the group."""
+        return lockstep.taking_part(self._sharding.transport, operation, None)
+
+    def memo(self, make: Callable[..., Value], *args: Hashable) -> Value:
+        """`make(self, *args)`, which is kept with the ring's plans. The value has `nbytes`."""
+        value = self._sharding.plans.get((make, args))
+        if value is None:
+            value = make(self, *args)
+            self._sharding.plans.put((make, args), value, value.nbytes)
+        return value
 
     def __repr__(self) -> str:
         return f"Ring(seq_len={self.seq_len}, rank={self.rank}, size={self.size})"
@@ -200,62 +273,24 @@ class Ring:
         # This never raises, since an error while a worker pickles a batch hangs its `DataLoader`.
         names = [field.name for field in dataclasses.fields(Sharding) if field.init]
         fields = {name: getattr(self._sharding, name) for name in names}
-        address = _address_of(fields.pop("transport"), self._on_default_group)
+        address = address_of(fields.pop("transport"), self._on_default_group)
         return _load_ring, (self._id, address, fields)
 
 
+def checked(ring: object) -> AbstractContextManager[None]:
+    """`ring.checked()`, for an argument that may be `None`, or that has yet to be checked."""
+    return ring.checked() if isinstance(ring, Ring) else lockstep.Checked(None)
+
+
 def refuse_on_all_ranks(ring: object, error: Exception) -> None:
-    """If `ring` is a `Ring` that checks, make its other ranks raise in this call too."""
-    if isinstance(ring, Ring) and ring._sharding.check:
-        tell_peers = lockstep.tell_peers
-        if torch.compiler.is_compiling():  # The message must be sent, and not traced.
-            tell_peers = torch.compiler.disable(tell_peers)
-        tell_peers(ring._sharding.transport, error)
+    checked(ring).__exit__(type(error), error, None)
 
 
-class _GroupAddress(NamedTuple):
-    """How another process finds the group of a pickled ring."""
-
-    size: int
-    is_default: bool = False
-    name: str | None = None  # Of any other process group, as are its `members`.
-    members: list[int] | None = None
-
-
-def _address_of(transport: Transport, on_default_group: bool) -> _GroupAddress:
-    group = getattr(transport, "group", None)
-    if on_default_group or (group is not None and group is dist.group.WORLD):
-        return _GroupAddress(transport.size, is_default=True)
-    if group is None or group_named(group.group_name) is not group:  # A stand-in, or destroyed.
-        return _GroupAddress(transport.size)
-    members = dist.get_process_group_ranks(group)
-    return _GroupAddress(transport.size, name=group.group_name, members=members)
-
-
-def _find_group(address: _GroupAddress) -> Transport:
-    if address.is_default:
-        transport = connect(None)
-        if transport.size == address.size:
-            return transport
-        wanted = f"a world of {address.size}, but this process is in a world of {transport.size}"
-    elif address.size == 1:
-        return Alone()
-    else:
-        group = None if address.name is None else group_named(address.name)
-        if group is not None and dist.get_process_group_ranks(group) == address.members:
-            return connect(group)
-        wanted = f"a group of {address.size} ranks that this process cannot find"
-    raise RuntimeError(
-        f"This Ring was made in another process, for {wanted}. Send its seq_len and cu_seqlens "
-        "instead, and make the Ring in the process that calls attention()."
-    )
-
-
-def _load_ring(ring_id: uuid.UUID, address: _GroupAddress, fields: dict[str, Any]) -> Ring:
+def _load_ring(ring_id: uuid.UUID, address: GroupAddress, fields: dict[str, Any]) -> Ring:
     ring = _rings.get(ring_id)
     if ring is None:
         ring = Ring.__new__(Ring)
-        ring._adopt(Sharding(_find_group(address), **fields), address.is_default)
+        ring._adopt(Sharding(find_group(address), **fields), address.is_default)
     return ring
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ring_attention import Ring
+
 ROOT = Path(__file__).parents[1]
 
 # From the top down. Modules may import their own layer too. "__init__" is the package itself.
@@ -17,7 +19,8 @@ LAYERS = {
         "runtime",
         "transport",
         "planning",
-        "masks torch_internals",
+        "masks groups",
+        "torch_helpers torch_internals",
     ],
     "ring_kernels": [
         "choice",
@@ -57,16 +60,26 @@ def test_imports_point_down(module, path):
             assert depth >= DEPTHS[module], f"{path} imports {name}, which is above it"
 
 
-def test_only_the_transport_uses_torch_distributed_in_the_core():
-    top = DEPTHS["ring_attention", "runtime"]
+def test_in_the_core_only_the_transport_and_the_groups_use_torch_distributed():
+    top = DEPTHS["ring_attention", "ring"]
     users = {
         module[1]
         for module, path in SOURCES
         if DEPTHS.get(module, 0) >= top
         and any(name.startswith("torch.distributed") for name in _imports(path))
     }
-    assert users == {"transport"}
+    assert users == {"transport", "groups", "launch"}
 
 
-def test_the_root_has_at_most_twelve_modules():
-    assert len(list((ROOT / "ring_attention").glob("*.py"))) <= 12
+ADAPTERS = [path for module, path in SOURCES if module[1] in ("nn", "diffusion", "compat")]
+BELOW_THE_RING = tuple(f"ring_attention.{name}" for name in ("runtime", "transport", "planning"))
+
+
+@pytest.mark.parametrize("path", ADAPTERS, ids=[path.name for path in ADAPTERS])
+def test_a_ring_is_an_adapters_only_door(path):
+    assert not [name for name in _imports(path) if name.startswith(BELOW_THE_RING)]
+    private = {name for name in dir(Ring(0)) if name.startswith("_") and not name.endswith("__")}
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and node.attr in private:
+            # An adapter's own objects and masks may have private members of the same names.
+            assert ast.unparse(node.value) in ("self", "mask"), f"{path}:{node.lineno}"

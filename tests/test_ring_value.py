@@ -1,6 +1,8 @@
 """A `Ring` is a value: nothing changes it, and it means the same wherever it is taken."""
 
+import contextlib
 import copy
+import gc
 import multiprocessing
 import pickle
 from contextlib import nullcontext
@@ -158,3 +160,50 @@ def test_a_rank_builds_nothing_as_long_as_the_sequence(layout):
         return watch.largest
 
     assert max(run_threads(8, on_rank)) == length // 8
+
+
+def _fail_on_rank_one():
+    ring = Ring(4)
+
+    def step(inner):
+        with ring.checked():
+            with inner:
+                if ring.rank == 1:
+                    raise KeyError("no such entry")
+            ring.agree("a step", {})
+
+    for inner in (contextlib.nullcontext(), ring.checked()):
+        with pytest.raises(KeyError if ring.rank == 1 else ValueError, match="no such entry"):
+            step(inner)
+        assert ring.gather(ring.rank) == [0, 1, 2]
+
+
+def test_an_error_in_a_checked_block_reaches_all_ranks_once(ranks):
+    ranks.run(3, _fail_on_rank_one)
+
+
+def _send_each_rank_its_number():
+    ring = Ring(0)
+    weight = torch.tensor(1.0 + ring.rank, requires_grad=True)
+    sent = [weight * torch.ones(peer) for peer in range(ring.size)]
+    (arrived,) = ring.all_to_all((sent, [(ring.rank,)] * ring.size))
+    assert [x.tolist() for x in arrived] == [[1.0 + peer] * ring.rank for peer in range(ring.size)]
+    (torch.cat(list(arrived)).sum() * ring.rank).backward()
+    assert weight.grad == 1 * 1 + 2 * 2
+    with pytest.raises(ValueError, match="width"):
+        ring.all_to_all((sent, [(ring.rank,)] * ring.size), compared={"width": ring.rank})
+
+
+def test_an_all_to_all_is_differentiable_and_checked(ranks):
+    ranks.run(3, _send_each_rank_its_number)
+
+
+def test_documents_and_notes_outlive_the_original_in_a_pickle():
+    ring = Ring(6, cu_seqlens=[0, 2, 6])
+    ring.notes["adapter"] = {"length": 5}
+    stored = pickle.dumps(ring)
+    del ring
+    gc.collect()
+    loaded = pickle.loads(stored)
+    assert (loaded.documents, loaded.notes) == (((0, 2, 6),), {"adapter": {"length": 5}})
+    assert Ring(3).documents == ((0, 3),)

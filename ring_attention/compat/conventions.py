@@ -8,9 +8,8 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
+from ring_attention.groups import per_group, ring_group
 from ring_attention.ring import Ring
-from ring_attention.transport.groups import ring_group
-from ring_attention.transport.lifetime import per_group
 
 _RINGS_KEPT = 16
 

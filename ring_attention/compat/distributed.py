@@ -1,13 +1,12 @@
 """Gathering tensors from all ranks. Without a process group, the world is this one process."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ring_attention.compat.conventions import UsageError, ring_place
-from ring_attention.transport import agreement, all_to_all, connect
+from ring_attention.ring import Ring
 
 
 def get_rank() -> int:
@@ -37,9 +36,8 @@ def has_only_one_value(t: Tensor) -> Tensor:
 
 def all_gather_same_dim(t: Tensor) -> list[Tensor]:
     """Every rank's `t`, all of one shape, in rank order. It has no gradient."""
-    size = get_world_size()
     own = t.detach().clone(memory_format=torch.contiguous_format)
-    return all_to_all(connect(None), [own] * size, [t.shape] * size)
+    return list(_gather(own, [t.shape] * get_world_size()))
 
 
 def gather_sizes(t: Tensor, *, dim: int) -> Tensor:
@@ -54,14 +52,15 @@ def all_gather(x: Tensor, dim: int = 0, sizes: Tensor | None = None) -> tuple[Te
     """
     x = x.movedim(dim, 0)
     if sizes is None:
-        shapes = agreement.gather(connect(None), "all_gather()", tuple(x.shape))
+        shapes = Ring(0).gather(tuple(x.shape), "all_gather()")
         if any(shape[1:] != shapes[0][1:] for shape in shapes):
             raise UsageError(
                 f"The ranks' tensors have shapes {shapes}, with dim {dim} moved first. "
                 "Make them agree in every other dimension."
             )
         sizes = torch.tensor([shape[0] for shape in shapes], device=x.device)
-    return _Gather.apply(x, sizes.tolist()).movedim(0, dim), sizes
+    pieces = _gather(x, [(size, *x.shape[1:]) for size in sizes.tolist()])
+    return torch.cat(list(pieces)).movedim(0, dim), sizes
 
 
 def all_gather_variable_dim(
@@ -89,18 +88,7 @@ def split_by_rank(x: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return own, torch.tensor([len(piece) for piece in x], device=own.device)
 
 
-class _Gather(torch.autograd.Function):
-    """All-gather along the first dimension."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sizes: list[int]) -> Tensor:
-        ctx.transport, ctx.sizes, ctx.shape = connect(None), sizes, x.shape
-        shapes = [(size, *x.shape[1:]) for size in sizes]
-        return torch.cat(all_to_all(ctx.transport, [x.contiguous()] * len(sizes), shapes))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        pieces = grad.contiguous().split(ctx.sizes)
-        shares = all_to_all(ctx.transport, pieces, [ctx.shape] * len(pieces))
-        return torch.stack(shares).sum(0), None
+def _gather(x: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """Every rank's `x`, which have these `shapes`. Differentiable."""
+    (pieces,) = Ring(0, check=False).all_to_all(([x] * len(shapes), shapes))
+    return pieces

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ring_attention.compat.flash_options import FlashOptions
 from ring_attention.compat.packed_forms import packed_form
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 
 __all__ = [
     "flash_attn_func",
@@ -78,11 +78,10 @@ def flash_attn_varlen_func(
     are not needed. A paged cache (`block_table`) and slopes for each document are refused.
     """
     if block_table is not None:
-        error = ValueError(
-            "block_table was given, but there is no paged cache. Pass packed k and v."
-        )
-        refuse_on_all_ranks(ring, error)
-        raise error
+        with checked(ring):
+            raise ValueError(
+                "block_table was given, but there is no paged cache. Pass packed k and v."
+            )
     options = FlashOptions(
         dropout_p,
         softmax_scale,

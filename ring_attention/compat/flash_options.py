@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ring_attention.functional import attention
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 
 
 class FlashOptions(NamedTuple):
@@ -22,17 +22,14 @@ class FlashOptions(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, ring: Ring | None, **more: Any) -> Any:
         """The result for `(batch, tokens, heads, size)`. `more` goes to `attention()`."""
-        try:
+        with checked(ring):
             keywords = self._keywords()
-        except Exception as error:
-            refuse_on_all_ranks(ring, error)
-            raise
         out, lse = attention(q, k, v, ring=ring, return_lse=True, **keywords, **more)
         return (out, lse, None) if self.return_attn_probs else out
 
     def attend_packed(self, q: Tensor, k: Tensor, v: Tensor, ring: Ring | None, **more: Any) -> Any:
         """The result for `(tokens, heads, size)`, whose documents are in `more` or the ring's."""
-        try:
+        with checked(ring):
             shapes = [tuple(getattr(x, "shape", ())) for x in (q, k, v)]
             if any(len(shape) != 3 for shape in shapes):
                 raise ValueError(
@@ -40,9 +37,6 @@ class FlashOptions(NamedTuple):
                     "Pass (tokens, heads, head size)."
                 )
             as_one_row = self._replace(alibi_slopes=self._shared_slopes(), return_attn_probs=True)
-        except Exception as error:
-            refuse_on_all_ranks(ring, error)
-            raise
         out, lse, _ = as_one_row.attend(q[None], k[None], v[None], ring, **more)
         return (out.squeeze(0), lse.squeeze(0), None) if self.return_attn_probs else out.squeeze(0)
 

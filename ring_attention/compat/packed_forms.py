@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 
 
 def packed_form(function: Callable[..., Any], packed: str) -> Callable[..., Any]:
@@ -25,15 +25,11 @@ def packed_form(function: Callable[..., Any], packed: str) -> Callable[..., Any]
         given |= kwargs
         stacked = given.pop(packed)
         if not (isinstance(stacked, Tensor) and stacked.shape[-3:-2] == (len(packed),)):
-            error = ValueError(
-                f"{packed} has shape {tuple(getattr(stacked, 'shape', ()))}. Pass a tensor "
-                f"(..., tokens, {len(packed)}, heads, head size)."
-            )
-            on_group = "group" in names
-            refuse_on_all_ranks(
-                Ring(0, given.get("group")) if on_group else given.get("ring"), error
-            )
-            raise error
+            with checked(Ring(0, given.get("group")) if "group" in names else given.get("ring")):
+                raise ValueError(
+                    f"{packed} has shape {tuple(getattr(stacked, 'shape', ()))}. Pass a tensor "
+                    f"(..., tokens, {len(packed)}, heads, head size)."
+                )
         return function(**dict(zip(packed, stacked.unbind(-3), strict=True)), **given)
 
     name = function.__name__.lstrip("_").removesuffix("_func")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ring_attention.compat.conventions import ring_place
 from ring_attention.compat.distributed import get_rank, get_world_size, is_distributed
-from ring_attention.transport import connect
+from ring_attention.ring import Ring
 
 __all__ = [
     "RingInfo",
@@ -63,7 +63,7 @@ def send_and_receive_(
     arrived = x.detach()
     if not send_to_rank == receive_from_rank == get_rank():
         arrived = torch.empty_like(receive_buffer, memory_format=torch.contiguous_format)
-        connect(None).exchange([(send_to_rank, x.detach())], [(receive_from_rank, arrived)])()
+        Ring(0).send_and_receive(x.detach(), send_to_rank, arrived, receive_from_rank)
     receive_buffer.detach().copy_(arrived)
 
 

@@ -14,7 +14,7 @@ from ring_attention.compat.distributed import (
     get_world_size,
     split_by_rank,
 )
-from ring_attention.transport import agreement, connect
+from ring_attention.ring import Ring
 
 
 def pad_at_dim(t: Tensor, pad: Sequence[int], *, dim: int = -1, value: float = 0.0) -> Tensor:
@@ -110,7 +110,7 @@ def _any_rank_masks(x: Tensor, mask: Tensor | None) -> bool:
     """Whether any rank has a mask. All ranks raise if lengths differ or a mask does not fit."""
     misfit = mask is not None and mask.shape != x.shape[:2]
     facts = x.shape[1], mask is not None, misfit
-    held = agreement.gather(connect(None), "auto_shard_seq", facts)
+    held = Ring(0).gather(facts, "auto_shard_seq")
     lengths, masked, misfits = map(list, zip(*held, strict=True))
     if len(set(lengths)) > 1:
         raise UsageError(f"The ranks' sequences have lengths {lengths}. Pad them to one length.")

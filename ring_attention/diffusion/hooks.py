@@ -13,7 +13,7 @@ from ring_attention.diffusion import refusals
 from ring_attention.diffusion.layers import intercept, run_on_ring
 from ring_attention.diffusion.plans import LATENTS, Cut, Plan, find, find_stock, stock_class
 from ring_attention.diffusion.tokens import Joined, Sharder
-from ring_attention.transport.untraced import untraced
+from ring_attention.torch_helpers import untraced
 
 Positional = tuple[Any, ...]
 Keywords = dict[str, Any]

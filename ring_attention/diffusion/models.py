@@ -8,14 +8,14 @@ from ring_attention.diffusion import refusals
 from ring_attention.diffusion.hooks import Hooks
 from ring_attention.diffusion.plans import read_plan
 from ring_attention.diffusion.tokens import Sharder
-from ring_attention.transport import Group, Transport
+from ring_attention.ring import Group
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def enable(
     transformer: Model,
-    group: Group | Transport = None,
+    group: Group = None,
     *,
     strategy: str = "auto",
     head_split: int = 1,

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ring_attention.ring import Ring
-from ring_kernels.cache import Cache
 
 
 class Joined(NamedTuple):
@@ -22,14 +21,18 @@ class Joined(NamedTuple):
     ring: Ring
     real: Tensor | None  # Which of this rank's tokens are no copies, unless all ranks' are real.
 
+    @property
+    def nbytes(self) -> int:
+        return 8 * self.ring.seq_len
+
 
 class Sharder:
     """Shards and gathers streams over one group. It keeps its rings, and so their plans."""
 
     def __init__(self, group: Any, **ring_options: Any) -> None:
-        self._group, self._ring_options, self._kept = group, ring_options, Cache()
-        probe = Ring(0, group, **ring_options)  # This checks the options.
-        self.rank, self.size = probe.rank, probe.size
+        self._group, self._ring_options = group, ring_options
+        self._empty = Ring(0, group, **ring_options)  # This checks the options.
+        self.rank, self.size = self._empty.rank, self._empty.size
 
     def __deepcopy__(self, memo: object) -> "Sharder":
         return self  # A model's copy, as for an average of its weights, is on the same group.
@@ -56,13 +59,9 @@ class Sharder:
 
     def join(self, *lengths: int) -> Joined:
         """The ring on which each rank holds its shards of these streams, one after the other."""
-        joined = self._kept.get(lengths)
-        if joined is None:
-            joined = self._make_ring(lengths)
-            self._kept.put(lengths, joined, 8 * joined.ring.seq_len)
-        return joined
+        return self._empty.memo(self._make_ring, lengths)
 
-    def _make_ring(self, lengths: tuple[int, ...]) -> Joined:
+    def _make_ring(self, empty: Ring, lengths: tuple[int, ...]) -> Joined:
         counts = [torch.tensor(self._counts(length), device="cpu") for length in lengths]
         owners = [torch.repeat_interleave(own) for own in counts]
         layout = torch.cat(owners)

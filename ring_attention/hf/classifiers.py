@@ -13,7 +13,7 @@ from ring_attention.hf.running import ShardRun, current_run, within
 from ring_attention.hf.shard_notes import notes_of
 from ring_attention.hf.tokens import IGNORE
 from ring_attention.nn import sum_over_ring
-from ring_attention.nn.documents import document_rows
+from ring_attention.nn.shards import document_rows
 from ring_attention.ring import Ring
 
 Stock = Callable[..., Any]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ring_attention.hf.running import current_run, within
 from ring_attention.nn import sum_over_ring
-from ring_attention.nn.exchange import Parcels, swap
 from ring_attention.ring import Ring
 
 
@@ -83,9 +82,10 @@ def _deliver(features: Tensor, is_image: Tensor, ring: Ring) -> Tensor:
         )
     by_encoder = owners.split(counts)
     order = by_encoder[ring.rank].argsort(stable=True).to(features.device)
-    parcels = Parcels(
+    parcels = (
         features[order].split(by_encoder[ring.rank].bincount(minlength=ring.size).tolist()),
         [(int((part == ring.rank).sum()), *features.shape[1:]) for part in by_encoder],
     )
-    (arrived,) = swap(ring, "sharing image features", {"features": counts}, parcels)
+    compared = {"features": counts}
+    (arrived,) = ring.all_to_all(parcels, operation="sharing image features", compared=compared)
     return torch.cat(list(arrived))

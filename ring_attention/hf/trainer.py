@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
+from ring_attention.groups import data_group, ring_group
 from ring_attention.hf.batches import shard_batches
 from ring_attention.hf.models import enable, is_enabled, models_in
 from ring_attention.hf.private_hooks import forget_preparation
@@ -27,7 +28,6 @@ from ring_attention.hf.support import Head, check_adapters, head_of
 from ring_attention.hf.tokens import IGNORE, LABELS
 from ring_attention.ring import Ring
 from ring_attention.transport import agreement, connect
-from ring_attention.transport.groups import data_group, ring_group
 
 
 class RingTrainer(Trainer):

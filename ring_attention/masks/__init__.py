@@ -10,13 +10,13 @@ from ring_attention.masks.constructors import (
     tree,
     window,
 )
-from ring_attention.masks.mask import Mask, band, make_mask
+from ring_attention.masks.mask import WindowMask, band, make_mask
 from ring_attention.masks.pattern import Pattern
 
 __all__ = [
     "MAX_BANDS",
-    "Mask",
     "Pattern",
+    "WindowMask",
     "band",
     "blocks",
     "causal",

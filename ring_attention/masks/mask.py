@@ -15,7 +15,7 @@ MAX_LENGTH = 2**31 - 1024  # Bands are int32, with room to round up to a tile.
 _FEW_RUNS = 6  # Up to so many runs of keys, a clamp for each is faster than one search.
 
 
-class Mask(NamedTuple):
+class WindowMask(NamedTuple):
     """A window within each document of a whole sequence. Without packing, that is one document."""
 
     documents: Rows
@@ -71,7 +71,7 @@ class Mask(NamedTuple):
         following = torch.searchsorted(bounds, positions, right=True)
         return positions + (kv_bounds - bounds).gather(1, following)
 
-    def narrowed(self, left: int | None, right: int | None) -> "Mask":
+    def narrowed(self, left: int | None, right: int | None) -> "WindowMask":
         """What this mask and the window `(left, right)` both show."""
         reach = self.length + self.kv_length  # Any larger bound means the same, and might overflow.
 
@@ -94,7 +94,7 @@ class Mask(NamedTuple):
 
 
 # A mask over a whole sequence, as planning takes it.
-BoundMask = Mask | BandTable
+BoundMask = WindowMask | BandTable
 
 
 def _by_row(documents: Rows, positions: Tensor) -> Tensor:
@@ -120,13 +120,13 @@ def make_mask(
     window: tuple[int | None, int | None],
     documents: Rows | None,
     kv_documents: Rows | None,
-) -> Mask:
+) -> WindowMask:
     """The mask that `attention()`'s options describe, for whole-sequence lengths."""
     left, right = window
     if causal:
         right = 0 if right is None else min(right, 0)
     sides = _both_sides(length, kv_length, documents, kv_documents)
-    return Mask(*sides, None, None).narrowed(left, right)
+    return WindowMask(*sides, None, None).narrowed(left, right)
 
 
 def _both_sides(

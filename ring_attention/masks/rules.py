@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ring_attention.masks.algebra import intersect, unite
 from ring_attention.masks.boundaries import Documents, Numbers
-from ring_attention.masks.mask import BoundMask, Mask
+from ring_attention.masks.mask import BoundMask, WindowMask
 from ring_attention.masks.table import BandTable, tabulate
 
 _SHOWN_DIGITS = 16  # Of the digest that stands for a rule's numbers.
@@ -26,7 +26,7 @@ class Rule(ABC):
     lists_keys = True  # Whether those queries are the keys too.
 
     @abstractmethod
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         """Its bands. Outside those of `keywords`, they may show or hide any key."""
 
     @abstractmethod
@@ -68,7 +68,7 @@ class Window(Rule):
     right: int | None
     name = "window"
 
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         return keywords.narrowed(self.left, self.right).table()
 
     def _arguments(self) -> str:
@@ -84,9 +84,9 @@ class First(Rule):
     count: int
     name = "first"
 
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         keys = ((0, min(self.count, keywords.kv_length)),)
-        return Mask(((0, keywords.length),), keys, None, None).table()
+        return WindowMask(((0, keywords.length),), keys, None, None).table()
 
     def _arguments(self) -> str:
         return str(self.count)
@@ -99,8 +99,8 @@ class Packed(Listed):
         super().__init__(len(documents), documents[0][-1], documents)
         self.documents = documents
 
-    def table(self, keywords: Mask) -> BandTable:
-        return Mask(self.documents, self.documents, None, None).table()
+    def table(self, keywords: WindowMask) -> BandTable:
+        return WindowMask(self.documents, self.documents, None, None).table()
 
 
 class Intervals(Listed):
@@ -119,7 +119,7 @@ class Intervals(Listed):
         self._codes = Numbers.of(2 * bounds.gather(2, at) + (steps.gather(2, at) == 1))
         super().__init__(rows, length, self._knots, self._codes)
 
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         knots, codes = self._knots.tensor, self._codes.tensor
 
         def intervals(positions: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ class Combination(Rule):
         flat = {inner for part in parts for inner in terms_of(part, symbol)}
         self.parts = sorted(flat, key=repr)
 
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         tables = (part.table(keywords) for part in self.parts)
         return functools.reduce(intersect if self.name == "&" else unite, tables)
 
@@ -180,7 +180,7 @@ def combine(symbol: str, a: Rule, b: Rule) -> Rule:
     return combined if len(combined.parts) > 1 else combined.parts[0]
 
 
-def bind(rule: Rule | None, keywords: Mask) -> BoundMask:
+def bind(rule: Rule | None, keywords: WindowMask) -> BoundMask:
     """What both `rule` and the `keywords` of a call show.
 
     Whatever those keywords could have said becomes part of them, and needs no table.
@@ -189,7 +189,7 @@ def bind(rule: Rule | None, keywords: Mask) -> BoundMask:
 
 
 @functools.lru_cache(maxsize=8)  # A `Ring` and the kinds of calls on it ask for the same few.
-def _bind(rule: Rule, keywords: Mask) -> BoundMask:
+def _bind(rule: Rule, keywords: WindowMask) -> BoundMask:
     for leaf in rule.leaves():
         _check_fit(leaf, keywords)
     others = []
@@ -205,12 +205,12 @@ def _bind(rule: Rule, keywords: Mask) -> BoundMask:
     return functools.reduce(intersect, (x.table(keywords) for x in others), keywords.table())
 
 
-def _takes_documents(keywords: Mask, documents: Documents) -> bool:
+def _takes_documents(keywords: WindowMask, documents: Documents) -> bool:
     unpacked = len(keywords.documents[0]) == 2
     return unpacked or keywords.documents == keywords.kv_documents == documents
 
 
-def _check_fit(leaf: Rule, keywords: Mask) -> None:
+def _check_fit(leaf: Rule, keywords: WindowMask) -> None:
     if leaf.shape is None:
         return
     (rows, length), n, m = leaf.shape, keywords.length, keywords.kv_length

@@ -34,7 +34,7 @@ class BandTable:
         return len(self.codes)
 
     def intervals(self, positions: Tensor) -> Tensor:
-        """As `Mask.intervals`, for one band after another: `(bands * rows, 2, n)`."""
+        """As `WindowMask.intervals`, for one band after another: `(bands * rows, 2, n)`."""
         row = _count(self.rows)[:, None]
         bounds = self.codes_at(positions + row * self.length) >> 1
         # A row's first queries may have their empty intervals in the row before.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ring_attention.masks.algebra import check_band_count
 from ring_attention.masks.boundaries import Numbers
-from ring_attention.masks.mask import Mask
+from ring_attention.masks.mask import WindowMask
 from ring_attention.masks.rules import Listed
 from ring_attention.masks.table import BandTable, tabulate
 
@@ -41,7 +41,7 @@ class Tree(Listed):
         self._segments = Numbers.of(torch.tensor(rows, device="cpu").permute(2, 0, 1))
         super().__init__(len(rows), totals[0], self._segments)
 
-    def table(self, keywords: Mask) -> BandTable:
+    def table(self, keywords: WindowMask) -> BandTable:
         starts, stops, depths, _ = self._segments.tensor
         depth = torch.arange(self._depths, device="cpu")[:, None, None]
         # A segment's ancestor at some depth is the last segment there that began before it.

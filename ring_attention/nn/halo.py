@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ring_attention.nn.documents import check_shard, document_rows, document_starts
-from ring_attention.nn.exchange import Parcels, swap
-from ring_attention.ring import Ring, refuse_on_all_ranks
-from ring_attention.runtime.unshard import upload
+from ring_attention.nn.shards import check_shard, document_rows, document_starts
+from ring_attention.ring import Ring
+from ring_attention.torch_helpers import upload
 
 
 class _HaloPlan(NamedTuple):
@@ -25,6 +24,10 @@ class _HaloPlan(NamedTuple):
     sources: Tensor  # `(rows, extended length)`: each token's place in the pool.
     places: Tensor  # `(rows, edges)`: each edge's place in the extended row.
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self if isinstance(x, Tensor))
+
 
 def with_halo(function: Callable[[Tensor], Tensor], x: Tensor, ring: Ring, reach: int) -> Tensor:
     """This rank's shard of `function` of each whole document. Differentiable.
@@ -37,20 +40,17 @@ def with_halo(function: Callable[[Tensor], Tensor], x: Tensor, ring: Ring, reach
         ring: Any layout will do. Each run of consecutive tokens costs up to `2 * reach` more.
         reach: For a causal convolution, `(width - 1) * dilation`.
     """
-    try:
+    with ring.checked():
         check_shard("x", x, ring, 2)
         document_rows(ring, len(x))
         if not isinstance(reach, int) or reach < 0:
             raise ValueError(f"reach is {reach!r}. Pass a number of tokens, 0 or more.")
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
     batch, held, *sizes = x.shape
-    plan = _plan_of(ring, batch, reach)
+    plan = ring.memo(_make_plan, batch, reach)
     read, *sent = x.index_select(1, upload(plan.picked, x.device)).split(plan.picked_counts, 1)
-    parcels = Parcels(sent, [(batch, count, *sizes) for count in plan.arriving_counts])
-    fields: dict[str, object] = {"reach": reach, "the other sizes": (batch, *sizes)}
-    (arrived,) = swap(ring, "with_halo()", fields, parcels)
+    shapes = [(batch, count, *sizes) for count in plan.arriving_counts]
+    compared = {"reach": reach, "the other sizes": (batch, *sizes)}
+    (arrived,) = ring.all_to_all((sent, shapes), operation="with_halo()", compared=compared)
     pool = torch.cat([read, *arrived, x.new_zeros(batch, 1, *sizes)], 1)
     edges = _take(function(_take(pool, plan.sources)), plan.places)
     if len(plan.edges) == held:
@@ -66,17 +66,8 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     )
 
 
-def _plan_of(ring: Ring, batch: int, reach: int) -> _HaloPlan:
-    key = _HaloPlan, reach
-    plan = ring._sharding.plans.get(key)
-    if plan is None:
-        plan = _make_plan(ring, batch, reach)
-        ring._sharding.plans.put(key, plan, sum(x.nbytes for x in plan if isinstance(x, Tensor)))
-    return plan
-
-
 def _make_plan(ring: Ring, batch: int, reach: int) -> _HaloPlan:
-    shards, own = ring._sharding.positions, ring.positions
+    shards, own = ring.shards, ring.positions
     run_starts = torch.where(_after_gap(own), own, 0).cummax(0).values
     is_edge = (own - document_starts(ring, batch, own).maximum(run_starts) < reach).any(0)
     edges = own[is_edge]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
-from ring_attention.transport import Group
+from ring_attention.groups import Group
 
 
 def next_token_labels(tokens: Tensor, ignore_index: int = -100) -> Tensor:

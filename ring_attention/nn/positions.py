@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ring_attention.masks import Pattern
 from ring_attention.masks.pattern import rule_of, tree_in
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.ring import Ring, checked
 
 
 def token_positions(x: Tensor, ring: Ring | None, mask: Pattern | None) -> Tensor:
@@ -20,11 +20,8 @@ def token_positions(x: Tensor, ring: Ring | None, mask: Pattern | None) -> Tenso
     else:
         positions = torch.arange(n, device=x.device if mask is None else "cpu")
     if isinstance(mask, Pattern):
-        try:
+        with checked(ring):  # A mask with several trees is refused.
             positions = torch.ops.ring_attention.along_paths(positions, mask._handle, batch)
-        except ValueError as error:  # The mask has several trees.
-            refuse_on_all_ranks(ring, error)
-            raise
     return torch.atleast_2d(positions).to(x.device, non_blocking=True)
 
 

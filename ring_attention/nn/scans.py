@@ -1,4 +1,4 @@
-"""`scan_by_heads()`: a recurrence on a ring, whose ranks trade tokens for heads around it."""
+"""`scan_by_heads()`: a recurrence on a ring, whose ranks exchange tokens for heads around it."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ring_attention.nn.documents import check_shard, document_rows
-from ring_attention.nn.exchange import Parcels, swap
-from ring_attention.planning.shards import Shards
-from ring_attention.ring import Ring, refuse_on_all_ranks
-from ring_attention.runtime.unshard import upload
+from ring_attention.nn.shards import check_shard, document_rows
+from ring_attention.ring import Ring
+from ring_attention.torch_helpers import upload
 
 
 def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: Ring) -> Tensor:
@@ -31,39 +29,37 @@ def scan_by_heads(scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: R
     Returns:
         A tensor of the first input's shape and dtype.
     """
-    try:
+    with ring.checked():
         check_inputs(inputs, ring)
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
-    sequence = Dealt(ring._sharding.positions, document_rows(ring, len(inputs[0])))
-    return trade_and_scan(scan, inputs, ring, sequence, "scan_by_heads()")
+    sequence = Dealt(ring.shards, ring.shards.counts, document_rows(ring, len(inputs[0])))
+    return scan_dealt(scan, inputs, ring, sequence, "scan_by_heads()")
 
 
 class Dealt(NamedTuple):
     """A sequence whose elements a ring's ranks hold: its tokens, or something coarser."""
 
-    shards: Shards
+    shards: Sequence[Tensor]  # The positions of each rank's elements.
+    counts: Sequence[int]
     documents: tuple[tuple[int, ...], ...]  # As `document_rows` gives them.
 
 
-def trade_and_scan(
+def scan_dealt(
     scan: Callable[..., Tensor], inputs: Sequence[Tensor], ring: Ring, dealt: Dealt, operation: str
 ) -> Tensor:
     """`scan_by_heads` of checked inputs, which hold this rank's elements of `dealt`."""
-    first, shards = inputs[0], dealt.shards
+    first = inputs[0]
     batch, held, heads, *sizes = first.shape
     shares = [range(heads * r // ring.size, heads * (r + 1) // ring.size) for r in range(ring.size)]
     own = shares[ring.rank]
-    fields: dict[str, object] = {"the other sizes": [(len(x), *x.shape[2:]) for x in inputs]}
+    compared = {"the other sizes": [(len(x), *x.shape[2:]) for x in inputs]}
 
-    outward = [_by_heads(x, shares, shards.counts, ring.rank) for x in inputs]
-    order = upload(torch.cat(list(shards)), first.device)
+    outward = [_by_heads(x, shares, dealt.counts, ring.rank) for x in inputs]
+    order = upload(torch.cat(list(dealt.shards)), first.device)
     indices = torch.arange(len(order), device=order.device)
     ascending = torch.empty_like(order).scatter_(0, order, indices)
     whole = [
         _Reorder.apply(torch.cat(list(arrived), 1), ascending, order)
-        for arrived in swap(ring, operation, fields, *outward)
+        for arrived in ring.all_to_all(*outward, operation=operation, compared=compared)
     ]
     if own and len(order):
         whole = [
@@ -73,11 +69,11 @@ def trade_and_scan(
     else:  # Nothing is computed, but the backward pass must come this way on every rank.
         out = _nothing_from(scan, inputs, whole)
 
-    back = Parcels(
-        _Reorder.apply(out, order, ascending).split(list(shards.counts), 1),
+    back = (
+        _Reorder.apply(out, order, ascending).split(list(dealt.counts), 1),
         [(batch, held, len(share), *sizes) for share in shares],
     )
-    (arrived,) = swap(ring, f"the end of {operation}", fields, back)
+    (arrived,) = ring.all_to_all(back, operation=f"the end of {operation}", compared=compared)
     return torch.cat(list(arrived), 2)
 
 
@@ -107,7 +103,9 @@ def check_inputs(inputs: Sequence[Tensor], ring: Ring) -> None:
     document_rows(ring, len(inputs[0]))
 
 
-def _by_heads(x: Tensor, shares: list[range], counts: Sequence[int], rank: int) -> Parcels:
+def _by_heads(
+    x: Tensor, shares: list[range], counts: Sequence[int], rank: int
+) -> tuple[Sequence[Tensor], list[tuple[int, ...]]]:
     """Each rank gets the groups of `x` that its share of the heads reads."""
     width = shares[-1].stop // x.shape[2]
     groups = [range(s.start // width, -(-s.stop // width)) if s else range(0) for s in shares]
@@ -116,7 +114,7 @@ def _by_heads(x: Tensor, shares: list[range], counts: Sequence[int], rank: int) 
         pieces = x.split([len(group) for group in groups], 2)
     else:
         pieces = [x[:, :, group.start : group.stop] for group in groups]
-    return Parcels(pieces, [(len(x), n, len(groups[rank]), *x.shape[3:]) for n in counts])
+    return pieces, [(len(x), n, len(groups[rank]), *x.shape[3:]) for n in counts]
 
 
 def _even_groups(x: Tensor, width: int, heads: range) -> Tensor:

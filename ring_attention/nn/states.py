@@ -15,10 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ring_attention.nn.documents import document_rows
-from ring_attention.nn.scans import Dealt, check_inputs, cut, joined, trade_and_scan
-from ring_attention.planning.shards import RunShards, consecutive_runs, run_shards
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.nn.scans import Dealt, check_inputs, cut, joined, scan_dealt
+from ring_attention.nn.shards import document_rows
+from ring_attention.ring import Ring
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
@@ -51,16 +50,13 @@ def scan_by_state(scan: Scan, inputs: Sequence[Tensor], ring: Ring, rows: int) -
     Returns:
         A tensor of the first input's shape and dtype.
     """
-    try:
+    with ring.checked():
         check_inputs(inputs, ring)
         if inputs[0].dim() != 4:
             shape = tuple(inputs[0].shape)
             raise ValueError(f"inputs[0] has shape {shape}. Pass (batch, n, heads, width).")
         if not isinstance(rows, int) or rows < 1:
             raise ValueError(f"rows is {rows!r}. Pass the number of rows of a state, 1 or more.")
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
     batch, held = inputs[0].shape[:2]
     runs, documents = _runs_of(ring), document_rows(ring, batch)
     if not held:
@@ -74,7 +70,7 @@ def scan_by_state(scan: Scan, inputs: Sequence[Tensor], ring: Ring, rows: int) -
         results.append([_scan_run(scan, xs, run, boundaries, rows) for run, *xs in pieces])
 
     transitions = joined([torch.stack([r.transition for r in row], 1) for row in results], 0)
-    entering = trade_and_scan(_entering, [transitions], ring, _in_order(runs), "scan_by_state()")
+    entering = scan_dealt(_entering, [transitions], ring, _in_order(runs), "scan_by_state()")
     entering = entering[..., :-rows].to(inputs[0].dtype)
     outs = []
     for row, states in zip(results, entering.chunk(len(results)), strict=True):
@@ -87,25 +83,22 @@ def scan_by_state(scan: Scan, inputs: Sequence[Tensor], ring: Ring, rows: int) -
 
 
 def suits_states(ring: Ring) -> bool:
-    """Whether ranks hold only a few runs each, so that passing states beats trading heads."""
-    return ring.size > 1 and isinstance(ring._sharding.positions, RunShards)
+    """Whether ranks hold only a few runs each, so that passing states beats exchanging heads."""
+    return ring.size > 1 and not ring.shards.interleaved
 
 
 def _runs_of(ring: Ring) -> list[Sequence[range]]:
     """Each rank's runs. One without tokens gets a token past the end, to use `scan`'s weights."""
-    shards, end = ring._sharding.positions, ring.seq_len
-    if isinstance(shards, RunShards):
-        held: Sequence[Sequence[range] | None] = shards.runs
-    else:
-        held = [consecutive_runs(own, len(own)) for own in shards]
+    held, end = map(ring.shards.runs_of, range(ring.size)), ring.seq_len
     return [runs or [range(end + rank, end + rank + 1)] for rank, runs in enumerate(held)]
 
 
 def _in_order(runs: list[Sequence[range]]) -> Dealt:
     """The sequence whose elements are the runs. It is one document, since they end their own."""
     starts = sorted(run.start for own in runs for run in own)
-    places = {start: range(index, index + 1) for index, start in enumerate(starts)}
-    return Dealt(run_shards([places[r.start] for r in own] for own in runs), ((0, len(starts)),))
+    places = {start: index for index, start in enumerate(starts)}
+    shards = [torch.tensor([places[run.start] for run in own], device="cpu") for own in runs]
+    return Dealt(shards, list(map(len, runs)), ((0, len(starts)),))
 
 
 def _scan_run(

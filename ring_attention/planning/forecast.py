@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ring_attention.masks.mask import BoundMask, Mask
+from ring_attention.masks.mask import BoundMask, WindowMask
 from ring_attention.planning.cost import Cost, Model, Split, make_load
 from ring_attention.planning.demand import Demand
 from ring_attention.planning.fabric import Rates, fabric_of
@@ -97,7 +97,7 @@ class _Study:
 
     def __init__(self, setup: Setup, layout: str) -> None:
         mask, (width, chunks), d = setup.mask, setup.split, setup.head_size
-        if isinstance(mask, Mask):  # Its ring knows only the documents.
+        if isinstance(mask, WindowMask):  # Its ring knows only the documents.
             shards = join(deal(layout, mask.length, setup.ranks, mask.documents), width)
         else:
             shards = join(deal_for(layout, mask, setup.ranks), width)

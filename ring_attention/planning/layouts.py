@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Rows, as_documents
-from ring_attention.masks.mask import BoundMask, Mask
+from ring_attention.masks.mask import BoundMask, WindowMask
 from ring_attention.planning.shards import Shards, StripedShards, run_shards, shards_of
 
 LAYOUTS = ("auto", "contiguous", "striped", "zigzag", "balanced")
@@ -26,9 +26,9 @@ def deal_for(layout: str | Tensor, mask: BoundMask, size: int, windowed: bool = 
     length = mask.length
     if isinstance(layout, Tensor) or layout not in ("auto", "balanced") or size == 1 or not length:
         return deal(layout, length, size)
-    if isinstance(mask, Mask) and (mask.left, mask.right) == (None, 0):
+    if isinstance(mask, WindowMask) and (mask.left, mask.right) == (None, 0):
         return deal(layout, length, size, mask.documents)
-    table = mask.table() if isinstance(mask, Mask) else mask
+    table = mask.table() if isinstance(mask, WindowMask) else mask
     work = table.pairs_before(_chunk_edges(length, size)).diff()
     if layout == "auto":
         shards = work.view(size, -1).sum(1).double()

@@ -40,6 +40,15 @@ class Shards(Sequence[Tensor]):
     def joined(self, width: int) -> "Shards":
         """The shards of groups of `width` neighbouring ranks."""
 
+    @property
+    def interleaved(self) -> bool:
+        """Whether ranks hold many short runs of consecutive tokens, and not a few long ones."""
+        return not isinstance(self, RunShards)
+
+    def runs_of(self, rank: int) -> Sequence[range]:
+        """The runs of consecutive positions that `rank` holds."""
+        return consecutive_runs(self[rank], self.counts[rank]) or []
+
     def cover(self, rank: int) -> Sequence[range]:
         """A few ascending runs of positions that include all of `rank`'s."""
         count = self.counts[rank]
@@ -98,8 +107,10 @@ class RunShards(Shards):
     def joined(self, width: int) -> "RunShards":
         return run_shards(chain(*self.runs[r : r + width]) for r in range(0, len(self), width))
 
-    def cover(self, rank: int) -> Sequence[range]:
+    def runs_of(self, rank: int) -> Sequence[range]:
         return self.runs[rank]
+
+    cover = runs_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ring_attention.masks.boundaries import Documents, read_documents
 from ring_attention.masks.handles import resolve
-from ring_attention.masks.mask import MAX_LENGTH, BoundMask, Mask, make_mask
+from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime import lockstep
@@ -59,7 +59,7 @@ class _ReadBoundaries(NamedTuple):
 class _Masks(NamedTuple):
     """What a call's queries see."""
 
-    keywords: Mask  # What `causal`, `window` and the documents show.
+    keywords: WindowMask  # What `causal`, `window` and the documents show.
     bound: BoundMask  # What those and `mask` both show.
 
 
@@ -81,7 +81,7 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
         return run_pass(call, _jobs.get(key) or _new_job_alone(call, key), lockstep.UNCHECKED)
 
     ring: Sharding = resolve(call.handles.ring)
-    try:
+    with lockstep.Checked(ring.transport if ring.check else None):
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
         if ring.peer_memory and call.tensors.q.is_cuda and _is_capturing():
             raise RuntimeError(
@@ -99,10 +99,6 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
             terms = named if ring.check else None
         else:
             terms = prepared.terms
-    except Exception as error:
-        if ring.check:
-            lockstep.tell_peers(ring.transport, error)
-        raise
     if prepared is not None and ring.transport.size == 1:
         return run_pass(call, prepared.job, lockstep.UNCHECKED)
 

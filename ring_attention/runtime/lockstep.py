@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ring_attention.runtime.callers import callers_of, enclosing_functions
 from ring_attention.runtime.ring_state import Sharding
+from ring_attention.torch_helpers import untraced
 from ring_attention.transport import Transport, agreement
 from ring_attention.transport.agreement import Terms
 from ring_attention.transport.base import Wait, no_wait
@@ -114,7 +115,24 @@ def _name_ring(ring: Sharding) -> str:
     return "a new one" if ring.last_ticket is None else f"the one of call {ring.last_ticket}"
 
 
-def tell_peers(transport: Transport, error: Exception) -> None:
-    """Make the other ranks raise in the call that this rank refuses. A forked child stays quiet."""
+class Checked:
+    """A block whose error makes the other ranks of `transport` raise in their next check.
+
+    Without a transport it does nothing, and a forked child stays quiet.
+    """
+
+    def __init__(self, transport: Transport | None) -> None:
+        self._transport = transport
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._transport is not None and isinstance(error, Exception):
+            _tell_peers(self._transport, error)
+
+
+@untraced
+def _tell_peers(transport: Transport, error: Exception) -> None:
     if not callers_of(transport).is_forked():
         agreement.refuse(transport, error)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ring_attention.masks import Mask
+from ring_attention.masks import WindowMask
 from ring_attention.planning.program import Region
 from ring_attention.planning.shards import Shards
 from ring_attention.planning.steps import OwnedKeys, Step
@@ -21,7 +21,7 @@ class Places:
     """
 
     def __init__(
-        self, steps: Sequence[Step], keywords: Mask, queries: Shards, keys: Shards, rank: int
+        self, steps: Sequence[Step], keywords: WindowMask, queries: Shards, keys: Shards, rank: int
     ) -> None:
         own = queries[rank]
         self._queries, self._aligned = DeviceTable(own), DeviceTable(keywords.diagonal(own))

@@ -4,7 +4,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from ring_attention.masks.mask import BoundMask, Mask
+from ring_attention.masks.mask import BoundMask, WindowMask
 from ring_attention.planning.cost import Load, make_load
 from ring_attention.planning.fabric import Fabric
 from ring_attention.planning.layouts import deal, join
@@ -87,7 +87,7 @@ def _with_reach(settings: Settings, plan: Plan, queries: int) -> Settings:
     return settings._replace(keys_per_query=plan.pairs / max(1, queries))
 
 
-def with_places(job: Job, keywords: Mask, rings: Rings | None) -> Job:
+def with_places(job: Job, keywords: WindowMask, rings: Rings | None) -> Job:
     """`job` for a call with dropout or ALiBi, whose `keywords` align its queries with its keys."""
     if rings is None:
         sides = [deal("contiguous", length, 1) for length in (keywords.length, keywords.kv_length)]

@@ -1,6 +1,7 @@
 """The inside of a `Ring`: who holds which token, and the plans made for that."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ring_attention.masks.boundaries import Documents
 from ring_attention.masks.rules import Rule
@@ -23,6 +24,7 @@ class Sharding:
     check: bool
     mask: Rule | None = None
     peer_memory: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
 
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)

@@ -14,15 +14,18 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from ring_attention.torch_helpers import untraced
 from ring_attention.transport.base import Collect, LostPeerError, Wait
 from ring_attention.transport.differences import describe_differences
-from ring_attention.transport.untraced import untraced
 
 _REFUSED = b"refused: "
 _FAILED = b"failed: "
 _VALUE = b"value: "
+_KNOWN = "_known_to_ranks"  # An error's attribute: the check in which each group heard of it.
+
+Error = TypeVar("Error", bound=Exception)
 
 
 class Announcer(Protocol):
@@ -116,9 +119,13 @@ def exclusively(transport: Announcer) -> "threading.RLock":
 
 
 def refuse(transport: Announcer, error: Exception) -> None:
-    """Make the other ranks raise in the call in which this one met `error`. It does not wait."""
-    if _history(transport).failure is None:
+    """Make the other ranks raise in the call in which this one met `error`. It does not wait.
+
+    An error that the group's ranks know of is not told again, so blocks that tell may be nested.
+    """
+    if _history(transport).failure is None and not _is_known(transport, error):
         _take_turn(transport, _REFUSED + _encode(str(error)))
+        _mark_known(transport, error)
 
 
 @contextmanager
@@ -155,6 +162,21 @@ def _history(transport: Announcer) -> _History:
     return _histories.get(transport) or _histories.setdefault(transport, _History())
 
 
+def _mark_known(transport: Announcer, error: Error) -> Error:
+    """Note on `error` that all ranks of the group raise it in the current check."""
+    vars(error).setdefault(_KNOWN, {})[id(transport)] = turn(transport)
+    return error
+
+
+def _is_known(transport: Announcer, error: BaseException | None) -> bool:
+    """Whether the group's last check told of `error`, or of the error that caused it."""
+    while error is not None:
+        if vars(error).get(_KNOWN, {}).get(id(transport)) == turn(transport):
+            return True
+        error = error.__cause__
+    return False
+
+
 def _take_turn(transport: Announcer, message: bytes) -> Collect:
     history = _history(transport)
     with history.lock:
@@ -188,7 +210,8 @@ def _answers(transport: Announcer, operation: str, collect: Collect) -> list[byt
     for answer in distinct:
         if answer.startswith(_REFUSED):
             rank, reason = answers.index(answer), answer.removeprefix(_REFUSED).decode()
-            raise DisagreementError(f"The input of rank {rank} was refused: {reason}")
+            refused = DisagreementError(f"The input of rank {rank} was refused: {reason}")
+            raise _mark_known(transport, refused)
     return answers
 
 
@@ -199,11 +222,12 @@ def _disagreement(
     own = {name: str(value) for name, value in {"what to run": operation, **fields}.items()}
     answers = _answers(transport, operation, transport.announce(json.dumps(own).encode()))
     differences = describe_differences([json.loads(answer) for answer in answers])
-    return DisagreementError(
+    error = DisagreementError(
         f"The ranks of a ring disagree on {differences or 'the kinds of their arguments'}. Give "
         "them all the same batch and options, and run every forward and backward pass on all of "
         "them, in the same order."
     )
+    return _mark_known(transport, error)
 
 
 def _encode(text: str) -> bytes:

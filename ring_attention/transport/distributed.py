@@ -1,21 +1,24 @@
 """The transport over a PyTorch process group."""
 
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention.groups import Group, per_group
 from ring_attention.planning.fabric import CHANNELS, Fabric
-from ring_attention.torch_internals import group_timeout
+from ring_attention.torch_internals import group_named, group_timeout
 from ring_attention.transport import agreement
 from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
-from ring_attention.transport.groups import cut_gloo
 from ring_attention.transport.hosts import Hosts
-from ring_attention.transport.lifetime import per_group
 from ring_attention.transport.links import Links
 from ring_attention.transport.peer.joining import join
 from ring_attention.transport.peer.memory import Node, PeerMemory
 
-Group = dist.ProcessGroup | DeviceMesh | None
+_UNUSED_TAG = 2**31 - 1
 
 
 class Distributed:
@@ -62,7 +65,7 @@ class Distributed:
         for memory in self._peer_memories.values():
             memory.abort()
         # If all ranks have heard of the failure, none is waiting, and the user's group is spared.
-        self._hosts.unless_answered(lambda: cut_gloo(self.group))
+        self._hosts.unless_answered(lambda: _cut_gloo(self.group))
 
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""
@@ -82,6 +85,20 @@ class Distributed:
         hosts = Hosts(self.group, f"node {ranks[0]}/{len(self._node_hosts)}", ranks)
         self._node_hosts.append(hosts)
         return Node(ranks, hosts, timeout)
+
+
+def _cut_gloo(group: dist.ProcessGroup) -> None:
+    """Close this rank's gloo connections, if `group` has any, so that peers stop waiting on them.
+
+    gloo has no call for that, but it closes them when a wait times out.
+    """
+    if "cpu:gloo" not in dist.get_backend_config(group):
+        return
+    never_sent = [torch.empty(1, device="cpu")]
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv(never_sent, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 _transport_of = per_group(Distributed, Distributed.close)
@@ -106,3 +123,41 @@ def connect(group: Group | Transport) -> Transport:
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
     return _transport_of(group) if group.size() > 1 else Alone()
+
+
+class GroupAddress(NamedTuple):
+    """How another process finds the group of a pickled ring."""
+
+    size: int
+    is_default: bool = False
+    name: str | None = None  # Of any other process group, as are its `members`.
+    members: list[int] | None = None
+
+
+def address_of(transport: Transport, on_default_group: bool) -> GroupAddress:
+    group = getattr(transport, "group", None)
+    if on_default_group or (group is not None and group is dist.group.WORLD):
+        return GroupAddress(transport.size, is_default=True)
+    if group is None or group_named(group.group_name) is not group:  # A stand-in, or destroyed.
+        return GroupAddress(transport.size)
+    members = dist.get_process_group_ranks(group)
+    return GroupAddress(transport.size, name=group.group_name, members=members)
+
+
+def find_group(address: GroupAddress) -> Transport:
+    if address.is_default:
+        transport = connect(None)
+        if transport.size == address.size:
+            return transport
+        wanted = f"a world of {address.size}, but this process is in a world of {transport.size}"
+    elif address.size == 1:
+        return Alone()
+    else:
+        group = None if address.name is None else group_named(address.name)
+        if group is not None and dist.get_process_group_ranks(group) == address.members:
+            return connect(group)
+        wanted = f"a group of {address.size} ranks that this process cannot find"
+    raise RuntimeError(
+        f"This Ring was made in another process, for {wanted}. Send its seq_len and cu_seqlens "
+        "instead, and make the Ring in the process that calls attention()."
+    )

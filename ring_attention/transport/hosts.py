@@ -15,12 +15,12 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
+from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import group_timeout
 from ring_attention.transport.base import Collect, LostPeerError, lost_peer
 from ring_attention.transport.board import Board
 from ring_attention.transport.meeting import Member, meet
 from ring_attention.transport.relay import Relay
-from ring_attention.transport.untraced import untraced
 
 _GRACE = 2.0  # Seconds that a background thread gets to finish, or to find out who is missing.
 

@@ -14,7 +14,7 @@ pytest.importorskip("transformers")
 from gradients import assert_same, gradients, mean_over_ranks
 from oracle import error
 from ring_attention import hf
-from ring_attention.transport.groups import ring_group
+from ring_attention.groups import ring_group
 from tiny_models import make_model, tokens
 
 LENGTHS = [(11, [4, 0, 7]), (5, []), (1, [3, 2]), (6, [1])]

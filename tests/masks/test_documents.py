@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from ring_attention.masks import Mask, make_mask
+from ring_attention.masks import WindowMask, make_mask
 from ring_attention.masks.boundaries import read_documents
 
 
@@ -26,7 +26,7 @@ def test_documents_equal_their_rows_however_they_were_made():
         assert documents == same
         assert not documents != same  # noqa: SIM202
         assert hash(documents) == hash(same)
-    assert make_mask(9, 9, True, (None, None), documents, None) == Mask(rows, rows, None, 0)
+    assert make_mask(9, 9, True, (None, None), documents, None) == WindowMask(rows, rows, None, 0)
 
 
 @pytest.mark.parametrize("other", [[[0, 0, 0, 1]], [[0, 0], [0, 0]], [[0, 0, 0]]])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ring_attention import masks
-from ring_attention.masks import Mask, make_mask
+from ring_attention.masks import WindowMask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import bind
 from support.mask_recipes import build_mask, dense_mask, draw_recipe
@@ -67,7 +67,7 @@ def test_a_table_knows_its_pairs_and_the_keys_of_any_run():
         mask, dense = _drawn(seed)
         _, n, m = dense.shape
         table = _bound(mask, n, m)
-        table = table.table() if isinstance(table, Mask) else table
+        table = table.table() if isinstance(table, WindowMask) else table
         dense = dense.expand(table.rows, -1, -1) if m else dense
         assert table.pairs_before(torch.arange(n + 1)).diff().tolist() == dense.sum((0, 2)).tolist()
         run = range(n // 3, min(n // 3 + 9, n))

@@ -8,7 +8,7 @@ from torch import Tensor
 from ring_attention.compat.flash_options import FlashOptions
 from ring_attention.compat.packed_forms import packed_form
 from ring_attention.compat.ring_flash import shards
-from ring_attention.transport import Group, Transport
+from ring_attention.ring import Group
 
 Function = Callable[..., Any]
 
@@ -25,7 +25,7 @@ def _for_rows(name: str, layout: str) -> tuple[Function, Function, Function]:
         alibi_slopes: Tensor | None = None,
         deterministic: bool = False,
         return_attn_probs: bool = False,
-        group: Group | Transport = None,
+        group: Group = None,
     ) -> Any:
         """Attention on this rank's `(batch, tokens, heads, size)` shards. All are equally long."""
         ring, kv_ring = shards.rings_for_rows(q, k, layout, group)
@@ -58,7 +58,7 @@ def _for_documents(name: str, layout: str) -> tuple[Function, Function, Function
         alibi_slopes: Tensor | None = None,
         deterministic: bool = False,
         return_attn_probs: bool = False,
-        group: Group | Transport = None,
+        group: Group = None,
     ) -> Any:
         """Attention on `(tokens, heads, size)`, which holds this rank's shard of each document.
 
@@ -101,7 +101,7 @@ def llama3_flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    group: Group | Transport = None,
+    group: Group = None,
 ) -> Any:
     """Attention on `(tokens, heads, size)`, this rank's contiguous shard of a packed row.
 

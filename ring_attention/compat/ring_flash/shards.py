@@ -1,56 +1,54 @@
 """ring-flash-attention's ways to shard a sequence, each as a `Ring` that later calls find again."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention.groups import per_group
 from ring_attention.masks.boundaries import Boundaries, boundary_tensor, read_documents
-from ring_attention.ring import Ring, refuse_on_all_ranks
-from ring_attention.transport import Alone, Group, Transport, connect
-from ring_attention.transport.lifetime import per_group
-from ring_attention.transport.untraced import untraced
+from ring_attention.ring import Group, Ring
+from ring_attention.torch_helpers import untraced
 
 _RINGS_KEPT = 16
-_ALONE = Alone()  # One key for every ring of one.
 Row = tuple[int, ...]  # The boundaries of packed documents.
 
 
 @untraced
-def rings_for_rows(
-    q: Tensor, k: Tensor, layout: str, group: Group | Transport
-) -> tuple[Ring, Ring | None]:
+def rings_for_rows(q: Tensor, k: Tensor, layout: str, group: Group) -> tuple[Ring, Ring | None]:
     """The rings of the queries and, if they have another length, of the keys."""
-    with _on_all_ranks(group) as transport:
+    ranks = _ranks_of(group)
+    with ranks.checked():
         if not all(isinstance(x, Tensor) and x.dim() == 4 for x in (q, k)):
             raise ValueError("q or k is no tensor (batch, tokens, heads, head size). Pass one.")
         n, m = q.shape[1], k.shape[1]
         _check_halves(layout, n, m)
-    ring = _find_ring(transport, n * transport.size, layout)
-    return ring, None if m == n else _find_ring(transport, m * transport.size, layout)
+    ring = ranks.find_ring(n * ranks.size, layout)
+    return ring, None if m == n else ranks.find_ring(m * ranks.size, layout)
 
 
 @untraced
-def ring_for_documents(cu_seqlens: Boundaries, layout: str, group: Group | Transport) -> Ring:
+def ring_for_documents(cu_seqlens: Boundaries, layout: str, group: Group) -> Ring:
     """The ring in which each document has `layout`. `cu_seqlens` are those within a shard."""
-    with _on_all_ranks(group) as transport:
+    ranks = _ranks_of(group)
+    with ranks.checked():
         row = _read_row(cu_seqlens)
         _check_halves(layout, *row)
-    whole = tuple(boundary * transport.size for boundary in row)
-    return _find_ring(transport, whole[-1], layout, whole, True)
+    whole = tuple(boundary * ranks.size for boundary in row)
+    return ranks.find_ring(whole[-1], layout, whole, True)
 
 
 @untraced
-def ring_for_row(cu_seqlens: Boundaries, group: Group | Transport) -> Ring:
+def ring_for_row(cu_seqlens: Boundaries, group: Group) -> Ring:
     """The ring of a packed row with these whole-sequence boundaries, in contiguous shards."""
-    with _on_all_ranks(group) as transport:
+    ranks = _ranks_of(group)
+    with ranks.checked():
         row = _read_row(cu_seqlens)
-        _check_even(row[-1], transport.size)
-    return _find_ring(transport, row[-1], "contiguous", row)
+        _check_even(row[-1], ranks.size)
+    return ranks.find_ring(row[-1], "contiguous", row)
 
 
 class _FirstKey(int):
@@ -86,10 +84,11 @@ def llama3_flash_attn_prepare_cu_seqlens(
 
 
 @untraced
-def ring_for_prepared(local_k_slice: Any, group: Group | Transport) -> Ring:
+def ring_for_prepared(local_k_slice: Any, group: Group) -> Ring:
     """The ring of the row for which `llama3_flash_attn_prepare_cu_seqlens` made that slice."""
-    with _on_all_ranks(group) as transport:
-        first_key, place = getattr(local_k_slice, "start", None), (transport.rank, transport.size)
+    ranks = _ranks_of(group)
+    with ranks.checked():
+        first_key, place = getattr(local_k_slice, "start", None), (ranks.rank, ranks.size)
         if not isinstance(first_key, _FirstKey):
             raise ValueError(
                 f"local_k_slice is {local_k_slice!r}, which does not tell other ranks' documents. "
@@ -100,18 +99,7 @@ def ring_for_prepared(local_k_slice: Any, group: Group | Transport) -> Ring:
                 f"local_k_slice was prepared for (rank, world_size) = {first_key.place}. Prepare "
                 f"it for this rank's place in the group, {place}."
             )
-    return _find_ring(transport, first_key.row[-1], "contiguous", first_key.row)
-
-
-@contextmanager
-def _on_all_ranks(group: Group | Transport) -> Iterator[Transport]:
-    """An error inside is raised on the other ranks too."""
-    transport = connect(group)
-    try:
-        yield transport
-    except Exception as error:
-        refuse_on_all_ranks(Ring(0, transport), error)
-        raise
+    return ranks.find_ring(first_key.row[-1], "contiguous", first_key.row)
 
 
 def _read_row(cu_seqlens: Boundaries) -> Row:
@@ -137,27 +125,34 @@ def _check_even(tokens: int, size: int) -> None:
         )
 
 
-def _find_ring(transport: Transport, *description: Any) -> Ring:
-    group = getattr(transport, "group", None)
-    rings = _kept_rings(group) if isinstance(group, dist.ProcessGroup) else _rings_without_group
-    return rings(_ALONE if transport.size == 1 else transport, *description)
+class _Ranks:
+    """A group, and the rings that its recent calls made."""
+
+    def __init__(self, group: Group) -> None:
+        empty = Ring(0, group)
+        self.rank, self.size, self.checked = empty.rank, empty.size, empty.checked
+        self.find_ring = functools.lru_cache(_RINGS_KEPT)(functools.partial(_make_ring, empty))
+
+
+_of_process_group, _of_other = per_group(_Ranks), functools.lru_cache(_RINGS_KEPT)(_Ranks)
+
+
+def _ranks_of(group: Group) -> _Ranks:
+    if isinstance(group, DeviceMesh) and group.ndim == 1:
+        group = group.get_group()
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    return _of_process_group(group) if isinstance(group, dist.ProcessGroup) else _of_other(group)
 
 
 def _make_ring(
-    transport: Transport, length: int, layout: str, row: Row | None = None, each: bool = False
+    empty: Ring, length: int, layout: str, row: Row | None = None, each: bool = False
 ) -> Ring:
     """With `each`, `layout` applies to each document of `row`, and not to the sequence."""
     if not each:
-        return Ring(length, transport, layout=layout, cu_seqlens=row)
-    ranks = torch.arange(transport.size, device="cpu")
+        return Ring(length, empty.group, layout=layout, cu_seqlens=row)
+    ranks = torch.arange(empty.size, device="cpu")
     owners = torch.cat([ranks, ranks.flip(0)]) if layout == "zigzag" else ranks
     chunks = torch.tensor(row, device="cpu").diff() // len(owners)
     owners = owners.repeat(len(chunks)).repeat_interleave(chunks.repeat_interleave(len(owners)))
-    return Ring(length, transport, layout=owners, cu_seqlens=row)
-
-
-def _new_cache(group: dist.ProcessGroup | None = None) -> Callable[..., Ring]:
-    return functools.lru_cache(maxsize=_RINGS_KEPT)(_make_ring)
-
-
-_kept_rings, _rings_without_group = per_group(_new_cache), _new_cache()
+    return Ring(length, empty.group, layout=owners, cu_seqlens=row)

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from ring_attention.compat.ring_flash.shards import ring_for_row
+from ring_attention.groups import Group
 from ring_attention.ring import Ring
-from ring_attention.transport import Group
 
 # transformers loads a model under the first three only if that library is installed.
 _NAMES = ("flash_attention_2", "flash_attention_3", "flash_attention_4", "ring")

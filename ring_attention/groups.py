@@ -1,0 +1,70 @@
+"""PyTorch's process groups: making those of rings, and keeping a value while a group lives."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ring_attention.torch_helpers import untraced
+from ring_attention.torch_internals import group_timeout
+
+Group = dist.ProcessGroup | DeviceMesh | None
+Value = TypeVar("Value")
+
+
+def own_group(partition: Sequence[Sequence[int]]) -> dist.ProcessGroup:
+    """Make a group of each list of ranks, on all ranks together, and return this rank's.
+
+    The groups keep the world's timeout, where PyTorch would give them its default.
+    """
+    timeout = group_timeout(dist.group.WORLD)
+    lists = [list(ranks) for ranks in partition]
+    own, _ = dist.new_subgroups_by_enumeration(lists, timeout=timeout)
+    assert isinstance(own, dist.ProcessGroup), "every rank is in some list"
+    return own
+
+
+def ring_group(ring_size: int) -> dist.ProcessGroup:
+    """This rank's ring, when each `ring_size` neighbouring ranks of the world form one."""
+    firsts = range(0, dist.get_world_size(), ring_size)
+    return own_group([range(first, first + ring_size) for first in firsts])
+
+
+def data_group(ring_size: int) -> dist.ProcessGroup:
+    """The ranks that have this rank's place in each of those rings."""
+    world = dist.get_world_size()
+    return own_group([range(place, world, ring_size) for place in range(ring_size)])
+
+
+def per_group(
+    make: Callable[[dist.ProcessGroup], Value],
+    close: Callable[[Value], object] = lambda value: None,
+) -> Callable[[dist.ProcessGroup], Value]:
+    """`make`, cached for each group. When a group is destroyed, its value is closed and dropped."""
+    values: dict[dist.ProcessGroup, Value] = {}
+    lock = threading.RLock()
+
+    @untraced
+    def value_of(group: dist.ProcessGroup) -> Value:
+        with lock:
+            if group not in values:
+                values[group] = make(group)
+                when_destroyed(group, lambda: close(values.pop(group)))
+            return values[group]
+
+    return value_of
+
+
+def when_destroyed(group: dist.ProcessGroup, action: Callable[[], object]) -> None:
+    """Run `action` when `destroy_process_group` removes `group`, or else when the process exits.
+
+    PyTorch has no hook for that, and a weak reference to the group is of no use to a cache whose
+    values refer to it. But PyTorch keeps the Python object of a group's store for exactly as long
+    as the group is registered, so this watches that object. Do not keep it yourself: keep a
+    `PrefixStore` over it.
+    """
+    store = weakref.ref(group.get_group_store())
+    weakref.finalize(store() or group, action)
