@@ -101,6 +101,19 @@ def test_a_group_or_a_backend_without_its_private_methods(monkeypatch):
     assert torch_internals.group_named("0") is None
 
 
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTorch with NCCL")
+def test_the_installed_nccl_backend_has_the_private_members():
+    nccl, timeout = dist.ProcessGroupNCCL, datetime.timedelta(seconds=7)
+    assert torch_internals.can_drive(nccl)
+    options = nccl.Options()
+    torch_internals.set_timeout(options, timeout)  # Its class accepts no new attribute.
+    assert options._timeout == timeout
+    backend = mock.Mock(spec=nccl)  # A real one needs a GPU.
+    torch_internals.start_coalescing(backend)
+    assert torch_internals.end_coalescing(backend) is backend._end_coalescing.return_value
+    backend._start_coalescing.assert_called_once_with()
+
+
 def _private_names(source):
     """The private attributes that `source` reads, by dot or by `getattr`, and torch's imports."""
     for node in ast.walk(ast.parse(source)):

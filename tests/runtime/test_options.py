@@ -1,5 +1,6 @@
 """An option is declared once, and all that lies between it and the backends follows."""
 
+import ast
 import inspect
 import os
 import shutil
@@ -12,22 +13,36 @@ from ring_attention import attention, functional
 from ring_attention.runtime import operators
 from ring_attention.runtime.call import Handles, Tensors
 from ring_attention.runtime.options import Options, compared_options
+from ring_kernels import reference
+from ring_kernels.contract import Settings
 
 ROOT = Path(__file__).parents[2]
 
-# All that a new option `gain`, which multiplies the scores, changes: each line and its successor.
+
+def _declare(field):
+    return lambda record: record.body.extend(ast.parse(field).body)
+
+
+def _pass_gain_on(function):
+    function.args.kwonlyargs.append(ast.arg("gain"))
+    function.args.kw_defaults.append(ast.Constant(None))
+    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
+    (reading,) = (call for call in calls if ast.unparse(call.func) == "read_options")
+    reading.keywords.append(ast.keyword("gain", ast.Name("gain", ast.Load())))
+
+
+def _apply_gain(function):
+    function.body[:0] = ast.parse(
+        "settings = settings._replace(scale=(settings.gain or 1) / 4)"
+    ).body
+
+
+# All that a new option `gain`, which multiplies the scores, changes in the library.
 NEW_OPTION = {
-    "ring_attention/runtime/options.py": {
-        "    causal: Annotated[": "    gain: Annotated[float | None, OptionRule(_number)] = None"
-    },
-    "ring_attention/functional.py": {
-        "    causal: bool = False,": "    gain: float | None = None,",
-        "            causal=causal,": "            gain=gain,",
-    },
-    "kernels/ring_kernels/contract.py": {"    bucket_size: int": "    gain: float | None = None"},
-    "kernels/ring_kernels/reference.py": {
-        "def forward(": "    settings = settings._replace(scale=(settings.gain or 1) / 4)"
-    },
+    Options: _declare("gain: Annotated[float | None, OptionRule(_number)] = None"),
+    attention: _pass_gain_on,
+    Settings: _declare("gain: float | None = None"),
+    reference.forward: _apply_gain,
 }
 USE = """
 import pytest, torch
@@ -57,12 +72,12 @@ run_threads(2, on_rank)
 def test_a_new_option_touches_its_declaration_the_signature_and_the_backends(tmp_path):
     for package in ("ring_attention", "kernels"):
         shutil.copytree(ROOT / package, tmp_path / package)
-    for name, additions in NEW_OPTION.items():
-        lines = (tmp_path / name).read_text().splitlines()
-        for start, addition in additions.items():
-            (index,) = (i for i, line in enumerate(lines) if line.startswith(start))
-            lines.insert(index + 1, addition)
-        (tmp_path / name).write_text("\n".join(lines))
+    for definition, change in NEW_OPTION.items():
+        copy = tmp_path / Path(inspect.getfile(definition)).relative_to(ROOT)
+        module = ast.parse(copy.read_text())
+        named = [x for x in module.body if getattr(x, "name", None) == definition.__name__]
+        change(named[-1])  # Any before it are overloads.
+        copy.write_text(ast.unparse(module))
     path = [tmp_path, tmp_path / "kernels", ROOT / "tests", ROOT / "scripts"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
     subprocess.run([sys.executable, "-c", USE], cwd=tmp_path, env=environment, check=True)

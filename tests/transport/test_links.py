@@ -14,20 +14,22 @@ from ring_attention.transport import LostPeerError, agreement, connect
 
 GPU = torch.device("cuda", 0)
 
+pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTorch with NCCL")
+
 
 @contextmanager
 def _mock_nccl():
     """A new group that seems to be on NCCL, and the list of the backends that are made for it."""
     group, made = dist.new_group(timeout=timedelta(seconds=37)), []
+    real = dist.ProcessGroupNCCL  # The mocks have only its members, and take its real options.
 
     def make(store, rank, size, options):
-        made.append(mock.Mock(store=store, place=(rank, size), options=options))
+        made.append(mock.Mock(real, store=store, place=(rank, size), options=options))
         return made[-1]
 
-    nccl = mock.Mock(side_effect=make, Options=mock.Mock(side_effect=lambda **_: mock.Mock()))
+    nccl = mock.Mock(real, side_effect=make, Options=real.Options)
     with (
-        mock.patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
-        mock.patch.object(dist, "is_nccl_available", return_value=True),
+        mock.patch.object(dist, "ProcessGroupNCCL", nccl),
         mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
         mock.patch.object(torch.cuda, "synchronize"),
     ):
