@@ -3,7 +3,6 @@
 torchrun --nproc-per-node 8 scripts/finetune.py Qwen/Qwen3-0.6B books/ --out tuned
 """
 
-import math
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpoint
 from ring_attention import hf
 from ring_attention.checkpoint import RunFolder
 from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
+from ring_attention.cli.loop import Trainer
 from ring_attention.launch import World, launch
 from ring_attention.text import Corpus
 
@@ -96,40 +96,40 @@ def finetune(world: World, args: SimpleNamespace) -> None:
     world.agree(**run, steps=steps, lr=args.lr, warmup=args.warmup, save_every=args.save_every)
 
     model = load_model(world, args)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, weight_decay=0.0)
-    done = folder.resume(run, model, optimizer)
-    world.say(f"{len(rows):,} rows of {args.seq_len:,} tokens; {done} of {steps} steps are done.")
 
-    def backpropagate(step: int) -> float:
-        """The loss of `step`, over all ranks. It leaves the clipped gradients on the weights."""
-        batch = rows.batch(range((step - 1) * batch_size, step * batch_size)[ring_index::rings])
+    def batch(step: int) -> dict[str, torch.Tensor]:
+        return rows.batch(range((step - 1) * batch_size, step * batch_size)[ring_index::rings])
+
+    def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         batch = {name: x.to(world.device) for name, x in batch.items()}
         shard = hf.shard_batch(batch, group, peer_memory=args.peer_memory)
         with torch.autocast(world.device.type, torch.bfloat16, enabled=world.device.type == "cuda"):
-            loss = hf.loss(model, shard)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        losses, norms = zip(*world.gather([loss.item(), norm.item()]), strict=True)
-        if not math.isfinite(sum(losses) + sum(norms)):
-            raise ValueError(
-                f"The loss or its gradient is not finite after {step - 1} steps. Nothing was saved "
-                "since the last checkpoint, which is as it was. Run this again with a lower --lr."
-            )
-        return sum(losses) / world.size
+            return hf.loss(model, shard)
 
-    bar = tqdm(range(done + 1, steps + 1), initial=done, total=steps, disable=world.rank > 0)
-    for step in bar:
-        bar.set_postfix(loss=f"{backpropagate(step):.4f}")
-        optimizer.param_groups[0]["lr"] = args.lr * min(1, step / args.warmup)
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % args.save_every == 0 or step == steps:
-            # Only the next loss shows whether this step spoilt the weights.
-            backpropagate(step + 1)
-            optimizer.zero_grad()
-            folder.save(run, step, model, optimizer)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    trainer = Trainer(
+        world=world,
+        model=model,
+        optimizer=torch.optim.AdamW(trained, weight_decay=0.0),
+        batch=batch,
+        loss=loss,
+        store=folder,
+        run=run,
+        if_diverged="Nothing was saved since the last checkpoint, which is as it was. Run this "
+        "again with a lower --lr.",
+    )
+    trainer.resume()
+    done = trainer.step
+    world.say(f"{len(rows):,} rows of {args.seq_len:,} tokens; {done} of {steps} steps are done.")
+    reports = trainer.train(steps, args.lr, args.warmup, args.save_every)
+    bar = tqdm(reports, initial=done, total=steps, disable=world.rank > 0)
+    for report in bar:
+        bar.set_postfix(loss=f"{report.loss:.4f}")
+    export(world, model, tokenizer, args)
 
+
+def export(world: World, model: Any, tokenizer: Any, args: SimpleNamespace) -> None:
+    """Gather the weights on rank 0, which saves them for `from_pretrained`."""
     on_rank_0 = StateDictOptions(
         full_state_dict=True, cpu_offload=True, ignore_frozen_params=bool(args.lora_rank)
     )

@@ -15,6 +15,14 @@ from ring_attention.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+INTERNAL = ARCHITECTURE.partition("## Internal names")[2].partition("\n## ")[0]
+# Copies of the `finetune.py` of version 0.1.0 may use these, which the page does not advertise.
+UNADVERTISED = [
+    "ring_attention.checkpoint:check_writable",
+    *(f"ring_attention.cli.arguments:{name}" for name in ("TokenRange", "NumberRange")),
+    *(f"ring_attention.cli.arguments:{name}" for name in ("NamedPath", "explaining_errors")),
+]
 # All that these modules have in `__all__` is public.
 FOR_USERS = [
     "ring_attention",
@@ -25,9 +33,15 @@ FOR_USERS = [
 
 
 def _listed_names():
+    yield from _names_in(PAGE.partition("## Commands")[0])
+    yield from _names_in(INTERNAL)
+    yield from UNADVERTISED
+
+
+def _names_in(text):
     """`module:name` for each name in a table's first column, under the modules last named there."""
     modules = []
-    for cell in re.findall(r"^\|(.*?)\|", PAGE.partition("## Commands")[0], re.MULTILINE):
+    for cell in re.findall(r"^\|(.*?)\|", text, re.MULTILINE):
         spans = re.findall(r"`(.*?)`", cell)
         named = [span for span in spans if span.split(".")[0] in ("ring_attention", "ring_kernels")]
         modules = named or modules

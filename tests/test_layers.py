@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Modules may import their own layer too. "__init__" is the package itself.
 LAYERS = {
     "ring_attention": [
-        "__main__ cli checkpoint text",
-        "training",
+        "__main__ cli",
+        "checkpoint text",
         "__init__ hf diffusion compat nn",
         "functional decoding interfaces validation ring checkpointing launch",
         "runtime",

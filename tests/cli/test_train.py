@@ -1,9 +1,9 @@
 """`ring-attention train`: the same losses on any ranks, resuming, and bad input."""
 
 import contextlib
-import dataclasses
 import io
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -11,16 +11,11 @@ import torch
 import torch.distributed as dist
 
 from command import TINY, losses, train
-from ring_attention import Ring, launch
+from ring_attention import Ring, checkpoint
 from ring_attention.cli import main
-from ring_attention.training import checkpoint
-from ring_attention.training.joined_text import JoinedText
-from ring_attention.training.loop import Hyperparameters, Trainer
+from ring_attention.cli.loop import Trainer
 
 PRINTED = 1.5e-4  # Equal losses may round to neighbours in the last printed digit.
-HYPERPARAMETERS = Hyperparameters(
-    16, 4, dim=8, layers=1, heads=1, kv_heads=1, learning_rate=0.01, seed=0
-)
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +64,11 @@ def test_resuming_with_other_ring_sizes(ranks, text, alone, tmp_path):
 
 
 def _batches(text):
-    world = launch.World(torch.device("cpu"), dist.get_rank(), 4)
-    trainer = Trainer(world, JoinedText([text], print), HYPERPARAMETERS, ring_size=2)
-    before = trainer.batch().tolist()
-    trainer.advance()
-    assert trainer.batch().tolist() != before
-    return before
+    with mock.patch.object(Trainer, "train", autospec=True, return_value=[]) as started:
+        train(text, "--batch-size", 4, "--ring-size", 2)
+    trainer = started.call_args.args[0]
+    assert trainer.batch(2).tolist() != trainer.batch(1).tolist()
+    return trainer.batch(1).tolist()
 
 
 def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, text):
@@ -102,14 +96,14 @@ def test_one_rank_astray_stops_them_all(ranks, text, tmp_path):
 
 
 def test_an_interrupted_run_resumes_from_its_last_save(text, alone, tmp_path, monkeypatch):
-    def advance(self, original=Trainer.advance):
+    def advance(self, lr, original=Trainer._advance):
         if self.step == 5:
             raise KeyboardInterrupt
-        return original(self)
+        return original(self, lr)
 
     saving = text, "--checkpoint", tmp_path / "run.pt", "--save-every", 2
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", advance)
+        patch.setattr(Trainer, "_advance", advance)
         assert train(*saving)[0] == 1
     assert losses(*train(*saving)) == alone[4:]
 
@@ -132,6 +126,16 @@ def test_a_diverged_model_is_not_saved(text, tmp_path):
     state["model"]["norm.weight"].fill_(torch.inf)
     checkpoint.save(path, state)
     assert "not finite at step 2" in train(text, "--checkpoint", path, "--save-every", 1)[1]
+    assert checkpoint.load(path)["step"] == 1
+
+
+def test_a_step_that_spoils_the_weights_is_not_saved(text, tmp_path):
+    path = tmp_path / "run.pt"
+    losses(*train(text, "--checkpoint", path, "--steps", 1))
+    state = checkpoint.load(path)
+    state["optimizer"]["state"][0]["exp_avg"].fill_(torch.inf)
+    checkpoint.save(path, state)
+    assert "not finite after step 2" in train(text, "--checkpoint", path, "--steps", 2)[1]
     assert checkpoint.load(path)["step"] == 1
 
 
@@ -162,7 +166,7 @@ def test_bad_input_names_the_cause_before_any_step(text):
 
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty])
 def test_a_lack_of_memory_names_what_to_lower(text, monkeypatch, allocate):
-    monkeypatch.setattr(Trainer, "advance", lambda self: allocate(2**60))
+    monkeypatch.setattr(Trainer, "_advance", lambda self, lr: allocate(2**60))
     code, output = train(text)
     assert (code, "Out of memory. Lower --dim" in output) == (1, True)
 
@@ -192,16 +196,16 @@ def test_a_checkpoint_that_does_not_fit_is_refused(text, tmp_path, spoil):
 
 
 def test_peer_memory_reaches_the_ring(text):
-    with mock.patch("ring_attention.training.loop.Ring", wraps=Ring) as made:
+    with mock.patch.object(sys.modules["ring_attention.cli.train"], "Ring", wraps=Ring) as made:
         losses(*train(text, "--steps", 1, "--peer-memory"))
     assert made.call_args.kwargs["peer_memory"] is True
 
 
 def test_speed_leaves_out_the_first_step(text, monkeypatch):
-    def advance(self, original=Trainer.advance):
-        return dataclasses.replace(original(self), seconds=[100, 1, 5][self.step - 1])
+    def advance(self, lr, original=Trainer._advance):
+        return original(self, lr)._replace(seconds=[100, 1, 5][self.step - 1])
 
-    monkeypatch.setattr(Trainer, "advance", advance)
+    monkeypatch.setattr(Trainer, "_advance", advance)
     assert re.findall(r"(\S+) tokens/s", train(text, "--steps", 3)[1]) == ["-", "111", "37"]
 
 

@@ -50,6 +50,16 @@ def test_train_resumes(expected):
     assert found == pytest.approx(expected["train"], abs=1.5e-4)
 
 
+def test_a_run_on_utf16_with_no_mark_resumes_once_that_is_converted(expected):
+    """The releases guessed such a file's encoding, and hashed the decoded text."""
+    path, command = Path("text.txt"), (*TRAIN, "--checkpoint", "train.pt", "--steps", 6)
+    path.write_bytes(path.read_text().encode("utf-16-le"))
+    code, output = train(*command)
+    assert (code, "iconv -f UTF-16LE -t UTF-8" in output) == (1, True)
+    path.write_bytes(path.read_bytes().decode("utf-16-le").encode())
+    assert losses(*train(*command)) == pytest.approx(expected["train"], abs=1.5e-4)
+
+
 def test_finetune_resumes(expected):
     pytest.importorskip("transformers")
     found = finetune_losses(ROOT / "scripts/finetune.py", *FINETUNE, "--out=tuned", "--steps=6")

@@ -1,4 +1,7 @@
-"""`Corpus`: files of text or chats, tokenized and packed into rows that are kept on disk."""
+"""Text to train on: `read_texts` gives files as strings, and `Corpus` as rows of tokens.
+
+A `Corpus` tokenizes every file once, into a temporary file that takes 4 bytes a token.
+"""
 
 import functools
 import hashlib
@@ -15,10 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ring_attention.training.files import Note, UnreadableError, read_each
-from ring_attention.training.records import read_records, record_format
-from ring_attention.training.text import read_blocks
-from ring_attention.training.tokenizing import Chat, tokenize_chat, tokenize_text
+from ring_attention.text.files import Note, UnreadableError, read_blocks, read_each, read_texts
+from ring_attention.text.records import read_records, record_format
+from ring_attention.text.tokenizing import Chat, tokenize_chat, tokenize_text
+
+__all__ = ["Corpus", "read_texts"]
 
 # On disk, a token is one integer: its id, above a bit for each of these.
 _STARTS_DOCUMENT, _LABELLED, _ID_SHIFT = 1, 2, 2
@@ -38,7 +42,7 @@ class Corpus:
         column: A record's field with its text or its messages. The default is `"messages"`, and
             otherwise `"text"`.
         raw: Read every file as `read_texts` does, even one of records.
-        note: Is told of what was skipped, cut or guessed.
+        note: Is told of what was skipped or cut.
 
     Raises:
         ValueError: A file or a record cannot be read, or they do not fill one row.
@@ -145,7 +149,7 @@ class Corpus:
 
     def _add_records(self, path: Path, note: Note) -> None:
         skipped, first = 0, None
-        for place, fields in read_records(path, [*self._columns, "tools"], note):
+        for place, fields in read_records(path, [*self._columns, "tools"]):
             before = self._length
             try:
                 self._add_record(fields)

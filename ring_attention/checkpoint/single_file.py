@@ -1,4 +1,4 @@
-"""Checkpoint files: written atomically, versioned, and read without running anything in them."""
+"""Checkpoints of format 1: one file, written atomically, and read without running its content."""
 
 import os
 import pickle
@@ -9,12 +9,55 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
+
+from ring_attention.launch import World
 
 FORMAT = "ring-attention"
 VERSION = 1
 FIELDS = {"step": int, "settings": dict, "text": str, "model": dict, "optimizer": dict}
 _FOLDER = 0x10  # Among the attributes of a ZIP entry, which no checksum covers.
+
+
+class RunFile:
+    """The checkpoint of a model that every rank holds whole, with the methods of `RunFolder`.
+
+    A run is named by its `"settings"` and by the hash of its `"text"`. Only `save` is collective.
+    """
+
+    def __init__(self, world: World, path: Path) -> None:
+        self._world, self._path = world, path
+        self._state = load(path) if os.path.exists(path) else {}
+        self.saved_settings = self._state.get("settings", {})
+        if world.rank == 0:
+            check_writable(path)
+
+    def resume(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
+        """Load the checkpoint, which must be one of `run`, and return its step, or 0."""
+        state, self._state = self._state, {}  # The loaded tensors need not last for the whole run.
+        if not state:
+            return 0
+        advice = "to resume it, or another --checkpoint to start afresh."
+        saved = {name: self.saved_settings.get(name) for name in run["settings"]}
+        if changed := [name for name in saved if saved[name] != run["settings"][name]]:
+            options = " ".join(f"--{name.replace('_', '-')} {saved[name]}" for name in changed)
+            raise ValueError(f"The checkpoint has other settings. Pass {options} {advice}")
+        if state["text"] != run["text"]:
+            raise ValueError(f"The checkpoint was trained on other text. Pass that text {advice}")
+        advice = "Restore it from a copy, or pass another --checkpoint to start afresh."
+        with restoring(optimizer, advice):
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+            if len(state["optimizer"]["state"]) != len(list(model.parameters())):
+                raise ValueError("some weights have no moments")
+        return state["step"]
+
+    def save(self, run: dict[str, Any], step: int, model: nn.Module, optimizer: Optimizer) -> None:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        with self._world.together():
+            if self._world.rank == 0:
+                save(self._path, {"step": step, **run, **state})
 
 
 def save(path: Path, state: dict[str, Any]) -> None:

@@ -9,12 +9,13 @@ import os
 import random
 import tarfile
 import tracemalloc
+import zipfile
+from pathlib import Path
 
 import pytest
 
-from ring_attention.training import text
-from ring_attention.training.joined_text import JoinedText
-from ring_attention.training.text import read_texts
+from ring_attention.text import files, read_texts
+from ring_attention.text.files import JoinedText
 
 TEXT = "Naïve café\n\n\t“長い文章” 🙂\n"
 TOKEN_IDS = [*random.Random(0).choices(range(7, 50257), k=500), 32, 10]
@@ -24,31 +25,26 @@ TOKEN_IDS = [*random.Random(0).choices(range(7, 50257), k=500), 32, 10]
 @pytest.mark.parametrize(
     ("encoding", "mark"),
     [
-        *((name, mark) for name in ("utf-8", "utf-16-le", "utf-16-be") for mark in ("", "\ufeff")),
-        ("utf-32-le", "\ufeff"),
-        ("utf-32-be", "\ufeff"),
+        ("utf-8", ""),
+        *((name, "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be")),
+        *((name, "\ufeff") for name in ("utf-32-le", "utf-32-be")),
     ],
 )
 def test_encodings_and_line_ends(tmp_path, encoding, mark, line_end):
     path = tmp_path / "my notes.txt"
     path.write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-    notes = []
-    assert read_texts([path], notes.append) == [TEXT]
-    assert len(notes) == (encoding != "utf-8" and not mark)
+    assert read_texts([path], pytest.fail) == [TEXT]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("content", ["Привет, мир!\n", "一二 三\n", "“Hi,” she said.", "🙂 a\n"])
-def test_utf16_with_no_mark_may_begin_with_any_character(tmp_path, encoding, content):
+def test_a_wide_encoding_with_no_mark_is_refused(tmp_path, encoding, content):
     (tmp_path / "a.txt").write_bytes(content.encode(encoding))
-    with pytest.warns(UserWarning, match=f"read as {encoding.upper()}"):
-        assert read_texts([tmp_path]) == [content]
-
-
-def test_zero_bytes_that_look_like_utf16_are_pointed_out(tmp_path):
-    (tmp_path / "log.txt").write_bytes(b"a\0 \0b\0")
-    with pytest.warns(UserWarning, match=r"log\.txt' has zero bytes.*read as UTF-16-LE"):
-        read_texts([tmp_path])
+    with pytest.raises(ValueError, match="no byte-order mark, must be saved as UTF-8"):
+        read_texts([tmp_path / "a.txt"])
+    (tmp_path / "b.txt").write_text("plain")
+    with pytest.warns(UserWarning, match=r"Skipped 1 .*a\.txt.*no byte-order mark"):
+        assert read_texts([tmp_path]) == ["plain"]
 
 
 def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
@@ -72,22 +68,22 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         (None, "No such file"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf\r\n", "is empty"),
-        ("café au lait".encode("cp1252"), "byte 3 is 0xe9.*save it as UTF-8"),
+        ("café au lait".encode("cp1252"), "byte 3 is 0xe9.*saved as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "not UTF-16"),
         ("Grüße aus Köln\r\n".encode("cp1252"), "byte 2 is 0xfc"),
-        ("Привет, мир!".encode("cp1251"), "save it as UTF-8"),
-        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "cut short"),
-        (b"PAR1\x15\x04\x15\0PAR1", "is Parquet"),
-        (b"\x93NUMPY\x01\0v\0{'descr': '<u2'}", "NumPy array"),
-        (gzip.compress(tarfile.TarInfo("a").tobuf(), mtime=0), "tar archive"),
+        ("Привет, мир!".encode("cp1251"), "byte 0 is 0xcf.*saved as UTF-8"),
+        (gzip.compress(TEXT.encode(), mtime=0), "byte 1 is 0x8b.*compressed file its suffix"),
+        (b"PAR1\x15\x04\x15\0PAR1", "binary data.*after 'PAR1.*a table"),
+        (b"\x93NUMPY\x01\0v\0{'descr': '<u2'}", "byte 0 is 0x93.*token ids"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "byte 10 is 0xe2.*a document"),
+        (tarfile.TarInfo("a").tobuf(), "binary data.*an archive"),
         (array.array("H", TOKEN_IDS).tobytes(), "token ids"),
         (array.array("I", TOKEN_IDS).tobytes(), "token ids"),
         (array.array("H", [72, *TOKEN_IDS]).tobytes(), "token ids"),
         (array.array("I", [72, *TOKEN_IDS]).tobytes(), "token ids"),
         (array.array("I", [72, 32, 500, 10]).tobytes(), "token ids"),
-        ("Привет".encode("utf-16-le"), "iconv -f UTF-16LE"),  # No blank shows its byte order.
-        (b"a stray \0 byte", "byte 8 is zero.*remove its zero bytes"),
-        (b"a stray \0 byte\n", "byte 8 is zero.*remove its zero bytes"),
+        ("Привет".encode("utf-16-le"), "iconv -f UTF-16LE"),
+        (b"a stray \0 byte\n", "0x00, after 'a stray '.*remove it"),
         (b"text\0\0\0\0\0\0", "binary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -114,16 +110,16 @@ def test_text_that_is_not_prose_is_not_mistaken(tmp_path, encoding, content):
     assert read_texts([tmp_path], pytest.fail) == [content]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_block_may_end_anywhere(tmp_path, monkeypatch, encoding):
     (tmp_path / "a.txt").write_bytes((TEXT * 5).replace("\n", "\r\n").encode(encoding))
     for size in range(40, 140, 4):
-        monkeypatch.setattr(text, "BLOCK_BYTES", size)
+        monkeypatch.setattr(files, "BLOCK_BYTES", size)
         assert read_texts([tmp_path], print) == [TEXT * 5]
 
 
 def test_a_bad_byte_after_the_first_block_is_placed(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 16)
     (tmp_path / "a.txt").write_bytes(b"plain " * 9 + b"caf\xe9 au lait")
     with pytest.raises(ValueError, match="byte 57 is 0xe9"):
         read_texts([tmp_path / "a.txt"])
@@ -133,16 +129,43 @@ def _zstd(data):
     return pytest.importorskip("pyarrow").compress(data, "zstd", asbytes=True)
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, _zstd])
-def test_a_compressed_file_is_read_when_it_is_named(tmp_path, compress):
-    (tmp_path / "packed").write_bytes(compress(TEXT.encode("utf-16")))
-    assert read_texts([tmp_path / "packed"]) == [TEXT]
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        *((suffix, gzip.compress) for suffix in ("gz", "GZ")),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        *((suffix, _zstd) for suffix in ("zst", "zstd")),
+    ],
+)
+def test_a_compressed_file_is_read_when_it_is_named(tmp_path, suffix, compress):
+    packed, data = tmp_path / f"packed.{suffix}", TEXT.encode("utf-16")
+    packed.write_bytes(compress(data[:9]) + compress(data[9:]))  # As `cat` joins two of them.
+    assert read_texts([packed]) == [TEXT]
     (tmp_path / "plain").write_text("plain")
     with pytest.warns(UserWarning, match="Skipped 1 .* is compressed. Name the file"):
         assert read_texts([tmp_path]) == ["plain"]
-    (tmp_path / "packed").write_bytes(compress(TEXT.encode())[:-6])
-    with pytest.raises(ValueError, match="damaged or cut short"):
-        read_texts([tmp_path / "packed"])
+    for spoilt in (compress(data)[:-6], data):
+        packed.write_bytes(spoilt)
+        with pytest.raises(ValueError, match=r"damaged or cut short.*not compressed as its suffix"):
+            read_texts([packed])
+
+
+def test_a_zip_archive_is_not_read_in_part(tmp_path):
+    with zipfile.ZipFile(tmp_path / "books.zip", "w") as archive:
+        for name in "ab":
+            archive.writestr(name, TEXT)
+    with pytest.raises(ValueError, match=r"ZIP archive\. Unpack it"):
+        read_texts([tmp_path / "books.zip"])
+
+
+@pytest.mark.parametrize("name", ["*.gz", "[a].gz", "a.gz::a.gz", "memory://a.gz", "~/a.gz"])
+def test_a_path_is_no_pattern_and_no_url(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    Path("a.gz").write_bytes(gzip.compress(b"another file"))
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(gzip.compress(TEXT.encode()))
+    assert read_texts([name]) == [TEXT]
 
 
 def test_json_is_pointed_out_in_a_few_lines(tmp_path):
@@ -168,7 +191,7 @@ def test_a_pipe_is_read():
 
 
 def test_joined_text_keeps_nothing_of_a_skipped_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 16)
     spoilt = b"good at first " * 9 + b"\xff"
     for name, data in enumerate([b" \n", spoilt, TEXT.encode(), spoilt, b"end", spoilt]):
         (tmp_path / str(name)).write_bytes(data)

@@ -1,6 +1,5 @@
 """The records of JSON and Parquet files, one at a time."""
 
-import glob
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -8,8 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ring_attention.training.files import Note, UnreadableError
-from ring_attention.training.text import decode
+from ring_attention.text.files import UnreadableError, decode
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet)(\.(gz|bz2|xz|zst|zstd))?$", re.IGNORECASE)
 _PARQUET_BATCH = 256
@@ -26,18 +24,18 @@ def record_format(path: Path) -> str | None:
     return found[1].lower() if found else None
 
 
-def read_records(path: Path, columns: list[str], note: Note) -> Iterator[Record]:
+def read_records(path: Path, columns: list[str]) -> Iterator[Record]:
     """The records of `path`. Of a Parquet file, only `columns` are read, if it has any of them."""
-    return _parquet(path, columns) if record_format(path) == "parquet" else _json(path, note)
+    return _parquet(path, columns) if record_format(path) == "parquet" else _json(path)
 
 
-def _json(path: Path, note: Note) -> Iterator[Record]:
+def _json(path: Path) -> Iterator[Record]:
     """JSON Lines or one JSON value.
 
     The JSON loader of `datasets` does not suit. It turns text that looks like a date or like JSON
     into another type, rounds numbers, and fails on a field that first appears late in a file.
     """
-    lines = enumerate(_lines(decode(path, note)), 1)
+    lines = enumerate(_lines(decode(path)), 1)
     for number, line in lines:
         if line.lstrip().startswith("[") or line.strip() == "{":
             whole = _parse(path, number, "\n".join(chain([line], (rest for _, rest in lines))))
@@ -72,19 +70,22 @@ def _parse(path: Path, first_line: int, text: str) -> Any:
 
 
 def _parquet(path: Path, columns: list[str]) -> Iterator[Record]:
+    """The file is opened here, since the loader of `datasets` takes a path for a URL or a glob."""
     try:
-        from datasets import IterableDataset
+        from datasets import Features
         from pyarrow import ArrowException
-        from pyarrow.parquet import read_schema
+        from pyarrow.parquet import ParquetFile
     except ImportError:
         raise ValueError(f"'{path}' is Parquet. Run: pip install 'ring-attention[data]'") from None
     try:
-        present = [name for name in read_schema(path).names if name in columns]
-        rows = IterableDataset.from_parquet(
-            glob.escape(str(path.absolute())), columns=present or None, batch_size=_PARQUET_BATCH
-        )
-        for number, fields in enumerate(rows, 1):
-            yield Record(f"Row {number}", {name: _present(x) for name, x in fields.items()})
+        with path.open("rb") as file:
+            table = ParquetFile(file, pre_buffer=False)
+            features = Features.from_arrow_schema(table.schema_arrow)
+            present = [name for name in features if name in columns]
+            batches = table.iter_batches(_PARQUET_BATCH, columns=present or None)
+            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
+                fields = features.decode_example(row)  # `datasets` stores some fields as JSON.
+                yield Record(f"Row {number}", {name: _present(x) for name, x in fields.items()})
     except (OSError, ArrowException) as error:
         raise UnreadableError(
             f"'{path}' cannot be read as Parquet: {error} Check the path, or copy it again."

@@ -15,8 +15,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from ring_attention.text import Corpus
-from ring_attention.training import tokenizing
+from ring_attention.text import Corpus, tokenizing
 
 SOURCE = Path(__file__).read_text(encoding="utf-8")
 # Text that JSON loaders and `splitlines` are apt to take for something else.
@@ -92,8 +91,9 @@ def test_parquet_gives_the_rows_of_json(tokenizer, tmp_path, monkeypatch):
     tokenizer.chat_template = TURNS.replace("BODY", "{{ m | tojson }}") + PROMPT
     chat = [{"role": "user", "content": "q", "name": "n"}, {"role": "assistant", "content": "a"}]
     records = [{"text": text, "messages": None, "id": 1} for text in TEXTS] + [{"messages": chat}]
-    path = tmp_path / "part [1].parquet"
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path, row_group_size=2)
+    path = tmp_path / "part [1]::*.parquet"
+    with path.open("wb") as file:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file, row_group_size=2)
     (tmp_path / "a.jsonl").write_text(_lines(records), encoding="utf-8")
     assert _rows(tokenizer, path, 100) == _rows(tokenizer, tmp_path / "a.jsonl", 100)
 
@@ -105,6 +105,14 @@ def test_parquet_gives_the_rows_of_json(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ValueError, match="pip install"):
         _rows(tokenizer, tmp_path, 100)
+
+
+def test_messages_that_datasets_stored_as_json_are_chats(tokenizer, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list([{"messages": chat}], features).to_parquet(tmp_path / "a.parquet")
+    assert _rows(tokenizer, tmp_path, 10) == ["<u>q$<a>a$"]
 
 
 def test_a_readme_beside_records_is_pointed_out(tokenizer, tmp_path):

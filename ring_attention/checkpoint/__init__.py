@@ -1,4 +1,8 @@
-"""`RunFolder`: a run's latest checkpoint, of which each rank writes its own shards."""
+"""Checkpoints of a run. For the checkpointing of activations, see `checkpointing`.
+
+Format 1 is a single file, which `save` writes and `load` reads. Format 2 is a `RunFolder`, in which
+each rank writes its own shards. A folder still resumes from a file of format 1.
+"""
 
 import hashlib
 import json
@@ -21,10 +25,13 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim import Optimizer
 
+from ring_attention.checkpoint import single_file
+from ring_attention.checkpoint.single_file import check_writable, load, save
 from ring_attention.launch import World
-from ring_attention.training import checkpoint
 
-VERSION = 2  # Version 1 is the single file of `checkpoint.save`.
+__all__ = ["RunFolder", "check_writable", "load", "save"]
+
+VERSION = 2
 _INDEX_FIELDS = {"run": dict, "step": int, "files": dict}
 _ADVICE = "Restore it from a copy, or use another --out."
 
@@ -42,7 +49,7 @@ class RunFolder:
         self._index, self._single_file = path / "checkpoint.json", path / "checkpoint.pt"
         with world.together():
             if world.rank == 0:
-                checkpoint.check_writable(self._index)
+                check_writable(self._index)
         self.has_single_file = self._single_file.exists()
         world.agree(resuming=[self._index.exists(), self.has_single_file])
 
@@ -53,9 +60,9 @@ class RunFolder:
         if not self.has_single_file:
             return 0
         with self._world.together():
-            state = checkpoint.load(self._single_file)
+            state = load(self._single_file)
             _check_run(self._single_file, {key: state.get(key) for key in run}, run)
-        with checkpoint.restoring(optimizer, _ADVICE):
+        with single_file.restoring(optimizer, _ADVICE):
             # `set_state_dict` would silently leave such a weight as it is.
             if missing := get_model_state_dict(model).keys() - state["model"].keys():
                 raise ValueError(f"{min(missing)} is missing")
@@ -88,7 +95,7 @@ class RunFolder:
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():
             if world.rank == 0:
-                with checkpoint.replacing(self._index) as file:
+                with single_file.replacing(self._index) as file:
                     file.write(json.dumps(index | {"files": files}, indent=1).encode())
                 for old in self._path.iterdir():
                     if re.fullmatch(r"shards-\d+(-again)?", old.name) and old != shards:
@@ -108,10 +115,10 @@ class RunFolder:
 
         weights, moments = _trained_state(model, optimizer)
         with _explained(f"'{shards}' does not fit the model", _ADVICE):
-            load = partial(dcp.load, checkpoint_id=shards, no_dist=world.size == 1)
-            load({"model": weights})
+            read = partial(dcp.load, checkpoint_id=shards, no_dist=world.size == 1)
+            read({"model": weights})
             # A weight that has never had a gradient has no moments.
-            load({"optimizer": moments}, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+            read({"optimizer": moments}, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         set_state_dict(
             model,
             optimizer,
@@ -126,7 +133,7 @@ class RunFolder:
             index = dict(json.loads(self._index.read_bytes()))
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"'{self._index}' cannot be read: {error}. {_ADVICE}") from None
-        checkpoint.check_format(self._index, index, VERSION, _INDEX_FIELDS, _ADVICE)
+        single_file.check_format(self._index, index, VERSION, _INDEX_FIELDS, _ADVICE)
         return index
 
     def _shards(self, index: dict[str, Any]) -> Path:

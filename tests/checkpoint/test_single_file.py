@@ -10,7 +10,7 @@ import signal
 import pytest
 import torch
 
-from ring_attention.training import checkpoint
+from ring_attention import checkpoint
 
 
 def make_state(step):

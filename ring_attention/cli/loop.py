@@ -1,0 +1,104 @@
+"""The training loop that `ring-attention train` and `scripts/finetune.py` share.
+
+A step clips the gradient to norm 1, and warms the learning rate up. A loss or a gradient that is
+not finite stops every rank. Only the next loss shows whether a step has spoilt the weights, so each
+save first tries them on the next batch, which costs one forward and backward pass.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ring_attention.checkpoint import RunFolder
+from ring_attention.checkpoint.single_file import RunFile
+from ring_attention.launch import World
+
+
+class StepReport(NamedTuple):
+    """What one optimizer step measured, over all ranks."""
+
+    step: int
+    loss: float
+    seconds: float
+    peak_bytes: float
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """A model, its batches and its checkpoints. Every rank makes one, and makes the same calls.
+
+    Attributes:
+        batch: Gives this ring's batch for a step, counted from 1. Only the step may decide it.
+        loss: Gives this rank's loss on such a batch. The mean over the ranks is reported.
+        run: The settings and the text's hash, which a checkpoint must match to be resumed.
+        if_diverged: The advice that ends the error for a loss that is not finite.
+    """
+
+    world: World
+    model: nn.Module
+    optimizer: Optimizer
+    batch: Callable[[int], Any]
+    loss: Callable[[Any], Tensor]
+    store: RunFile | RunFolder | None
+    run: dict[str, Any]
+    if_diverged: str
+    step: int = 0
+
+    def resume(self) -> None:
+        if self.store:
+            self.step = self.store.resume(self.run, self.model, self.optimizer)
+
+    def train(self, steps: int, lr: float, warmup: int, save_every: int) -> Iterator[StepReport]:
+        """Go on to step `steps`. A step is reported after its save, and the last one is saved."""
+        while self.step < steps:
+            report = self._advance(lr * min(1.0, (self.step + 1) / warmup))
+            if self.store and (self.step % save_every == 0 or self.step == steps):
+                self._mean_loss(*self._backpropagate(), when=f"after step {self.step}")
+                self.optimizer.zero_grad()
+                self.store.save(self.run, self.step, self.model, self.optimizer)
+            yield report
+
+    def _advance(self, lr: float) -> StepReport:
+        began = time.perf_counter()
+        loss, norm = self._backpropagate()
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        # Reading the loss waits for the device, so the time covers the whole step.
+        mean = self._mean_loss(loss, norm, when=f"at step {self.step}")
+        peak = max(self.world.gather(_peak_bytes(self.world.device)))
+        return StepReport(self.step, mean, time.perf_counter() - began, peak)
+
+    def _backpropagate(self) -> tuple[Tensor, Tensor]:
+        """The next step's loss and gradient norm. The clipped gradients stay on the weights."""
+        loss = self.loss(self.batch(self.step + 1))
+        loss.backward()
+        trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        return loss, nn.utils.clip_grad_norm_(trained, 1.0)
+
+    def _mean_loss(self, loss: Tensor, norm: Tensor, when: str) -> float:
+        losses, norms = zip(*self.world.gather([loss.item(), norm.item()]), strict=True)
+        if not math.isfinite(sum(losses) + sum(norms)):
+            raise ValueError(f"The loss or its gradient is not finite {when}. {self.if_diverged}")
+        return sum(losses) / len(losses)
+
+
+def _peak_bytes(device: torch.device) -> float:
+    """The most memory that this rank has held: its tensors on a GPU, else its whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Only macOS counts in bytes.
