@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ranks import Ranks
+from ring_attention.local_ranks import LocalRanks
 
 pytest.register_assert_rewrite("oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,14 +23,12 @@ def pytest_runtest_teardown():
 @pytest.fixture(scope="session")
 def ranks():
     """Processes on gloo: `ranks.run(size, function, *args)`."""
-    pool = Ranks("gloo")
-    yield pool
-    pool.close()
+    with LocalRanks("gloo") as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")
 def nccl_ranks():
     """Processes on NCCL, which share a GPU when there are too few."""
-    pool = Ranks("nccl")
-    yield pool
-    pool.close()
+    with LocalRanks("nccl") as pool:
+        yield pool

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 from oracle import draw, error, results
 from ring_attention import Ring, attention
+from ring_attention.local_ranks import LocalRanks
 from ring_attention.planning import fabric, program_lowering
 from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split
@@ -325,3 +326,8 @@ def check_lost_rank(how, n, like, seconds, **setting):
         with pytest.raises(LostPeerError):
             attention(*leaves, ring=ring)
         return waited
+
+
+def forked_ranks(setup=None):
+    """A pool on gloo for tests that lose a rank, since its processes are replaced in a moment."""
+    return LocalRanks(setup=setup, preload=["torch._dynamo", "torch.distributed.fsdp", "pytest"])

@@ -15,7 +15,7 @@ LAYERS = {
         "__main__ cli",
         "checkpoint text",
         "__init__ hf diffusion compat nn",
-        "functional decoding interfaces validation ring checkpointing launch",
+        "functional decoding interfaces validation ring checkpointing launch local_ranks",
         "runtime",
         "transport",
         "planning",

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 import peer_rings
 from oracle import draw
-from peer_rings import memory_of, peer_group
-from ranks import forked_ranks
+from peer_rings import forked_ranks, memory_of, peer_group
 from ring_attention import Ring, attention
 from ring_attention.transport.peer import memory as peer_memory
 from ring_attention.transport.peer.copy_engine import CopyEngine

@@ -8,8 +8,9 @@ import torch
 
 import peer_rings
 from oracle import draw
-from ranks import forked_ranks, take_gpu
+from peer_rings import forked_ranks
 from ring_attention import Ring, attention
+from ring_attention.local_ranks import take_gpu
 
 pytestmark = pytest.mark.gpu
 
