@@ -9,6 +9,7 @@ import torch
 from ring_attention.compat import default_attention, ring_flash_attn, ring_flash_attn_cuda
 from ring_attention.launch import World
 from support import harness
+from support.runner import count, switch
 
 BATCH = 2
 
@@ -28,16 +29,16 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
 
 
 @harness.command(
-    harness.count("--seq-len", default=62, help="The length of the sequence."),
-    harness.count("--dim-head", default=16, help="The head size."),
-    harness.count("--heads", default=2, help="The number of heads."),
-    harness.count(
+    count("--seq-len", default=62, help="The length of the sequence."),
+    count("--dim-head", default=16, help="The head size."),
+    count("--heads", default=2, help="The number of heads."),
+    count(
         "--bucket-size", "--bucket_size", default=4, help="The reference backend's block length."
     ),
-    harness.switch("--causal", help="Hide later tokens."),
-    harness.switch("--rand-key-pad-mask", help="Hide a random half of the keys."),
-    harness.switch("--softclamp-qk-sim", help="Clamp the scores softly to 50."),
-    harness.switch("--cuda-kernel", "use_cuda", help="Run ring_flash_attn_cuda on a GPU."),
+    switch("--causal", help="Hide later tokens."),
+    switch("--rand-key-pad-mask", help="Hide a random half of the keys."),
+    switch("--softclamp-qk-sim", help="Clamp the scores softly to 50."),
+    switch("--cuda-kernel", "use_cuda", help="Run ring_flash_attn_cuda on a GPU."),
 )
 def main(**arguments: Any) -> None:
     """Check the output and the gradients of flash attention on one device."""

@@ -8,6 +8,7 @@ import torch
 from ring_attention.compat import tree_attn_decode
 from ring_attention.launch import World
 from support import harness
+from support.runner import count
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
@@ -22,8 +23,8 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
 
 @harness.command(
     *harness.RANK_OPTIONS,
-    harness.count("--dim", default=64, help="The head size."),
-    harness.count("--batch", default=1, help="The number of samples."),
+    count("--dim", default=64, help="The head size."),
+    count("--batch", default=1, help="The number of samples."),
 )
 def main(**arguments: Any) -> None:
     """Check one query's attention over keys that are spread over ranks."""

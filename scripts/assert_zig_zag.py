@@ -12,6 +12,7 @@ from ring_attention.compat import RingAttention, apply_rotary_pos_emb
 from ring_attention.compat.zig_zag_attention import zig_zag_attn, zig_zag_pad_seq, zig_zag_shard
 from ring_attention.launch import World
 from support import harness
+from support.runner import switch
 
 
 class ZigZagAttention(RingAttention):
@@ -53,7 +54,7 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     return harness.Comparison(found, expected)
 
 
-@harness.command(*harness.MODEL_OPTIONS, harness.switch("--rotary", help="Use rotary positions."))
+@harness.command(*harness.MODEL_OPTIONS, switch("--rotary", help="Use rotary positions."))
 def main(**arguments: Any) -> None:
     """Check the output and every gradient of causal attention over zig-zag shards."""
     harness.run(check, arguments, harness.MODEL_SLACK)

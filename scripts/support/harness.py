@@ -2,7 +2,6 @@
 
 import math
 import os
-import socket
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -11,10 +10,12 @@ from typing import Any, NamedTuple
 import click
 import torch
 import torch.distributed as dist
-from torch import Tensor, multiprocessing, nn
+from torch import Tensor, nn
 
 from ring_attention.compat.distributed import all_gather_same_dim, is_distributed
 from ring_attention.launch import World, launch
+from ring_attention.local_ranks import LocalRanks, RankError
+from support.runner import count, switch
 
 NamedTensors = dict[str, Tensor]
 
@@ -32,16 +33,6 @@ Check = Callable[[SimpleNamespace, World], Comparison]
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "float64": 1e-12}
 MODEL_SLACK = 4  # A model rounds many times, so it is allowed this many times as much.
 LONGEST_DENSE = 2048  # Longer sequences are checked against the reference backend by default.
-
-
-def count(*names: str, default: int, help: str) -> Any:
-    """An option that takes a positive integer."""
-    return click.option(*names, type=click.IntRange(1), default=default, help=help)
-
-
-def switch(*names: str, help: str) -> Any:
-    """An option that is off by default."""
-    return click.option(*names, is_flag=True, help=help)
 
 
 def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
@@ -159,40 +150,30 @@ def run(check: Check, arguments: dict[str, Any], slack: float = 1) -> None:
     options.dtype, options.tolerance = getattr(torch, name), slack * TOLERANCES[name]
     if options.use_cuda and not torch.cuda.is_available():
         raise click.ClickException("PyTorch finds no CUDA device. Run without the CUDA switch.")
-    if options.world_size == 1 or "WORLD_SIZE" in os.environ or dist.is_initialized():
-        return _judge(check, options)
-
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # CPU ranks fork from one server, so the slow imports run once; DDP imports torch._dynamo.
-    # A process that uses CUDA cannot be forked.
-    multiprocessing.set_forkserver_preload(["ring_attention", "torch._dynamo"])
-    method = "spawn" if options.use_cuda else "forkserver"
+    is_a_rank = options.world_size == 1 or "WORLD_SIZE" in os.environ or dist.is_initialized()
     try:
-        multiprocessing.start_processes(
-            _start_rank, (port, check, options), options.world_size, start_method=method
-        )
-    except multiprocessing.ProcessExitedException as error:
-        sys.exit(1 if error.exit_code == 1 else str(error))
+        passed = _judge(check, options) if is_a_rank else _judge_on_new_ranks(check, options)
+    except (RankError, ValueError) as error:
+        raise click.ClickException(str(error)) from error
+    if not passed:
+        sys.exit(1)
 
 
-def _start_rank(rank: int, port: int, check: Check, options: SimpleNamespace) -> None:
-    size = str(options.world_size)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
-    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    torch.set_num_threads(max(1, torch.get_num_threads() // options.world_size))
-    _judge(check, options)
+def _judge_on_new_ranks(check: Check, options: SimpleNamespace) -> bool:
+    # The slow imports run once, and DDP's is torch._dynamo. A process on CUDA cannot be forked.
+    preload = [] if options.use_cuda else ["ring_attention", "torch._dynamo"]
+    backend, timeout = "nccl" if options.use_cuda else "gloo", dist.default_pg_timeout
+    with LocalRanks(backend, preload=preload, timeout=timeout.total_seconds()) as ranks:
+        threads = max(1, torch.get_num_threads() // options.world_size)
+        ranks.run(options.world_size, torch.set_num_threads, threads, deadline=None)
+        return all(ranks.run(options.world_size, _judge, check, options, deadline=None))
 
 
-def _judge(check: Check, options: SimpleNamespace) -> None:
+def _judge(check: Check, options: SimpleNamespace) -> bool:
     """Run `check` on this rank, and print each tensor's worst error over all ranks."""
     with launch("cuda" if options.use_cuda else "cpu") as world:
         torch.manual_seed(options.seed)
-        try:
-            found, expected = check(options, world)
-        except ValueError as error:
-            sys.exit(f"Error: {error}")
+        found, expected = check(options, world)
         errors = torch.stack([_error(found[name], expected[name]) for name in expected])
         worst, ranks = torch.stack(all_gather_same_dim(errors)).max(0)  # NaN counts as the largest.
         width = max(len(name) for name in [*expected, "tensor"])
@@ -206,8 +187,7 @@ def _judge(check: Check, options: SimpleNamespace) -> None:
         world.say(f"{'Passed' if passed else 'FAILED'}: {world.size} rank(s), {options.dtype}.")
         # This is a barrier. The first rank to exit would stop rank 0 while it is still printing.
         all_gather_same_dim(errors)[0].tolist()
-    if not passed:
-        sys.exit(1)
+    return passed
 
 
 def _error(x: Tensor, true: Tensor) -> Tensor:

@@ -118,6 +118,24 @@ class Emulation(NamedTuple):
         """Layer follows layer, so the host and the device overlap, and the slower decides."""
         return max(self.device, self.host)
 
+    def figures(self) -> dict[str, float]:
+        """The columns of a benchmark's row."""
+        times = "ideal", "ring", "device", "alone", "host"
+        milliseconds = {f"{name}_ms": getattr(self, name) * 1e3 for name in times}
+        return {"efficiency": self.ideal / self.ring, **milliseconds}
+
+    def describe_busiest(self) -> str:
+        """The milliseconds from each of the busiest rank's events to the next."""
+        routes, events, times = self.busiest
+        starts = [0, *times]
+        text = "busiest rank, [while a transfer is in flight | its time on links, its SMs]: "
+        for index, (event, before, after) in enumerate(zip(events, starts, times, strict=False)):
+            route = routes[event.transfer]
+            ending = f"|{route.seconds * 1e3:.2f},{route.blocks}] "
+            opening = "+" if event in events[:index] else "["  # A further batch of one transfer.
+            text += f"{(after - before) * 1e3:.2f}{opening if event.posts else ending}"
+        return text + f"{(times[-1] - starts[-2]) * 1e3:.2f}"
+
 
 def emulate(bench: Bench, case: RingCase, size: int, check: Wait = no_wait) -> Emulation:
     """Time each rank's call in turn, and follow the dependencies between them."""

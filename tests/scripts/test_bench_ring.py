@@ -94,9 +94,9 @@ def test_a_message_that_nobody_sends_is_an_error():
 
 def test_the_benchmark_emulates_and_outlives_a_failure(monkeypatch):
     monkeypatch.setattr(measure, "errors", None)
-    parts = "--only error --only small --only short --only window --only split --only tree"
+    parts = "--case error --case small --case short --case window --case split --case tree"
     result = CliRunner().invoke(bench_ring.main, f"--emulate 2 {TINY} {parts}")
-    assert result.output.count("=> efficiency") == 5
+    assert re.findall(r"\| (\w+), group, \w+\*", result.output) == parts.split()[3::2]
     least, most = re.search(r"work from (\S+) to (\S+) of the mean", result.output).groups()
     assert 0.95 <= float(least) <= 1 <= float(most) <= 1.05
     assert result.exit_code == 1
@@ -108,10 +108,11 @@ def _output(main, arguments):
 
 
 def _real_benchmarks():
-    host = _output(bench_host.main, "--device cpu --only host --host-tokens 4 --calls 1")
-    return _output(bench_ring.main, f"{TINY} --only causal") + host
+    host = _output(bench_host.main, "--device cpu --case host --host-tokens 4 --calls 1")
+    return _output(bench_ring.main, f"{TINY} --case causal") + host
 
 
 def test_the_benchmarks_time_a_real_ring(ranks):
     output = ranks.run(2, _real_benchmarks)[0]
-    assert (output.count("transfers alone"), output.count("host time")) == (2, 2)
+    assert "transfers alone" in output
+    assert re.findall(r"\| (\w+), ", output) == ["causal", "causal", "host", "host"]
