@@ -7,17 +7,16 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import click
 import torch
 import torch.distributed as dist
 
 from ring_attention import Ring
 from ring_attention.cli.ring_speed import mean_seconds
-from ring_attention.launch import World
 from ring_attention.transport import Transport, agreement, connect
 from ring_attention.transport.base import Collect, Wait
 from support.emulation import Emulated
 from support.ring_measures import Bench
+from support.runner import Run, benchmark, count, seconds_option
 
 _HOST, _PATIENCE = "127.0.0.1", timedelta(seconds=120)
 _PERIOD = 0.004  # Seconds from one timed check to the next.
@@ -60,11 +59,11 @@ def _spin_until(moment: float) -> None:
         pass
 
 
-def _time_together(start: Callable[[], Wait], count: int) -> list[tuple[float, float, float]]:
+def _time_together(start: Callable[[], Wait], checks: int) -> list[tuple[float, float, float]]:
     """When this rank arrives, has started and is done, each time that all arrive together."""
     first = max(agreement.gather(connect(None), "the start", time.monotonic())) + 0.05
     moments = []
-    for index in range(count):
+    for index in range(checks):
         _spin_until(first + index * _PERIOD)
         arrived, wait, started = time.monotonic(), start(), time.monotonic()
         wait()
@@ -126,6 +125,8 @@ def _join_and_time(port: int, rank: int, size: int, checks: int) -> list[_Times]
     torch.set_num_threads(1)
     store = _CountingStore(dist.TCPStore(_HOST, port, timeout=_PATIENCE))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    if not checks:
+        return []
     own = _time_checks(connect(None), store, checks)
     return [_Times(*times) for times in agreement.gather(connect(None), "the times", own)]
 
@@ -138,23 +139,21 @@ def _peer(port: int, rank: int, size: int, checks: int) -> None:
     dist.destroy_process_group()
 
 
-def _report(ranks: list[_Times]) -> None:
-    click.echo(f"{len(ranks)} processes, from the last arrival to the last exit: median, 90%")
+def _report(run: Run, ranks: list[_Times]) -> None:
+    run.say(f"{len(ranks)} processes, from the last arrival to the last exit:")
     for name in ranks[0].spans:
         rounds = zip(*(rank.spans[name] for rank in ranks), strict=True)
         latencies = [max(left for _, left in x) - max(came for came, _ in x) for x in rounds]
         median, slow = statistics.median(latencies), statistics.quantiles(latencies, n=10)[-1]
-        click.echo(f"  {name:48}{median * 1e3:7.3f}{slow * 1e3:7.3f} ms")
-    worst = {
-        "announcing, before the first kernel": max(rank.announcing for rank in ranks),
-        "announcing and waiting, around 0.3 ms of work": max(rank.blocked for rank in ranks),
-        "CPU time of the calling thread": max(rank.cpu for rank in ranks),
-    }
-    click.echo("A warm check, on the slowest of them")
-    for name, seconds in worst.items():
-        click.echo(f"  {name:48}{seconds * 1e3:7.3f} ms")
+        run.row(name, median_ms=median * 1e3, ninth_decile_ms=slow * 1e3)
+    run.row(
+        "warm, on the slowest rank",
+        announcing_ms=max(rank.announcing for rank in ranks) * 1e3,
+        blocked_around_other_work_ms=max(rank.blocked for rank in ranks) * 1e3,
+        CPU_ms=max(rank.cpu for rank in ranks) * 1e3,
+    )
     set_up, warm = map(sum, zip(*(rank.requests for rank in ranks), strict=True))
-    click.echo(f"  store requests of all ranks: {set_up} to set up, {warm} when warm")
+    run.row("all ranks' store requests", to_set_up=set_up, when_warm=warm)
 
 
 class _Announcing(Emulated):
@@ -165,14 +164,14 @@ class _Announcing(Emulated):
         return lambda: [message] * len(collect())
 
 
-def _time_passes(ranks: int, tokens: int, seconds: float, rounds: int, where: str) -> None:
-    bench = Bench(32, 8, 128, torch.bfloat16, torch.device(where), "auto", seconds)
+def _time_passes(run: Run, ranks: int, tokens: int, seconds: float, rounds: int) -> None:
+    """A causal forward and backward pass of one emulated rank, with and without the check."""
+    bench = Bench(32, 8, 128, torch.bfloat16, run.device, "auto", seconds)
     transport, tensors = _Announcing(0, ranks, bench.loopback(tokens)), bench.tensors(tokens)
     rings = {check: Ring(tokens * ranks, transport, check=check) for check in (False, True)}
 
     def step(check: bool) -> float:
-        alone = World(bench.device)
-        return mean_seconds(alone, lambda: bench.step(tensors, ring=rings[check]), seconds)
+        return mean_seconds(run.world, lambda: bench.step(tensors, ring=rings[check]), seconds)
 
     def host(check: bool) -> float:
         """The whole of a call's host time, on a batch that leaves the device nothing to do."""
@@ -188,31 +187,29 @@ def _time_passes(ranks: int, tokens: int, seconds: float, rounds: int, where: st
     plain, checked = (statistics.mean(x[check] for x in pairs) for check in (False, True))
     error = statistics.stdev(x[True] - x[False] for x in pairs) / rounds**0.5
     added = host(True) - host(False)
-    click.echo(f"One emulated rank of {ranks}, {tokens} tokens a rank, forward and backward")
-    click.echo(f"unchecked {plain * 1e3:.2f} ms, checked {checked * 1e3:.2f} ms")
-    click.echo(f"cost {checked / plain - 1:.2%}, with a standard error of {error / plain:.2%}")
-    click.echo(f"both checks: {added * 1e3:.2f} ms of host time, {added / plain:.2%} if none hides")
+    run.row("time", unchecked_ms=plain * 1e3, checked_ms=checked * 1e3, added_host_ms=added * 1e3)
+    shares = {"cost": checked - plain, "standard_error": error, "if_none_hides": added}
+    run.row("share of the time", **{name: x / plain for name, x in shares.items()})
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--ranks", type=click.IntRange(2), default=8, help="Each needs a core of its own.")
-@click.option("--checks", type=click.IntRange(2), default=300, help="How many checks to time.")
-@click.option("--passes/--no-passes", default=True, help="Also time the check inside two passes.")
-@click.option("--tokens", type=click.IntRange(1), default=8192, help="Tokens on each rank.")
-@click.option("--seconds", default=0.25, help="The length of each timed run of the passes.")
-@click.option("--rounds", type=click.IntRange(2), default=16, help="Pairs of timed runs.")
-@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
-def main(
-    ranks: int, checks: int, passes: bool, tokens: int, seconds: float, rounds: int, where: str
-) -> None:
-    """Time the check alone, then a causal forward and backward pass with and without it."""
+@benchmark(__doc__, ("alone", "passes"), autograd_thread=True)
+@count("--ranks", default=8, least=2, help="Each needs a core of its own.")
+@count("--checks", default=300, least=2, help="How many checks to time.")
+@count("--tokens", default=8192, help="Tokens on each rank.")
+@count("--rounds", default=16, least=2, help="Pairs of timed runs of the passes.")
+@seconds_option(0.25)
+def main(run: Run, ranks: int, checks: int, tokens: int, rounds: int, seconds: float) -> None:
+    checks = checks if "alone" in run.selected else 0
     server = dist.TCPStore(_HOST, 0, is_master=True, wait_for_workers=False)
     spawn = multiprocessing.get_context("spawn")
     for rank in range(1, ranks):
         spawn.Process(target=_peer, args=(server.port, rank, ranks, checks), daemon=True).start()
-    _report(_join_and_time(server.port, 0, ranks, checks))
-    if passes:
-        _time_passes(ranks, tokens, seconds, rounds, where)
+    times = _join_and_time(server.port, 0, ranks, checks)
+    cases = {
+        "alone": lambda: _report(run, times),
+        "passes": lambda: _time_passes(run, ranks, tokens, seconds, rounds),
+    }
+    run.each(lambda name: cases[name]())
     connect(None).announce(_STOP)()
     for peer in multiprocessing.active_children():
         peer.join()

@@ -1,8 +1,11 @@
-"""Time `decode()` on a long cache, as a share of the GPU's measured copy bandwidth."""
+"""Time `decode()` on a long cache, as a share of the GPU's measured copy bandwidth.
+
+One bf16 query is checked and timed on each GPU backend: plain, with a key mask, and with positions.
+"""
 
 from functools import partial
+from typing import Any
 
-import click
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -10,7 +13,7 @@ from torch import Tensor
 from ring_attention import decode
 from ring_kernels.choice import BACKENDS, unsupported_reason
 from ring_kernels.contract import Features
-from support import timing
+from support.runner import Run, benchmark, count, seconds_option
 
 TOLERANCE = 4e-3  # The relative error of bf16 attention is about 2.4e-3.
 
@@ -25,16 +28,7 @@ def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outs)[None, None]
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--keys", type=click.IntRange(1), default=512 * 1024, help="Tokens in the cache.")
-@click.option("--heads", type=click.IntRange(1), default=32, help="Query heads.")
-@click.option("--kv-heads", type=click.IntRange(1), default=8, help="K/V heads.")
-@click.option("--head-size", type=click.IntRange(1), default=128, help="Of q, k and v.")
-def main(keys: int, heads: int, kv_heads: int, head_size: int) -> None:
-    """Check and time one bf16 query on each GPU backend: plain, with a key mask, with positions."""
-    if not torch.cuda.is_available():
-        raise click.ClickException("PyTorch finds no CUDA device, and this benchmark needs one.")
-    torch.manual_seed(0)
+def measure(run: Run, keys: int, heads: int, kv_heads: int, head_size: int, seconds: float) -> None:
     q = torch.randn(1, 1, heads, head_size, device="cuda", dtype=torch.bfloat16)
     cache = torch.randn(2, 1, keys, kv_heads, head_size, device=q.device, dtype=q.dtype)
     k, v = cache
@@ -52,20 +46,24 @@ def main(keys: int, heads: int, kv_heads: int, head_size: int) -> None:
                 calls[backend], query_positions=positions[-1:], key_positions=positions
             )
     true = exact(q, k, v)
-    errors = {name: ((call() - true).norm() / true.norm()).item() for name, call in calls.items()}
-    if not all(error <= TOLERANCE for error in errors.values()):
-        raise click.ClickException(f"A relative error is over {TOLERANCE}: {errors}.")
+    errors = torch.stack([(call() - true).norm() / true.norm() for call in calls.values()])
+    run.require("largest error", float(errors.max()), at_most=TOLERANCE)
 
-    seconds = timing.measure({**calls, "copy": partial(torch.empty_like(cache).copy_, cache)})
-    bandwidth = 2 * cache.nbytes / seconds["copy"]  # A copy reads and writes each byte.
-    click.echo(f"{torch.cuda.get_device_name()}: a copy moves {bandwidth / 1e9:,.0f} GB/s")
-    click.echo(f"{'backend':24}{'ms':>8}{'GB/s':>8}{'of copy':>9}{'error':>10}")
-    for name, error in errors.items():
-        rate = cache.nbytes / seconds[name]
-        figures = (
-            f"{seconds[name] * 1e3:8.3f}{rate / 1e9:8,.0f}{rate / bandwidth:9.0%}{error:10.1e}"
-        )
-        click.echo(f"{name:24}{figures}")
+    times = run.time({**calls, "copy": partial(torch.empty_like(cache).copy_, cache)}, seconds)
+    rates = {name: cache.nbytes / time / 1e9 for name, time in times.items()}
+    rates["copy"] *= 2  # A copy reads and writes each byte.
+    for name, rate in rates.items():
+        run.row(name, ms=times[name] * 1e3, GB_a_second=rate, of_copy=rate / rates["copy"])
+
+
+@benchmark(__doc__, ["decode"], devices=["cuda"])
+@count("--keys", default=512 * 1024, help="Tokens in the cache.")
+@count("--heads", default=32, help="Query heads.")
+@count("--kv-heads", default=8, help="K/V heads.")
+@count("--head-size", default=128, help="Of q, k and v.")
+@seconds_option(0.25)
+def main(run: Run, **options: Any) -> None:
+    run.each(lambda _: measure(run, **options))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """A hybrid of Qwen3.5's shape on a ring: the cost of its linear layers, and its accuracy.
 
+\b
     python scripts/bench_hybrid.py --emulate 8           # one rank of eight against one device
     torchrun --nproc-per-node 2 scripts/bench_hybrid.py  # real ranks against one
 
 Install flash-linear-attention first, or the scans are transformers' slow ones. Its first run
 spends minutes on tuning. An emulated rank sends its messages to itself, so their time on real links
-is not included. It exits with 1 if a target is missed.
+is not included.
 """
 
 import sys
@@ -22,9 +23,10 @@ from ring_attention import Ring, hf
 from ring_attention.hf import hybrids
 from ring_attention.hf.miniatures import miniature
 from ring_attention.hf.running import ShardRun, within
-from ring_attention.launch import DEVICES, World, launch
 from ring_attention.transport.base import Messages, Wait
 from support.emulation import Emulated, Loopback, checking_peers
+from support.model_steps import distance
+from support.runner import Run, benchmark, count, switch
 
 MOST_TIME = 1.5  # Of an emulated rank, over one device's on as many tokens.
 MOST_DRIFT = 1e-2  # Of a ring's loss from one rank's, relative, in bf16.
@@ -32,38 +34,34 @@ MOST_ERROR = 5e-2  # Of any weight's first gradient on a ring from one rank's, l
 FIRST_FALL = 0.05  # Of the loss in the first step. It sets a rate that is stable at any width.
 
 
-@click.command(help=__doc__)
-@click.option("--emulate", type=click.IntRange(2), help="The ranks of which one is emulated.")
-@click.option("--tokens", type=click.IntRange(8), default=16384, help="Tokens of each rank.")
-@click.option("--width", type=click.IntRange(8), default=4096, help="The model's hidden size.")
-@click.option("--steps", type=click.IntRange(2), default=6, help="Training steps to compare.")
-@click.option("--trade-heads", is_flag=True, help="Scan by heads, in place of passing states.")
-@click.option("--small", is_flag=True, help="Use a tiny model, to try the script on a CPU.")
-@click.option("--device", type=click.Choice(DEVICES), default="auto", help="Where to compute.")
+@benchmark(__doc__, ["qwen3.5"], distributed=True, autograd_thread=True)
+@count("--emulate", default=None, least=2, help="The ranks of which one is emulated.")
+@count("--tokens", default=16384, least=8, help="Tokens of each rank.")
+@count("--width", default=4096, least=8, help="The model's hidden size.")
+@count("--steps", default=6, least=2, help="Training steps to compare.")
+@switch("--trade-heads", help="Scan by heads, in place of passing states.")
+@switch("--small", help="Use a tiny model, to try the script on a CPU.")
 def main(
+    run: Run,
     emulate: int | None,
     tokens: int,
     width: int,
     steps: int,
     trade_heads: bool,
     small: bool,
-    device: str,
 ) -> None:
+    if (emulate is None) == (run.world.size == 1):
+        raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
     if trade_heads:
         hybrids.suits_states = lambda ring: False
-    with launch(device) as world:
-        if (emulate is None) == (world.size == 1):
-            raise click.UsageError("Either run this under torchrun, or pass --emulate N.")
-        name = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
-        model = make_model(width, small, world.device).to(world.device)
-        has_kernels = "fla.ops.gated_delta_rule" in sys.modules  # Its import may fail silently.
-        world.say(f"On {name}, with{'out' * (not has_kernels)} flash-linear-attention.")
-        hf.enable(model)
-        if emulate:
-            met = time_linear_layers(model.bfloat16(), emulate, tokens, world)
-        else:
-            met = compare_losses(model, tokens, steps, world)
-    sys.exit(0 if met else 1)
+    model = make_model(width, small, run.device).to(run.device)
+    has_kernels = "fla.ops.gated_delta_rule" in sys.modules  # Its import may fail silently.
+    run.say(f"With{'out' * (not has_kernels)} flash-linear-attention, {tokens} tokens a rank.")
+    hf.enable(model)
+    if emulate:
+        run.each(lambda _: time_linear_layers(run, model.bfloat16(), emulate, tokens))
+    else:
+        run.each(lambda _: compare_losses(run, model, tokens, steps))
 
 
 def make_model(width: int, small: bool, device: torch.device) -> Any:
@@ -91,10 +89,10 @@ class ByteLoopback(Loopback):
         return super().exchange(sends, receives, blocks)
 
 
-def time_linear_layers(model: Any, size: int, tokens: int, world: World) -> bool:
+def time_linear_layers(run: Run, model: Any, size: int, tokens: int) -> None:
     """The forward and backward passes of the mixers alone, with their projections."""
     mixers = [layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")]
-    like = {"device": world.device, "dtype": model.dtype}
+    like = {"device": run.device, "dtype": model.dtype}
     x = torch.randn(1, tokens, model.config.hidden_size, **like).requires_grad_()
 
     def step(ring: Ring | None) -> None:
@@ -112,19 +110,14 @@ def time_linear_layers(model: Any, size: int, tokens: int, world: World) -> bool
             timer = Timer("step(where)", globals={"step": step, "where": where})
             seconds[name] = timer.blocked_autorange(min_run_time=2).median
     loopback.close()
-    ratio = seconds["ring"] / seconds["alone"]
-    world.say(
-        f"{len(mixers)} linear layers on {tokens} tokens: {1e3 * seconds['alone']:.1f} ms alone, "
-        f"{1e3 * seconds['ring']:.1f} ms as one emulated rank of {size}. The ratio is {ratio:.2f}; "
-        f"the target is at most {MOST_TIME}."
-    )
-    return ratio <= MOST_TIME
+    run.row(f"{len(mixers)} linear layers", **{f"{x}_ms": seconds[x] * 1e3 for x in seconds})
+    run.require("ring over alone", seconds["ring"] / seconds["alone"], at_most=MOST_TIME)
 
 
-def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
+def compare_losses(run: Run, model: Any, tokens: int, steps: int) -> None:
     """Each rank first trains on the whole sequence by itself. `model` comes in fp32."""
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(2, 64, (1, tokens * world.size), generator=generator).to(world.device)
+    ids = torch.randint(2, 64, (1, tokens * run.world.size), generator=generator).to(run.device)
     batch = {"input_ids": ids, "labels": ids}
     start = [weight.detach().clone() for weight in model.parameters()]
     hf.save_memory(model.bfloat16(), offload=False, keep_attention=False)
@@ -135,26 +128,15 @@ def compare_losses(model: Any, tokens: int, steps: int, world: World) -> bool:
     dist.broadcast(rate, 0)
     exact = {name: weight.grad for name, weight in model.named_parameters()}
     _passes(model, batch, sharded=True)
-    errors = {
-        name: _error(weight.grad, exact.pop(name)) for name, weight in model.named_parameters()
-    }
-    worst = max(errors, key=errors.__getitem__)
-    world.say(
-        f"The worst gradient is off by {errors[worst]:.1e}, in {worst}; the target is at most "
-        f"{MOST_ERROR}."
-    )
+    errors = {name: distance(w.grad, exact.pop(name)) for name, w in model.named_parameters()}
+    worst = list(errors)[int(torch.tensor([*errors.values()]).argmax())]  # NaN is the largest.
+    run.require(f"worst gradient's error, in {worst}", errors[worst], at_most=MOST_ERROR)
 
     alone, shared = (_train(model, start, batch, float(rate), steps, x) for x in (False, True))
-    drift = float((shared / alone - 1).abs().max())
-    for title, losses in (("One rank", alone), (f"{world.size} ranks", shared)):
-        world.say(f"{title:<10}{' '.join(f'{loss:.4f}' for loss in losses)}")
-    world.say(f"They differ by at most {drift:.1e}; the target is at most {MOST_DRIFT}.")
-    has_learned = bool(alone[-1] < (1 - MOST_DRIFT) * alone[0])
-    return has_learned and drift <= MOST_DRIFT and all(x <= MOST_ERROR for x in errors.values())
-
-
-def _error(found: Tensor, exact: Tensor) -> float:
-    return float((found.float() - exact).norm() / exact.float().norm())
+    for step in range(steps):
+        run.row(f"step {step}", loss_alone=float(alone[step]), loss_on_a_ring=float(shared[step]))
+    run.require("loss's drift", float((shared / alone - 1).abs().max()), at_most=MOST_DRIFT)
+    run.require("loss's fall", float(1 - alone[-1] / alone[0]), at_least=MOST_DRIFT)
 
 
 def _train(

@@ -6,7 +6,6 @@ FlashAttention-4 takes part if `flash-attn-4` is installed.
 import functools
 import importlib.metadata
 import itertools
-import json
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from torch import Tensor
 from ring_kernels.choice import STAND_INS, unsupported_reason
 from ring_kernels.contract import Features, LoadFailure, Modifiers
 from support.kernel_cases import CASES, OURS, SDPA, Case, contender
-from support.timing import measure
+from support.runner import Run, benchmark, seconds_option, several
 
 # A result that is right to its dtype's rounding lies well below these relative errors.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
@@ -34,59 +33,29 @@ BACKENDS = (*OURS, *STAND_INS)
 CONTENDERS = (*BACKENDS, "flash4", *SDPA, "flex")
 
 
-@click.command(help=__doc__)
-@click.option("--case", "cases", multiple=True, type=click.Choice(CASES), help="Default: all.")
-@click.option(
-    "--contender",
-    "wanted",
-    multiple=True,
-    type=click.Choice(CONTENDERS),
-    help="Default: all that are installed, but for the stand-ins.",
-)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(min=0, min_open=True),
-    default=0.25,
-    show_default=True,
-    help="The length of each timed run.",
-)
-@click.option("--json", "json_path", type=Path, help="Also write the results to this file.")
-@click.option("--plot", type=Path, help="Also draw them, in this SVG file. Needs matplotlib.")
-def main(
-    cases: tuple[str, ...],
-    wanted: tuple[str, ...],
-    seconds: float,
-    json_path: Path | None,
-    plot: Path | None,
-) -> None:
+@benchmark(__doc__, CASES, devices=["cuda"])
+@several("--contender", "wanted", of=CONTENDERS, default=(), help="Default: all but the stand-ins.")
+@click.option("--plot", type=Path, help="Also draw the results in this SVG file. Needs matplotlib.")
+@seconds_option(0.25)
+def main(run: Run, wanted: tuple[str, ...], plot: Path | None, seconds: float) -> None:
     if plot is not None:
         import speed_chart  # Here, so that a missing matplotlib shows before the long run.
-    if not torch.cuda.is_available():
-        raise click.ClickException("This benchmark needs a CUDA device.")
     wanted = _installed(wanted)
-    entries = {name: _able(CASES[name], wanted) for name in cases or CASES}
+    entries = {name: _able(CASES[name], wanted) for name in run.selected}
     _compile_in_parallel(entries)
-
     columns = [name for name in CONTENDERS if any(name in names for names in entries.values())]
-    report: dict[str, Any] = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "cases": {},
-    }
-    click.echo(f"TFLOP/s forward / backward on {report['gpu']}, torch {report['torch']}\n")
-    click.echo(_table_row("Case", columns))
-    click.echo(_table_row("---", ["---"] * len(columns)))
-    for name, names in entries.items():
-        results = report["cases"][name] = _run_case(CASES[name], names, seconds)
-        click.echo(_table_row(name, [_cell(results.get(column)) for column in columns]))
-        if json_path is not None:
-            json_path.write_text(json.dumps(report, indent=1))
-    for line in (*_comparisons(report["cases"]), *_leads(report["cases"])):
-        click.echo(line)
+    rows = run.report["cases"]
+
+    def measure(name: str) -> None:
+        rows[name] = _run_case(run, CASES[name], entries[name], seconds)
+        run.print_row("", {column: _cell(rows[name].get(column)) for column in columns})
+
+    run.say("TFLOP/s, forward / backward.")
+    run.each(measure)
+    for line in (*_comparisons(rows), *_leads(rows)):
+        run.say(line)
     if plot is not None:
-        speed_chart.draw(report, plot)
-    if any("failure" in found for row in report["cases"].values() for found in row.values()):
-        raise click.ClickException("A contender failed, or gave a wrong result.")
+        speed_chart.draw(run.report, plot)
 
 
 def _installed(wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -141,7 +110,7 @@ def _prepare(
     return {"forward": forward, "backward": backward}, [out.detach(), *backward()]
 
 
-def _run_case(case: Case, names: list[str], seconds: float) -> dict[str, dict[str, Any]]:
+def _run_case(run: Run, case: Case, names: list[str], seconds: float) -> dict[str, dict[str, Any]]:
     inputs = case.inputs("cuda")
     flops = case.forward_flops("cuda")
     exact = functools.cache(lambda checked: checked.exact(inputs))
@@ -157,6 +126,7 @@ def _run_case(case: Case, names: list[str], seconds: float) -> dict[str, dict[st
         except RuntimeError as error:
             click.echo(f"{name}: {error}", err=True)
             results[name] = {"failure": "raised"}
+            run.fail(f"{name} raised")
             continue
         errors = [
             float((case.last_group(x) - ref).norm() / ref.norm())
@@ -168,11 +138,9 @@ def _run_case(case: Case, names: list[str], seconds: float) -> dict[str, dict[st
             calls.update({(name, direction): call for direction, call in passes.items()})
         else:
             results[name]["failure"] = f"wrong by {max(errors):.1e}"
+            run.fail(f"{name} is wrong")
 
-    # A model hands its backward pass to autograd's thread once, and not once for each layer.
-    with torch.autograd.set_multithreading_enabled(False):
-        times = measure(calls, seconds)
-    for (name, direction), time in times.items():
+    for (name, direction), time in run.time(calls, seconds).items():
         rate = flops * PASSES[direction] / time / 1e12
         results[name][direction] = {"seconds": time, "tflops": rate}
     return results
@@ -204,10 +172,6 @@ def _cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return ""
     return result.get("failure") or " / ".join(f"{result[name]['tflops']:.0f}" for name in PASSES)
-
-
-def _table_row(name: str, cells: list[str]) -> str:
-    return f"| {name:<20} | " + " | ".join(f"{cell:>9}" for cell in cells) + " |"
 
 
 if __name__ == "__main__":

@@ -9,39 +9,34 @@ from ring_kernels.choice import unsupported_reason
 from ring_kernels.contract import Features
 from support import host_time
 from support.kernel_cases import CASES, OURS, contender
+from support.runner import Run, benchmark, count, switch
 
 MEMORY_CASES = ("32k-causal", "32k-window", "8k-half-padding")
 
 
-@click.command(help=__doc__)
+@benchmark(__doc__, ["host", *MEMORY_CASES])
 @click.option(
     "--against",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Another checkout of the project, whose host time is measured in turns with this one's.",
 )
-@click.option(
-    "--stub",
-    is_flag=True,
-    help="Time only the library's Python, on the CPU, with kernels that do nothing.",
-)
-@click.option(
-    "--rounds",
-    type=click.IntRange(1),
-    default=25,
-    help="The number of rounds, of which the best counts.",
-)
-def main(against: Path | None, stub: bool, rounds: int) -> None:
-    if not stub and not torch.cuda.is_available():
+@switch("--stub", help="Time only the library's Python, on the CPU, with kernels that do nothing.")
+@count("--rounds", default=25, help="The number of rounds, of which the best counts.")
+def main(run: Run, against: Path | None, stub: bool, rounds: int) -> None:
+    if not stub and not run.on_gpu:
         raise click.ClickException("This benchmark needs a CUDA device, or --stub.")
     checkouts = [Path(__file__).resolve().parents[1], *([against] if against else [])]
-    for backend in [host_time.STUB] if stub else _usable_backends():
-        heading = f"{backend}: us of host time a warm call"
-        click.echo(f"{heading:<42}{'this':>9}" + (f"{'other':>9}" if against else ""))
-        for call, times in host_time.compare(checkouts, backend, rounds).items():
-            click.echo(f"  {call:<40}" + "".join(f"{seconds * 1e6:9.1f}" for seconds in times))
-        for name in () if stub else MEMORY_CASES:
-            extra = _extra_bytes(backend, name) / 2**20
-            click.echo(f"  {name}: {extra:.0f} MiB beyond inputs, output and gradients")
+
+    def measure(name: str) -> None:
+        for backend in [host_time.STUB] if stub else _usable_backends():
+            if name == "host":
+                for call, times in host_time.compare(checkouts, backend, rounds).items():
+                    columns = zip(("this_us", "other_us"), times, strict=False)
+                    run.row(f"{backend}, {call}", **{key: x * 1e6 for key, x in columns})
+            elif not stub:
+                run.row(backend, extra_MiB=_extra_bytes(backend, name) / 2**20)
+
+    run.each(measure)
 
 
 def _usable_backends() -> list[str]:

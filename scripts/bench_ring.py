@@ -5,8 +5,7 @@
     python scripts/bench_ring.py --emulate 8             # one GPU plays each rank in turn
 
 Efficiency is (the one-device time for the whole sequence / ranks) / the ring's time, for a causal
-forward and backward pass. A star marks the strategy that "auto" picks. The cases memory, error and
-planning need --emulate.
+forward and backward pass. A star marks the strategy that "auto" picks.
 """
 
 import math
@@ -186,6 +185,8 @@ def main(
                 speed(run, setup, transport, SPEEDS[name](setup))
         elif emulate:
             EMULATED_ONLY[name](run, setup)
+        else:
+            run.say(f"The case {name} is left out, since it needs --emulate.")
 
     with checking_peers(size) if emulate else nullcontext() as check:
         setup = Setup(bench, size, check, tokens, draws, transports, auto_only)

@@ -10,7 +10,7 @@ import torch
 from ring_kernels.band import Band
 from ring_kernels.choice import choose
 from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Saved, Settings
-from support.timing import measure
+from support.runner import Run, benchmark, seconds_option
 
 HEAD_SIZE = 128
 PASSES = ("forward", "backward")
@@ -77,41 +77,26 @@ def _inputs(case: StepCase, device: torch.device) -> list[torch.Tensor]:
     return [torch.randn(1, *side, HEAD_SIZE, dtype=torch.bfloat16, device=device) for side in sides]
 
 
-@click.command(help=__doc__)
-@click.option("--case", "cases", multiple=True, type=click.Choice(CASES), help="Default: all.")
-@click.option(
-    "--spare",
-    "spares",
-    multiple=True,
-    type=click.IntRange(min=1),
-    default=(4, 8, 12, 28),
-    help="Multiprocessors to leave idle. Default: 4, 8, 12 and 28.",
-)
-@click.option("--seconds", default=0.1, help="The length of each timed run.")
-def main(cases: tuple[str, ...], spares: tuple[int, ...], seconds: float) -> None:
-    if not torch.cuda.is_available():
-        raise click.ClickException("This benchmark needs a CUDA device.")
-    device = torch.device("cuda", 0)
-    gpu = torch.cuda.get_device_properties(device)
-    shares = [f"{spare} ({spare / gpu.multi_processor_count:.0%})" for spare in spares]
-    click.echo(f"A step's time on {gpu.name}, and what leaving multiprocessors spare adds to it\n")
-    click.echo(_table_row("Step", ["Pass", "ms", *shares]))
-    click.echo(_table_row("---", ["---"] * (len(spares) + 2)))
-    for name in cases or CASES:
+@benchmark(__doc__, CASES, devices=["cuda"])
+@click.option("--spare", "spares", type=click.IntRange(1), multiple=True, default=(4, 8, 12, 28))
+@seconds_option(0.1)
+def main(run: Run, spares: tuple[int, ...], seconds: float) -> None:
+    total = torch.cuda.get_device_properties(run.device).multi_processor_count
+    run.say(f"A step's time, and what leaving some of {total} multiprocessors spare adds to it.")
+
+    def measure(name: str) -> None:
         calls = {
             (direction, spare): call
             for spare in (0, *spares)
-            for direction, call in CASES[name].passes(spare, device).items()
+            for direction, call in CASES[name].passes(spare, run.device).items()
         }
-        times = measure(calls, seconds)
+        times = run.time(calls, seconds)
         for direction in PASSES:
             base = times[direction, 0]
-            costs = [f"{times[direction, spare] / base - 1:+.0%}" for spare in spares]
-            click.echo(_table_row(name, [direction, f"{1000 * base:.3f}", *costs]))
+            costs = {f"{x}_spare_%": 100 * (times[direction, x] / base - 1) for x in spares}
+            run.row(direction, ms=base * 1e3, **costs)
 
-
-def _table_row(name: str, cells: list[str]) -> str:
-    return f"| {name:<16} | " + " | ".join(f"{cell:>8}" for cell in cells) + " |"
+    run.each(measure)
 
 
 if __name__ == "__main__":

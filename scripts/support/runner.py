@@ -145,7 +145,7 @@ def benchmark(
     default: Collection[str] | None = None,
     devices: Sequence[str] = ("auto", "cpu", "cuda"),
     distributed: bool = False,
-    whole_model: bool = False,
+    autograd_thread: bool = False,
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Make a command of a function that takes a `Run` and its own click options.
 
@@ -155,8 +155,8 @@ def benchmark(
         default: Those that run without `--case`, if not all.
         devices: Those that `--device` takes, the default first.
         distributed: Whether it may run under torchrun.
-        whole_model: Whether it times whole models. A model hands its backward pass to autograd's
-            thread once, and not once for each layer, so anything less is timed without that thread.
+        autograd_thread: Whether backward passes run on autograd's own thread. A model hands its
+            pass to that thread once, and not once for each layer, so most benchmarks do without.
     """
 
     def decorate(main: Callable[..., None]) -> click.Command:
@@ -174,7 +174,10 @@ def benchmark(
         ) -> None:
             if device == "cuda" and not torch.cuda.is_available():
                 raise click.ClickException("PyTorch finds no CUDA device, and this run needs one.")
-            with launch(device) as world, torch.autograd.set_multithreading_enabled(whole_model):
+            with (
+                launch(device) as world,
+                torch.autograd.set_multithreading_enabled(autograd_thread),
+            ):
                 if world.size > 1 and not distributed:
                     raise click.UsageError("This runs as one process. Start it without torchrun.")
                 torch.manual_seed(world.rank)

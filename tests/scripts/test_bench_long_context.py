@@ -1,6 +1,6 @@
 """`scripts/bench_long_context.py` at its tiny sizes."""
 
-import re
+import json
 
 import pytest
 from click.testing import CliRunner
@@ -10,15 +10,15 @@ pytest.importorskip("transformers")
 import bench_long_context
 
 
-def test_a_missed_target_fails_the_run_and_spares_the_other_parts(monkeypatch):
+def test_a_missed_target_fails_the_run_and_spares_the_other_cases(monkeypatch, tmp_path):
     monkeypatch.setattr(bench_long_context, "MOST_RING_SECONDS", 0)
-    arguments = ["--small", "--device", "cpu", "--only", "ring", "--only", "probe"]
-    result = CliRunner().invoke(bench_long_context.main, arguments)
-    assert result.exit_code == 1
-    assert re.findall(r"\((met|MISSED),", result.output) == ["MISSED", "met"]
+    arguments = ["--small", "--device", "cpu", "--case", "ring", "--case", "probe"]
+    result = CliRunner().invoke(bench_long_context.main, [*arguments, f"--json={tmp_path / 'x'}"])
+    report = json.loads((tmp_path / "x").read_text())
+    assert (result.exit_code, report["failures"]) == (1, ["ring (seconds)"])
+    assert report["cases"]["probe"]["GiB reserved, predicted"]["met"]
 
     # The tiny model has one layer more than those that ran.
-    patterns = (r"tokens: ([\d.]+) s", r"([\d.]+) s forward", r"([\d.]+) s backward")
-    parts = [float(re.search(pattern, result.output)[1]) for pattern in patterns]
-    whole = float(re.search(r"EXTRAPOLATED to 4 layers: ([\d.]+) s", result.output)[1])
-    assert whole == pytest.approx(sum(parts), abs=0.06)
+    ring = report["cases"]["ring"]
+    whole = ring["3 layers, emulated"]["seconds"] + sum(ring["the middle layer"].values())
+    assert ring["seconds"]["value"] == pytest.approx(whole)

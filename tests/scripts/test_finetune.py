@@ -180,5 +180,5 @@ def test_names_what_is_wrong(folder):
 
 def test_the_benchmark_compares_contenders():
     sizes = ["--tokens=64", "--layers=2", "--heads=2", "--vocabulary=50"]
-    rows = ["--row=causal/sdpa", "--row=causal/ring", "--row=causal/ring+keep"]
+    rows = ["--case=causal/sdpa", "--case=causal/ring", "--case=causal/ring+keep"]
     assert _run("bench_model.py", *sizes, *rows).count("its peer") == 2
