@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ring_attention import validation
 from ring_attention.masks import make_mask
-from ring_attention.runtime import lockstep, split_kv
+from ring_attention.runtime import split_kv
 from ring_attention.runtime.call import NO_HANDLES, Call, compared_fields
 from ring_attention.runtime.options import Options, apply_sign, kernel_settings, read_options
 from ring_attention.torch_internals import require
 from ring_attention.transport import Group, Transport, all_to_all, connect
-from ring_attention.transport.agreement import Terms
+from ring_attention.transport.check.agreement import Terms
+from ring_attention.transport.check.calls import Checked
 from ring_kernels.choice import choose
 from ring_kernels.contract import Features
 
@@ -67,7 +68,7 @@ def decode(
     """
     transport = connect(group)
     check = check and transport.size > 1
-    with lockstep.Checked(transport if check else None):
+    with Checked(transport if check else None):
         tensors = validation.read_tensors(q, k, v, sinks=sinks, key_mask=key_mask)
         left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
@@ -88,7 +89,7 @@ def decode(
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
         terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
 
-    with lockstep.taking_part(transport, "decode()", terms) as admission, torch.no_grad():
+    with transport.taking_part("decode()", terms) as announced, torch.no_grad():
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
@@ -96,7 +97,7 @@ def decode(
         outs, lses = split_kv.attend(kernels, queries, k, v, key_mask, ranges, settings)
         if transport.size > 1:
             own = torch.cat([split_kv.merge(outs, lses), lses.logsumexp(0)], dim=-1)
-            admission.await_check()
+            announced.await_check()
             outs, lses = _all_gather(transport, own).split([dv, 1], dim=-1)
         out = split_kv.merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)
     if validation.needs_grad(tensors):

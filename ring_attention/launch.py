@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import data_group, per_group, ring_group
-from ring_attention.transport import agreement
-from ring_attention.transport.hosts import Hosts
-from ring_attention.transport.meeting import Member, meet
+from ring_attention.transport.check.hosts import Hosts
+from ring_attention.transport.check.rendezvous import Member, meet
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
@@ -94,7 +93,7 @@ class World:
         if self.size == 1:
             return [value]
         assert dist.group.WORLD is not None
-        return agreement.gather(_world_hosts(dist.group.WORLD), operation, value)
+        return _world_hosts(dist.group.WORLD).gather(operation, value)
 
 
 # These announcements are apart from those of rings, so that they can report a ring's failure.

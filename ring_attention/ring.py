@@ -29,12 +29,11 @@ from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.planning.shards import Shards
-from ring_attention.runtime import lockstep
-from ring_attention.runtime.callers import callers_of
 from ring_attention.runtime.collectives import Pieces, Unshard, exchange_pieces
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.torch_helpers import upload
-from ring_attention.transport import Alone, Transport, agreement, connect
+from ring_attention.transport import Alone, Transport, connect
+from ring_attention.transport.check.calls import Checked
 from ring_attention.transport.distributed import GroupAddress, address_of, find_group
 from ring_attention.transport.peer import SharesMemory
 
@@ -95,7 +94,7 @@ class Ring:
     ) -> None:
         transport = connect(group)
         check = bool(check) and transport.size > 1
-        with lockstep.Checked(transport if check else None):
+        with Checked(transport if check else None):
             length = checked_length("seq_len", seq_len)
             if strategy not in STRATEGIES:
                 raise ValueError(f"strategy={strategy!r} is unknown. Use one of {STRATEGIES}.")
@@ -132,7 +131,6 @@ class Ring:
         return Ring(seq_len, Alone())
 
     def _adopt(self, sharding: Sharding, on_default_group: bool) -> None:
-        callers_of(sharding.transport)  # A child that is forked later then knows what it is.
         self._sharding, self._on_default_group = sharding, on_default_group
         self._handle = make_handle(sharding)
         with torch.inference_mode(False):  # Autograd could not save an inference tensor.
@@ -232,11 +230,11 @@ class Ring:
 
     def gather(self, value: Any, operation: str = "gather()") -> list[Any]:
         """Every rank's `value`, which must suit JSON. It does not wait for the device."""
-        return agreement.gather(self._sharding.transport, operation, value)
+        return self._sharding.transport.gather(operation, value)
 
     def agree(self, operation: str, compared: Mapping[str, object]) -> None:
         """Raise on every rank unless all are in `operation`, with the same `compared` values."""
-        agreement.agree(self._sharding.transport, operation, compared)
+        self._sharding.transport.agree(operation, compared)
 
     def checked(self) -> AbstractContextManager[None]:
         """A block in which an error on one rank becomes an error on all.
@@ -246,11 +244,11 @@ class Ring:
         told.
         """
         sharding = self._sharding
-        return lockstep.Checked(sharding.transport if sharding.check else None)
+        return Checked(sharding.transport if sharding.check else None)
 
     def in_step(self, operation: str) -> AbstractContextManager[object]:
         """A block in which the ranks exchange tensors. An error in it ends the use of the group."""
-        return lockstep.taking_part(self._sharding.transport, operation, None)
+        return self._sharding.transport.taking_part(operation, None)
 
     def memo(self, make: Callable[..., Value], *args: Hashable) -> Value:
         """`make(self, *args)`, which is kept with the ring's plans. The value has `nbytes`."""
@@ -279,7 +277,7 @@ class Ring:
 
 def checked(ring: object) -> AbstractContextManager[None]:
     """`ring.checked()`, for an argument that may be `None`, or that has yet to be checked."""
-    return ring.checked() if isinstance(ring, Ring) else lockstep.Checked(None)
+    return ring.checked() if isinstance(ring, Ring) else Checked(None)
 
 
 def refuse_on_all_ranks(ring: object, error: Exception) -> None:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from ring_attention import Ring
 from ring_attention.cli.ring_speed import mean_seconds
-from ring_attention.transport import Transport, agreement, connect
-from ring_attention.transport.base import Collect, Wait
+from ring_attention.transport import Transport, connect
+from ring_attention.transport.check.agreement import Collect, Terms, Wait
 from support.emulation import Emulated
 from support.ring_measures import Bench
 from support.runner import Run, benchmark, count, seconds_option
@@ -61,7 +61,7 @@ def _spin_until(moment: float) -> None:
 
 def _time_together(start: Callable[[], Wait], checks: int) -> list[tuple[float, float, float]]:
     """When this rank arrives, has started and is done, each time that all arrive together."""
-    first = max(agreement.gather(connect(None), "the start", time.monotonic())) + 0.05
+    first = max(connect(None).gather("the start", time.monotonic())) + 0.05
     moments = []
     for index in range(checks):
         _spin_until(first + index * _PERIOD)
@@ -90,11 +90,11 @@ def _bare_gloo(rank: int, size: int) -> dict[str, Callable[[], Any]]:
 
 
 def _time_checks(transport: Transport, store: _CountingStore, checks: int) -> _Times:
-    terms = agreement.Terms({"batch": 1})
+    terms = Terms({"batch": 1})
 
     def begin() -> Wait:
-        identity = {"turn": agreement.turn(transport)}
-        return agreement.begin(transport, "the forward pass", terms, identity)
+        identity = {"turn": transport.checks}
+        return transport.begin("the forward pass", terms, identity)
 
     before = store.requests
     for _ in range(20):
@@ -128,7 +128,7 @@ def _join_and_time(port: int, rank: int, size: int, checks: int) -> list[_Times]
     if not checks:
         return []
     own = _time_checks(connect(None), store, checks)
-    return [_Times(*times) for times in agreement.gather(connect(None), "the times", own)]
+    return [_Times(*times) for times in connect(None).gather("the times", own)]
 
 
 def _peer(port: int, rank: int, size: int, checks: int) -> None:

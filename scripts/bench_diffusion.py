@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ring_attention import diffusion
 from ring_attention.transport import Alone
-from ring_attention.transport.base import Wait
+from ring_attention.transport.check.agreement import Wait
 from support.emulation import Emulated, checking_peers
 from support.ring_measures import Bench, emulate_calls
 from support.runner import Run, benchmark, count, seconds_option, switch

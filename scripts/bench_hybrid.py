@@ -23,7 +23,8 @@ from ring_attention import Ring, hf
 from ring_attention.hf import hybrids
 from ring_attention.hf.miniatures import miniature
 from ring_attention.hf.running import ShardRun, within
-from ring_attention.transport.base import Messages, Wait
+from ring_attention.transport.base import Messages
+from ring_attention.transport.check.agreement import Wait
 from support.emulation import Emulated, Loopback, checking_peers
 from support.model_steps import distance
 from support.runner import Run, benchmark, count, switch

@@ -21,7 +21,7 @@ import torch
 from ring_attention import masks
 from ring_attention.cli.ring_speed import mean_seconds, time_ring
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents, shared_prompt
-from ring_attention.transport.base import Wait
+from ring_attention.transport.check.agreement import Wait
 from support import ring_measures as measure
 from support.emulation import checking_peers
 from support.ring_measures import Bench, RingCase

@@ -23,7 +23,7 @@ from ring_attention.local_ranks import LocalRanks
 from ring_attention.planning import fabric, program_lowering
 from ring_attention.planning.hardware import Hardware
 from ring_attention.runtime import head_split
-from ring_attention.transport import LostPeerError, agreement, connect
+from ring_attention.transport import LostPeerError, connect
 from ring_attention.transport.peer import PeerMemory, joining
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from rings import LAYOUTS, STRATEGIES, check_cases, make_ring, pause, preferring_waves
@@ -40,7 +40,7 @@ def peer_group(like, *, seconds=30, node_size=None, backend=None, destroy=True, 
 
         engine = partial(HostEngine, **stand_in)
     node = dist.get_rank() // (node_size or dist.get_world_size())
-    agreement.agree(connect(None), "making a group", {})
+    connect(None).agree("making a group", {})
     group = dist.new_group(timeout=timedelta(seconds=seconds), backend=backend)
     with mock.patch.multiple(joining, CopyEngine=engine, node_name=lambda: f"node {node}"):
         yield group
@@ -189,12 +189,12 @@ def check_one_rank_running_ahead(n, like, **setting):
             layers = [(q, k, (v * (index + 1)).detach().requires_grad_()) for index in range(4)]
             in_step = [_both_passes(leaves, ring=ring) for leaves in layers]
             in_step[-1][0].cpu()
-            turns = agreement.turn(memory.node.hosts), agreement.turn(connect(group))
+            turns = memory.node.hosts.checks, connect(group).checks
             time.sleep(0.4 * (ring.rank > 0))
             began = time.monotonic()
             ahead = [_both_passes(leaves, ring=ring) for leaves in layers]
             assert not q.is_cuda or time.monotonic() - began < 0.3
-            assert turns == (agreement.turn(memory.node.hosts), agreement.turn(connect(group)))
+            assert turns == (memory.node.hosts.checks, connect(group).checks)
             for (out, *grads), (expected, *exact) in zip(ahead, in_step, strict=True):
                 assert torch.equal(out, expected)
                 assert all(error(x, y) < 5e-3 for x, y in zip(grads, exact, strict=True))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ring_attention import Ring
 from ring_attention.launch import launch
 from ring_attention.torch_internals import group_timeout
-from ring_attention.transport import agreement, connect
+from ring_attention.transport import connect
 
 
 def _comparisons():
@@ -30,7 +30,7 @@ def _comparisons():
             Ring(-1 if rank == 1 else 6)
         if rank != 1:
             with pytest.raises(ValueError, match="rank 1 was refused"):
-                agreement.agree(connect(None), "a pass", {})
+                connect(None).agree("a pass", {})
         with world.together():
             assert world.gather(rank) == [0, 1, 2]
 

@@ -9,7 +9,7 @@ import click
 from ring_attention.cli.check_model import check_model
 from ring_attention.cli.diagnosis import Finding, examine
 from ring_attention.launch import DEVICES, World, launch
-from ring_attention.transport.base import name_ranks
+from ring_attention.transport.errors import name_ranks
 
 
 @click.command()

@@ -16,7 +16,7 @@ from ring_attention.functional import attention
 from ring_attention.launch import World
 from ring_attention.ring import Ring
 from ring_attention.transport import Transport, connect
-from ring_attention.transport.agreement import DisagreementError
+from ring_attention.transport.errors import DisagreementError
 from ring_kernels.choice import BACKENDS, unsupported_reason
 from ring_kernels.contract import Features
 

@@ -13,7 +13,8 @@ import torch
 from ring_attention.launch import World
 from ring_attention.planning.fabric import CHANNELS, Fabric
 from ring_attention.transport import Transport, connect
-from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
+from ring_attention.transport.base import Messages, Trade
+from ring_attention.transport.check.agreement import Collect, Wait, no_wait
 
 _GOOD_EFFICIENCY = 0.85
 _GOOD_OVERLAP = 0.7
@@ -47,11 +48,12 @@ class RingSeconds(NamedTuple):
         return min(max(hidden / min(kernels, self.transfers), 0.0), 1.0)
 
 
-class _Tapped:
+class _Tapped(Transport):
     """A transport that can record its transfers, to repeat them alone, or leave them out."""
 
     def __init__(self, transport: Transport) -> None:
-        self.rank, self.size, self._transport = transport.rank, transport.size, transport
+        super().__init__(transport.rank, transport.size)
+        self._transport = transport
         self.recorded: list[Callable[[], Wait]] | None = None
         self.linked = True
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention.groups import Group
 from ring_attention.hf.models import any_enabled
 from ring_attention.hf.shard_notes import ShardNotes, keep_notes
 from ring_attention.hf.slips import catch_models_that_were_not_enabled
 from ring_attention.hf.tokens import IGNORE, LABELS, PER_IMAGE, Sequences, read_batch
 from ring_attention.ring import Ring
-from ring_attention.transport import Group, agreement, connect
 
 # With fewer tokens than this for each rank, the balanced layout might leave some rank none.
 _TINY_SHARD = 64
@@ -121,7 +121,7 @@ def _gather(value: Any, group: Group) -> list[Any]:
     """`value` from every rank of `group`, which may be a mesh of any shape."""
     values = [value]
     for members in group.get_all_groups() if isinstance(group, DeviceMesh) else [group]:
-        parts = agreement.gather(connect(members), "hf.shard_batch()", values)
+        parts = Ring(0, members).gather(values, "hf.shard_batch()")
         values = [x for part in parts for x in part]
     return values
 

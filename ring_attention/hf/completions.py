@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ring_attention import masks
+from ring_attention.groups import Group
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.models import enabled_model_in
 from ring_attention.hf.scoring import next_log_probs
 from ring_attention.hf.support import language_model, needs_only_attention
 from ring_attention.hf.tokens import IGNORE
-from ring_attention.transport import Group, agreement, connect
+from ring_attention.ring import Ring
 
 TokenIds = Sequence[int] | Tensor
 
@@ -54,8 +55,8 @@ def completion_log_probs(
     Returns:
         For each prompt, a list of one fp32 tensor for each completion, as long as that is.
     """
-    transport = connect(group)
-    with agreement.refusing(transport):
+    ranks = Ring(0, group)
+    with ranks.checked():
         inner = enabled_model_in(model)
         embeddings = inner.get_input_embeddings().weight
         read = _read(prompts, completions, inner.config.get_text_config().vocab_size)
@@ -63,7 +64,7 @@ def completion_log_probs(
             raise ValueError(f"{min(decided)} follows from the prompts and the group. Remove it.")
 
     if _shares_prompts(inner, read):
-        batch, ring_options["mask"] = _as_tree(read, transport.size)
+        batch, ring_options["mask"] = _as_tree(read, ranks.size)
     else:
         batch = _as_documents(read)
     batch["input_ids"] = batch["input_ids"].to(embeddings.device)

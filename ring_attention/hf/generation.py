@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from ring_attention.groups import Group
 from ring_attention.hf.batches import shard_batch
 from ring_attention.hf.generation_request import Request, read_request
 from ring_attention.hf.sharded_cache import ShardedCache, Share, current_cache
 from ring_attention.hf.tokens import FOR_LOSS
 from ring_attention.ring import Ring
-from ring_attention.runtime import lockstep
-from ring_attention.transport import Alone, Group, Transport, agreement, connect
 
 _NAME = "hf.generate()"
 
@@ -54,19 +53,19 @@ def generate(
         synced = isinstance(model, nn.Module) and any(map(is_fsdp_managed_module, model.modules()))
     # Where weights are gathered, the other rings take part in every forward pass.
     in_step = None if synced else group
-    transport, everyone = connect(group), connect(in_step)
-    with agreement.refusing(everyone):
+    ranks, everyone = Ring(0, group), Ring(0, in_step)
+    with everyone.checked():
         request = read_request(model, input_ids, attention_mask, options)
-    agreement.agree(everyone, _NAME, {})
-    agreement.agree(transport, _NAME, _compared_fields(request))
+    everyone.agree(_NAME, {})
+    ranks.agree(_NAME, _compared_fields(request))
 
     decoder = _Decoder(model, request, group, in_step)
-    with agreement.refusing(everyone):
-        sequences = _Sequences(request, streamer, transport)
-    while not all(agreement.gather(everyone, _NAME, finished := bool(sequences.ended.all()))):
+    with everyone.checked():
+        sequences = _Sequences(request, streamer, ranks)
+    while not all(everyone.gather(finished := bool(sequences.ended.all()), _NAME)):
         logits = decoder.next_logits(sequences.tokens)
         if not finished:  # Otherwise the pass was only for another ring's sake.
-            with nullcontext() if everyone is transport else agreement.refusing(everyone):
+            with everyone.checked():
                 sequences.extend(logits)
     if streamer is not None:
         streamer.end()
@@ -88,7 +87,7 @@ class _Decoder:
 
     def __init__(self, model: nn.Module, request: Request, group: Group, in_step: Group) -> None:
         self._model, self._device = model, request.inner.device
-        self._alone = Ring(1, Alone())  # To the model, a token is a whole sequence.
+        self._alone = Ring.alone(1)  # To the model, a token is a whole sequence.
         real, length = request.attention_mask.to(self._device), request.input_ids.shape[1]
         positions = (real.long().cumsum(1) - 1).masked_fill(real == 0, 0)
         self._padding = length - 1 - positions[:, -1:]  # From a new token's position to its place.
@@ -96,7 +95,7 @@ class _Decoder:
         ids = request.input_ids.to(self._device)
         batch = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
         shard = shard_batch(batch, group, loss_group=in_step)
-        share = Share(connect(group), shard["ring"].positions, length, request.config.max_length)
+        share = Share(Ring(0, group), shard["ring"].positions, length, request.config.max_length)
         self._cache = ShardedCache(share)
         with self._cache.in_use(None), _one_row_of_logits(request.inner):
             model(**{name: x for name, x in shard.items() if name not in FOR_LOSS})
@@ -104,8 +103,7 @@ class _Decoder:
     def next_logits(self, sequences: Tensor) -> Tensor:
         """The logits after the last token. A prompt's runs again, so that all ranks get them."""
         place = sequences.shape[1] - 1
-        taking_part = lockstep.taking_part(self._cache.share.transport, _NAME, None)
-        with taking_part, self._cache.in_use(place):
+        with self._cache.share.ranks.in_step(_NAME), self._cache.in_use(place):
             outputs = self._model(
                 input_ids=sequences[:, -1:].to(self._device),
                 position_ids=place - self._padding,
@@ -131,8 +129,8 @@ def _one_row_of_logits(model: Any) -> Iterator[None]:
 class _Sequences:
     """The tokens so far. A user's code runs just before the ranks meet, so all hear its errors."""
 
-    def __init__(self, request: Request, streamer: Any, transport: Transport) -> None:
-        self._request, self._streamer, self._transport = request, streamer, transport
+    def __init__(self, request: Request, streamer: Any, ranks: Ring) -> None:
+        self._request, self._streamer, self._ranks = request, streamer, ranks
         self.tokens, config = request.input_ids, request.config
         self.ended = torch.zeros_like(self.tokens[:, 0], dtype=torch.bool)
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -141,11 +139,11 @@ class _Sequences:
 
     def extend(self, logits: Tensor) -> None:
         """Add the first rank's choice to each sequence, so that the ranks cannot drift apart."""
-        with agreement.refusing(self._transport):
+        with self._ranks.checked():
             own = self._choose(logits)
         chosen = self._gather(own)[0]
         self.tokens = torch.cat([self.tokens, chosen[:, None]], 1)
-        with agreement.refusing(self._transport):
+        with self._ranks.checked():
             self._stream(chosen)
             ended = self.ended | self._request.stopping_criteria(self.tokens, self.scores)
         self.ended = self._gather(ended).any(0)  # A time limit runs out on one rank first.
@@ -164,7 +162,7 @@ class _Sequences:
         return chosen if pad is None else chosen.masked_fill(self.ended, pad)
 
     def _gather(self, x: Tensor) -> Tensor:
-        return x.new_tensor(agreement.gather(self._transport, _NAME, x.tolist()))
+        return x.new_tensor(self._ranks.gather(x.tolist(), _NAME))
 
     def _stream(self, tokens: Tensor) -> None:
         if self._streamer is not None:

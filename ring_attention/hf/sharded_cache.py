@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ring_attention.decoding import decode
-from ring_attention.transport import Transport
+from ring_attention.ring import Ring
 
 # A layer starts with at most this many slots for new keys, and doubles them when they run out.
 FIRST_ROOM = 1024
@@ -25,7 +25,7 @@ FIRST_ROOM = 1024
 class Share(NamedTuple):
     """Which tokens a rank holds."""
 
-    transport: Transport
+    ranks: Ring
     prompt_places: Tensor  # Ascending, on the CPU.
     prompt_length: int
     max_length: int
@@ -46,7 +46,7 @@ class LayerCache:
         first, end = int((places < length - self._window).sum()), int((places < length).sum())
         self._places = places[first:end]
         new = min(share.max_length - length, self._window)
-        self._cycle = math.ceil(new / share.transport.size)  # The most new keys held at once.
+        self._cycle = math.ceil(new / share.ranks.size)  # The most new keys held at once.
 
         if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
             k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
@@ -69,10 +69,10 @@ class LayerCache:
 
     def _slot(self, place: int) -> int | None:
         """Where the key of the token at `place` lies, if on this rank."""
-        transport, length = self._share.transport, self._share.prompt_length
+        ranks, length = self._share.ranks, self._share.prompt_length
         if place >= length:
-            turn, owner = divmod(place - length, transport.size)
-            return len(self._places) + turn % self._cycle if owner == transport.rank else None
+            turn, owner = divmod(place - length, ranks.size)
+            return len(self._places) + turn % self._cycle if owner == ranks.rank else None
         if place < 0:
             return None
         slot = int(torch.searchsorted(self._places, place))
@@ -127,7 +127,7 @@ class ShardedCache:
             q,
             layer.k,
             layer.v,
-            group=self.share.transport,
+            group=self.share.ranks.group,
             key_mask=layer.key_mask,
             zero_padded=True,
             check=False,  # The ranks have just agreed on the token.

@@ -27,7 +27,6 @@ from ring_attention.hf.sharded_logits import sharded_logits, whole
 from ring_attention.hf.support import Head, check_adapters, head_of
 from ring_attention.hf.tokens import IGNORE, LABELS
 from ring_attention.ring import Ring
-from ring_attention.transport import agreement, connect
 
 
 class RingTrainer(Trainer):
@@ -237,7 +236,7 @@ class RingTrainer(Trainer):
         return rows[: self._share.total].to(x.device)
 
     def _from_each_ring(self, count: int) -> list[int]:
-        return agreement.gather(connect(self._data_group), "RingTrainer's evaluation", count)
+        return Ring(0, self._data_group).gather(count, "RingTrainer's evaluation")
 
     def _check_options(self) -> None:
         args, parallelism = self.args, self.accelerator.parallelism_config

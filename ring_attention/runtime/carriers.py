@@ -13,7 +13,8 @@ from ring_attention.planning.fabric import CHANNELS
 from ring_attention.planning.program import Parcel, Post, Program
 from ring_attention.runtime.workspace import Keys, Workspace, allocate
 from ring_attention.transport import Transport
-from ring_attention.transport.base import Messages, Wait, no_wait
+from ring_attention.transport.base import Messages
+from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_attention.transport.peer import Booking, Exchange, PeerMemory, Piece
 
 _NOTHING = nullcontext()

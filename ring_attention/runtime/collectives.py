@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ring_attention.runtime.lockstep import taking_part
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.torch_helpers import upload
 from ring_attention.transport import Transport, all_to_all
-from ring_attention.transport.agreement import Terms
+from ring_attention.transport.check.agreement import Terms
 
 
 class Unshard(torch.autograd.Function):
@@ -19,9 +18,9 @@ class Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ring: Sharding) -> Tensor:
         transport, terms = ring.transport, _unshard_terms(x, ring)
-        with taking_part(transport, "unshard()", terms, [ring]) as admission:
-            admission.await_check()
-            ctx.ring, ctx.terms, ctx.ticket = ring, terms, admission.ticket
+        with transport.taking_part("unshard()", terms, [ring]) as announced:
+            announced.await_check()
+            ctx.ring, ctx.terms, ctx.call_id = ring, terms, announced.call_id
             ctx.order = upload(torch.cat(list(ring.positions)), x.device)
             ctx.shapes = [(count, *x.shape[1:]) for count in ring.positions.counts]
             joined = torch.cat(all_to_all(transport, [x.contiguous()] * transport.size, ctx.shapes))
@@ -31,8 +30,8 @@ class Unshard(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         transport, operation = ctx.ring.transport, "the backward pass of unshard()"
-        with taking_part(transport, operation, ctx.terms, forward_ticket=ctx.ticket) as admission:
-            admission.await_check()
+        with transport.taking_part(operation, ctx.terms, forward_id=ctx.call_id) as announced:
+            announced.await_check()
             pieces = grad[ctx.order].split(ctx.ring.positions.counts)
             arrived = all_to_all(transport, pieces, [ctx.shapes[transport.rank]] * transport.size)
             return torch.stack(arrived).sum(0), None
@@ -84,19 +83,19 @@ class _AllToAll(torch.autograd.Function):
         *pieces: Tensor,
     ) -> tuple[Tensor, ...]:
         transport = ring.transport
-        with taking_part(transport, operation, terms, [ring]) as admission:
-            admission.await_check()
+        with transport.taking_part(operation, terms, [ring]) as announced:
+            announced.await_check()
             transport.open(pieces[0].device)  # A rank may have nothing to send or to receive.
             ctx.transport, ctx.operation, ctx.terms = transport, operation, terms
-            ctx.ticket, ctx.shapes = admission.ticket, [piece.shape for piece in pieces]
+            ctx.call_id, ctx.shapes = announced.call_id, [piece.shape for piece in pieces]
             return _send(transport, pieces, shapes)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         transport, operation = ctx.transport, f"the backward pass of {ctx.operation}"
-        with taking_part(transport, operation, ctx.terms, forward_ticket=ctx.ticket) as admission:
-            admission.await_check()
+        with transport.taking_part(operation, ctx.terms, forward_id=ctx.call_id) as announced:
+            announced.await_check()
             return None, None, None, None, *_send(transport, grads, ctx.shapes)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ring_attention.runtime.trades import Field, Tokens
 from ring_attention.runtime.workspace import KeyGradients, Keys
-from ring_attention.transport.base import Wait, no_wait
+from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_kernels.contract import Partial, Saved
 
 # The bytes of a rank's q from which a second chunk saves more than it costs the host.

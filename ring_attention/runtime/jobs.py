@@ -11,20 +11,19 @@ from ring_attention.masks.handles import resolve
 from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
-from ring_attention.runtime import lockstep
 from ring_attention.runtime.call import Call, compared_fields
-from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import Options, is_deterministic, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
 from ring_attention.runtime.ring_state import Sharding
-from ring_attention.transport.agreement import Terms
+from ring_attention.transport.check.agreement import Terms
+from ring_attention.transport.check.calls import UNCHECKED, Announced, Checked
 from ring_kernels.cache import Cache
 from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Features, Modifiers
 
 Result = TypeVar("Result")
-Pass = Callable[[Call, Job, Admission], Result]
+Pass = Callable[[Call, Job, Announced], Result]
 
 # Calls without a ring share these two. A ring has its own.
 _jobs, _plans = Cache(), Cache()
@@ -70,18 +69,18 @@ class _Prepared(NamedTuple):
     terms: Terms | None  # `None` if the ring does not check.
 
 
-def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = None) -> Result:
+def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -> Result:
     """Find the job of `call`, announce the call to the other ranks, and give both to `run_pass`.
 
-    With `forward_ticket` it is a backward pass. If any rank's call contradicts its ring or another
-    rank's call, all ranks raise: here, or in the admission's `await_check`.
+    With `forward_id` it is a backward pass. If any rank's call contradicts its ring or another
+    rank's call, all ranks raise: here, or in the announced's `await_check`.
     """
     if call.handles.ring is None:
         key = _key(call)
-        return run_pass(call, _jobs.get(key) or _new_job_alone(call, key), lockstep.UNCHECKED)
+        return run_pass(call, _jobs.get(key) or _new_job_alone(call, key), UNCHECKED)
 
     ring: Sharding = resolve(call.handles.ring)
-    with lockstep.Checked(ring.transport if ring.check else None):
+    with Checked(ring.transport if ring.check else None):
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
         if ring.peer_memory and call.tensors.q.is_cuda and _is_capturing():
             raise RuntimeError(
@@ -100,18 +99,18 @@ def run_job(call: Call, run_pass: Pass[Result], forward_ticket: int | None = Non
         else:
             terms = prepared.terms
     if prepared is not None and ring.transport.size == 1:
-        return run_pass(call, prepared.job, lockstep.UNCHECKED)
+        return run_pass(call, prepared.job, UNCHECKED)
 
-    operation = "the forward pass" if forward_ticket is None else "the backward pass"
+    operation = "the forward pass" if forward_id is None else "the backward pass"
     used = [ring] if kv_ring is ring else [ring, kv_ring]
-    with lockstep.taking_part(ring.transport, operation, terms, used, forward_ticket) as admission:
+    with ring.transport.taking_part(operation, terms, used, forward_id) as announced:
         if prepared is None:
-            admission.await_check()  # Preparing may connect the ranks, which all must join.
-            admission = Admission(admission.ticket)
+            announced.await_check()  # Preparing may connect the ranks, which all must join.
+            announced = Announced(announced.call_id)
             job = _prepare(call, mask, rings, backend, ring.plans)
             prepared = _Prepared(job if named is None else job._replace(name=named.digest), terms)
             ring.jobs.put(key, prepared, prepared.job.nbytes)
-        return run_pass(call, prepared.job, admission)
+        return run_pass(call, prepared.job, announced)
 
 
 def _is_capturing() -> bool:

@@ -15,11 +15,10 @@ from ring_attention.masks.handles import resolve
 from ring_attention.runtime import passes, sinks
 from ring_attention.runtime.call import Call, Tensors, flatten, schema, unflatten
 from ring_attention.runtime.jobs import backend_for, run_job
-from ring_attention.runtime.lockstep import Admission
 from ring_attention.runtime.options import apply_sign
 from ring_attention.runtime.passes import Job
 from ring_attention.torch_internals import dispatcher_is_watched
-from ring_attention.transport.agreement import fail
+from ring_attention.transport.check.calls import Announced
 from ring_kernels.contract import Saved, accumulator_dtype
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -50,7 +49,7 @@ def _round(out: Tensor, call: Call) -> Tensor:
         return out.to(call.tensors.q.dtype)
     except BaseException as error:  # The peers have finished this call, and will not repeat it.
         if call.handles.ring is not None and not torch.compiler.is_compiling():
-            fail(resolve(call.handles.ring).transport, error)
+            resolve(call.handles.ring).transport.fail(error)
         raise
 
 
@@ -66,29 +65,29 @@ def _needs_operator(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
-def _forward_pass(call: Call, job: Job, admission: Admission) -> tuple[Tensor, Tensor, int]:
-    """The output, the log-sum-exp, and the ticket by which the backward pass names this one."""
+def _forward_pass(call: Call, job: Job, announced: Announced) -> tuple[Tensor, Tensor, int]:
+    """The output, the log-sum-exp, and the call id by which the backward pass names this one."""
     tensors = call.tensors
     if job.modifying is not None:
         job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
     q = apply_sign(tensors.q, call.options)
     logits = None if tensors.sinks is None else sinks.bounded(tensors.sinks)
     out, lse = passes.forward(
-        job, q, tensors.k, tensors.v, tensors.key_mask, logits, admission.await_check
+        job, q, tensors.k, tensors.v, tensors.key_mask, logits, announced.await_check
     )
     if tensors.sinks is not None:
         sinks.restore_lse(lse, tensors.sinks)
-    return out, lse, admission.ticket
+    return out, lse, announced.call_id
 
 
-def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> _InputGradients:
+def _backward_pass(saved: Saved, call: Call, job: Job, announced: Announced) -> _InputGradients:
     tensors, options = call.tensors, call.options
     if job.modifying is not None:
         job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
     if (q := apply_sign(saved.q, options)) is not saved.q:
         saved = saved._replace(q=q)
     dq, dk, dv, delta = passes.backward(
-        job, saved, tensors.k, tensors.v, tensors.key_mask, admission.await_check
+        job, saved, tensors.k, tensors.v, tensors.key_mask, announced.await_check
     )
     dsinks = None if tensors.sinks is None else sinks.gradient(tensors.sinks, saved.lse, delta)
     return _InputGradients(apply_sign(dq, options), dk, dv, dsinks)
@@ -97,12 +96,12 @@ def _backward_pass(saved: Saved, call: Call, job: Job, admission: Admission) -> 
 # Autograd, for both routes.
 
 
-def _save(ctx: Any, call: Call, out: Tensor, lse: Tensor, ticket: Tensor | int) -> None:
+def _save(ctx: Any, call: Call, out: Tensor, lse: Tensor, call_id: Tensor | int) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(out, lse, *call.tensors)
     # These bypass saved-tensor hooks. A copy of a handle would not keep its ring alive, and a
-    # checkpoint would replace the ticket by that of the recomputation.
-    ctx.handles, ctx.options, ctx.ticket = call.handles, call.options, ticket
+    # checkpoint would replace the call id by that of the recomputation.
+    ctx.handles, ctx.options, ctx.call_id = call.handles, call.options, call_id
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -112,16 +111,16 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     dout = torch.zeros_like(out) if dout is None else dout
     # Gradients are enabled only for a second derivative, which the operator refuses.
     if torch.is_grad_enabled() or _needs_operator((dout, dlse, *tensors)) or out.is_meta:
-        ticket = ctx.ticket if isinstance(ctx.ticket, Tensor) else _as_tensor(ctx.ticket)
-        dq, dk, dv, dsinks = backward(out, lse, dout, dlse, ticket, *flatten(call))
+        call_id = ctx.call_id if isinstance(ctx.call_id, Tensor) else _as_tensor(ctx.call_id)
+        dq, dk, dv, dsinks = backward(out, lse, dout, dlse, call_id, *flatten(call))
     else:
         saved = Saved(call.tensors.q, out, lse, dout, dlse)
-        dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(ctx.ticket))
+        dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(ctx.call_id))
     return dq, dk, dv, None if call.tensors.sinks is None else dsinks
 
 
-def _as_tensor(ticket: int) -> Tensor:
-    return torch.tensor(ticket, dtype=torch.int64, device="cpu")
+def _as_tensor(call_id: int) -> Tensor:
+    return torch.tensor(call_id, dtype=torch.int64, device="cpu")
 
 
 class _Direct(torch.autograd.Function):
@@ -131,8 +130,8 @@ class _Direct(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: Call
     ) -> tuple[Tensor, Tensor]:
-        out, lse, ticket = run_job(call, _forward_pass)
-        _save(ctx, call, out, lse, ticket)
+        out, lse, call_id = run_job(call, _forward_pass)
+        _save(ctx, call, out, lse, call_id)
         return out, lse
 
     @staticmethod
@@ -140,20 +139,20 @@ class _Direct(torch.autograd.Function):
         return *_differentiate(ctx, *grads), None
 
 
-# The operators. A ticket is a tensor here, so that a compiled graph does not depend on its value.
+# The operators. A call id is a tensor here, so that a compiled graph does not depend on its value.
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, ticket = run_job(unflatten(arguments), _forward_pass)
-    return out, lse, _as_tensor(ticket)
+    out, lse, call_id = run_job(unflatten(arguments), _forward_pass)
+    return out, lse, _as_tensor(call_id)
 
 
 def _backward(
-    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, ticket: Tensor, *arguments: Any
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, call_id: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
     call = unflatten(arguments)
     saved = Saved(call.tensors.q, out, lse, dout, dlse)
-    dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(ticket))
+    dq, dk, dv, dsinks = run_job(call, partial(_backward_pass, saved), int(call_id))
     return dq, dk, dv, lse.new_empty(0) if dsinks is None else dsinks  # The schema needs a tensor.
 
 
@@ -168,7 +167,7 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _backward_shapes(
-    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, ticket: Tensor, *arguments: Any
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, call_id: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
     tensors = unflatten(arguments).tensors
     dsinks = lse.new_empty(0 if tensors.sinks is None else tensors.sinks.shape)
@@ -182,7 +181,7 @@ def _save_operator(
 
 
 def _differentiate_operator(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, dticket: None
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, dcall_id: None
 ) -> tuple[Tensor | None, ...]:
     grads = _differentiate(ctx, dout, dlse)
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
@@ -197,9 +196,9 @@ def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
 _library = torch.library.Library("ring_attention", "DEF")
 # A graph that the compiler replays would keep the mask and the Ring of the call that it recorded.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-_library.define(f"forward({schema()}) -> (Tensor out, Tensor lse, Tensor ticket)", tags=_TAGS)
+_library.define(f"forward({schema()}) -> (Tensor out, Tensor lse, Tensor call_id)", tags=_TAGS)
 _library.define(
-    f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor ticket, {schema()}) "
+    f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor call_id, {schema()}) "
     "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dsinks)",
     tags=_TAGS,
 )

@@ -15,7 +15,8 @@ from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.interpreter import run
 from ring_attention.runtime.modifiers import Modifying
 from ring_attention.runtime.workspace import KeyGradients, Keys
-from ring_attention.transport.base import Transport, Wait, no_wait
+from ring_attention.transport.base import Transport
+from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_attention.transport.peer import PeerMemory
 from ring_kernels.contract import (
     Backend,

@@ -29,7 +29,7 @@ class Sharding:
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)
     plans: Cache = field(default_factory=Cache, init=False)
-    last_ticket: int | None = field(default=None, init=False)  # See `lockstep`.
+    last_call_id: int | None = field(default=None, init=False)  # See `transport.check.calls`.
 
     def placement(self) -> dict[str, object]:
         """What decides the positions, in the words of an error about ranks that disagree."""

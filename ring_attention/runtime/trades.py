@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ring_attention.runtime.carriers import trade_by_copies
 from ring_attention.runtime.workspace import allocate
-from ring_attention.transport.base import Trade, Transport, Wait
+from ring_attention.transport.base import Trade, Transport
+from ring_attention.transport.check.agreement import Wait
 from ring_attention.transport.peer import PeerMemory
 from ring_kernels.strides import ALIGNMENT, aligned
 from ring_kernels.tables import DeviceTable

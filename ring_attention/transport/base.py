@@ -1,24 +1,16 @@
 """What the ring needs of a network, and the ring of one that needs none."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.transport.check.agreement import Collect, Wait, no_wait
+from ring_attention.transport.check.calls import CallChecker
 
 Messages = Sequence[tuple[int, Tensor]]  # Each a peer's rank in the group, and a tensor.
-Wait = Callable[[], None]
-Collect = Callable[[], list[bytes]]
-
-
-class LostPeerError(RuntimeError):
-    """Another rank died, or did not arrive within the group's timeout."""
-
-
-def no_wait() -> None:
-    """The `Wait` for something that is already over."""
 
 
 class Trade(NamedTuple):
@@ -38,12 +30,8 @@ class Trade(NamedTuple):
         return exchange(list(sends.items()), list(receives.items()))
 
 
-@runtime_checkable
-class Transport(Protocol):
+class Transport(CallChecker):
     """All that the ring needs of a network. Losing a peer raises a `LostPeerError`."""
-
-    rank: int
-    size: int
 
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
@@ -53,28 +41,25 @@ class Transport(Protocol):
         `width` is the number of channels that they will ask for, where a network has channels.
         Returns what connects those ranks if transfers run on `device`'s SMs, and otherwise `None`.
         """
+        raise NotImplementedError
 
     def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
         """Start the transfers, and return the call after which the buffers may be used.
 
         Messages between two ranks match in order. Receiving buffers are contiguous.
         """
+        raise NotImplementedError
 
     def trade(self, trade: Trade) -> Wait:
         """Start an all-to-all, and return the call after which its buffers may be used."""
-
-    def announce(self, message: bytes) -> Collect:
-        """Tell all ranks `message` over the host, and return the call that waits for all theirs.
-
-        Every rank must announce, but need not wait.
-        """
+        raise NotImplementedError
 
 
-class Alone:
+class Alone(Transport):
     """A ring of one."""
 
-    rank = 0
-    size = 1
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
 
     def open(
         self, device: torch.device, members: range | None = None, width: int = CHANNELS
@@ -90,19 +75,6 @@ class Alone:
 
     def announce(self, message: bytes) -> Collect:
         return lambda: [message]
-
-
-def lost_peer(rank: int, peers: Iterable[int], error: Exception) -> LostPeerError:
-    awaited = name_ranks(sorted(set(peers))) or "the other ranks"
-    return LostPeerError(
-        f"Rank {rank} of its ring waited in vain for {awaited}. Look there for a crash, or for a "
-        f"call that was skipped; if it is only slow, raise the group's timeout. ({error})"
-    )
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """`"rank 1"` or `"ranks 0, 2"`, and nothing for none."""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
 
 
 def all_to_all(

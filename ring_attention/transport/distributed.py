@@ -11,22 +11,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from ring_attention.groups import Group, per_group
 from ring_attention.planning.fabric import CHANNELS, Fabric
 from ring_attention.torch_internals import group_named, group_timeout
-from ring_attention.transport import agreement
-from ring_attention.transport.base import Alone, Collect, Messages, Trade, Transport, Wait
-from ring_attention.transport.hosts import Hosts
+from ring_attention.transport.base import Alone, Messages, Trade, Transport
+from ring_attention.transport.check.agreement import Collect, Wait
+from ring_attention.transport.check.hosts import Hosts
 from ring_attention.transport.links import Links
 from ring_attention.transport.peer.joining import join
 from ring_attention.transport.peer.memory import Node, PeerMemory
 
 _UNUSED_TAG = 2**31 - 1
+_ALONE = Alone()
 
 
-class Distributed:
+class Distributed(Transport):
     """A process group: tensors travel on its links, and announcements between its hosts."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        self.rank, self.size = group.rank(), group.size()
+        super().__init__(group.rank(), group.size())
         self._hosts = Hosts(group)
         self._links = Links(group)
         self._failed = False
@@ -76,7 +77,7 @@ class Distributed:
             hosts.close()
 
     def _gather(self, value: str) -> list[str]:
-        return agreement.gather(self, "connecting the ranks", value)
+        return self.gather("connecting the ranks", value)
 
     def _meet_node(self, ranks: list[int]) -> Node:
         timeout = group_timeout(self.group).total_seconds()
@@ -114,7 +115,7 @@ def connect(group: Group | Transport) -> Transport:
         group = group.get_group()
     if group is None:
         if not (dist.is_available() and dist.is_initialized()):
-            return Alone()
+            return _ALONE
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         if isinstance(group, Transport):  # A stand-in, as benchmarks use.
@@ -122,7 +123,7 @@ def connect(group: Group | Transport) -> Transport:
         raise TypeError(
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
-    return _transport_of(group) if group.size() > 1 else Alone()
+    return _transport_of(group) if group.size() > 1 else _ALONE
 
 
 class GroupAddress(NamedTuple):

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ring_attention.planning.fabric import CHANNELS, Fabric, fabric_of
 from ring_attention.torch_internals import group_timeout
-from ring_attention.transport.base import Messages, Trade, Wait, lost_peer, no_wait
+from ring_attention.transport.base import Messages, Trade
+from ring_attention.transport.check.agreement import Wait, no_wait
+from ring_attention.transport.errors import lost_peer
 from ring_attention.transport.nccl import Communicator, can_make_communicator
 
 Gather = Callable[[str], list[str]]  # From this rank's value to those of all ranks.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.planning.fabric import COPY_GAP, LATENCY, Fabric, Transfer
-from ring_attention.transport.base import Collect, Wait, no_wait
+from ring_attention.transport.check.agreement import Checker, Collect, Wait, no_wait
 from ring_attention.transport.peer.bookings import Crossing, Exchange, Landing
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.counters import NEVER, Counter, Counters, create_file
@@ -54,11 +54,8 @@ class LinkEngine(CopyEngine):
         return _TIMED_BYTES / min(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3
 
 
-class _Agreeing:
+class _Agreeing(Checker):
     """The hosts of a node whose other ranks all say what this one does."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
 
     def announce(self, message: bytes) -> Collect:
         return lambda: [message] * self.size

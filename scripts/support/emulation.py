@@ -21,7 +21,8 @@ from torch import Tensor
 from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer, fabric_of
 from ring_attention.planning.hardware import NODE_SIZE
 from ring_attention.transport import connect
-from ring_attention.transport.base import Collect, Messages, Trade, Wait, no_wait
+from ring_attention.transport.base import Messages, Trade, Transport
+from ring_attention.transport.check.agreement import Collect, Wait, no_wait
 from ring_attention.transport.nccl import Communicator
 from ring_attention.transport.peer import PeerMemory
 from support.critical_path import Copies, Event, Route
@@ -113,14 +114,15 @@ class Moment:
         return earlier.event.elapsed_time(self.event) / 1e3
 
 
-class Emulated:
+class Emulated(Transport):
     """One rank by itself. Pass it to `Ring` as its group.
 
     `check` is what it spends on each ranks' check. See `checking_peers`.
     """
 
     def __init__(self, rank: int, size: int, loopback: Loopback, check: Wait = no_wait) -> None:
-        self.rank, self.size, self._loopback, self._check = rank, size, loopback, check
+        super().__init__(rank, size)
+        self._loopback, self._check = loopback, check
         self._fabric = fabric_of(r // NODE_SIZE for r in range(size))
         self._routes: dict[object, Route] = {}
         self.recording = False

@@ -24,7 +24,7 @@ from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.planner import plan_rank
 from ring_attention.planning.steps import Plan
 from ring_attention.transport import Transport
-from ring_attention.transport.base import Wait, no_wait
+from ring_attention.transport.check.agreement import Wait, no_wait
 from support.critical_path import Timeline, critical_path
 from support.emulation import Emulated, Loopback, Moment
 from support.stand_ins import run_threads

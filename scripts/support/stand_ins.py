@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from ring_attention.planning.fabric import CHANNELS
-from ring_attention.transport.base import Collect, Messages, Trade, Wait
+from ring_attention.transport.base import Messages, Trade, Transport
+from ring_attention.transport.check.agreement import Collect, Wait
 
 Result = TypeVar("Result")
 Boxes = list[list[queue.SimpleQueue[Any]]]  # By sender and receiver. `None` is a rank's failure.
@@ -19,14 +20,15 @@ class PeerFailedError(RuntimeError):
     """Another thread's rank raised."""
 
 
-class Threaded:
+class Threaded(Transport):
     """A rank that is a thread, and runs while it holds `turn`.
 
     Data really moves, so results are right; times mean nothing.
     """
 
     def __init__(self, rank: int, mail: Boxes, notes: Boxes, turn: threading.Semaphore) -> None:
-        self.rank, self.size, self._turn = rank, len(mail), turn
+        super().__init__(rank, len(mail))
+        self._turn = turn
         self._mail, self._notes = mail, notes  # Tensors, and announcements.
         self._unread = 0
         self._posted: list[Messages] = []  # Receives that have not been waited for.

@@ -242,7 +242,7 @@ class _Calls(TorchDispatchMode):
 def _opcheck(case, dtype, in_ring):
     (q, k, v), options = make_case(case, 12, dtype=dtype)
     if in_ring:
-        options["ring"] = Ring(12, check=False)  # Or each run would return another ticket.
+        options["ring"] = Ring(12, check=False)  # Or each run would return another call id.
         q, k, v = map(options["ring"].shard, (q, k, v))
     with _Calls() as calls:
         results(attention, q, k, v, return_lse=True, **options)

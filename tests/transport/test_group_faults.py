@@ -22,9 +22,9 @@ from oracle import check_ring, draw
 from ring_attention import Ring, attention
 from ring_attention.compat import ring_flash_attn
 from ring_attention.launch import launch
-from ring_attention.transport import LostPeerError, agreement, connect
-from ring_attention.transport.agreement import Terms, agree, begin
-from ring_attention.transport.hosts import Hosts
+from ring_attention.transport import LostPeerError, connect
+from ring_attention.transport.check.agreement import Terms
+from ring_attention.transport.check.hosts import Hosts
 from ring_kernels import reference
 
 N = 24
@@ -38,19 +38,19 @@ def _new_group(seconds=60):
 def _identities():
     transport, terms = connect(_new_group()), Terms({"batch": 2})
     rank = transport.rank
-    begin(transport, "a pass", terms, {"call": 1})()
+    transport.begin("a pass", terms, {"call": 1})()
     with pytest.raises(ValueError, match=r"on call \(2 on ranks 0, 2; 3 on rank 1\)") as found:
-        begin(transport, "a pass", terms, {"call": 2 + rank % 2})()
-    agreement.fail(transport, found.value)  # Nothing was sent, so the group is still sound.
+        transport.begin("a pass", terms, {"call": 2 + rank % 2})()
+    transport.fail(found.value)  # Nothing was sent, so the group is still sound.
     with pytest.raises(ValueError, match=r"what to run \(a pass on ranks 0, 1; a count on rank 2"):
-        agreement.gather(transport, "a count", 0) if rank == 2 else agree(transport, "a pass", {})
+        transport.gather("a count", 0) if rank == 2 else transport.agree("a pass", {})
     if rank == 0:
-        agreement.refuse(transport, ValueError("no"))
+        transport.refuse(ValueError("no"))
     else:
         with pytest.raises(ValueError, match="rank 0 was refused: no"):
-            agreement.gather(transport, "a count", 0)
-    assert agreement.gather(transport, "a count", {"rank": rank}) == [{"rank": r} for r in range(3)]
-    assert agreement.turn(transport) == 5
+            transport.gather("a count", 0)
+    assert transport.gather("a count", {"rank": rank}) == [{"rank": r} for r in range(3)]
+    assert transport.checks == 5
 
 
 def test_identities_are_compared_and_all_ranks_count_turns_alike(ranks):
@@ -62,7 +62,7 @@ def _announce_alone():
     for _ in ("cold", "warm"):
         if transport.rank > 0:
             dist.barrier()  # Rank 0 gets there only if announcing does not block it.
-        wait = begin(transport, "a pass", Terms({}), {})
+        wait = transport.begin("a pass", Terms({}), {})
         if transport.rank == 0:
             dist.barrier()
         wait()
@@ -76,12 +76,12 @@ def _first_use_is_compiled():
     group = _new_group()
 
     def count(x):
-        return x + sum(agreement.gather(connect(group), "a count", len(x)))
+        return x + sum(connect(group).gather("a count", len(x)))
 
     compiled = torch.compile(count, backend="eager")
     for _ in range(2):
         assert compiled(torch.zeros(2)).tolist() == [6, 6]
-    assert agreement.turn(connect(group)) == 2
+    assert connect(group).checks == 2
 
 
 def test_a_group_may_first_be_used_in_compiled_code(ranks):
@@ -92,7 +92,7 @@ def _unconnected(fault, where):
     group = _new_group(8)
     ring, store = Ring(N, group), group.get_group_store()
     with mock.patch(fault, side_effect=OSError) if ring.rank in where else contextlib.nullcontext():
-        agree(connect(group), "the set-up", {})
+        connect(group).agree("the set-up", {})
     assert connect(group)._hosts._relay is None
     check_ring(ring, *draw(n=N), causal=True)
     tensors = [ring.shard(x) for x in draw(n=N)]
@@ -125,7 +125,7 @@ def test_hosts_that_cannot_connect_all_keep_to_the_store(ranks, fault, where):
 def _without_gloo():
     transport = connect(_new_group())
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"):
-        agree(transport, "a pass", {})
+        transport.agree("a pass", {})
     assert transport._hosts._relay is not None
 
 
@@ -160,15 +160,15 @@ def _fail_between_checks(warm):
     group = _new_group()
     transport, began = connect(group), time.monotonic()
     if warm:
-        agree(transport, "a pass", {})
+        transport.agree("a pass", {})
     if transport.rank == 1:
-        agreement.fail(transport, MemoryError("full"))
+        transport.fail(MemoryError("full"))
     words = r"because rank 1 failed inside an earlier call \(MemoryError: full\)"
     for _ in range(2):
         with pytest.raises(LostPeerError, match=words):
-            agree(transport, "a pass", {})
+            transport.agree("a pass", {})
         with pytest.raises(LostPeerError, match=words):
-            agreement.refuse_if_failed(transport)
+            transport.raise_if_failed()
     assert time.monotonic() - began < 20
     check_ring(Ring(N, _new_group()), *draw(n=N))
 
@@ -220,7 +220,7 @@ def _destroyed_groups():
         dist.barrier()
         dist.destroy_process_group(group)
         with pytest.raises(RuntimeError, match="has been destroyed"):
-            agree(watched[1](), "a pass", {})
+            watched[1]().agree("a pass", {})
         del group, ring
         gc.collect()
         assert [x() for x in watched] == [None, None]
@@ -281,24 +281,24 @@ def _stopped_store(host_pid, port):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     warm, cold = (connect(dist.new_group(timeout=timeout)) for _ in range(2))
     dist.barrier()
-    agree(warm, "a pass", {})
+    warm.agree("a pass", {})
     dist.barrier()
     if rank == 0:
         os.kill(host_pid, signal.SIGSTOP)
         time.sleep(0.1)
     dist.barrier()
     for _ in range(20):
-        agree(warm, "a pass", {})
+        warm.agree("a pass", {})
     with pytest.raises(ValueError, match="1 on rank 1"):
-        agree(warm, "a pass", {"batch": rank})
+        warm.agree("a pass", {"batch": rank})
     began = time.monotonic()
     with pytest.raises(LostPeerError, match="The store does not answer"):
-        agree(cold, "a pass", {})
+        cold.agree("a pass", {})
     assert time.monotonic() - began < 10
     if rank == 0:
         began = time.monotonic()
         with pytest.raises(LostPeerError, match=r"in vain for rank 1\."):
-            agree(warm, "a pass", {})
+            warm.agree("a pass", {})
         assert time.monotonic() - began < 8
     dist.barrier()
 
@@ -328,10 +328,10 @@ def _first_attempt_loses_a_rank():
         if (attempt, rank) == (0, 1):
             time.sleep(0.5)
             os._exit(1)
-        print(f"rank {rank} heard {agreement.gather(hosts, 'a count', attempt)}.", flush=True)
+        print(f"rank {rank} heard {hosts.gather('a count', attempt)}.", flush=True)
         check_ring(Ring(N), *draw(n=N))
         if world.rank == 0:  # A refusal that no one answers must not spoil the exit.
-            agreement.refuse(connect(None), ValueError("no"))
+            connect(None).refuse(ValueError("no"))
 
 
 def test_torchrun_restarts_after_a_rank_died_before_its_first_call():

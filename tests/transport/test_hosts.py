@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from ring_attention.transport import LostPeerError, hosts, relay
-from ring_attention.transport.board import Board
-from ring_attention.transport.meeting import Member, meet
+from ring_attention.transport import LostPeerError
+from ring_attention.transport.check import hosts, tree
+from ring_attention.transport.check.rendezvous import Member, meet
+from ring_attention.transport.check.store import Board
 
 
 def _on_each(ranks, function):
@@ -32,7 +33,7 @@ def _on_each(ranks, function):
 @pytest.fixture
 def make_hosts(monkeypatch):
     """`make_hosts(size, timeout)`: every rank's `Hosts`, set up, in teams of three."""
-    monkeypatch.setattr(relay, "TEAM_SIZE", 3)
+    monkeypatch.setattr(tree, "TEAM_SIZE", 3)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     made = []
 
@@ -52,7 +53,7 @@ def make_hosts(monkeypatch):
 
 @pytest.mark.parametrize("size", [*range(2, 20), 63, 64, 65, 100, 513, 1000, 1024])
 def test_every_rank_hears_of_all_in_few_rounds(size):
-    left = {rank: relay.rounds(rank, size) for rank in range(size)}
+    left = {rank: tree.rounds(rank, size) for rank in range(size)}
     assert max(map(len, left.values())) <= (1 if size <= 8 else 3 if size <= 64 else 7)
     assert max(sum(len(x.tell) for x in rounds) for rounds in left.values()) <= 28
     heard, packets, told = [1 << rank for rank in range(size)], {}, set()
@@ -61,7 +62,7 @@ def test_every_rank_hears_of_all_in_few_rounds(size):
             if rounds and (rank, len(rounds)) not in told:
                 told.add((rank, len(rounds)))
                 for peer in rounds[0].tell:
-                    assert any(peer in team for team in relay.teams(rank, size))
+                    assert any(peer in team for team in tree.teams(rank, size))
                     packets[rank, peer] = heard[rank]
             if rounds and all((peer, rank) in packets for peer in rounds[0].hear):
                 for peer in rounds.pop(0).hear:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ring_attention.planning.fabric import CHANNELS, WIDE_CHANNELS
-from ring_attention.transport import LostPeerError, agreement, connect
+from ring_attention.transport import LostPeerError, Transport, connect
 
 GPU = torch.device("cuda", 0)
 
@@ -53,7 +53,7 @@ def _opened_and_destroyed(failed):
         assert [x.store.add("members", 0) for x in made] == [4, 2, 4]
 
         if failed:
-            agreement.fail(transport, MemoryError())
+            transport.fail(MemoryError())
         assert not any(x.abort.called or x.shutdown.called for x in made)
         dist.destroy_process_group(group)
         assert [(x.abort.called, x.shutdown.called) for x in made] == [(failed, not failed)] * 3
@@ -78,7 +78,7 @@ def _one_rank_does_not_open(stop, expected):
 
 
 @pytest.mark.parametrize(
-    ("stop", "expected"), [(agreement.fail, LostPeerError), (agreement.refuse, ValueError)]
+    ("stop", "expected"), [(Transport.fail, LostPeerError), (Transport.refuse, ValueError)]
 )
 def test_no_rank_waits_inside_nccl_for_one_that_will_not_come(ranks, stop, expected):
     ranks.run(4, _one_rank_does_not_open, stop, expected)

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ring_attention.transport import agreement
-from ring_attention.transport.agreement import Announcer
+from ring_attention.transport.check.agreement import Checker
 from ring_attention.transport.peer.copy_engine import CopyEngine
 
 _GRANULE = 2 * 2**20  # Bytes. The driver shares memory in whole pages of this size.
@@ -16,7 +15,7 @@ _HEADROOM = 1.25  # A buffer grows at least so many times, since growing waits f
 class SharedBuffers:
     """This rank's buffers by name, and where its peers' buffers of the same names lie."""
 
-    def __init__(self, engine: CopyEngine, node: Announcer, ranks: Sequence[int]) -> None:
+    def __init__(self, engine: CopyEngine, node: Checker, ranks: Sequence[int]) -> None:
         self._engine, self._node, self._ranks = engine, node, ranks
         self.own: dict[Hashable, Tensor] = {}
         self.addresses: dict[tuple[Hashable, int], int] = {}  # By name and the peer's place.
@@ -66,9 +65,7 @@ class StepFailedError(RuntimeError):
     """Some rank failed in a step that all take together, and all of them raise this."""
 
 
-def together(
-    hosts: Announcer, ranks: Sequence[int], what: str, step: Callable[[], Any]
-) -> list[Any]:
+def together(hosts: Checker, ranks: Sequence[int], what: str, step: Callable[[], Any]) -> list[Any]:
     """The result of `step` on each of `ranks`, which `hosts` connects."""
     try:
         outcome = {"result": step()}
@@ -76,7 +73,7 @@ def together(
         outcome = {"problem": str(error)}
     except Exception as error:
         outcome = {"problem": f"Rank {ranks[hosts.rank]} could not {what}: {error}"}
-    outcomes = agreement.gather(hosts, f"peer memory's step to {what}", outcome)
+    outcomes = hosts.gather(f"peer memory's step to {what}", outcome)
     for theirs in outcomes:
         if "problem" in theirs:
             raise StepFailedError(theirs["problem"])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ring_attention.planning.fabric import COPY_LANES
 from ring_attention.torch_internals import require
-from ring_attention.transport.base import Wait, no_wait
+from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_kernels.cache import current_stream
 
 _HANDLE_BYTES = 64

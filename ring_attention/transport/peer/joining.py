@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ring_attention.planning.fabric import Fabric, fabric_of
-from ring_attention.transport import agreement
-from ring_attention.transport.agreement import Announcer, DisagreementError
+from ring_attention.transport.check.agreement import Checker
+from ring_attention.transport.errors import DisagreementError
 from ring_attention.transport.peer.bookings import Exchange, Piece
 from ring_attention.transport.peer.buffers import StepFailedError, together
 from ring_attention.transport.peer.copy_engine import CopyEngine
@@ -27,7 +27,7 @@ def node_name() -> str:
 
 
 def join(
-    group: Announcer,
+    group: Checker,
     device: torch.device,
     meet: Callable[[list[int]], Node],
     replaced: Fabric | None,
@@ -36,7 +36,7 @@ def join(
 
     `meet` connects the hosts of some ranks of `group`.
     """
-    names = agreement.gather(group, "setting peer memory up", node_name())
+    names = group.gather("setting peer memory up", node_name())
     ranks = [rank for rank, name in enumerate(names) if name == names[group.rank]]
     place = ranks.index(group.rank)
     made: dict[str, Any] = {}

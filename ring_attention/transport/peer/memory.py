@@ -26,9 +26,8 @@ import torch
 from torch import Tensor
 
 from ring_attention.planning.fabric import Fabric
-from ring_attention.transport import agreement
-from ring_attention.transport.agreement import Announcer
-from ring_attention.transport.base import LostPeerError, Wait, no_wait
+from ring_attention.transport.check.agreement import Checker, Wait, no_wait
+from ring_attention.transport.errors import LostPeerError
 from ring_attention.transport.peer.bookings import (
     Booking,
     Crossing,
@@ -50,7 +49,7 @@ class Node(NamedTuple):
     """The ranks of a group that share a host."""
 
     ranks: Sequence[int]  # In the group. A rank's index here is its *place*.
-    hosts: Announcer  # Among those ranks, by their places.
+    hosts: Checker  # Among those ranks, by their places.
     timeout: float
 
 
@@ -157,7 +156,7 @@ class PeerMemory:
     def abort(self) -> None:
         """Tell the node that this rank will queue nothing more."""
         self.counters.write(Counter.REFUSED, self.counters.place, self._queued + 1)
-        agreement.fail(self.node.hosts, RuntimeError(f"rank {self.rank} has given up its group"))
+        self.node.hosts.fail(RuntimeError(f"rank {self.rank} has given up its group"))
 
     def close(self) -> None:
         """Free everything. A buffer that a peer still has attached is freed once it lets go."""
@@ -205,7 +204,7 @@ class PeerMemory:
         """This rank's buffer, and for each exchange where its peers expect its messages."""
         buffers, receives = self._buffers, [exchange.receives for exchange in exchanges]
         own = {"grows": not buffers.holds(buffer_name, nbytes), "receives": receives}
-        notices = agreement.gather(self.node.hosts, f"booking {kind} of {self.call}", own)
+        notices = self.node.hosts.gather(f"booking {kind} of {self.call}", own)
         if growing := [place for place, notice in enumerate(notices) if notice["grows"]]:
             kept = self._bookings.items()
             self._bookings = {key: x for key, x in kept if x.buffer_name != buffer_name}

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ring_attention.transport.base import lost_peer
+from ring_attention.transport.errors import lost_peer
 from ring_attention.transport.peer.counters import NEVER, Counter, Counters
 
 _TICK, _RELEASING_TICK = 0.1, 0.002  # Seconds between two looks at the counters.

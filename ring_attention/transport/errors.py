@@ -1,11 +1,30 @@
-"""Saying what ranks disagree on, and who holds what."""
+"""The errors of a group: a rank that is lost, and ranks that disagree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
-from ring_attention.transport.base import name_ranks
-
 _SHOWN = 80  # How many characters of a value an error shows.
+
+
+class LostPeerError(RuntimeError):
+    """Another rank died, or did not arrive within the group's timeout."""
+
+
+class DisagreementError(ValueError):
+    """The ranks' calls differ, or one was refused. Nothing was sent, so the group stays usable."""
+
+
+def lost_peer(rank: int, peers: Iterable[int], error: Exception) -> LostPeerError:
+    awaited = name_ranks(sorted(set(peers))) or "the other ranks"
+    return LostPeerError(
+        f"Rank {rank} of its ring waited in vain for {awaited}. Look there for a crash, or for a "
+        f"call that was skipped; if it is only slow, raise the group's timeout. ({error})"
+    )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`"rank 1"` or `"ranks 0, 2"`, and nothing for none."""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
 
 
 def describe_differences(held: Sequence[Mapping[str, object]]) -> str:

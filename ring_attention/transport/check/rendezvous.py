@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from ring_attention.transport.base import lost_peer
+from ring_attention.transport.errors import lost_peer
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.5  # Seconds between two looks at the store.
 
@@ -41,7 +41,7 @@ def meet(store: dist.Store, member: Member) -> dist.Store:
     torchrun's store outlives a restart, and a new group may take an old one's name, so any key may
     be left from earlier ranks, of any number. Only an echo of a new random value proves that the
     other side is alive. Rank 0 posts a random name for the meeting. Each other rank signs in under
-    the name that it last read, with a random ticket, and stays until rank 0 returns that ticket.
+    the name that it last read, with a random token, and stays until rank 0 returns that token.
     """
     return _room(store, _invite(store, member) if member.rank == 0 else _join(store, member))
 
@@ -51,29 +51,29 @@ def _invite(store: dist.Store, member: Member) -> str:
     room = _room(store, name)
     store.set("meeting", name)
     member.poll(
-        lambda: len(_tickets(room)) == member.size - 1,
-        lambda: range(1, member.size) - _tickets(room).keys(),
+        lambda: len(_tokens(room)) == member.size - 1,
+        lambda: range(1, member.size) - _tokens(room).keys(),
     )
-    for rank, ticket in _tickets(room).items():
-        room.set(f"admitted/{rank}", ticket)
+    for rank, token in _tokens(room).items():
+        room.set(f"admitted/{rank}", token)
     return name
 
 
 def _join(store: dist.Store, member: Member) -> str:
-    ticket, name = secrets.token_hex(8), ""
+    token, name = secrets.token_hex(8), ""
 
     def admitted() -> bool:
         nonlocal name
         latest = _peek(store, "meeting")  # First, since rank 0 may admit us and then move on.
-        if _peek(_room(store, name), f"admitted/{member.rank}") == ticket:
+        if _peek(_room(store, name), f"admitted/{member.rank}") == token:
             return True
         if latest != name:
             name = latest
-            _room(store, name).append("tickets", f"{member.rank} {ticket}\n")  # type: ignore[attr-defined]
+            _room(store, name).append("tokens", f"{member.rank} {token}\n")  # type: ignore[attr-defined]
         return False
 
     def absent() -> Iterable[int]:
-        unsigned = range(1, member.size) - _tickets(_room(store, name)).keys()
+        unsigned = range(1, member.size) - _tokens(_room(store, name)).keys()
         return unsigned if name and unsigned else [0]
 
     member.poll(admitted, absent)
@@ -84,9 +84,9 @@ def _room(store: dist.Store, name: str) -> dist.Store:
     return dist.PrefixStore(name, store)
 
 
-def _tickets(room: dist.Store) -> dict[int, str]:
-    lines = (line.split() for line in _peek(room, "tickets").splitlines())
-    return {int(rank): ticket for rank, ticket in lines}
+def _tokens(room: dist.Store) -> dict[int, str]:
+    lines = (line.split() for line in _peek(room, "tokens").splitlines())
+    return {int(rank): token for rank, token in lines}
 
 
 def _peek(store: dist.Store, key: str) -> str:

@@ -17,15 +17,16 @@ import torch.distributed as dist
 
 from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import group_timeout
-from ring_attention.transport.base import Collect, LostPeerError, lost_peer
-from ring_attention.transport.board import Board
-from ring_attention.transport.meeting import Member, meet
-from ring_attention.transport.relay import Relay
+from ring_attention.transport.check.agreement import Checker, Collect
+from ring_attention.transport.check.rendezvous import Member, meet
+from ring_attention.transport.check.store import Board
+from ring_attention.transport.check.tree import Relay
+from ring_attention.transport.errors import LostPeerError, lost_peer
 
 _GRACE = 2.0  # Seconds that a background thread gets to finish, or to find out who is missing.
 
 
-class Hosts:
+class Hosts(Checker):
     """`announce` for one process group. Each `name` is a separate series of announcements.
 
     With `ranks`, only those take part, and each is known by its index among them.
@@ -35,7 +36,7 @@ class Hosts:
         self, group: dist.ProcessGroup, name: str = "check", ranks: Sequence[int] | None = None
     ) -> None:
         ranks = ranks or range(group.size())
-        self.rank, self.size = ranks.index(group.rank()), len(ranks)
+        super().__init__(ranks.index(group.rank()), len(ranks))
         self._member = Member(self.rank, self.size, group_timeout(group).total_seconds())
         self._store = dist.PrefixStore(f"ring_attention/{name}", group.get_group_store())
         self._board: Board | None = None

@@ -8,9 +8,10 @@ top team, whose members tell each other, and all that they know then descends ag
 import time
 from typing import NamedTuple
 
-from ring_attention.transport.base import Collect, lost_peer
-from ring_attention.transport.meeting import Member
-from ring_attention.transport.wires import Wires
+from ring_attention.transport.check.agreement import Collect
+from ring_attention.transport.check.rendezvous import Member
+from ring_attention.transport.check.sockets import Wires
+from ring_attention.transport.errors import lost_peer
 
 TEAM_SIZE = 8
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from ring_attention.transport.meeting import Member
+from ring_attention.transport.check.rendezvous import Member
 
 _LENGTH_BYTES = 8  # Each packet follows its length.
 _READ_BYTES = 1 << 16

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from ring_attention.transport.meeting import Member
+from ring_attention.transport.check.rendezvous import Member
 
 
 class Board:
@@ -23,14 +23,14 @@ class Board:
 
     def __init__(self, store: dist.Store, member: Member) -> None:
         self._store, self._member = store, member
-        self._turn = 0
-        self._stale = member.rank  # The next turn whose keys this rank deletes.
+        self._round = 0
+        self._stale = member.rank  # The next round whose keys this rank deletes.
 
     def gather(self, message: bytes) -> list[bytes]:
         """Every rank's message, once all have given theirs."""
-        store, size, turn = self._store, self._member.size, self._turn
-        self._turn += 1
-        log, total = _keys(turn)
+        store, size, number = self._store, self._member.size, self._round
+        self._round += 1
+        log, total = _keys(number)
         store.append(log, f"{self._member.rank} {message.hex()}\n")  # type: ignore[attr-defined]
         share = self._share(message)
         added = store.add(total, share)
@@ -42,7 +42,7 @@ class Board:
             return added % (size + 1) == size
 
         self._member.poll(complete, lambda: self._absent(log))
-        while self._stale < turn:  # Every rank has finished the earlier turns.
+        while self._stale < number:  # Every rank has finished the earlier rounds.
             for key in _keys(self._stale):
                 with suppress(RuntimeError):  # Not every store can delete.
                     store.delete_key(key)
@@ -65,5 +65,5 @@ class Board:
         return range(self._member.size) - self._read(log).keys()
 
 
-def _keys(turn: int) -> tuple[str, str]:
-    return f"{turn}/log", f"{turn}/total"
+def _keys(number: int) -> tuple[str, str]:
+    return f"{number}/log", f"{number}/total"
