@@ -19,6 +19,7 @@ from ring_kernels.choice import BACKENDS, STAND_INS, unsupported_reason
 from ring_kernels.contract import Features
 from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
 from support.fuzz_run import run_case
+from support.long_forms import pair_short_bands
 
 COUNT = click.IntRange(min=1)
 
@@ -32,6 +33,7 @@ class Verdict(NamedTuple):
 
 def judge(case: FuzzCase, device: torch.device) -> Verdict:
     """Run `case`. An exception is its verdict, unless it has broken the GPU for later cases."""
+    pair_short_bands()
     try:
         shares = run_case(case, device)
     except Exception:

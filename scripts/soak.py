@@ -13,6 +13,7 @@ from torch import Tensor
 from ring_attention import attention
 from ring_kernels.choice import STAND_INS, unsupported_reason
 from ring_kernels.contract import Features
+from support.long_forms import pair_short_bands
 
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 REPEATS = 100  # Of each call.
@@ -30,6 +31,7 @@ def main(seconds: float, seed: int, backend: str) -> None:
     if reason := unsupported_reason(backend, gpu, features):
         raise click.UsageError(f"The backend {backend} cannot run: {reason}.")
     has_order = not unsupported_reason(backend, gpu, features._replace(deterministic=True))
+    pair_short_bands()
     rng, deadline, calls = random.Random(seed), time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         tensors, options = _draw(rng)

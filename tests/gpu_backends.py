@@ -5,6 +5,7 @@ import torch
 
 from ring_kernels.choice import unsupported_reason
 from ring_kernels.contract import Features
+from support.long_forms import pair_short_bands
 
 TUNED = [(64, 64), (128, 128), (192, 128), (256, 256)]  # Hopper has tiles for each `(d, dv)`.
 
@@ -15,4 +16,5 @@ def require(backend, head_size=64):
     if reason := unsupported_reason(backend, torch.device("cuda", 0), features):
         assert "trial" not in reason, reason
         pytest.skip(reason)
+    pair_short_bands()
     return backend

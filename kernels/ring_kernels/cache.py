@@ -69,7 +69,7 @@ class LaunchCache(Generic[Key, Value]):
         self._by_band: weakref.WeakKeyDictionary[Band, Cache] = weakref.WeakKeyDictionary()
 
     def get(self, band: Band, key: Key, on_gpu: bool = True) -> Value:
-        # A CUDA graph needs tables that are never freed, and a work counter of its own.
+        # A CUDA graph needs tables that are never freed, and a counter of work items of its own.
         if on_gpu and torch.cuda.is_current_stream_capturing():
             return self._prepare(band, key)
         launches = self._by_band.get(band)

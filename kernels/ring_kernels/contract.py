@@ -105,11 +105,11 @@ class Block(NamedTuple):
     # graph follows what is written to it between replays.
     seed: Tensor | None = None
     # ALiBi's slopes, or `None` for no ALiBi: fp32 `(batch or 1, all of the call's query heads)` on
-    # K's device, with any strides. They are not cut for a head split.
+    # K's device, with any strides. They stay whole under a head split.
     alibi_slopes: Tensor | None = None
     first_head: int = 0  # Head `h` of this step's Q is the call's query head `first_head + h`.
-    # Of `spare_sms`, so many are free after all. A kernel runs on them, but cuts its work as if it
-    # did not, so that its result has the same bits.
+    # Of `spare_sms`, so many are free after all. A kernel runs on them, but splits its work as if
+    # it did not, so that its result has the same bits.
     borrowed_sms: int = 0
 
 

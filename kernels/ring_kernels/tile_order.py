@@ -18,7 +18,7 @@ def tile_order(
     section: int = 1,
     cheap: int = 0,
 ) -> Tensor:
-    """The order of work on the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
+    """The order of the tiles of `side(band)`, each `(row * heads + head) * tiles + tile`.
 
     Heads are taken `section` at a time, so that few share the L2 cache, and within a section costly
     tiles go first. The last section is large enough for `workers` to end together on cheap ones.

@@ -9,14 +9,14 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as real
 
-from ring_kernels.cuda import argument_structs, driver, step, structs
+from ring_kernels.cuda import driver, step, structs
 
 MULTIPROCESSORS = 132
 ARGUMENTS = {
-    "fold_keys": argument_structs.ForwardArguments,
-    "fold_queries": argument_structs.BackwardArguments,
-    "row_statistics": argument_structs.StatisticsArguments,
-    "round_dq": argument_structs.RoundingArguments,
+    "fold_keys": structs.ForwardArguments,
+    "fold_queries": structs.BackwardArguments,
+    "row_statistics": structs.StatisticsArguments,
+    "round_dq": structs.RoundingArguments,
     "clip_band": structs.ClipArguments,
 }
 

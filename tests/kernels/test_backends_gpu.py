@@ -85,7 +85,7 @@ def test_more_tiles_than_multiprocessors(backend, options, d, dv):
 
 @pytest.fixture(params=["cuda", *STAND_INS])
 def few_multiprocessors(request, monkeypatch):
-    """A backend whose small calls take the paths of large ones: a group to a sweep, and waves."""
+    """A backend whose small calls take the paths of large ones: a group to an item, and waves."""
     require(request.param)
     from ring_kernels.cuda.driver import context_of
 
@@ -95,7 +95,7 @@ def few_multiprocessors(request, monkeypatch):
 
 @pytest.mark.parametrize(("d", "dv"), TUNED)
 @pytest.mark.parametrize("name", ["full", "causal", "window", "documents", "padding"])
-def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d, dv):
+def test_whole_head_groups_in_one_item(few_multiprocessors, name, d, dv):
     tensors, options = make_case(name, 1001, d=d, dv=dv, heads=48, kv_heads=12, **BF16)
     check(*tensors, backend=few_multiprocessors, **options)
 
@@ -104,7 +104,7 @@ def test_whole_head_groups_in_one_sweep(few_multiprocessors, name, d, dv):
 @pytest.mark.parametrize("group", [1, 3, 5, 7])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (127, 0)}], ids=str)
 @pytest.mark.parametrize("backend", ["cuda", "cuda:long"])
-def test_works_that_straddle_odd_head_groups(backend, options, group, d):
+def test_items_that_straddle_odd_head_groups(backend, options, group, d):
     tensors = draw(2, 1473, 2 * group, d, kv_heads=2, **BF16)
     check(*tensors, backend=require(backend), **options)
 
@@ -131,8 +131,8 @@ def test_tiles_that_only_one_block_or_consumer_reaches(options, kv_heads, d):
 
 
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (64, 24), (128, 128), (128, 40), (96, 96)])
-def test_short_works_write_their_own_rows_and_no_others(d, dv):
-    """TMA stores whole panels from the queries' buffers, and some works here have no keys."""
+def test_short_items_write_their_own_rows_and_no_others(d, dv):
+    """TMA stores whole panels from the queries' buffers, and some items here have no keys."""
     n, heads, margin = 5003, 12, 4096
     q, k, v = draw(2, n, heads, d, dv=dv, kv_heads=4, **BF16)
     ends = torch.arange(1, n + 1)

@@ -145,7 +145,7 @@ GPU_SHAPES = [
     {"n": 1500, "d": 128, "dv": 128, "heads": 8, "masked": True, "spare_sms": 118},
     {"n": 2000, "d": 64, "dv": 64, "spare_sms": 28},
     {"n": 700, "d": 192, "dv": 128, "kv_heads": 4, "masked": True, "spare_sms": 10**6},
-    {"n": 6000, "d": 128, "dv": 128, "heads": 1, "kv_heads": 1},  # Its works are cut.
+    {"n": 6000, "d": 128, "dv": 128, "heads": 1, "kv_heads": 1},  # Its items are split.
     {"n": 333, "d": 21, "dv": 10, "spare_sms": 3},
 ]
 

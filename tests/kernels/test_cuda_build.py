@@ -15,12 +15,12 @@ from ring_attention import attention
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
 from ring_kernels.contract import Features
-from ring_kernels.cuda import argument_structs, compiler, structs
-from ring_kernels.cuda.cuts import Cut
+from ring_kernels.cuda import compiler, structs
 from ring_kernels.cuda.family import DqWrites
-from ring_kernels.cuda.key_mask import clip_variant
+from ring_kernels.cuda.launches import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
 from ring_kernels.cuda.sm90.variants import ARCHITECTURE, HOPPER
+from ring_kernels.cuda.stream_k import Split
 
 VARIANTS = [
     *(Features(torch.bfloat16, d, dv) for d, dv in TUNED),
@@ -154,10 +154,10 @@ def build_with_checks(variant, struct):
 @pytest.mark.parametrize(
     ("variant", "struct"),
     [
-        (HOPPER.forwards(SMALL)[0].variant, argument_structs.ForwardArguments),
-        (HOPPER.backwards(SMALL)[0].variant, argument_structs.BackwardArguments),
-        (ROWS, argument_structs.StatisticsArguments),
-        (ROWS, argument_structs.RoundingArguments),
+        (HOPPER.forwards(SMALL)[0].variant, structs.ForwardArguments),
+        (HOPPER.backwards(SMALL)[0].variant, structs.BackwardArguments),
+        (ROWS, structs.StatisticsArguments),
+        (ROWS, structs.RoundingArguments),
         (clip_variant(ARCHITECTURE), structs.ClipArguments),
         (SM80[0].row_kernel(SMALL, "round_dq"), StridedSource),
     ],
@@ -167,14 +167,14 @@ def test_python_and_cpp_agree_on_every_argument(variant, struct):
     assert build_with_checks(variant, struct).binary
 
 
-def test_python_and_cpp_agree_on_a_cut():
-    fields = structs.fields(**dict.fromkeys(Cut._fields, ctypes.c_int32))
-    struct = type("Cut", (structs.Struct,), {"_fields_": fields})
+def test_python_and_cpp_agree_on_a_split():
+    fields = structs.fields(**dict.fromkeys(Split._fields, ctypes.c_int32))
+    struct = type("Split", (structs.Struct,), {"_fields_": fields})
     assert build_with_checks(HOPPER.backwards(SMALL)[0].variant, struct).binary
 
 
 def test_python_and_cpp_agree_on_the_ways_to_write():
-    ways = (*argument_structs.Write, *DqWrites)
+    ways = (*structs.Write, *DqWrites)
     names = [(way, way.name.title().replace("_", "")) for way in ways]
     checks = "".join(f"static_assert(k{name} == {way.value});" for way, name in names)
     assert compiler.build(HOPPER.backwards(SMALL)[0].variant, checks).binary

@@ -17,11 +17,12 @@ from ring_kernels.contract import CHUNK_ROWS, Block, Carry, Gradients, Partial, 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
 
 from fake_gpu import MULTIPROCESSORS, Described, fake_cuda, read_ints, real
-from ring_kernels.cuda import binding, driver, step
-from ring_kernels.cuda.argument_structs import Write
-from ring_kernels.cuda.cuts import Cut
+from ring_kernels.cuda import driver, launches, step
 from ring_kernels.cuda.family import DqWrites
 from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER
+from ring_kernels.cuda.stream_k import Split
+from ring_kernels.cuda.structs import ForwardArguments, Write
+from support.long_forms import pair_short_bands
 
 SETTINGS = Settings(0.25)
 BF16 = {"dtype": torch.bfloat16}
@@ -82,8 +83,8 @@ def test_a_forward_launch(gpu):
     call.forward()
     first, second = gpu.launches
     arguments, inputs = first.arguments, first.arguments.inputs
-    assert (first.stream, first.blocks) == (gpu.stream, 2 * inputs.works)
-    assert (inputs.works, inputs.n, inputs.m, inputs.heads, inputs.group) == (12, 200, 300, 8, 4)
+    assert (first.stream, first.blocks) == (gpu.stream, 2 * inputs.items)
+    assert (inputs.items, inputs.n, inputs.m, inputs.heads, inputs.group) == (12, 200, 300, 8, 4)
     assert sorted(read_ints(inputs.order, 12)) == list(range(12))
     assert read_ints(inputs.ranges, 400) == [0] * 200 + [300] * 200
     assert (inputs.band_stride, inputs.key_mask, read_ints(inputs.counter, 1)) == (0, None, [0])
@@ -105,7 +106,7 @@ def test_each_call_describes_its_own_tensors(gpu):
     for call.q in (first, first.clone(), heads_first, first):
         call.forward()
         assert_describes(gpu.launches[-1].arguments.inputs.q, call.q, 64)
-    with mock.patch.object(binding, "aligned", wraps=binding.aligned) as aligned:
+    with mock.patch.object(launches, "aligned", wraps=launches.aligned) as aligned:
         for call.q in (first, misaligned, misaligned):
             call.forward()
     assert aligned.call_count == 2 * 3  # A copy is made anew each time.
@@ -141,7 +142,7 @@ def test_a_backward_pass(gpu):
         (8, torch.bfloat16, False, 0, Write.ROUNDED, True, 3),
         (8, torch.bfloat16, False, 4, Write.ROUNDED, False, None),
         (8, torch.float32, True, 1, Write.FLOAT, False, None),
-        # So few tiles are swept by one head at a time, and each head adds its share.
+        # So few tiles are taken by one head at a time, and each head adds its share.
         (2, torch.float32, True, 0, Write.ADD_FLOAT, True, 3),
         (2, torch.float32, False, 0, Write.ADD_FLOAT, True, 0),
         (2, torch.float32, True, 1, Write.ADD_FLOAT, False, 3),
@@ -165,7 +166,7 @@ def test_where_gradients_go(gpu, kv_heads, dtype, add, offset, write, direct, le
 
 
 @pytest.mark.parametrize(("kv_heads", "shares"), [(8, 1), (2, 4)])
-def test_a_deterministic_step_lets_no_two_works_add_to_one_place(gpu, kv_heads, shares):
+def test_a_deterministic_step_lets_no_two_items_add_to_one_place(gpu, kv_heads, shares):
     call = Call(kv_heads=kv_heads)
     backward = step.Backward(HOPPER, call.saved, SETTINGS._replace(deterministic=True))
     into = Gradients(*call.packed(torch.float32), add=True)
@@ -175,7 +176,7 @@ def test_a_deterministic_step_lets_no_two_works_add_to_one_place(gpu, kv_heads, 
     assert f"-DDQ_WRITES={DqWrites.IN_ORDER:d}" in gpu.launches[-1].variant.macros
     assert first.stamps == second.stamps == before.dq_sums.stamps != 0
     assert second.first_stamp >= first.first_stamp + 3  # There are three tiles of keys.
-    assert (first.inputs.cuts, first.heads_per_work) == (None, 1)
+    assert (first.inputs.splits, first.heads_per_item) == (None, 1)
     assert first.write == (Write.ADD_FLOAT if shares == 1 else Write.FLOAT)
     assert second.dk.strides.token == kv_heads * shares * 128
 
@@ -229,7 +230,7 @@ def test_at_a_head_size_of_128_queries_that_see_few_keys_load_earlier(gpu, keys,
         (5000, 64, torch.bfloat16, False),
     ],
 )
-def test_tma_stores_a_short_works_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dtype, staged):
+def test_tma_stores_a_short_items_output_if_it_is_rounded_and_aligned(gpu, keys, dv, dtype, staged):
     call = Call(dv=dv)
     for _ in range(2):  # Each call describes its own output.
         call.result = call.result._replace(out=torch.empty_like(call.result.out, dtype=dtype))
@@ -242,13 +243,13 @@ def test_tma_stores_a_short_works_output_if_it_is_rounded_and_aligned(gpu, keys,
 
 
 @pytest.mark.parametrize(("d", "dv"), TUNED)
-def test_each_work_of_a_decoding_step_has_one_chunk_of_keys(gpu, d, dv):
+def test_each_item_of_a_decoding_step_has_one_chunk_of_keys(gpu, d, dv):
     call = Call(n=1, m=4096, d=d, dv=dv)
     backend = mock.Mock(forward=functools.partial(step.forward, HOPPER))
     with mock.patch.object(split_kv, "_choose_split", return_value=split_kv.KvSplit(8, CHUNK_ROWS)):
         split_kv.attend(backend, call.q, call.block.k, call.block.v, None, None, SETTINGS)
     [launch] = gpu.launches
-    assert launch.blocks == launch.arguments.inputs.works == 2 * 2 * 8  # Batch, K/V heads, chunks.
+    assert launch.blocks == launch.arguments.inputs.items == 2 * 2 * 8  # Batch, K/V heads, chunks.
 
 
 @pytest.mark.parametrize(
@@ -277,12 +278,13 @@ def test_so_do_those_of_a_backward_step(gpu, n, window, deterministic, cluster):
     inputs = launch.arguments.inputs
     assert f"-DCLUSTER={cluster}" in launch.variant.macros
     assert launch.blocks == (MULTIPROCESSORS - 7) // cluster * cluster
-    assert set(read_ints(inputs.order, inputs.works)) == set(range(4 * n // (128 * cluster)))
+    assert set(read_ints(inputs.order, inputs.items)) == set(range(4 * n // (128 * cluster)))
     assert_describes(inputs.k, call.block.k, 128)
 
 
 @pytest.mark.parametrize(("window", "cluster"), [(777, 2), (100, 1)])
 def test_short_inputs_reach_both_backward_forms_of_long_ones(gpu, window, cluster):
+    pair_short_bands()
     call = Call(777, 777, band=window_band(777, window))
     settings = SETTINGS._replace(keys_per_query=window)
     step.Backward(LONG_HOPPER, call.saved, settings).step(call.block, torch.float32, True)
@@ -319,22 +321,22 @@ def test_spare_multiprocessors_get_no_block(gpu, spare_sms):
 
 
 @pytest.mark.parametrize("d", [64, 128])
-def test_a_few_long_works_are_cut_though_the_average_query_sees_few_keys(gpu, d):
+def test_a_few_long_items_are_split_though_the_average_query_sees_few_keys(gpu, d):
     Call(16, 32768, d=d).forward(SETTINGS._replace(keys_per_query=500))
     [launch] = gpu.launches
     assert {"-DSTAGE_OUT=1", "-DSPLIT_KV=1"} <= set(launch.variant.macros)
     assert launch.blocks > MULTIPROCESSORS / 2
 
 
-def test_a_step_with_an_idle_last_round_is_cut(gpu):
+def test_a_step_with_an_idle_last_round_is_split(gpu):
     call = Call(4096, 8192, 32, 8, d=128, dv=8, batch=1, spare_sms=8)
     call.forward()
     dk, _ = call.step(torch.float32, Gradients(*call.packed(torch.float32), add=False))
     forward, _, backward = gpu.launches
-    for launch, whole_works in ((forward, 8 * 43), (backward, 8 * 32)):
+    for launch, whole_items in ((forward, 8 * 43), (backward, 8 * 32)):
         inputs = launch.arguments.inputs
-        assert inputs.works > len(set(read_ints(inputs.order, inputs.works))) == whole_works
-        last = Cut(*read_ints(inputs.cuts, 5 * inputs.works)[-5:])
+        assert inputs.items > len(set(read_ints(inputs.order, inputs.items))) == whole_items
+        last = Split(*read_ints(inputs.splits, 5 * inputs.items)[-5:])
         assert last.skip
         assert not last.take
     assert "-DSPLIT_KV=1" in forward.variant.macros
@@ -347,7 +349,7 @@ def test_a_step_with_an_idle_last_round_is_cut(gpu):
 @pytest.mark.parametrize("key_mask", [None, torch.ones(2, 300, dtype=torch.bool)])
 def test_a_launch_is_prepared_once_for_each_stream_and_anew_for_a_graph(gpu, key_mask):
     call = Call(key_mask=key_mask)
-    with mock.patch.object(binding, "BoundLaunch", wraps=binding.BoundLaunch) as made:
+    with mock.patch.object(launches, "BoundLaunch", wraps=launches.BoundLaunch) as made:
         for gpu.stream, gpu.capturing in [(1, False), (2, False), (1, False), (1, True), (1, True)]:
             call.forward()
     assert made.call_count == 4
@@ -373,7 +375,7 @@ def test_launches_are_bounded_and_do_not_keep_their_band(gpu):
 
 def test_a_misspelt_argument_is_an_error():
     with pytest.raises(AttributeError, match="cary"):
-        binding.ForwardArguments().cary = 0
+        ForwardArguments().cary = 0
 
 
 def test_a_drivers_error_says_what_failed_and_what_to_do(gpu):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 def test_padding_of_any_length_is_found_at_both_ends(side, m):
     require("cuda:long")  # The kernel is compiled for Hopper below.
     from ring_kernels.cuda.driver import context_of, stream_handle
-    from ring_kernels.cuda.key_mask import Clipper
+    from ring_kernels.cuda.launches import Clipper
     from ring_kernels.cuda.sm90.variants import ARCHITECTURE
 
     n, keys = 70, torch.arange(m)

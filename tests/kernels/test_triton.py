@@ -19,8 +19,8 @@ pytest.importorskip("triton")
 import triton
 
 import ring_kernels.triton as backend
-from ring_kernels.triton import step_launches
-from ring_kernels.triton.step_launches import bind_clip
+from ring_kernels.triton import launches
+from ring_kernels.triton.launches import bind_clip
 from ring_kernels.triton.tiles import TileShape, TileShapes
 from support.triton_builds import OPTIONS, TileRow, compiling_for, run_step
 
@@ -72,7 +72,7 @@ def test_steps_of_a_ring_accumulate(interpreted):
 
 def _check_apart():
     tiles = TileShapes(*[TileShape(64, 64, 4, 1, apart=True)] * 3)
-    with mock.patch.object(step_launches, "choose_tiles", return_value=tiles):
+    with mock.patch.object(launches, "choose_tiles", return_value=tiles):
         _check_case("everything", torch.float32, 37, 20, 8)
         _check_ring()
 

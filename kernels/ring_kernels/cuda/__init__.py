@@ -19,7 +19,7 @@ from ring_kernels.contract import (
     Settings,
 )
 from ring_kernels.cuda import bindings, compiler, step, trial
-from ring_kernels.cuda.architecture import Architecture
+from ring_kernels.cuda.compiler import Architecture
 from ring_kernels.cuda.family import Family
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family
 from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER

@@ -7,7 +7,7 @@
 // A query's statistics are its delta, and the shift that turns its logits into probabilities. They
 // take 16 bytes, by (batch, head, padded query): with `kShiftInProducts` the terms that take them
 // off a score and off dP, and otherwise the two floats themselves.
-#include "work.cuh"
+#include "work_item.cuh"
 
 struct StridedInput {
   const u16* data;

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ring_kernels.cuda.architecture import Variant
 from ring_kernels.cuda.bindings import nvrtc
 
 SOURCES = Path(__file__).parent
@@ -17,6 +16,26 @@ _FIX = (
     "The usual cause is an NVRTC from another CUDA installation on LD_LIBRARY_PATH. "
     "Let PyTorch's own be found first, or pass backend='triton'."
 )
+
+
+class Architecture(NamedTuple):
+    capability: tuple[int, int]
+    target: str  # As NVRTC names it.
+    folder: str  # Holds its sources. They can also include the headers of the folder above.
+    least_nvrtc: tuple[int, int]
+    shared_memory: int  # The most bytes that a block may have.
+    tested: bool = False  # Whether the kernels have been run on such a GPU.
+
+
+class Variant(NamedTuple):
+    """One kernel, compiled with one set of macros."""
+
+    architecture: Architecture
+    file: str  # From the `cuda` folder.
+    name: str
+    macros: tuple[str, ...]
+    threads: int
+    shared_memory: int = 0
 
 
 class Build(NamedTuple):

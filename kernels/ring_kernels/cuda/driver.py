@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ring_kernels.cuda.architecture import Variant
 from ring_kernels.cuda.bindings import driver
-from ring_kernels.cuda.compiler import cached_binary
+from ring_kernels.cuda.compiler import Variant, cached_binary
 from ring_kernels.cuda.structs import Source, Struct
 
 _OLD_DRIVER = "The driver is older than NVRTC. Update the driver, or pass backend='triton'."

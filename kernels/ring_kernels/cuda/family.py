@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ring_kernels.contract import Features, Settings
-from ring_kernels.cuda.architecture import Architecture, Variant
+from ring_kernels.cuda.compiler import Architecture, Variant
 from ring_kernels.cuda.structs import Source
 
-# The queries in one tile of the backward pass's workspace. `kQueryTile` in `work.cuh`.
+# The queries in one tile of the backward pass's workspace. `kQueryTile` in `work_item.cuh`.
 QUERY_TILE = 64
 WARP_ROWS = 16  # A warp's rows of a tile of 64.
 
@@ -26,25 +26,25 @@ class PaddedSizes(NamedTuple):
 
 
 class DqWrites(enum.IntEnum):
-    """How the sweeps that share a tile of dQ write its fp32 sums."""
+    """How the work items that share a tile of dQ write its fp32 sums."""
 
     ADD_TO_ZEROS = 0
-    FIRST_STORES = 1  # Nothing is zeroed, but each turn must find out whether it is the first.
+    FIRST_STORES = 1  # Nothing is zeroed, but each iteration must find out whether it is the first.
     IN_ORDER = 2  # The first stores, and the others add in the order of their keys.
 
 
 class MainKernel(NamedTuple):
-    """A persistent kernel, and the shape of its works."""
+    """A persistent kernel, and the shape of its work items."""
 
     variant: Variant
-    rows: int  # The rows of the band in one work. A query counts once for each head that it has.
-    columns: int  # The columns that stream past them in one turn.
+    rows: int  # The rows of the band in one item. A query counts once for each head that it has.
+    columns: int  # The columns that stream past them in one iteration.
     keys_per_copy: int
-    cluster: int = 1  # The blocks that do one work together.
-    packs_group: bool = False  # Whether a forward work runs through all heads of a group.
-    teams: int = 1  # The works that one block does at a time.
-    speed: float = 1.0  # Of its turns, beside those of the other kernels that could do the step.
-    split_kv: Variant | None = None  # A form that can cut its works' keys into pieces.
+    cluster: int = 1  # The blocks that do one item together.
+    packs_group: bool = False  # Whether a forward item runs through all heads of a group.
+    workers_per_block: int = 1  # Each does work items of its own.
+    speed: float = 1.0  # Of its iterations, beside the other kernels that could do the step.
+    split_kv: Variant | None = None  # A form that can split an item's keys among several blocks.
     stages_out: bool = False  # Whether TMA stores a rounded output, which then needs `describe`.
     rounds_dq: bool = False  # Whether, as a pass's only step, it writes part of the final dQ.
 

@@ -20,10 +20,10 @@ DEVICE bool is_first_warp() { return uniform(threadIdx.x / 32) == 0; }
 DEVICE int ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
 
 #ifndef CLUSTER
-#define CLUSTER 1  // The blocks that do one work together.
+#define CLUSTER 1  // The blocks that do one work item together.
 #endif
-#ifndef TEAMS
-#define TEAMS 1  // The works that one block does at a time.
+#ifndef WORKERS
+#define WORKERS 1  // The work items that one block does at a time.
 #endif
 
 // ---- Shared memory

@@ -2,7 +2,7 @@
 // keys, which come last to first, and the merge with the carry.
 #pragma once
 
-#include "work.cuh"
+#include "work_item.cuh"
 
 struct ForwardArguments {
   Inputs inputs;
@@ -12,38 +12,38 @@ struct ForwardArguments {
   float* lse;
   int carries_lse;
   Write write;
-  float4* partials;  // With SPLIT_KV, the results of the pieces.
-  u32* arrivals;     // And how many of a work's pieces are done. Zero before and after each launch.
+  float4* partials;  // With SPLIT_KV, the results of the splits.
+  u32* arrivals;  // And how many of an item's splits are done. Zero before and after each launch.
 };
 
-DEVICE int first_key(const Work& work, int tile) { return work.end - (tile + 1) * KEY_TILE; }
-DEVICE int count_tiles(const Work& work) { return ceil_div(work.end - work.begin, KEY_TILE); }
+DEVICE int first_key(const WorkItem& item, int tile) { return item.end - (tile + 1) * KEY_TILE; }
+DEVICE int count_tiles(const WorkItem& item) { return ceil_div(item.end - item.begin, KEY_TILE); }
 
-// The tiles of a work that need no mask.
+// The tiles of a work item that need no mask.
 struct InnerTiles {
   int begin, end;
 };
 
-DEVICE InnerTiles inner_tiles(const Work& work) {
-  return {min(ceil_div(work.end - work.inner_end, KEY_TILE), count_tiles(work)),
-          (work.end - work.inner_begin) / KEY_TILE};
+DEVICE InnerTiles inner_tiles(const WorkItem& item) {
+  return {min(ceil_div(item.end - item.inner_end, KEY_TILE), count_tiles(item)),
+          (item.end - item.inner_begin) / KEY_TILE};
 }
 
-// The tiles of a work that some of its rows see, and those among them that need no mask.
+// The tiles of an item that some of its rows see, and those among them that need no mask.
 struct SeenTiles {
   int begin, end;
   InnerTiles inner;
 };
 
-// `rows` is the work that those rows would be alone. If they see no key, they still get one tile.
-DEVICE SeenTiles seen_tiles(const Work& work, const Work& rows) {
-  const auto whole_tiles_from = [&](int key) { return max(work.end - key, 0) / KEY_TILE; };
+// `rows` is the item that those rows would be alone. If they see no key, they still get one tile.
+DEVICE SeenTiles seen_tiles(const WorkItem& item, const WorkItem& rows) {
+  const auto whole_tiles_from = [&](int key) { return max(item.end - key, 0) / KEY_TILE; };
   const auto tiles_from = [&](int key) { return whole_tiles_from(key - KEY_TILE + 1); };
-  const int count = count_tiles(work);
+  const int count = count_tiles(item);
   const int begin = uniform(min(whole_tiles_from(rows.end), count - 1));
   const int end = uniform(max(min(tiles_from(rows.begin), count), begin + 1));
   const int inner_begin = uniform(min(tiles_from(rows.inner_end), end));
-  const int inner_end = uniform(whole_tiles_from(max(rows.inner_begin, work.begin)));
+  const int inner_end = uniform(whole_tiles_from(max(rows.inner_begin, item.begin)));
   return {begin, end, {inner_begin, inner_end}};
 }
 

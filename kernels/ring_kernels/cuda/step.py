@@ -17,14 +17,6 @@ from ring_kernels.contract import (
     deliver,
     new_gradients,
 )
-from ring_kernels.cuda.argument_structs import (
-    BackwardArguments,
-    DqSums,
-    RoundingArguments,
-    StatisticsArguments,
-    Write,
-)
-from ring_kernels.cuda.binding import BoundLaunch, LaunchKey, prepare_backward, prepare_forward
 from ring_kernels.cuda.driver import Context, Kernel, context_of, stream_handle
 from ring_kernels.cuda.family import (
     QUERY_TILE,
@@ -33,7 +25,15 @@ from ring_kernels.cuda.family import (
     Family,
     padded_queries,
 )
-from ring_kernels.cuda.structs import Struct
+from ring_kernels.cuda.launches import BoundLaunch, LaunchKey, prepare_backward, prepare_forward
+from ring_kernels.cuda.structs import (
+    BackwardArguments,
+    DqSums,
+    RoundingArguments,
+    StatisticsArguments,
+    Struct,
+    Write,
+)
 from ring_kernels.strides import aligned, row_alignment
 
 _FIRST_STAMP = 1  # A stamp of 0 marks a tile of dQ that nothing has written.
@@ -106,7 +106,7 @@ class Backward:
             arguments, _copies = launch.fill(q, block)
             if launch.rounds_dq and last and self._next_stamp == _FIRST_STAMP:
                 arguments.rounded_dq = self._dq.data_ptr()
-            if self._settings.deterministic and arguments.heads_per_work < arguments.inputs.group:
+            if self._settings.deterministic and arguments.heads_per_item < arguments.inputs.group:
                 return self._step_in_shares(launch, arguments, block, dtype, into)
             # The launch may have to add where a store was asked for, and then needs fp32 zeros.
             needs_zeros = arguments.write != write
@@ -132,8 +132,8 @@ class Backward:
         dtype: torch.dtype,
         into: Gradients | None,
     ) -> tuple[Tensor, Tensor]:
-        """The works that share a K/V head each store a head of their own, which are summed."""
-        shares = arguments.inputs.group // arguments.heads_per_work
+        """The work items that share a K/V head each store a head of their own, which are summed."""
+        shares = arguments.inputs.group // arguments.heads_per_item
         dk, dv = (
             self._sums.new_empty(*x.shape[:3], shares, x.shape[3]) for x in (block.k, block.v)
         )

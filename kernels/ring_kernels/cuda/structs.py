@@ -1,8 +1,11 @@
-"""The means to mirror a kernel's C++ struct of arguments, and the structs of the shared sources."""
+"""The kernels' arguments. The C++ structs of the same names explain the fields."""
 
 import ctypes
-from ctypes import c_int32, c_int64, c_uint8, c_void_p
+import enum
+from ctypes import c_float, c_int32, c_int64, c_uint8, c_void_p
 from typing import Any
+
+_SOURCE_ALIGNMENT = 64
 
 
 class Struct(ctypes.Structure):
@@ -45,3 +48,104 @@ class ClipArguments(Struct):
         by_key=c_int32,
         blocks_per_row=c_int32,
     )
+
+
+class Write(enum.IntEnum):
+    ROUNDED = 0
+    FLOAT = 1
+    ADD_FLOAT = 2
+
+
+class Inputs(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _SOURCE_ALIGNMENT,
+        q=Source,
+        k=Source,
+        v=Source,
+        key_mask=c_void_p,
+        ranges=c_void_p,
+        order=c_void_p,
+        counter=c_void_p,
+        band_stride=c_int64,
+        items=c_int32,
+        n=c_int32,
+        m=c_int32,
+        heads=c_int32,
+        group=c_int32,
+        logit_scale=c_float,
+        tanh_scale=c_float,
+        splits=c_void_p,
+    )
+
+
+class ForwardArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _SOURCE_ALIGNMENT,
+        inputs=Inputs,
+        staged_out=Source,
+        carry=c_void_p,
+        out=c_void_p,
+        lse=c_void_p,
+        carries_lse=c_int32,
+        write=c_int32,
+        partials=c_void_p,
+        arrivals=c_void_p,
+    )
+
+
+class Gradient(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class BackwardArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        _SOURCE_ALIGNMENT,
+        inputs=Inputs,
+        dout=Source,
+        statistics=c_void_p,
+        dq=c_void_p,
+        stamps=c_void_p,
+        dk=Gradient,
+        dv=Gradient,
+        padded_n=c_int32,
+        heads_per_item=c_int32,
+        period=c_int32,
+        first_wave=c_int32,
+        first_stamp=c_int32,
+        scale=c_float,
+        write=c_int32,
+        rounded_dq=c_void_p,
+    )
+
+
+class StridedInput(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class DqSums(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, stamps=c_void_p, n=c_int32, padded_n=c_int32, heads=c_int32)
+
+
+class StatisticsArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        dq_sums=DqSums,
+        out=StridedInput,
+        dout=StridedInput,
+        lse=c_void_p,
+        dlse=c_void_p,
+        statistics=c_void_p,
+        deltas=c_void_p,
+        logit_scale=c_float,
+    )
+
+
+class RoundingArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(dq_sums=DqSums, dq=c_void_p, scale=c_float)

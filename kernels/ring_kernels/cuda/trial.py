@@ -15,13 +15,13 @@ from ring_kernels.band import Band
 from ring_kernels.contract import Block, Carry, Features, LoadFailure, Partial, Saved, Settings
 from ring_kernels.cuda import compiler, step
 from ring_kernels.cuda.family import Family
-from ring_kernels.cuda.key_mask import clip_variant
+from ring_kernels.cuda.launches import clip_variant
 
 # Under this window, every kernel meets whole tiles, both edges of the band, and a ragged end.
 _QUERIES, _KEYS, _WINDOW = 333, 601, 450
 _HEADS, _KV_HEADS = 4, 2
 _PARTS = slice(0, 470), slice(470, _KEYS)  # Two steps, as in a ring.
-_SPARE_SMS = 2**20  # Few blocks run, so each uses its buffers for one work after another.
+_SPARE_SMS = 2**20  # Few blocks run, so each uses its buffers for one work item after another.
 _TOLERANCE = 1.5  # In epsilons. Rounding alone makes about 0.3, or 0.8 at a head size of 1.
 
 

@@ -19,9 +19,13 @@ from ring_kernels.contract import (
 from ring_kernels.strides import aligned, row_alignment, row_strides
 from ring_kernels.triton import targets
 from ring_kernels.triton.backward_kernels import row_statistics
-from ring_kernels.triton.bound_kernel import BoundKernel
-from ring_kernels.triton.modifier_arguments import modifier_arguments
-from ring_kernels.triton.step_launches import PerQuery, describe, find_launch
+from ring_kernels.triton.launches import (
+    BoundKernel,
+    PerQuery,
+    describe,
+    find_launch,
+    modifier_arguments,
+)
 from ring_kernels.triton.tiles import HEAD_SIZES, LARGEST_TILE
 
 _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.

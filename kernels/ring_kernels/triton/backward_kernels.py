@@ -15,7 +15,7 @@ from ring_kernels.triton.primitives import (
     in_registers,
     is_kept,
     load_tile,
-    next_work,
+    next_item,
     nth_tile,
     scores,
     tile_offsets,
@@ -122,7 +122,7 @@ def query_gradients(
     COLUMNS: tl.constexpr = K.block_shape[2]
     PADDED_D: tl.constexpr = Q.block_shape[3]
     Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
-    batch, head, first = next_work(order, n, heads, ROWS)
+    batch, head, first = next_item(order, n, heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
     tiles = find_tiles(ranges, first, n, ROWS, COLUMNS)
@@ -246,7 +246,7 @@ def key_gradients(
     PADDED_DV: tl.constexpr = V.block_shape[3]
     Qs, Ks, Vs, DOuts = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV), (DOut, bases[3], DV)
     kv_heads = heads // GROUP
-    batch, kv_head, first = next_work(order, m, kv_heads, ROWS)
+    batch, kv_head, first = next_item(order, m, kv_heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
     tiles = find_tiles(ranges, first, m, ROWS, COLUMNS)

@@ -22,7 +22,7 @@ from ring_kernels.triton.primitives import (
     in_registers,
     is_kept,
     load_tile,
-    next_work,
+    next_item,
     nth_tile,
     scores,
     tile_offsets,
@@ -196,7 +196,7 @@ def fold_keys(
     COLUMNS: tl.constexpr = K.block_shape[2]
     PADDED_DV: tl.constexpr = V.block_shape[3]
     Qs, Ks, Vs = (Q, bases[0], D), (K, bases[1], D), (V, bases[2], DV)
-    batch, head, first = next_work(order, n, heads, ROWS)
+    batch, head, first = next_item(order, n, heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
     tiles = find_tiles(ranges, first, n, ROWS, COLUMNS)

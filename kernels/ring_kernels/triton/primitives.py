@@ -14,13 +14,13 @@ ANY_ALIGNMENT = ("key_mask", "slopes")
 
 
 @triton.jit
-def next_work(
+def next_item(
     order: tl.tensor, length: tl.tensor, heads: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's batch row, head and first token."""
-    work = tl.load(order + tl.program_id(0))
+    item = tl.load(order + tl.program_id(0))
     tiles = tl.cdiv(length, TILE)
-    return work // tiles // heads, work // tiles % heads, work % tiles * TILE
+    return item // tiles // heads, item // tiles % heads, item % tiles * TILE
 
 
 @triton.jit

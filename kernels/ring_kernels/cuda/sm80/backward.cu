@@ -1,33 +1,33 @@
 // The backward step. A block's two warpgroups have the same keys, and each keeps one of their
 // gradients in registers, so that a warp has twice the keys for each fetch of Q and dO:
-// - The first forms P and dV. It also forms dQ, one turn late, since that needs every warp's dS.
+// - The first forms P and dV, and one iteration late also dQ, since that needs every warp's dS.
 // - The second holds V in registers, loads the queries, and forms dS and dK.
 // Warps with the same keys share a scheduler, so one's arithmetic runs under the other's products.
-#include "sweep.cuh"
+#include "gradients.cuh"
 
 constexpr int kSlabs = ROWS / 64, kThreads = 2 * kWarpgroup;
 
 using KeyTile = Tile<ROWS, D, PADDED_D>;
 using ValueTile = Tile<ROWS, DV, PADDED_DV>;
 
-// Where a turn's queries lie in the sequence, and in the sums of dQ.
+// Where an iteration's queries lie in the sequence, and in the sums of dQ.
 struct Place {
   int query, tile;
 };
 
 struct Queries {
-  Tile<TURN, D, PADDED_D> q;
-  Tile<TURN, DV, PADDED_DV> dout;
+  Tile<COLUMNS, D, PADDED_D> q;
+  Tile<COLUMNS, DV, PADDED_DV> dout;
   Statistics statistics;
 };
 
-// A turn's dS as 8 x 8 matrices, four for each 16 keys by 16 queries.
+// An iteration's dS as 8 x 8 matrices, four for each 16 keys by 16 queries.
 struct alignas(128) ScoreGradients {
-  u32 pairs[ROWS / 16][TURN / 16][4][32];
+  u32 pairs[ROWS / 16][COLUMNS / 16][4][32];
 
   // Transposing the whole square also swaps its second and third matrices.
   DEVICE void store(int slab, const PackedScores& ds) {
-    UNROLL for (int i = 0; i < TURN / 4; ++i) {
+    UNROLL for (int i = 0; i < COLUMNS / 4; ++i) {
       pairs[4 * slab + warp_in_group()][i / 4][i % 2 * 2 + i / 2 % 2][lane()] = ds[i];
     }
   }
@@ -42,18 +42,18 @@ struct Shared {
   KeyTile k;
   Queries first_queries;
   union {
-    ValueTile v;  // It is in registers before the first turn.
+    ValueTile v;  // It is in registers before the first iteration.
     struct {
       Queries second_queries;
-      float4 slopes[kSlabs][TURN / 8][kWarpgroup];
+      float4 slopes[kSlabs][COLUMNS / 8][kWarpgroup];
       Stages<ScoreGradients, 2> ds;
     };
   };
   VisibleRows<ROWS> visible;
-  Stages<Sweep, 2> sweeps;
-  Stages<Place, 4> places;  // Those of the next turn, this one and the one before.
+  Stages<BackwardItem, 2> items;
+  Stages<Place, 4> places;  // Those of the next iteration, this one and the one before.
 
-  DEVICE Queries& queries(u32 turn) { return (&first_queries)[turn % 2]; }
+  DEVICE Queries& queries(u32 iteration) { return (&first_queries)[iteration % 2]; }
 };
 
 // After this, the block's loads have landed, and it has stopped reading what it read before.
@@ -66,22 +66,22 @@ DEVICE void finish_loads() {
 // could go on without waiting, but compute-sanitizer's racecheck loses track of `bar.arrive`.
 DEVICE void pass_slopes() { ptx::named_sync(2 + warp_in_group(), 64); }
 
-DEVICE int count_turns(const BackwardArguments& args, const Sweep& sweep) {
-  return sweep.tiles * args.heads_per_work * (kQueryTile / TURN);
+DEVICE int count_iterations(const BackwardArguments& args, const BackwardItem& item) {
+  return item.tiles * args.heads_per_item * (kQueryTile / COLUMNS);
 }
 
 // ---- The first warpgroup
 
-// A turn's dQ. Each warp has a quarter of its columns.
+// An iteration's dQ. Each warp has a quarter of its columns.
 class QueryGradients {
  public:
-  DEVICE void form(Shared& shared, u32 turn) {
+  DEVICE void form(Shared& shared, u32 iteration) {
     UNROLL for (int keys = 0; keys < ROWS / 16; ++keys) {
-      u32 ds[TURN / 16][4], k[4];
-      UNROLL for (int i = 0; i < TURN / 16; ++i) shared.ds[turn].fetch(ds[i], i, keys);
+      u32 ds[COLUMNS / 16][4], k[4];
+      UNROLL for (int i = 0; i < COLUMNS / 16; ++i) shared.ds[iteration].fetch(ds[i], i, keys);
       UNROLL for (int j = 0; j < kSlices; ++j) {
         shared.k.fetch_second(k, 16 * keys, kSlices * warp_in_group() + j);
-        UNROLL for (int i = 0; i < TURN / 16; ++i) add_square(dq[i] + 8 * j, ds[i], k);
+        UNROLL for (int i = 0; i < COLUMNS / 16; ++i) add_square(dq[i] + 8 * j, ds[i], k);
       }
     }
   }
@@ -92,7 +92,7 @@ class QueryGradients {
                   u32(place.query) % kQueryTile * 2 + lane();
     UNROLL for (int j = 0; j < 8 * kSlices; ++j) {
       if (D < PADDED_D && first + j >= 4 * kDqRuns) break;
-      UNROLL for (int i = 0; i < TURN / 16; ++i) {
+      UNROLL for (int i = 0; i < COLUMNS / 16; ++i) {
         atomicAdd(sums + j * kWarpgroup + 32 * i, dq[i][j]);
       }
     }
@@ -100,7 +100,7 @@ class QueryGradients {
 
  private:
   static constexpr int kSlices = PADDED_D / 64;
-  float dq[TURN / 16][8 * kSlices] = {};
+  float dq[COLUMNS / 16][8 * kSlices] = {};
 };
 
 struct ValueGradients {
@@ -109,18 +109,18 @@ struct ValueGradients {
   Shared& shared;
   float dv[kSlabs][PADDED_DV / 2] = {};
 
-  DEVICE void sum(const Sweep& sweep) {
+  DEVICE void sum(const BackwardItem& item) {
     const Inputs& inputs = args.inputs;
-    shared.k.start_load({inputs.k, sweep.batch, sweep.kv_head, inputs.m}, sweep.first_key);
-    const KeyEdges<64> edges(inputs, shared.visible, sweep, 0);
-    const int turns = uniform(count_turns(args, sweep));
+    shared.k.start_load({inputs.k, item.batch, item.kv_head, inputs.m}, item.first_key);
+    const KeyEdges<64> edges(inputs, shared.visible, item, 0);
+    const int iterations = uniform(count_iterations(args, item));
     finish_loads();
     const Slabs<KeyTile, kSlabs, HELD> k(shared.k, 0);
 
-    const auto fold = [&](int turn, bool has_late) {
+    const auto fold = [&](int iteration, bool has_late) {
       finish_loads();
-      const Queries& queries = shared.queries(turn);
-      const int query = shared.places[turn].query;
+      const Queries& queries = shared.queries(iteration);
+      const int query = shared.places[iteration].query;
       Scores s[kSlabs];
       set_a_bt(s, k, queries.q);
       UNROLL for (Scores& scores : s) apply_softcap(scores, inputs);
@@ -130,17 +130,17 @@ struct ValueGradients {
       // The products for dQ run beside the exponentials. A softcap leaves no registers for that.
       if (SOFTCAP) form_probabilities(p, s, queries.statistics);
       QueryGradients dq;
-      if (has_late) dq.form(shared, turn - 1);
+      if (has_late) dq.form(shared, iteration - 1);
       if (!SOFTCAP) form_probabilities(p, s, queries.statistics);
-      if (has_late) dq.add_to_sums(args, shared.places[turn - 1]);
+      if (has_late) dq.add_to_sums(args, shared.places[iteration - 1]);
       add_a_b(dv, p, queries.dout);
     };
     fold(0, false);
-    NO_UNROLL for (int turn = 1; turn < turns; ++turn) fold(turn, true);
+    NO_UNROLL for (int iteration = 1; iteration < iterations; ++iteration) fold(iteration, true);
     finish_loads();
     QueryGradients dq;
-    dq.form(shared, turns - 1);
-    dq.add_to_sums(args, shared.places[turns - 1]);
+    dq.form(shared, iterations - 1);
+    dq.add_to_sums(args, shared.places[iterations - 1]);
   }
 
   DEVICE void form_probabilities(PackedScores (&p)[kSlabs], Scores (&s)[kSlabs],
@@ -151,7 +151,7 @@ struct ValueGradients {
       pack(p[slab], s[slab]);
     }
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      UNROLL for (int i = 0; i < TURN / 8; ++i) {
+      UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
         const float* x = slope[slab] + 4 * i;
         shared.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
       }
@@ -159,9 +159,9 @@ struct ValueGradients {
     pass_slopes();
   }
 
-  DEVICE void write(const Sweep& sweep) {
+  DEVICE void write(const BackwardItem& item) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      write_gradients<DV>(args.dv, dv[slab], 1, args, sweep, 64 * slab);
+      write_gradients<DV>(args.dv, dv[slab], 1, args, item, 64 * slab);
     }
   }
 };
@@ -169,32 +169,32 @@ struct ValueGradients {
 // ---- The second warpgroup
 
 struct KeyGradients {
-  static constexpr bool kDraws = true;  // The next sweep, while the other forms its last dQ.
+  static constexpr bool kDraws = true;  // The next item, while the other forms its last dQ.
   const BackwardArguments& args;
   Shared& shared;
   float dk[kSlabs][PADDED_D / 2] = {};
 
-  DEVICE void sum(const Sweep& sweep) {
+  DEVICE void sum(const BackwardItem& item) {
     const Inputs& inputs = args.inputs;
-    shared.v.start_load({inputs.v, sweep.batch, sweep.kv_head, inputs.m}, sweep.first_key);
-    int query = sweep.start, head = sweep.first_head;
-    start_load(sweep, 0, query, head);
-    const int turns = uniform(count_turns(args, sweep));
+    shared.v.start_load({inputs.v, item.batch, item.kv_head, inputs.m}, item.first_key);
+    int query = item.start, head = item.first_head;
+    start_load(item, 0, query, head);
+    const int iterations = uniform(count_iterations(args, item));
     finish_loads();
     const Slabs<ValueTile, kSlabs, PADDED_DV> v(shared.v, 0);
 
-    NO_UNROLL for (int turn = 0; turn < turns; ++turn) {
+    NO_UNROLL for (int iteration = 0; iteration < iterations; ++iteration) {
       finish_loads();
-      if (const u32 next = turn + 1; next < turns) {
-        if (next % (kQueryTile / TURN) == 0) sweep.advance(args, query, head);
-        start_load(sweep, next, query, head);
+      if (const u32 next = iteration + 1; next < iterations) {
+        if (next % (kQueryTile / COLUMNS) == 0) item.advance(args, query, head);
+        start_load(item, next, query, head);
       }
-      const Queries& queries = shared.queries(turn);
+      const Queries& queries = shared.queries(iteration);
       Scores dp[kSlabs];
       set_a_bt(dp, v, queries.dout);
       PackedScores ds[kSlabs];
       form_score_gradients(ds, dp, queries.statistics);
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) shared.ds[turn].store(slab, ds[slab]);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) shared.ds[iteration].store(slab, ds[slab]);
       add_a_b(dk, ds, queries.q);
     }
     finish_loads();
@@ -205,7 +205,7 @@ struct KeyGradients {
     pass_slopes();
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Scores slope;
-      UNROLL for (int i = 0; i < TURN / 8; ++i) {
+      UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
         unpack(slope + 4 * i, shared.slopes[slab][i][threadIdx.x % kWarpgroup]);
       }
       score_gradients(dp[slab], slope, statistics);
@@ -213,23 +213,23 @@ struct KeyGradients {
     }
   }
 
-  // Loads the queries of `turn`, which lie in the tile from `first`.
-  DEVICE void start_load(const Sweep& sweep, u32 turn, int first, int head) const {
-    const int within = turn * TURN % kQueryTile, thread = threadIdx.x % kWarpgroup;
-    const Place place = {first + within, sweep.place(args, first, head)};
-    Queries& queries = shared.queries(turn);
-    queries.q.start_load({args.inputs.q, sweep.batch, head, args.inputs.n}, place.query);
-    queries.dout.start_load({args.dout, sweep.batch, head, args.inputs.n}, place.query);
-    if (thread < TURN) {
+  // Loads the queries of `iteration`, which lie in the tile from `first`.
+  DEVICE void start_load(const BackwardItem& item, u32 iteration, int first, int head) const {
+    const int within = iteration * COLUMNS % kQueryTile, thread = threadIdx.x % kWarpgroup;
+    const Place place = {first + within, item.place(args, first, head)};
+    Queries& queries = shared.queries(iteration);
+    queries.q.start_load({args.inputs.q, item.batch, head, args.inputs.n}, place.query);
+    queries.dout.start_load({args.dout, item.batch, head, args.inputs.n}, place.query);
+    if (thread < COLUMNS) {
       const uint4* statistics = args.statistics + i64(place.tile) * kQueryTile + within;
       ptx::start_copy(ptx::address(queries.statistics.queries + thread), statistics + thread);
     }
-    if (thread == 0) shared.places[turn] = place;
+    if (thread == 0) shared.places[iteration] = place;
   }
 
-  DEVICE void write(const Sweep& sweep) {
+  DEVICE void write(const BackwardItem& item) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      write_gradients<D>(args.dk, dk[slab], args.scale, args, sweep, 64 * slab);
+      write_gradients<D>(args.dk, dk[slab], args.scale, args, item, 64 * slab);
     }
   }
 };
@@ -238,20 +238,20 @@ template <class Role>
 DEVICE void run(const BackwardArguments& args, Shared& shared) {
   for (u32 taken = 0;; ++taken) {
     finish_loads();
-    const Sweep& sweep = shared.sweeps[taken];
-    if (!sweep.exists()) return;
+    const BackwardItem& item = shared.items[taken];
+    if (!item.exists()) return;
     Role role{args, shared};
-    if (sweep.tiles) role.sum(sweep);
+    if (item.tiles) role.sum(item);
     if (Role::kDraws && threadIdx.x == kWarpgroup)
-      shared.sweeps[taken + 1] = find_sweep(args, draw(args.inputs));
-    role.write(sweep);
+      shared.items[taken + 1] = find_backward_item(args, draw(args.inputs));
+    role.write(item);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.sweeps[0] = find_sweep(args, draw(args.inputs));
+  if (threadIdx.x == 0) shared.items[0] = find_backward_item(args, draw(args.inputs));
   if (warpgroup() == 0) {
     run<ValueGradients>(args, shared);
   } else {

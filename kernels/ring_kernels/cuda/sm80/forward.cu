@@ -1,9 +1,9 @@
-// The forward step. A persistent block has TEAMS teams, each of which draws its own tiles of
-// queries, so that one team's softmax and barriers run under another's products. Each of a team's
-// WARPGROUPS holds SLABS slabs of 64 queries, and the keys stream past KEY_TILE at a time.
+// The forward step. A persistent block is WORKERS sets of warps, each of which draws its own tiles
+// of queries, so that one worker's softmax and barriers run under another's products. Each of a
+// worker's WARPGROUPS holds SLABS slabs of 64 queries, and the keys stream past KEY_TILE at a time.
 #include "online_softmax.cuh"
 
-constexpr int kTeamThreads = WARPGROUPS * kWarpgroup, kRows = 64 * SLABS * WARPGROUPS;
+constexpr int kWorkerThreads = WARPGROUPS * kWarpgroup, kRows = 64 * SLABS * WARPGROUPS;
 
 using QueryTile = Tile<kRows, D, PADDED_D>;
 using KeyTile = Tile<KEY_TILE, D, PADDED_D>;
@@ -18,68 +18,68 @@ struct KeyBuffers {
 constexpr int kHeldBytes = HELD / 64 * sizeof(QueryTile::panels[0]);
 constexpr int kQueriesAt = sizeof(KeyBuffers) > kHeldBytes ? sizeof(KeyBuffers) - kHeldBytes : 0;
 
-struct TeamMemory {
+struct WorkerMemory {
   union {
     KeyBuffers keys;
     u8 bytes[kQueriesAt + sizeof(QueryTile)];
   };
   VisibleRows<kRows> visible;
-  Stages<Work, 2> works;
+  Stages<WorkItem, 2> items;
 
   DEVICE QueryTile& queries() { return *reinterpret_cast<QueryTile*>(bytes + kQueriesAt); }
 };
 
-struct Team {
+struct Worker {
   const ForwardArguments& args;
-  TeamMemory& shared;
+  WorkerMemory& shared;
   const int me;
 
   DEVICE void run() {
     const Inputs& inputs = args.inputs;
     for (u32 taken = 0;; ++taken) {
-      if (threadIdx.x % kTeamThreads == 0) {
-        shared.works[taken] = find_work<kRows>(inputs, draw(inputs), inputs.n, inputs.heads);
+      if (threadIdx.x % kWorkerThreads == 0) {
+        shared.items[taken] = find_item<kRows>(inputs, draw(inputs), inputs.n, inputs.heads);
       }
       finish_loads();
-      const Work& work = shared.works[taken];
-      if (!work.exists()) return;
-      if (work.is_empty() && args.carry == args.out) continue;  // The output is already right.
+      const WorkItem& item = shared.items[taken];
+      if (!item.exists()) return;
+      if (item.is_empty() && args.carry == args.out) continue;  // The output is already right.
 
       Output o[SLABS] = {};
       OnlineSoftmax softmax[SLABS];
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-        if (args.carry) slab_of(work, slab).prefetch_carry(args);
+        if (args.carry) slab_of(item, slab).prefetch_carry(args);
       }
-      if (!work.is_empty()) attend(work, softmax, o);
+      if (!item.is_empty()) attend(item, softmax, o);
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-        const QuerySlab queries = slab_of(work, slab);
+        const QuerySlab queries = slab_of(item, slab);
         queries.merge(args, softmax[slab], o[slab]);
         queries.store(args, o[slab]);
       }
     }
   }
 
-  // After this, the team's loads have landed, and it has stopped reading what it read before.
+  // After this, the worker's loads have landed, and it has stopped reading what it read before.
   DEVICE void finish_loads() const {
     ptx::finish_copies();
-    ptx::named_sync(1 + me, kTeamThreads);
+    ptx::named_sync(1 + me, kWorkerThreads);
   }
 
   DEVICE int row(int slab) const {
-    return 64 * (threadIdx.x % kTeamThreads / kWarpgroup * SLABS + slab);
+    return 64 * (threadIdx.x % kWorkerThreads / kWarpgroup * SLABS + slab);
   }
 
-  DEVICE QuerySlab slab_of(const Work& work, int slab) const {
-    return {work.batch, work.first + row(slab), work.head};
+  DEVICE QuerySlab slab_of(const WorkItem& item, int slab) const {
+    return {item.batch, item.first + row(slab), item.head};
   }
 
   // Loads Q, and notes which keys its rows see.
-  DEVICE Queries take_queries(const Work& work) {
+  DEVICE Queries take_queries(const WorkItem& item) {
     const Inputs& inputs = args.inputs;
-    const SourceRows source(inputs.q, work.batch, work.head, inputs.n);
-    shared.queries().start_load<kTeamThreads>(source, work.first);
+    const SourceRows source(inputs.q, item.batch, item.head, inputs.n);
+    shared.queries().start_load<kWorkerThreads>(source, item.first);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      shared.visible.keep(row(slab), Visible(inputs, work.batch, work.first + row(slab), inputs.n));
+      shared.visible.keep(row(slab), Visible(inputs, item.batch, item.first + row(slab), inputs.n));
     }
     finish_loads();
     const Queries q(shared.queries(), row(0));
@@ -87,22 +87,22 @@ struct Team {
     return q;
   }
 
-  DEVICE void attend(const Work work, OnlineSoftmax (&softmax)[SLABS], Output (&o)[SLABS]) {
+  DEVICE void attend(const WorkItem item, OnlineSoftmax (&softmax)[SLABS], Output (&o)[SLABS]) {
     const Inputs& inputs = args.inputs;
-    const int kv_head = u32(work.head) / inputs.group, count = count_tiles(work);
-    const InnerTiles inner = inner_tiles(work);
-    const SourceRows k(inputs.k, work.batch, kv_head, inputs.m);
-    const SourceRows v(inputs.v, work.batch, kv_head, inputs.m);
+    const int kv_head = u32(item.head) / inputs.group, count = count_tiles(item);
+    const InnerTiles inner = inner_tiles(item);
+    const SourceRows k(inputs.k, item.batch, kv_head, inputs.m);
+    const SourceRows v(inputs.v, item.batch, kv_head, inputs.m);
     KeyBuffers& keys = shared.keys;
     const auto start_loads = [&](int tile) {
-      keys.k[tile].start_load<kTeamThreads>(k, first_key(work, tile));
-      keys.v[tile].start_load<kTeamThreads>(v, first_key(work, tile));
+      keys.k[tile].start_load<kWorkerThreads>(k, first_key(item, tile));
+      keys.v[tile].start_load<kWorkerThreads>(v, first_key(item, tile));
     };
 
-    const Queries q = take_queries(work);
+    const Queries q = take_queries(item);
     start_loads(0);
     NO_UNROLL for (int tile = 0; tile < count; ++tile) {
-      const MaskedKeys masked(inputs, work.batch, first_key(work, tile));
+      const MaskedKeys masked(inputs, item.batch, first_key(item, tile));
       finish_loads();
       start_loads(tile + 1);  // The last of these is never used, but it spares a branch.
 
@@ -111,7 +111,7 @@ struct Team {
       if (!is_inner || !try_without_rescale(p, q, keys.k[tile], softmax)) {
         Scores s[SLABS];
         form_scores(s, q, keys.k[tile]);
-        if (!is_inner) hide(s, first_key(work, tile), masked);
+        if (!is_inner) hide(s, first_key(item, tile), masked);
         absorb(p, s, softmax, o);
       }
       add_a_b(o, p, keys.v[tile]);
@@ -156,8 +156,8 @@ struct Team {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(TEAMS* kTeamThreads, 1)
+extern "C" __global__ void __launch_bounds__(WORKERS* kWorkerThreads, 1)
     fold_keys(const __grid_constant__ ForwardArguments args) {
-  const int me = uniform(threadIdx.x / kTeamThreads);
-  Team{args, shared_memory<TeamMemory[TEAMS]>()[me], me}.run();
+  const int me = uniform(threadIdx.x / kWorkerThreads);
+  Worker{args, shared_memory<WorkerMemory[WORKERS]>()[me], me}.run();
 }

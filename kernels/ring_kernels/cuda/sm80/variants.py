@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ring_kernels.contract import Features
-from ring_kernels.cuda.architecture import Architecture
+from ring_kernels.cuda.compiler import Architecture
 from ring_kernels.cuda.family import DqWrites, Family, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source, Strides, Struct, fields
 
@@ -21,8 +21,8 @@ ARCHITECTURES = [
 
 
 class ForwardTiling(NamedTuple):
-    teams: int  # Each does works of its own.
-    warpgroups: int  # In a team.
+    workers: int  # In a block. Each does work items of its own.
+    warpgroups: int  # In a worker.
     slabs: int  # Of 64 queries, for each warpgroup.
     key_tile: int  # The keys that stream past them at a time.
     held: int  # The columns of Q that stay in registers.
@@ -30,7 +30,7 @@ class ForwardTiling(NamedTuple):
 
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
-    turn: int  # The queries that pass them at a time.
+    columns: int  # The queries that pass them at a time.
     held: int  # The columns of K that stay in registers.
 
 
@@ -47,27 +47,27 @@ class Tilings(NamedTuple):
 TILINGS = [
     Tilings(
         PaddedSizes(64, 64),
-        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=96, held=64),
-        small_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=96, held=64),
-        lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=64, held=64),
-        backward=BackwardTiling(rows=128, turn=64, held=64),
-        lean_backward=BackwardTiling(rows=192, turn=32, held=64),
+        forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=96, held=64),
+        small_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=96, held=64),
+        lean_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=64, held=64),
+        backward=BackwardTiling(rows=128, columns=64, held=64),
+        lean_backward=BackwardTiling(rows=192, columns=32, held=64),
     ),
     Tilings(
         PaddedSizes(128, 128),
-        forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=48, held=64),
-        small_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=96),
-        lean_forward=ForwardTiling(teams=2, warpgroups=1, slabs=2, key_tile=32, held=64),
-        backward=BackwardTiling(rows=128, turn=32, held=0),
-        lean_backward=BackwardTiling(rows=128, turn=32, held=0),
+        forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=48, held=64),
+        small_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=32, held=96),
+        lean_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=32, held=64),
+        backward=BackwardTiling(rows=128, columns=32, held=0),
+        lean_backward=BackwardTiling(rows=128, columns=32, held=0),
     ),
     Tilings(
         PaddedSizes(256, 256),
-        forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=256),
-        small_forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=256),
-        lean_forward=ForwardTiling(teams=1, warpgroups=2, slabs=1, key_tile=32, held=192),
-        backward=BackwardTiling(rows=64, turn=32, held=0),
-        lean_backward=BackwardTiling(rows=64, turn=16, held=128),
+        forward=ForwardTiling(workers=1, warpgroups=2, slabs=1, key_tile=32, held=256),
+        small_forward=ForwardTiling(workers=1, warpgroups=2, slabs=1, key_tile=32, held=256),
+        lean_forward=ForwardTiling(workers=1, warpgroups=2, slabs=1, key_tile=32, held=192),
+        backward=BackwardTiling(rows=64, columns=32, held=0),
+        lean_backward=BackwardTiling(rows=64, columns=16, held=128),
     ),
 ]
 
@@ -91,13 +91,13 @@ class Sm80Family(Family):
         if features.softcap or features.key_mask:
             tiling = tilings.lean_forward
         options = self.macros(features, tiling)
-        threads = 128 * tiling.warpgroups * tiling.teams
+        threads = 128 * tiling.warpgroups * tiling.workers
         main = MainKernel(
             self.persistent("forward.cu", "fold_keys", options, threads),
             rows=64 * tiling.slabs * tiling.warpgroups,
             columns=tiling.key_tile,
             keys_per_copy=tiling.key_tile,
-            teams=tiling.teams,
+            workers_per_block=tiling.workers,
         )
         return [main]
 
@@ -108,7 +108,7 @@ class Sm80Family(Family):
         tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward
         options = self.macros(features, tiling)
         variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
-        return [MainKernel(variant, tiling.rows, tiling.turn, keys_per_copy=tiling.rows)]
+        return [MainKernel(variant, tiling.rows, tiling.columns, keys_per_copy=tiling.rows)]
 
     def describe(self, x: Tensor, tokens: int) -> Source:
         strides = Strides(*(x.itemsize * stride for stride in x.stride()[:3]))

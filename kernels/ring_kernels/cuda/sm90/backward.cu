@@ -1,15 +1,15 @@
 // The backward step up to a head size of 192 with a `dv` of 128. Each of two consumers sums dK and
-// dV in registers, for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one turn
-// late, and neither waits for the other. Above a head size of 64 each forms half of its columns;
-// otherwise they take the turns alternately.
+// dV in registers, for one or two slabs of 64 keys. dQ needs the dS of both, so it runs one
+// iteration late, and neither waits for the other. Above a head size of 64 each forms half of its
+// columns; otherwise they take the iterations alternately.
 #include "backward.cuh"
 
 constexpr int kSlabs = ROWS / 128;
 static_assert(kSlabs == 1 || !HELD);
 static_assert(kParts <= 2);
 
-// A consumer skips the turns that its keys do not see. The forms without a gate are those of long
-// bands, where checking the first of two slabs costs more than it saves.
+// A consumer skips the iterations that its keys do not see. The forms without a gate are those of
+// long bands, where checking the first of two slabs costs more than it saves.
 constexpr bool kSkipsFirstSlab = kSlabs == 1 || kGated;
 
 // A consumer's share of dQ is one panel of K, and half of the third panel if there is one.
@@ -32,7 +32,7 @@ struct Reach {
 
   Reach() = default;
   DEVICE Reach(const Inputs& inputs, int batch, int key) {
-    const Work keys = work_on(inputs, batch, 0, min(key, inputs.m - 1), key + 64, inputs.m);
+    const WorkItem keys = item_on(inputs, batch, 0, min(key, inputs.m - 1), key + 64, inputs.m);
     begin = uniform(key < inputs.m ? keys.begin : inputs.n);
     end = uniform(keys.end);
   }
@@ -45,7 +45,8 @@ struct Consumer {
   Shared& shared;
   int me;
   u32 key_use = 0, use = 0;
-  int late = -1;  // The turn before, as `Sweep::place` numbers it, if its dQ is this one's to add.
+  // The iteration before, as `BackwardItem::place` numbers it, if its dQ is this one's to add.
+  int late = -1;
 
   struct Sums {
     float dk[PADDED_D / 2] = {}, dv[PADDED_DV / 2] = {};
@@ -57,26 +58,26 @@ struct Consumer {
   DEVICE void run() {
     for (u32 taken = 0; shared.queue.front(taken).exists(); ++taken) {
       Sums sums[kSlabs];
-      if (const Sweep sweep = shared.queue.front(taken); sweep.tiles) sum(sweep, sums);
-      const Sweep sweep = shared.queue.pop(taken);
+      if (const BackwardItem item = shared.queue.front(taken); item.tiles) sum(item, sums);
+      const BackwardItem item = shared.queue.pop(taken);
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        write_gradients<DV>(args.dv, sums[slab].dv, 1, args, sweep, row(slab));
-        write_gradients<D>(args.dk, sums[slab].dk, args.scale, args, sweep, row(slab));
+        write_gradients<DV>(args.dv, sums[slab].dv, 1, args, item, row(slab));
+        write_gradients<D>(args.dk, sums[slab].dk, args.scale, args, item, row(slab));
       }
     }
     if (kStagedRuns) ptx::bulk_wait_read();
   }
 
-  DEVICE void sum(const Sweep& sweep, Sums (&sums)[kSlabs]) {
-    const Edges edges(args.inputs, shared.visible, sweep, row(0));
+  DEVICE void sum(const BackwardItem& item, Sums (&sums)[kSlabs]) {
+    const Edges edges(args.inputs, shared.visible, item, row(0));
     Reach reaches[kSlabs];
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      reaches[slab] = Reach(args.inputs, sweep.batch, sweep.first_key + row(slab));
+      reaches[slab] = Reach(args.inputs, item.batch, item.first_key + row(slab));
     }
     shared.key_pipe.wait_full(key_use);
     late = -1;
     const Values first_values(shared.v, row(0));
-    sweep.for_each_turn(args, [&](int query, int head) {
+    item.for_each_iteration(args, [&](int query, int head) {
       shared.query_pipe.wait_full(use);
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         // Without this, ptxas keeps the first slab's descriptors, and spills registers.
@@ -91,7 +92,7 @@ struct Consumer {
       shared.query_pipe.mark_empty(use);
       // A share with a third panel fits only the registers that P and dS have left.
       if (kHasThirdPanel && late >= 0) add_late_dq();
-      late = kDqShares > 1 || use % 2 == me ? sweep.place(args, query, head) : -1;
+      late = kDqShares > 1 || use % 2 == me ? item.place(args, query, head) : -1;
       ++use;
     });
 
@@ -99,7 +100,7 @@ struct Consumer {
     shared.key_pipe.mark_empty(key_use++);
   }
 
-  // One slab's turn. If it has two parts, the second dS is formed under the first's products.
+  // One slab's iteration. If it has two parts, the second dS is formed under the first's products.
   DEVICE void fold(Sums& sums, const Values& v, const Edges& edges, int query, int slab) {
     float scores[kQueryTile / 2];
     Scores dp, slope;  // With `slope` in a helper of its own, ptxas serialises the products.
@@ -110,7 +111,7 @@ struct Consumer {
     finish<1>(scores);
     apply_softcap(scores, args.inputs);
     UNROLL for (int part = 0; part < kParts; ++part) {
-      edges.hide(s[part], query + TURN * part, row(slab));
+      edges.hide(s[part], query + COLUMNS * part, row(slab));
     }
 
     UNROLL for (int part = 0; part < kParts; ++part) {
@@ -139,9 +140,9 @@ struct Consumer {
 
   DEVICE void start_gradients(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab,
                               int part) {
-    start_add_a_b(sums.dv, p, shared.queries[use].dout.at(TURN * part));
-    shared.ds[use].store(row(slab), ds, TURN * part);
-    start_add_a_b(sums.dk, ds, shared.queries[use].q.at(TURN * part));
+    start_add_a_b(sums.dv, p, shared.queries[use].dout.at(COLUMNS * part));
+    shared.ds[use].store(row(slab), ds, COLUMNS * part);
+    start_add_a_b(sums.dk, ds, shared.queries[use].q.at(COLUMNS * part));
   }
 
   // Takes the place of `fold` where the band hides all of a slab's scores.
@@ -158,7 +159,7 @@ struct Consumer {
     shared.ds_pipe.mark_full(use);
   }
 
-  // Adds the last part's dK and dV, and with `kLate` the dQ of the turn before.
+  // Adds the last part's dK and dV, and with `kLate` the dQ of the iteration before.
   template <bool kLate>
   DEVICE void multiply(const PackedScores& p, const PackedScores& ds, Sums& sums, int slab) {
     DqShare dq;

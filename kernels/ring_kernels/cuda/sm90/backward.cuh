@@ -1,15 +1,15 @@
 // What Hopper's two backward kernels share. One thread loads, and consumer warpgroups take the
-// turns. Of the scores only dS visits shared memory, for dQ.
+// iterations. Of the scores only dS visits shared memory, for dQ.
 //
 // With CLUSTER = 2, a pair of blocks takes neighbouring tiles of keys past the same queries. One
 // loads Q for both, and the other dO.
 #pragma once
 
+#include "gradients.cuh"
 #include "queue.cuh"
-#include "sweep.cuh"
 
 // A consumer forms dP and dS of a tile of queries in this many parts, if its registers are few.
-constexpr int kParts = kQueryTile / TURN;
+constexpr int kParts = kQueryTile / COLUMNS;
 
 // A consumer has the 64 keys from its first row of each 128.
 using Edges = KeyEdges<128>;
@@ -22,12 +22,13 @@ struct Queries {
   Tile<kQueryTile, PADDED_DV> dout;
 };
 
-static_assert(CLUSTER == 1 || !kGated);  // A pair would write each tile of dQ twice in a turn.
+// A pair would write each tile of dQ twice in an iteration.
+static_assert(CLUSTER == 1 || !kGated);
 
-constexpr int kGates = kOrdered ? 3 : 2;  // The turns that may wait to write dQ at one time.
+constexpr int kGates = kOrdered ? 3 : 2;  // The iterations that may wait to write dQ at one time.
 
-// A tile of dQ that only one sweep of the whole pass reaches. It needs no fp32 sums, so with
-// ROUNDS_DQ that sweep writes it to the final dQ.
+// A tile of dQ that only one work item of the whole pass reaches. It needs no fp32 sums, so with
+// ROUNDS_DQ that item writes it to the final dQ.
 struct alignas(16) LoneTile {
   int batch;  // Negative if the tile needs its fp32 sums after all.
   int query, head;
@@ -45,11 +46,11 @@ struct Buffers {
   Pipe<1> key_pipe;
   Pipe<STAGES, CLUSTER> query_pipe;
   Pipe<DS_STAGES> ds_pipe;
-  Pipe<kGates> gate;  // With `kGated`: full when a turn may write dQ, and empty when it has.
+  Pipe<kGates> gate;  // With `kGated`: full when an iteration may write dQ, and empty when it has.
   Stages<int, kGates> is_first;  // Whether it is the first to, and so stores and does not add.
   Mailbox mailbox;
-  Queue<Sweep> queue;
-  Stages<LoneTile, kGates> lone;  // With ROUNDS_DQ: whether the turn at a gate has a lone tile.
+  Queue<BackwardItem> queue;
+  Stages<LoneTile, kGates> lone;  // With ROUNDS_DQ: whether a gate's iteration has a lone tile.
 };
 
 constexpr int kGatekeepers = kGated ? kGates : 0;
@@ -59,28 +60,29 @@ constexpr int kGatekeepers = kGated ? kGates : 0;
 DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 taken = 0, key_use = 0, use = 0;; ++taken) {
-    Sweep found = find_sweep(args, shared.mailbox.draw_shared(inputs, taken));
+    BackwardItem found = find_backward_item(args, shared.mailbox.draw_shared(inputs, taken));
     if (CLUSTER > 1) found.first_key += ROWS * ptx::cluster_rank();
-    const Sweep& sweep = shared.queue.push(taken, found);
-    if (!sweep.exists()) return shared.query_pipe.drain(use);
-    if (!sweep.tiles) continue;
+    const BackwardItem& item = shared.queue.push(taken, found);
+    if (!item.exists()) return shared.query_pipe.drain(use);
+    if (!item.tiles) continue;
 
-    KeyTile::prefetch(inputs.k, sweep.batch, sweep.first_key, sweep.kv_head);
-    ValueTile::prefetch(inputs.v, sweep.batch, sweep.first_key, sweep.kv_head);
+    KeyTile::prefetch(inputs.k, item.batch, item.first_key, item.kv_head);
+    ValueTile::prefetch(inputs.v, item.batch, item.first_key, item.kv_head);
     const u32 first_use = use;
-    sweep.for_each_turn(args, [&](int query, int head) {
+    item.for_each_iteration(args, [&](int query, int head) {
       u64& full = shared.query_pipe.expect(use, sizeof(Queries) + kParts * sizeof(Statistics));
-      shared.queries[use].q.load_by(0, inputs.q, full, sweep.batch, query, head);
-      shared.queries[use].dout.load_by(1, args.dout, full, sweep.batch, query, head);
-      const i64 row = i64(sweep.place(args, query, head)) * kQueryTile;
+      shared.queries[use].q.load_by(0, inputs.q, full, item.batch, query, head);
+      shared.queries[use].dout.load_by(1, args.dout, full, item.batch, query, head);
+      const i64 row = i64(item.place(args, query, head)) * kQueryTile;
       ptx::bulk_load(&shared.statistics[use], args.statistics + row, kParts * sizeof(Statistics),
                      full);
       if (use++ != first_use) return;
 
-      // The previous keys are in use until their last turn ends, so the first queries went ahead.
+      // The previous keys are in use until their last iteration ends, so the first queries go
+      // ahead.
       u64& keys_full = shared.key_pipe.expect(key_use++, sizeof(KeyTile) + sizeof(ValueTile));
-      shared.k.load(inputs.k, keys_full, sweep.batch, sweep.first_key, sweep.kv_head);
-      shared.v.load(inputs.v, keys_full, sweep.batch, sweep.first_key, sweep.kv_head);
+      shared.k.load(inputs.k, keys_full, item.batch, item.first_key, item.kv_head);
+      shared.v.load(inputs.v, keys_full, item.batch, item.first_key, item.kv_head);
     });
   }
 }
@@ -92,29 +94,31 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
 struct Neighbours {
   int previous_end = 0, next_begin;
 
-  DEVICE Neighbours(const BackwardArguments& args, const Sweep& sweep) : next_begin(args.padded_n) {
+  DEVICE Neighbours(const BackwardArguments& args, const BackwardItem& item)
+      : next_begin(args.padded_n) {
     const Inputs& inputs = args.inputs;
-    const int *starts = inputs.ranges + sweep.batch * inputs.band_stride, *ends = starts + inputs.m;
-    const int previous_key = sweep.first_key - 1, next_key = sweep.first_key + ROWS;
-    if ((kOrdered || ROUNDS_DQ) && sweep.first_key) previous_end = uniform(ends[previous_key]);
+    const int *starts = inputs.ranges + item.batch * inputs.band_stride, *ends = starts + inputs.m;
+    const int previous_key = item.first_key - 1, next_key = item.first_key + ROWS;
+    if ((kOrdered || ROUNDS_DQ) && item.first_key) previous_end = uniform(ends[previous_key]);
     if (ROUNDS_DQ && next_key < inputs.m) next_begin = uniform(starts[next_key]);
   }
 };
 
-// These two wait until a turn may write the tile of dQ that has `stamp`. They return whether it is
-// the first to.
+// These two wait until an iteration may write the tile of dQ that has `stamp`. They return whether
+// it is the first to.
 
-// The turn follows that of the tile of keys before, whose stamp is `previous`. This cannot
-// deadlock, however few blocks run: the host lists each head's tiles of keys in rising order, so a
-// sweep waits only for one that a running block has already drawn.
+// The iteration follows that of the tile of keys before, whose stamp is `previous`. This cannot
+// deadlock, however few blocks run: the host lists each head's tiles of keys in rising order, so an
+// item waits only for one that a running block has already drawn.
 DEVICE bool wait_for_order(const int* stamp, bool has_previous, int previous) {
   int found = ptx::load_acquire(stamp);
   while (has_previous && found != previous) found = ptx::load_acquire(stamp);
   return found == 0;
 }
 
-// The first turn to arrive claims the tile, and the others wait until it has stored. The block's
-// earlier turns must have passed their gates, so that a claim's holder never waits for another's.
+// The first iteration to arrive claims the tile, and the others wait until it has stored. The
+// block's earlier iterations must have passed their gates, so that a claim's holder never waits for
+// another's.
 DEVICE bool claim_or_wait(int* stamp) {
   int found = ptx::load_acquire(stamp);
   if (found == 0) {
@@ -125,17 +129,17 @@ DEVICE bool claim_or_wait(int* stamp) {
   return false;
 }
 
-// These warps take the turns in rotation. Each waits until its turn may write dQ, lets the
-// consumers write, and then tells the other blocks.
+// These warps take the iterations in rotation. Each waits until its iteration may write dQ, lets
+// the consumers write, and then tells the other blocks.
 DEVICE void keep_gate(const BackwardArguments& args, Buffers& shared, int me) {
   for (u32 taken = 0, use = 0;; ++taken) {
-    const Sweep sweep = shared.queue.pop(taken);
-    if (!sweep.exists()) return;
-    const Neighbours neighbours(args, sweep);
-    const int mine = args.first_stamp + u32(sweep.first_key) / ROWS;
-    sweep.for_each_turn(args, [&](int query, int head) {
+    const BackwardItem item = shared.queue.pop(taken);
+    if (!item.exists()) return;
+    const Neighbours neighbours(args, item);
+    const int mine = args.first_stamp + u32(item.first_key) / ROWS;
+    item.for_each_iteration(args, [&](int query, int head) {
       if (use % kGates == me) {
-        int* stamp = args.stamps + sweep.place(args, query, head);
+        int* stamp = args.stamps + item.place(args, query, head);
         const bool has_previous = query < neighbours.previous_end;
         const bool has_next = query + kQueryTile > neighbours.next_begin;
         const bool is_lone = ROUNDS_DQ && args.rounded_dq && !has_previous && !has_next;
@@ -143,7 +147,7 @@ DEVICE void keep_gate(const BackwardArguments& args, Buffers& shared, int me) {
         const bool is_first = kOrdered ? wait_for_order(stamp, has_previous, mine - 1)
                                        : !is_lone && claim_or_wait(stamp);
         shared.is_first[use] = is_first;
-        if (ROUNDS_DQ) shared.lone[use] = {is_lone ? sweep.batch : -1, query, head};
+        if (ROUNDS_DQ) shared.lone[use] = {is_lone ? item.batch : -1, query, head};
         shared.gate.mark_full(use);
         if (is_lone) *stamp = kRoundedStamp;
         shared.gate.wait_empty(use + kGates);
@@ -166,8 +170,8 @@ DEVICE void assist(const BackwardArguments& args, Buffers& shared) {
 
 // ---- The consumers' steps
 
-// The scores of 64 keys in the turn `use`, or a part of their dP. With `kShiftInProducts`, each
-// query's shift is already taken off the one, and its delta off the other.
+// The scores of 64 keys in the iteration `use`, or a part of their dP. With `kShiftInProducts`,
+// each query's shift is already taken off the one, and its delta off the other.
 template <int kDepth, int kCount, class A, class B>
 DEVICE void start_shifted(float (&d)[kCount], const A& a, B b, const Statistics& by_query,
                           int which) {
@@ -184,11 +188,11 @@ DEVICE void start_scores(float (&s)[kQueryTile / 2], int row, Buffers& shared, u
 }
 
 DEVICE void start_dp(Scores& dp, const Values& v, Buffers& shared, u32 use, int part = 0) {
-  const auto dout = shared.queries[use].dout.at(TURN * part);
+  const auto dout = shared.queries[use].dout.at(COLUMNS * part);
   start_shifted<DV>(dp, v, dout, shared.statistics[use][part], 1);
 }
 
-// Waits until the turn `use` may write dQ. Returns whether it is the first to.
+// Waits until the iteration `use` may write dQ. Returns whether it is the first to.
 DEVICE bool pass_gate(Buffers& shared, u32 use) {
   if (kGated) shared.gate.wait_full(use);
   return kGated && shared.is_first[use];

@@ -10,13 +10,13 @@ struct Shared : Buffers {
   Pipe<1> slope_pipe;
 };
 
-// The loop of each consumer: `sum(sweep)` for a sweep that has turns, and then `end(sweep)`.
+// The loop of each consumer: `sum(item)` for an item that has iterations, and then `end(item)`.
 template <class Sum, class End>
 DEVICE void consume(Shared& shared, Sum sum, End end) {
   for (u32 taken = 0, key_use = 0; shared.queue.front(taken).exists(); ++taken) {
-    if (const Sweep sweep = shared.queue.front(taken); sweep.tiles) {
+    if (const BackwardItem item = shared.queue.front(taken); item.tiles) {
       shared.key_pipe.wait_full(key_use);
-      sum(sweep);
+      sum(item);
       shared.key_pipe.mark_empty(key_use++);
     }
     end(shared.queue.pop(taken));
@@ -54,12 +54,12 @@ DEVICE void value_gradients(const BackwardArguments& args, Shared& shared) {
     finish(dv);
     shared.query_pipe.mark_empty(use++);
   };
-  const auto sum = [&](const Sweep& sweep) {
-    const Edges edges(args.inputs, shared.visible, sweep, 0);
-    sweep.for_each_turn(args, [&](int query, int) { fold(edges, query); });
+  const auto sum = [&](const BackwardItem& item) {
+    const Edges edges(args.inputs, shared.visible, item, 0);
+    item.for_each_iteration(args, [&](int query, int) { fold(edges, query); });
   };
-  consume(shared, sum, [&](const Sweep& sweep) {
-    write_gradients<DV>(args.dv, dv, 1, args, sweep, 0);
+  consume(shared, sum, [&](const BackwardItem& item) {
+    write_gradients<DV>(args.dv, dv, 1, args, item, 0);
     UNROLL for (float& x : dv) x = 0;
   });
 }
@@ -87,9 +87,9 @@ DEVICE void key_gradients(const BackwardArguments& args, Shared& shared) {
     finish(dk);
     shared.query_pipe.mark_empty(use++);
   };
-  const auto sum = [&](const Sweep& sweep) { sweep.for_each_turn(args, fold); };
-  consume(shared, sum, [&](const Sweep& sweep) {
-    write_gradients<D>(args.dk, dk, args.scale, args, sweep, 0);
+  const auto sum = [&](const BackwardItem& item) { item.for_each_iteration(args, fold); };
+  consume(shared, sum, [&](const BackwardItem& item) {
+    write_gradients<D>(args.dk, dk, args.scale, args, item, 0);
     UNROLL for (float& x : dk) x = 0;
   });
 }
@@ -110,10 +110,11 @@ DEVICE void query_gradients(const BackwardArguments& args, Shared& shared) {
     leave_gate(shared, use);
     ++use;
   };
-  const auto sum = [&](const Sweep& sweep) {
-    sweep.for_each_turn(args, [&](int query, int head) { fold(sweep.place(args, query, head)); });
+  const auto sum = [&](const BackwardItem& item) {
+    item.for_each_iteration(args,
+                            [&](int query, int head) { fold(item.place(args, query, head)); });
   };
-  consume(shared, sum, [](const Sweep&) {});
+  consume(shared, sum, [](const BackwardItem&) {});
 }
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(4 * kWarpgroup, 1)

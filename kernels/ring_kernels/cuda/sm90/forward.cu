@@ -2,11 +2,11 @@
 // of WARPGROUPS consumers holds a slab of 64 queries of one head, and the keys stream past KEY_TILE
 // at a time, last to first. With CLUSTER = 2, a pair of blocks shares its loads of K and V.
 //
-// The slabs that read one K/V head are numbered with their heads varying fastest, and a work is a
-// run of them. So it spans as few queries as it can, and little of it lies outside the band.
+// The slabs that read one K/V head are numbered with their heads varying fastest, and a work item
+// is a run of them. So it spans as few queries as it can, and little of it lies outside the band.
 //
-// With SPLIT_KV, the keys of some works are cut into pieces for several blocks. With STAGE_OUT, a
-// rounded output takes its queries' place in shared memory, and TMA stores it during the next work.
+// With SPLIT_KV, the keys of some items are split among several blocks. With STAGE_OUT, a rounded
+// output takes its queries' place in shared memory, and TMA stores it during the next item.
 #include "online_softmax.cuh"
 #include "queue.cuh"
 
@@ -15,11 +15,11 @@ using Queries = HeldRows<QueryTile, HOLD_Q ? PADDED_D : 0>;
 using KeyTile = Tile<KEY_TILE, PADDED_D>;
 using ValueTile = Tile<KEY_TILE, PADDED_DV>;
 
-// The next work's queries must be able to arrive while an output holds a buffer.
+// The next item's queries must be able to arrive while an output holds a buffer.
 static_assert(!STAGE_OUT || (Q_STAGES > 1 && !HOLD_Q && PADDED_DV == PADDED_D));
 
-// One block's share of a work. `first` and `head` are those of its first slab.
-struct Share : Work {
+// One block's share of a work item. `first` and `head` are those of its first slab.
+struct Share : WorkItem {
   int kv_head;
 
   DEVICE QuerySlab slab(const Inputs& inputs, int consumer) const {
@@ -48,28 +48,28 @@ struct Shared {
 
 DEVICE Share find_share(const Inputs& inputs, u32 index) {
   constexpr int kSlabs = CLUSTER * WARPGROUPS;
-  if (index >= inputs.works) return {{-1}};
+  if (index >= inputs.items) return {{-1}};
   // The producer has no registers for what the compiler would work out from the group in advance.
   u32 pinned[1] = {u32(inputs.group)};
   ptx::pin(pinned);
   const u32 id = inputs.order[index], group = pinned[0], kv_heads = inputs.heads / group;
-  const u32 works = ceil_div(ceil_div(inputs.n, 64) * group, kSlabs);
-  const u32 unit = id / works, kv_head = unit % kv_heads, first = id % works * kSlabs;
+  const u32 items = ceil_div(ceil_div(inputs.n, 64) * group, kSlabs);
+  const u32 unit = id / items, kv_head = unit % kv_heads, first = id % items * kSlabs;
   const int stop = ((first + kSlabs - 1) / group + 1) * 64;
-  Work work = work_on(inputs, unit / kv_heads, 0, first / group * 64, stop, inputs.n);
+  WorkItem item = item_on(inputs, unit / kv_heads, 0, first / group * 64, stop, inputs.n);
   const u32 mine = first + (CLUSTER > 1 ? WARPGROUPS * ptx::cluster_rank() : 0);
-  work.first = mine / group * 64, work.head = kv_head * group + mine % group;
-  return {work, int(kv_head)};
+  item.first = mine / group * 64, item.head = kv_head * group + mine % group;
+  return {item, int(kv_head)};
 }
 
 #if SPLIT_KV
-// Narrows `work` to one piece. Pieces end at whole tiles from the work's end, so they need no mask.
-DEVICE void narrow(Work& work, const Cut& cut) {
-  work.end -= cut.skip * KEY_TILE;
-  if (cut.take) work.begin = max(work.begin, work.end - cut.take * KEY_TILE);
-  work.inner_begin = max(work.inner_begin, work.begin);
-  work.inner_end = min(work.inner_end, work.end);
-  work.pieces = cut.pieces, work.first_slot = cut.first_slot, work.slot = cut.slot;
+// Narrows `item` to one split. Splits end at whole tiles from the item's end, so they need no mask.
+DEVICE void narrow(WorkItem& item, const Split& split) {
+  item.end -= split.skip * KEY_TILE;
+  if (split.take) item.begin = max(item.begin, item.end - split.take * KEY_TILE);
+  item.inner_begin = max(item.inner_begin, item.begin);
+  item.inner_end = min(item.inner_end, item.end);
+  item.splits = split.splits, item.first_slot = split.first_slot, item.slot = split.slot;
 }
 #endif
 
@@ -81,33 +81,33 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
     if (found.exists() && found.is_empty() && args.carry == args.out)
       continue;  // The output is already right.
 #if SPLIT_KV
-    if (found.exists()) narrow(found, inputs.cuts[index]);
+    if (found.exists()) narrow(found, inputs.splits[index]);
 #endif
-    const Share& work = shared.queue.push(taken++, found);  // It need not stay in registers.
-    if (!work.exists()) {
+    const Share& item = shared.queue.push(taken++, found);  // It need not stay in registers.
+    if (!item.exists()) {
       shared.k_pipe.drain(use);
       return shared.v_pipe.drain(use);
     }
-    if (work.is_empty()) continue;
+    if (item.is_empty()) continue;
 
     const auto load = [&](auto& pipe, auto& tiles, u32 use, auto& map, int token, int head) {
-      tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), work.batch, token, head);
+      tiles[use].load_shared(map, pipe.expect(use, sizeof(tiles[use])), item.batch, token, head);
     };
-    const int kv_head = work.kv_head, count = count_tiles(work);
+    const int kv_head = item.kv_head, count = count_tiles(item);
     NO_UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      const QuerySlab slab = work.slab(inputs, i);
+      const QuerySlab slab = item.slab(inputs, i);
       QueryTile::prefetch(inputs.q, slab.batch, slab.first, slab.head);
     }
-    load(shared.k_pipe, shared.k, use, inputs.k, first_key(work, 0), kv_head);
+    load(shared.k_pipe, shared.k, use, inputs.k, first_key(item, 0), kv_head);
     u64& q_full = shared.q_pipe.expect(q_use, WARPGROUPS * sizeof(QueryTile));
     NO_UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
-      const QuerySlab slab = work.slab(inputs, i);
+      const QuerySlab slab = item.slab(inputs, i);
       shared.q[q_use][i].load(inputs.q, q_full, slab.batch, slab.first, slab.head);
     }
     ++q_use;
     // K runs a tile ahead of V, as the consumers take them.
     NO_UNROLL for (int tile = 0; tile < count; ++tile, ++use) {
-      const int key = first_key(work, tile);
+      const int key = first_key(item, tile);
       if (tile + 1 < count)
         load(shared.k_pipe, shared.k, use + 1, inputs.k, key - KEY_TILE, kv_head);
       load(shared.v_pipe, shared.v, use, inputs.v, key, kv_head);
@@ -117,11 +117,12 @@ DEVICE void produce(const ForwardArguments& args, Shared& shared) {
 
 // ---- The consumers
 
-// The consumers start their products in turn, so that one's softmax runs under another's products.
-struct Turns {
+// Ping-pong scheduling: the consumers start their products one after another, so that one's softmax
+// runs under another's products.
+struct PingPong {
   int me;
 
-  DEVICE explicit Turns(int me) : me(me) {
+  DEVICE explicit PingPong(int me) : me(me) {
     if (me == WARPGROUPS - 1) pass();
   }
   DEVICE void wait() const { ptx::named_sync(1 + me, 2 * kWarpgroup); }
@@ -141,25 +142,25 @@ constexpr bool kSkipsTiles = WARPGROUPS > 2;
 struct Consumer {
   const ForwardArguments& args;
   Shared& shared;
-  const Turns turns;
+  const PingPong ping_pong;
   u32 q_use = 0, use = 0;
 
   DEVICE void run() {
     for (u32 taken = 0;; ++taken) {
-      const Share work = shared.queue.front(taken);
-      if (!work.exists()) break;
+      const Share item = shared.queue.front(taken);
+      if (!item.exists()) break;
       Output o = {};
       OnlineSoftmax softmax;
-      if (args.carry) slab_of(work).prefetch_carry(args);
-      if (!work.is_empty()) attend(work, softmax, o);
+      if (args.carry) slab_of(item).prefetch_carry(args);
+      if (!item.is_empty()) attend(item, softmax, o);
       const Share done = shared.queue.pop(taken);
 #if SPLIT_KV
-      if (done.is_piece() && !join_pieces(done, softmax, o)) continue;
+      if (done.is_split() && !merge_splits(done, softmax, o)) continue;
 #endif
       const QuerySlab slab = slab_of(done);
       slab.merge(args, softmax, o);
-      // Staging takes all four warps, and pieces are joined by whichever warps end last.
-      if (STAGE_OUT && args.write == kRounded && !done.is_empty() && !done.is_piece()) {
+      // Staging takes all four warps, and splits are merged by whichever warps end last.
+      if (STAGE_OUT && args.write == kRounded && !done.is_empty() && !done.is_split()) {
         stage_output(slab, o);
       } else {
         slab.store(args, o);
@@ -169,10 +170,10 @@ struct Consumer {
   }
 
   DEVICE void stage_output(const QuerySlab& slab, const Output& o) const {
-    QueryTile& tile = shared.q[q_use - 1][turns.me];
+    QueryTile& tile = shared.q[q_use - 1][ping_pong.me];
     u32 pairs[PADDED_DV / 4];
     pack(pairs, o);
-    turns.gather();  // No warp's product still reads the queries.
+    ping_pong.gather();  // No warp's product still reads the queries.
     tile.store(0, pairs);
     tile.send_warp_rows(args.staged_out, slab.batch, slab.first, slab.head);
   }
@@ -182,21 +183,21 @@ struct Consumer {
     shared.q_pipe.mark_empty(q_use - 1);
   }
 
-  DEVICE QuerySlab slab_of(const Share& work) const { return work.slab(args.inputs, turns.me); }
+  DEVICE QuerySlab slab_of(const Share& item) const { return item.slab(args.inputs, ping_pong.me); }
 
 #if SPLIT_KV
-  // Each warp stores its piece's result. The warp that does so last merges all pieces, and returns
+  // Each warp stores its split's result. The warp that does so last merges all splits, and returns
   // true. No warp waits for another, and the merge has a fixed order, so reruns give the same bits.
-  DEVICE bool join_pieces(const Work& work, OnlineSoftmax& softmax, Output& o) const {
+  DEVICE bool merge_splits(const WorkItem& item, OnlineSoftmax& softmax, Output& o) const {
     constexpr int kRuns = PADDED_DV / 8;  // Each is a float4 from every lane. The softmax follows.
     constexpr int kWarps = CLUSTER * WARPGROUPS * 4;
     const int block = CLUSTER > 1 ? ptx::cluster_rank() : 0;
-    const int warp = (block * WARPGROUPS + turns.me) * 4 + threadIdx.x % kWarpgroup / 32;
+    const int warp = (block * WARPGROUPS + ping_pong.me) * 4 + threadIdx.x % kWarpgroup / 32;
     const auto partial = [&](int slot) {
       return args.partials + (slot * kWarps + warp) * (kRuns + 1) * 32 + lane();
     };
 
-    float4* mine = partial(work.slot);
+    float4* mine = partial(item.slot);
     UNROLL for (int i = 0; i < kRuns; ++i) {
       mine[32 * i] = {o[4 * i], o[4 * i + 1], o[4 * i + 2], o[4 * i + 3]};
     }
@@ -204,16 +205,16 @@ struct Consumer {
                         softmax.row_sum[1]};
     __threadfence();
     __syncwarp();
-    u32* arrivals = args.arrivals + work.first_slot * kWarps + warp;
-    const int earlier = lane() == 0 ? atomicInc(arrivals, work.pieces - 1) : 0;  // Wraps to zero.
-    if (uniform(earlier) != work.pieces - 1) return false;
+    u32* arrivals = args.arrivals + item.first_slot * kWarps + warp;
+    const int earlier = lane() == 0 ? atomicInc(arrivals, item.splits - 1) : 0;  // Wraps to zero.
+    if (uniform(earlier) != item.splits - 1) return false;
     __syncwarp();
     __threadfence();
 
     softmax = {};
     UNROLL for (float& x : o) x = 0;
-    NO_UNROLL for (int piece = 0; piece < work.pieces; ++piece) {
-      const float4* theirs = partial(work.first_slot + piece);
+    NO_UNROLL for (int split = 0; split < item.splits; ++split) {
+      const float4* theirs = partial(item.first_slot + split);
       float state[4], weight[2];  // Two row maxima, then two row sums.
       unpack(state, __ldcg(theirs + 32 * kRuns));
       UNROLL for (int r = 0; r < 2; ++r) {
@@ -237,7 +238,7 @@ struct Consumer {
 
   DEVICE Queries take_queries() {
     shared.q_pipe.wait_full(q_use);
-    const Queries q(shared.q[q_use][turns.me], 0);
+    const Queries q(shared.q[q_use][ping_pong.me], 0);
     if (HOLD_Q) {
       ptx::fence_async();  // The reads must end before TMA may overwrite the buffer.
       shared.q_pipe.mark_empty(q_use);
@@ -246,10 +247,10 @@ struct Consumer {
   }
 
   // Each tile's scores are formed beside the previous tile's product with V.
-  DEVICE void attend(const Share& work, OnlineSoftmax& softmax, Output& o) {
+  DEVICE void attend(const Share& item, OnlineSoftmax& softmax, Output& o) {
     const Inputs& inputs = args.inputs;
-    const Visible visible(inputs, work.batch, slab_of(work).first, inputs.n);
-    const SeenTiles seen = my_tiles(work);
+    const Visible visible(inputs, item.batch, slab_of(item).first, inputs.n);
+    const SeenTiles seen = my_tiles(item);
     const Queries q = take_queries();
     Weights p;
 
@@ -258,18 +259,18 @@ struct Consumer {
       if (!HOLD_Q && !STAGE_OUT && tile == seen.end - 1) shared.q_pipe.mark_empty(q_use);
       const bool any_masked = masked.any();
       apply_softcap(s, inputs);
-      if (is_edge) shared.visible.of(64 * turns.me).hide_outside(s, first_key(work, tile));
+      if (is_edge) shared.visible.of(64 * ping_pong.me).hide_outside(s, first_key(item, tile));
       if (any_masked) masked.hide(s);
     };
 
     const auto fold = [&](int tile, bool is_edge) {
-      const MaskedKeys masked(inputs, work.batch, first_key(work, tile));
+      const MaskedKeys masked(inputs, item.batch, first_key(item, tile));
       Scores s;
       shared.k_pipe.wait_full(use);
-      turns.wait();
+      ping_pong.wait();
       start_a_bt<D>(s, q, shared.k[use].at());
       start_values(o, p);
-      turns.pass();
+      ping_pong.pass();
       // Beside a held Q there are no registers for weights until the last ones have been used.
       if (HOLD_Q && !is_edge) {
         finish<0>(s);
@@ -289,12 +290,12 @@ struct Consumer {
     };
 
     NO_UNROLL for (int tile = 0; tile < seen.begin; ++tile) skip(tile);
-    const MaskedKeys masked(inputs, work.batch, first_key(work, seen.begin));
+    const MaskedKeys masked(inputs, item.batch, first_key(item, seen.begin));
     Scores s;
-    if (seen.begin) turns.forgo();  // A consumer's first product does not hold up the others.
+    if (seen.begin) ping_pong.forgo();  // A consumer's first product does not hold up the others.
     shared.k_pipe.wait_full(use);
     start_a_bt<D>(s, q, shared.k[use].at());
-    shared.visible.keep(64 * turns.me, visible);
+    shared.visible.keep(64 * ping_pong.me, visible);
     finish(s);
     finish_scores(s, seen.begin, true, masked);
     softmax.absorb(s, inputs.logit_scale);
@@ -311,19 +312,19 @@ struct Consumer {
     }
     start_values(o, p);
     finish_values(o);
-    NO_UNROLL for (int tile = seen.end; tile < count_tiles(work); ++tile) skip(tile);
+    NO_UNROLL for (int tile = seen.end; tile < count_tiles(item); ++tile) skip(tile);
     ++q_use;
   }
 
-  DEVICE SeenTiles my_tiles(const Share& work) const {
-    if (!kSkipsTiles) return {0, count_tiles(work), inner_tiles(work)};
-    const int n = args.inputs.n, first = min(slab_of(work).first, n - 1);
-    return seen_tiles(work, work_on(args.inputs, work.batch, work.head, first, first + 64, n));
+  DEVICE SeenTiles my_tiles(const Share& item) const {
+    if (!kSkipsTiles) return {0, count_tiles(item), inner_tiles(item)};
+    const int n = args.inputs.n, first = min(slab_of(item).first, n - 1);
+    return seen_tiles(item, item_on(args.inputs, item.batch, item.head, first, first + 64, n));
   }
 
-  // Lets a tile pass that only other consumers' queries see. A work's first tile has no turn.
+  // Lets a tile pass that only other consumers' queries see. The ping-pong omits the first tile.
   DEVICE void skip(int tile) {
-    if (tile) turns.forgo();
+    if (tile) ping_pong.forgo();
     shared.k_pipe.wait_full(use);
     shared.k_pipe.mark_empty(use);
     shared.v_pipe.wait_full(use);
@@ -342,7 +343,7 @@ struct Consumer {
 };
 
 // A thread of each warpgroup starts with an equal share of the registers. The producer gives up all
-// that it can, which is less if it both draws its own works and cuts them.
+// that it can, which is less if it both draws its own items and splits them.
 constexpr int kRegisters = 512 / (WARPGROUPS + 1) / 8 * 8 * (WARPGROUPS + 1);
 constexpr int kProducerRegisters = WARPGROUPS > 2 || (SPLIT_KV && CLUSTER == 1) ? 32 : 24;
 constexpr int kConsumerRegisters = (kRegisters - kProducerRegisters) / WARPGROUPS / 8 * 8;
@@ -365,6 +366,6 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__((WARPGROUPS + 1) * kWa
     if (is_first_warp() && ptx::elect()) produce(args, shared);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    Consumer{args, shared, Turns(role - 1)}.run();
+    Consumer{args, shared, PingPong(role - 1)}.run();
   }
 }

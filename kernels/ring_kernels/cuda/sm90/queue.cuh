@@ -1,7 +1,7 @@
-// How works get from the thread that draws them to the warps that do them.
+// How work items get from the thread that draws them to the warps that do them.
 #pragma once
 
-#include "work.cuh"
+#include "work_item.cuh"
 
 #if CLUSTER > 1
 #define CLUSTER_DIMS __cluster_dims__(CLUSTER)
@@ -35,7 +35,7 @@ struct Mailbox {
   }
 };
 
-// Hands work from the thread that takes it to the warps that do it. `Item` is a struct of ints.
+// Hands items from the thread that takes it to the warps that do it. `Item` is a struct of ints.
 template <class Item>
 struct Queue {
   Pipe<2> pipe;

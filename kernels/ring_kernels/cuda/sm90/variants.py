@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ring_kernels.contract import CHUNK_ROWS, Features, Settings
-from ring_kernels.cuda.architecture import Architecture, Variant
+from ring_kernels.cuda.compiler import Architecture, Variant
 from ring_kernels.cuda.driver import tensor_map
 from ring_kernels.cuda.family import QUERY_TILE, DqWrites, Family, MainKernel, PaddedSizes
 from ring_kernels.cuda.structs import Source
@@ -34,14 +34,14 @@ class Sharing(NamedTuple):
     """How blocks of the forward kernel work together."""
 
     cluster: int  # The blocks that share their loads of K and V.
-    split_kv: bool  # Whether several blocks may share the keys of one work.
+    split_kv: bool  # Whether several blocks may share the keys of one work item.
 
 
 class BackwardTiling(NamedTuple):
     rows: int  # The keys that a block holds.
     stages: int  # Buffers for Q and dO.
     ds_stages: int = 2  # Buffers for dS. With more, the consumers may drift further apart.
-    turn: int = QUERY_TILE  # The queries whose dP and dS a consumer forms at a time.
+    columns: int = QUERY_TILE  # The queries whose dP and dS a consumer forms at a time.
     held: int = 0  # The columns of V that stay in registers.
     dq_writes: DqWrites = DqWrites.ADD_TO_ZEROS
     cluster: int = 1  # The blocks that share their loads of Q and dO.
@@ -49,7 +49,7 @@ class BackwardTiling(NamedTuple):
 
 
 class Narrow(NamedTuple):
-    """Forward tiles for masks that show a query few keys, so that works are short."""
+    """Forward tiles for masks that show a query few keys, so that work items are short."""
 
     most_keys: int  # That the average query sees.
     forward: ForwardTiling
@@ -59,7 +59,7 @@ class Tilings(NamedTuple):
     padded: PaddedSizes
     forward: ForwardTiling
     backward: BackwardTiling
-    paired_speed: float = 1.02  # How much faster blocks take their turns if they share their loads.
+    paired_speed: float = 1.02  # How much faster blocks iterate if they share their loads.
     paired_backward_speed: float | None = None  # The same for the backward pass, if they gain.
     narrow: Narrow | None = None
 
@@ -80,7 +80,7 @@ TILINGS = [
         paired_backward_speed=1.015,
         narrow=Narrow(3000, ForwardTiling(3, 64, 4, 2, stage_out=True)),
     ),
-    Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, turn=32)),
+    Tilings(PaddedSizes(192, 128), ForwardTiling(2, 128, 2, 1), BackwardTiling(128, 2, columns=32)),
     Tilings(
         PaddedSizes(256, 256),
         ForwardTiling(2, 64, 2, 1),
@@ -90,38 +90,37 @@ TILINGS = [
 ]
 # If the average query sees more keys, zeroing dQ costs less than finding each tile's first writer.
 _MOST_KEYS_TO_SPARE_ZEROING = 2100
-# Short bands would seldom pair their sweeps. At this speed, tests reach both forms.
-_TESTED_PAIR_SPEED = 1.2
 
 
 class Sm90Family(Family):
     """With `long_only`, calls get the kernels of long sequences however few keys they see."""
 
     orders_dq = True
+    tilings = TILINGS
 
     def __init__(self, long_only: bool = False) -> None:
         super().__init__(ARCHITECTURE)
         self._long_only = long_only
 
     def padded(self, features: Features) -> PaddedSizes:
-        return _tilings(features).padded
+        return self._tilings(features).padded
 
     def forwards(
         self, features: Features, keys_per_query: float = math.inf, chunked: bool = False
     ) -> list[MainKernel]:
-        tilings = _tilings(features)
+        tilings = self._tilings(features)
         if chunked:
             tiling = tilings.forward._replace(warpgroups=CHUNK_ROWS // QUERY_TILE)
-            return [self._forward(features, tiling, cluster=1, splits=False)]
+            return [self._forward(features, tiling, cluster=1, may_split=False)]
         narrow = tilings.narrow
         if narrow and keys_per_query <= narrow.most_keys and not self._long_only:
-            return [self._forward(features, narrow.forward, cluster=1, splits=True)]
-        # Merging pieces takes registers that these forms lack.
-        splits = tilings.padded.padded_dv < 256
+            return [self._forward(features, narrow.forward, cluster=1, may_split=True)]
+        # Merging splits takes registers that these forms lack.
+        may_split = tilings.padded.padded_dv < 256
         has_options = features.key_mask or features.softcap
-        splits_alone = splits and not (has_options and tilings.padded.padded_d > 128)
-        alone = self._forward(features, tilings.forward, cluster=1, splits=splits_alone)
-        paired = self._forward(features, tilings.forward, cluster=2, splits=splits)
+        alone_may_split = may_split and not (has_options and tilings.padded.padded_d > 128)
+        alone = self._forward(features, tilings.forward, cluster=1, may_split=alone_may_split)
+        paired = self._forward(features, tilings.forward, cluster=2, may_split=may_split)
         return [alone, paired._replace(speed=tilings.paired_speed)]
 
     def dq_writes(self, settings: Settings) -> DqWrites:
@@ -134,23 +133,26 @@ class Sm90Family(Family):
     def backwards(
         self, features: Features, writes: DqWrites = DqWrites.ADD_TO_ZEROS
     ) -> list[MainKernel]:
-        tiling = _tilings(features).backward
+        tiling = self._tilings(features).backward
         if features.softcap:  # Its slopes take the registers that would hold V.
             tiling = tiling._replace(held=0)
         # Few tiles of queries see one block's keys alone, unless a block holds many.
         rounds_dq = writes == DqWrites.FIRST_STORES and tiling.rows > 128
         alone = self._backward(features, tiling._replace(dq_writes=writes, rounds_dq=rounds_dq))
-        speed = _tilings(features).paired_backward_speed
+        speed = self._tilings(features).paired_backward_speed
         if speed is None or writes != DqWrites.ADD_TO_ZEROS:
             return [alone]
         paired = self._backward(features, tiling._replace(cluster=2))
-        return [alone, paired._replace(speed=_TESTED_PAIR_SPEED if self._long_only else speed)]
+        return [alone, paired._replace(speed=speed)]
 
     def describe(self, x: Tensor, tokens: int) -> Source:
         return tensor_map(x, tokens)
 
+    def _tilings(self, features: Features) -> Tilings:
+        return next(row for row in self.tilings if row.padded.holds(features))
+
     def _forward(
-        self, features: Features, tiling: ForwardTiling, cluster: int, splits: bool
+        self, features: Features, tiling: ForwardTiling, cluster: int, may_split: bool
     ) -> MainKernel:
         if features.dv % 8:  # TMA needs rows of whole multiples of 16 bytes.
             tiling = tiling._replace(stage_out=False)
@@ -166,7 +168,7 @@ class Sm90Family(Family):
             keys_per_copy=tiling.key_tile // cluster,
             cluster=cluster,
             packs_group=True,
-            split_kv=variant(split_kv=True) if splits else None,
+            split_kv=variant(split_kv=True) if may_split else None,
             stages_out=tiling.stage_out,
         )
 
@@ -176,7 +178,7 @@ class Sm90Family(Family):
         return MainKernel(
             self._with_producer(file, "fold_queries", options, consumers),
             rows=tiling.rows * tiling.cluster,
-            columns=tiling.turn,
+            columns=tiling.columns,
             keys_per_copy=tiling.rows,
             cluster=tiling.cluster,
             rounds_dq=tiling.rounds_dq,
@@ -186,10 +188,6 @@ class Sm90Family(Family):
         self, file: str, name: str, options: tuple[str, ...], consumers: int
     ) -> Variant:
         return self.persistent(file, name, options, 128 * (consumers + 1))
-
-
-def _tilings(features: Features) -> Tilings:
-    return next(tilings for tilings in TILINGS if tilings.padded.holds(features))
 
 
 HOPPER, LONG_HOPPER = Sm90Family(), Sm90Family(long_only=True)

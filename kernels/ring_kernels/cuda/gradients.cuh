@@ -2,12 +2,13 @@
 // and the queries of their heads stream past. Scores are formed transposed, keys by queries, so
 // that in registers they are already operands for dK and dV. dQ goes to fp32 sums in global memory.
 //
-// A sweep is one tile of keys with all that passes it, and a turn is TURN queries of one head.
+// A backward work item is one K/V tile with all that passes it. An iteration of the main loop takes
+// COLUMNS queries of one head.
 #pragma once
 
-#include "work.cuh"
+#include "work_item.cuh"
 
-// How the sweeps that share a tile of dQ write it. `DqWrites` in `family.py` says more.
+// How the items that share a tile of dQ write it. `DqWrites` in `family.py` says more.
 enum DqWrites { kAddToZeros, kFirstStores, kInOrder };
 #ifndef DQ_WRITES
 #define DQ_WRITES kAddToZeros
@@ -24,23 +25,23 @@ struct BackwardArguments {
   Source dout;
   const uint4* statistics;  // These two are laid out as `backward_rows.cu` says.
   float4* dq;
-  int* stamps;  // With `kGated`, one for each tile of dQ. It is 0 until a sweep has begun to write.
+  int* stamps;  // With `kGated`, one for each tile of dQ. It is 0 until an item has begun to write.
   Gradient dk, dv;
   int padded_n;
-  int heads_per_work;  // It divides the group.
-  int period;          // The works after which the waves of `find_sweep` start anew.
+  int heads_per_item;  // It divides the group.
+  int period;          // The items after which the waves of `find_backward_item` start anew.
   int first_wave;      // 1 if the first wave is to move as an odd one does, and otherwise 0.
   int first_stamp;     // That of this step's first tile of keys. It is above all earlier ones.
   float scale;
-  Write write;      // It must be `kAddFloat` if works share a tile of keys, by heads or by cuts.
+  Write write;      // It must be `kAddFloat` if items share a tile of keys, by heads or by splits.
   u16* rounded_dq;  // The final dQ, if the kernel may write it because no other step adds to it.
 };
 
-// ---- Sweeps
+// ---- Work items
 
 // One tile of keys, and the `tiles` tiles of queries from `first_query` that pass it. They begin at
 // `start`, go `stride` at a time, and wrap round from the first to the last.
-struct Sweep {
+struct BackwardItem {
   int batch;  // Negative when no work is left.
   int first_key, kv_head, first_head;
   int first_query, tiles, start, stride;
@@ -49,9 +50,9 @@ struct Sweep {
 
   // Calls `visit(query, head)` for each tile of queries and each head.
   template <class Visit>
-  DEVICE void for_each_turn(const BackwardArguments& args, Visit visit) const {
+  DEVICE void for_each_iteration(const BackwardArguments& args, Visit visit) const {
     int query = start, head = first_head;
-    NO_UNROLL for (int left = tiles * args.heads_per_work; left; --left) {
+    NO_UNROLL for (int left = tiles * args.heads_per_item; left; --left) {
       visit(query, head);
       advance(args, query, head);
     }
@@ -59,60 +60,60 @@ struct Sweep {
 
   // Moves on to the next head, and after the last one to the next tile of queries.
   DEVICE void advance(const BackwardArguments& args, int& query, int& head) const {
-    if (++head == first_head + args.heads_per_work) head = first_head, query += stride;
+    if (++head == first_head + args.heads_per_item) head = first_head, query += stride;
     if (query < first_query) query += tiles * kQueryTile;
   }
 
-  // Which tile of the statistics and of dQ a turn has.
+  // Which tile of the statistics and of dQ an iteration has.
   DEVICE int place(const BackwardArguments& args, int query, int head) const {
     return (batch * args.inputs.heads + head) * (u32(args.padded_n) / kQueryTile) +
            u32(query) / kQueryTile;
   }
 };
 
-// The sweep at `index` in the order. A pair of blocks has one sweep, of twice the keys.
+// The item at `index` in the order. A pair of blocks has one item, of twice the keys.
 //
 // Q, dO and dQ stay in the L2 cache only while blocks pass the same queries at the same time.
 // - Under a causal mask, a wave of blocks that starts together from the last query ends one by one,
 //   each at its diagonal. The next starts one by one from its diagonals, and so moves together.
 // - Keys of an earlier shard share their first query under a window, so there the waves swap roles.
 // - Within a window no end is shared, so neighbours start from the same multiple of its width.
-DEVICE Sweep find_sweep(const BackwardArguments& args, u32 index) {
+DEVICE BackwardItem find_backward_item(const BackwardArguments& args, u32 index) {
   constexpr int kKeys = CLUSTER * ROWS;
   const Inputs& inputs = args.inputs;
-  const Work work =
-      find_work<kKeys>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_work);
-  const int head = work.head * args.heads_per_work, kv_head = u32(head) / inputs.group;
-  int first = work.begin & -kQueryTile, last = (work.end - 1) & -kQueryTile;
-  // An order needs the sweeps that add to a tile of dQ to be neighbours, with no idle one between.
-  const bool idle = work.is_empty() && (!kOrdered || work.begin == inputs.n);
+  const WorkItem item =
+      find_item<kKeys>(inputs, index, inputs.m, u32(inputs.heads) / args.heads_per_item);
+  const int head = item.head * args.heads_per_item, kv_head = u32(head) / inputs.group;
+  int first = item.begin & -kQueryTile, last = (item.end - 1) & -kQueryTile;
+  // An order needs the items that add to a tile of dQ to be neighbours, with no idle one between.
+  const bool idle = item.is_empty() && (!kOrdered || item.begin == inputs.n);
   int tiles = idle ? 0 : (last - first) / kQueryTile + 1;
-  if (inputs.cuts && tiles) {
-    const Cut& cut = inputs.cuts[index];
-    tiles = max(0, tiles - cut.skip);
-    if (cut.take) tiles = min(tiles, cut.take);
-    last -= cut.skip * kQueryTile;
+  if (inputs.splits && tiles) {
+    const Split& split = inputs.splits[index];
+    tiles = max(0, tiles - split.skip);
+    if (split.take) tiles = min(tiles, split.take);
+    last -= split.skip * kQueryTile;
     first = last - (tiles - 1) * kQueryTile;
   }
   const bool odd_wave = (index % args.period / (gridDim.x / CLUSTER) + args.first_wave) % 2;
   // Under a window, the last key's queries end up to a tile later than the first key's.
-  const bool window = tiles && work.inner_end < work.end && work.end - work.inner_end <= kKeys;
+  const bool window = tiles && item.inner_end < item.end && item.end - item.inner_end <= kKeys;
   int start = last, stride = -kQueryTile;
   if (odd_wave) {
     start = first, stride = kQueryTile;
   } else if (window && !kOrdered) {
     start = last - u32(last) % (tiles * kQueryTile);
   }
-  return {work.batch, work.first, kv_head, head, first, tiles, start, stride};
+  return {item.batch, item.first, kv_head, head, first, tiles, start, stride};
 }
 
-// ---- A turn's scores
+// ---- An iteration's scores
 
-using Scores = float[TURN / 2];
-using PackedScores = u32[TURN / 4];
+using Scores = float[COLUMNS / 2];
+using PackedScores = u32[COLUMNS / 4];
 
 struct alignas(128) Statistics {
-  uint4 queries[TURN];
+  uint4 queries[COLUMNS];
 
   // These read the statistics of a fragment's element `i`, if `kShiftInProducts` is false.
   DEVICE float shift(int i) const {
@@ -128,15 +129,16 @@ struct alignas(128) Statistics {
 template <int kStride>
 class KeyEdges {
  public:
-  DEVICE KeyEdges(const Inputs& inputs, VisibleRows<ROWS>& rows, const Sweep& sweep, int first_row)
+  DEVICE KeyEdges(const Inputs& inputs, VisibleRows<ROWS>& rows, const BackwardItem& item,
+                  int first_row)
       : rows(rows) {
     int begin = 0, end = inputs.n;
     UNROLL for (int slab = 0; kStride * slab < ROWS; ++slab) {
       const int row = first_row + kStride * slab;
-      Visible visible(inputs, sweep.batch, sweep.first_key + row, inputs.m);
+      Visible visible(inputs, item.batch, item.first_key + row, inputs.m);
       UNROLL for (int r = 0; r < 2; ++r) {
-        const int key = sweep.first_key + row + fragment_row() + 8 * r;
-        const u8* kept = inputs.key_mask + i64(sweep.batch) * inputs.m;
+        const int key = item.first_key + row + fragment_row() + 8 * r;
+        const u8* kept = inputs.key_mask + i64(item.batch) * inputs.m;
         if (KEY_MASK && key < inputs.m && !kept[key]) visible.end[r] = 0;
         begin = max(begin, visible.start[r]), end = min(end, visible.end[r]);
       }
@@ -147,7 +149,7 @@ class KeyEdges {
   }
 
   DEVICE void hide(Scores& s, int query, int row) const {
-    if (query < inner_begin || query + TURN > inner_end) rows.of(row).hide_outside(s, query);
+    if (query < inner_begin || query + COLUMNS > inner_end) rows.of(row).hide_outside(s, query);
   }
 
  private:
@@ -158,7 +160,7 @@ class KeyEdges {
 // Turns scores into P, and gives the slope of P in the score before its softcap.
 DEVICE void probabilities(Scores& s, Scores& slope, const Inputs& inputs,
                           const Statistics& by_query) {
-  UNROLL for (int i = 0; i < TURN / 2; ++i) {
+  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
     const float p =
         ptx::exp2(s[i] * inputs.logit_scale - (kShiftInProducts ? 0 : by_query.shift(i)));
     slope[i] = SOFTCAP ? p * __saturatef(1 - s[i] * s[i]) : p;  // A hidden score is -inf.
@@ -168,7 +170,7 @@ DEVICE void probabilities(Scores& s, Scores& slope, const Inputs& inputs,
 
 // Turns dP into dS, less the factor `scale`, which is applied once at the end.
 DEVICE void score_gradients(Scores& dp, const Scores& slope, const Statistics& by_query) {
-  UNROLL for (int i = 0; i < TURN / 2; ++i) {
+  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
     dp[i] = slope[i] * (kShiftInProducts ? dp[i] : dp[i] - by_query.delta(i));
   }
 }
@@ -178,11 +180,11 @@ DEVICE void score_gradients(Scores& dp, const Scores& slope, const Statistics& b
 // Writes `scale` times the gradients of the 64 keys from `row` of the tile.
 template <int kSize, int kCount>
 DEVICE void write_gradients(const Gradient& to, float (&x)[kCount], float scale,
-                            const BackwardArguments& args, const Sweep& sweep, int row) {
-  if (!sweep.tiles && args.write == kAddFloat) return;
+                            const BackwardArguments& args, const BackwardItem& item, int row) {
+  if (!item.tiles && args.write == kAddFloat) return;
   UNROLL for (float& value : x) value *= scale;
-  // With `kOrdered`, works that share a tile of keys each have a head of their own to write.
-  const int head = kOrdered ? u32(sweep.first_head) / args.heads_per_work : sweep.kv_head;
-  GlobalRows<kSize>(sweep.batch, sweep.first_key + row, head, args.inputs.m, to.strides)
+  // With `kOrdered`, items that share a tile of keys each have a head of their own to write.
+  const int head = kOrdered ? u32(item.first_head) / args.heads_per_item : item.kv_head;
+  GlobalRows<kSize>(item.batch, item.first_key + row, head, args.inputs.m, to.strides)
       .write(to.data, args.write, x);
 }

@@ -1,10 +1,17 @@
-"""Binds all of a step's launch that does not depend on the addresses of tensors."""
+"""A Triton step's launch, bound to all that does not depend on the addresses of tensors.
 
+Triton's own dispatch takes most of a launch's time, so a warm launch skips it. With a key mask or
+dropout, a small kernel goes before the main one.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
 from ring_kernels.cache import LaunchCache, current_stream
@@ -12,15 +19,65 @@ from ring_kernels.contract import Block, Settings
 from ring_kernels.tile_order import section_size, tile_order
 from ring_kernels.triton import targets
 from ring_kernels.triton.backward_kernels import key_gradients, query_gradients
-from ring_kernels.triton.bound_kernel import BoundKernel, Descriptor
 from ring_kernels.triton.clip_kernel import clip_band
 from ring_kernels.triton.forward_kernel import fold_keys
-from ring_kernels.triton.tiles import choose_tiles
+from ring_kernels.triton.modifiers import draw_words
+from ring_kernels.triton.tiles import LARGEST_TILE, choose_tiles
 
 Role = Literal["forward", "dq", "dkv"]  # As the fields of `TileShapes`.
 _KERNELS = {"forward": fold_keys, "dq": query_gradients, "dkv": key_gradients}
 _CLIP_CHUNK = 4096
 _MOST_CLIP_SHARES = 32
+
+
+class Descriptor(TensorDescriptor):
+    """A descriptor that skips Triton's checks, which cost more than a launch. See `aligned`."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+class BoundKernel:
+    """`kernel` on a grid of `programs`, with every argument but the tensors of a call.
+
+    Triton finds a binary by inspecting every argument, which takes most of a launch's time. With
+    `direct`, that happens once for each combination of the pointers' dtypes and alignments, which
+    are all that NVIDIA's binaries assume about a pointer. The caller keeps each descriptor's dtype
+    and block shape the same.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        device: torch.device,
+        direct: bool,
+        *,
+        num_warps: int = 4,
+        num_stages: int | None = None,
+        **fixed: Any,
+    ) -> None:
+        self._kernel, self._grid, self._direct = kernel, (programs, 1, 1), direct
+        self._gpu = device.index if device.type == "cuda" else None
+        self._options = {"num_warps": num_warps}
+        if num_stages is not None:
+            self._options["num_stages"] = num_stages
+        self._arguments = {**dict.fromkeys(kernel.arg_names), **fixed}  # In the kernel's order.
+        self._runners: dict[Hashable, Callable[..., None]] = {}
+
+    def start(self, sources: dict[str, Any], **pointers: Tensor | None) -> None:
+        """Launch on the current stream. `sources` holds the descriptors and their `bases`."""
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self.start(sources, **pointers)
+        arguments = {**self._arguments, **sources, **pointers}
+        kinds = tuple([x if x is None else (x.dtype, x.data_ptr() % 16) for x in pointers.values()])
+        if runner := self._runners.get(kinds):
+            return runner(*arguments.values())
+        binary = self._kernel[self._grid](**arguments, **self._options)
+        if self._direct and binary is not None:
+            self._runners[kinds] = binary[self._grid]
+        return None
 
 
 class StepKey(NamedTuple):
@@ -178,3 +235,84 @@ def describe(x: Tensor, tokens: int) -> Descriptor:
     padded = max(16, 1 << (size - 1).bit_length())  # A power of two, and a side of a `tl.dot`.
     strides = [batch_stride, head_stride, token_stride, 1]
     return Descriptor(x, [batch, heads, length, size], strides, [1, 1, tokens, padded])
+
+
+class ModifierArguments(NamedTuple):
+    """By the names of the kernels' parameters. Those that are left out are `None`."""
+
+    scalars: dict[str, float]
+    pointers: dict[str, Tensor]
+
+
+_NONE = ModifierArguments({}, {})
+
+
+def modifier_arguments(q: Tensor, block: Block, settings: Settings) -> ModifierArguments:
+    """With dropout, this launches the small kernel that draws the step's random words."""
+    if block.alibi_slopes is None and not settings.dropout:
+        return _NONE
+    assert block.positions is not None
+    (batch, n, heads, _), device = q.shape, q.device
+    key_positions = block.positions.keys.on(device)
+    scalars, pointers = arguments = ModifierArguments({}, {})
+
+    if block.alibi_slopes is not None:
+        slopes = block.alibi_slopes.contiguous()[:, block.first_head :]
+        aligned = block.positions.aligned.on(device)
+        scalars.update(slopes_stride=_batch_stride(slopes), aligned_stride=_batch_stride(aligned))
+        pointers.update(slopes=slopes, aligned=aligned, key_positions=key_positions)
+
+    if settings.dropout:
+        assert block.seed is not None
+        target, m = targets.target_of(device), block.k.shape[1]
+        draw = _bind_draw(device, target, batch, n, m, heads, block.first_head)
+        words = q.new_empty(draw.query_words + draw.key_words, dtype=torch.int64)
+        draw.kernel.start(
+            {},
+            seed=block.seed,
+            query_positions=block.positions.queries.on(device),
+            key_positions=key_positions,
+            words=words,
+        )
+        scalars.update(threshold=settings.dropout_threshold(), gain=settings.dropout_gain())
+        pointers.update(query_words=words, key_words=words[draw.query_words :])
+    return arguments
+
+
+def _batch_stride(x: Tensor) -> int:
+    return x.stride(0) if len(x) > 1 else 0
+
+
+class _Draw(NamedTuple):
+    """A bound `draw_words`, and how many pairs of words it writes."""
+
+    kernel: BoundKernel
+    query_words: int
+    key_words: int
+
+
+@functools.lru_cache(maxsize=256)
+def _bind_draw(
+    device: torch.device,
+    target: targets.TritonTarget,
+    batch: int,
+    n: int,
+    m: int,
+    heads: int,
+    first_head: int,
+) -> _Draw:
+    query_programs = batch * heads * triton.cdiv(n, LARGEST_TILE)
+    key_programs = triton.cdiv(m, LARGEST_TILE)
+    kernel = BoundKernel(
+        draw_words,
+        query_programs + key_programs,
+        device,
+        target.is_nvidia,
+        num_warps=2,
+        n=n,
+        m=m,
+        heads=heads,
+        first_head=first_head,
+        query_programs=query_programs,
+    )
+    return _Draw(kernel, query_programs * LARGEST_TILE, key_programs * LARGEST_TILE)

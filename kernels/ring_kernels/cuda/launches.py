@@ -1,4 +1,8 @@
-"""Binds all of a persistent kernel's launch that does not depend on the addresses of tensors."""
+"""A CUDA step's launch, bound to all that does not depend on the addresses of tensors.
+
+A band's first step picks the kernel's variant, lists its work items and fills in most arguments.
+With a key mask, a launch of `clip_band.cu` goes before each one of the main kernel.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,33 +14,33 @@ from torch import Tensor
 from ring_kernels.band import Band, band_stride, key_ranges, query_ranges
 from ring_kernels.cache import Cache
 from ring_kernels.contract import Block, Features, Settings
-from ring_kernels.cuda.argument_structs import (
+from ring_kernels.cuda.compiler import Architecture, Variant
+from ring_kernels.cuda.driver import Context, stream_handle
+from ring_kernels.cuda.family import QUERY_TILE, WARP_ROWS, Family, MainKernel, padded_queries
+from ring_kernels.cuda.structs import (
     BackwardArguments,
+    ClipArguments,
     ForwardArguments,
     Inputs,
     Write,
 )
-from ring_kernels.cuda.driver import Context, stream_handle
-from ring_kernels.cuda.family import (
-    QUERY_TILE,
-    WARP_ROWS,
-    Family,
-    MainKernel,
-    padded_queries,
-)
-from ring_kernels.cuda.key_mask import Clipper
-from ring_kernels.cuda.sweeps import choose_sweeps, rising_order, sweep_order
-from ring_kernels.cuda.work_lists import (
-    ForwardWorks,
+from ring_kernels.cuda.work_items import (
+    ForwardItems,
     backward_cost,
-    cut_backward,
-    cut_forward,
+    backward_order,
+    choose_backward_items,
     forward_cost,
     forward_order,
+    rising_order,
+    split_backward,
+    split_forward,
 )
 from ring_kernels.strides import aligned
 
 _MOST_LAYOUTS = 256  # A launch remembers this many layers' addresses of Q, K and V.
+_CLIP_THREADS = 1024  # `kThreads` in `clip_band.cu`.
+_CLIP_ROWS_PER_BLOCK = 4096
+_MOST_CLIP_BLOCKS_PER_ROW = 32
 
 
 class LaunchKey(NamedTuple):
@@ -73,7 +77,7 @@ class BoundLaunch:
         key: LaunchKey,
         main: MainKernel,
         order: Tensor,
-        cuts: Tensor | None,
+        splits: Tensor | None,
         arguments: ForwardArguments | BackwardArguments,
         arrivals: Tensor | None = None,
         partial_floats: int = 0,
@@ -97,18 +101,18 @@ class BoundLaunch:
             order=order.data_ptr(),
             counter=counter.data_ptr(),
             band_stride=self._clipper.band_stride if self._clipper else band_stride(ranges),
-            works=len(order),
+            items=len(order),
             n=n,
             m=m,
             heads=heads,
             group=heads // kv_heads,
             logit_scale=logit_scale,
             tanh_scale=tanh_scale,
-            cuts=None if cuts is None else cuts.data_ptr(),
+            splits=None if splits is None else splits.data_ptr(),
         )
         self._arguments = arguments
         self._filled = Cache(budget=0, always_kept=_MOST_LAYOUTS)
-        self._tables = ranges, order, cuts, counter, arrivals  # The arguments point into these.
+        self._tables = ranges, order, splits, counter, arrivals  # The arguments point into these.
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
         self.stages_out = main.stages_out and key.write == Write.ROUNDED
         self.rounds_dq = main.rounds_dq
@@ -142,70 +146,70 @@ class BoundLaunch:
 
 def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     main, device = _forward_kernel(band, key), key.context.device
-    works, arguments = _forward_works(key, main), ForwardArguments(write=key.write)
-    cut = band.memo(cut_forward, works) if main.split_kv else None
-    if main.split_kv is None or cut is None:
-        order = band.table(device, forward_order, works)
+    items, arguments = _forward_items(key, main), ForwardArguments(write=key.write)
+    split = band.memo(split_forward, items) if main.split_kv else None
+    if main.split_kv is None or split is None:
+        order = band.table(device, forward_order, items)
         return BoundLaunch(band, key, main, order, None, arguments)
 
-    # Each warp has a counter and a partial result for each piece, as `join_pieces` lays them out.
-    split, counters = main._replace(variant=main.split_kv), main.rows // WARP_ROWS
+    # Each warp has a counter and a partial result for each split, as `merge_splits` lays them out.
+    main, counters = main._replace(variant=main.split_kv), main.rows // WARP_ROWS
     floats = counters * 32 * (key.family.padded(key.features).padded_dv // 2 + 4)
-    arrivals = torch.zeros(cut.slots * counters, dtype=torch.int32, device=device)
+    arrivals = torch.zeros(split.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
-    order, cuts = cut.order.on(device), cut.cuts.on(device)
-    return BoundLaunch(band, key, split, order, cuts, arguments, arrivals, cut.slots * floats)
+    order, splits = split.order.on(device), split.splits.on(device)
+    return BoundLaunch(band, key, main, order, splits, arguments, arrivals, split.slots * floats)
 
 
 def _forward_kernel(band: Band, key: LaunchKey) -> MainKernel:
     kernels = key.family.forwards(key.features, key.settings.keys_per_query, key.settings.chunked)
-    return _fastest(kernels, lambda main: forward_cost(band, _forward_works(key, main)))
+    return _fastest(kernels, lambda main: forward_cost(band, _forward_items(key, main)))
 
 
 def _fastest(kernels: list[MainKernel], cost: Callable[[MainKernel], float]) -> MainKernel:
-    """Pairs of blocks load half as much, but their larger works reach further outside the band."""
+    """Pairs of blocks load half as much, but their larger items reach further outside the band."""
     if len(kernels) == 1:
         return kernels[0]
     return min(kernels, key=lambda main: cost(main) / main.speed)
 
 
-def _forward_works(key: LaunchKey, main: MainKernel) -> ForwardWorks:
+def _forward_items(key: LaunchKey, main: MainKernel) -> ForwardItems:
     (batch, _, heads, _), kv_heads = key.q_shape, key.v_shape[2]
     packed = heads // kv_heads if main.packs_group else 1
-    workers = key.multiprocessors * main.teams // main.cluster
+    workers = key.multiprocessors * main.workers_per_block // main.cluster
     slabs = main.rows // QUERY_TILE
-    return ForwardWorks(slabs, packed, main.columns, batch, heads // packed, workers)
+    return ForwardItems(slabs, packed, main.columns, batch, heads // packed, workers)
 
 
 def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
-    """If several works share a tile of dK and dV, the launch does not write them as was asked.
+    """If several work items share a tile of dK and dV, the launch does not write them as was asked.
 
-    It then adds to them, or if it must be deterministic, stores each work's share apart in fp32.
+    It then adds to them, or if it must be deterministic, stores each item's share apart in fp32.
     """
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     ordered, group = key.settings.deterministic, heads // kv_heads
     main = _backward_kernel(band, key)
     workers = key.multiprocessors // main.cluster
-    sweeps = band.memo(choose_sweeps, main.rows, batch * heads, group, workers, ordered)
-    works = main.rows, batch, heads // sweeps.heads, workers
-    write, cuts = key.write, None
-    if sweeps.heads < group:
+    items = band.memo(choose_backward_items, main.rows, batch * heads, group, workers, ordered)
+    sizes = main.rows, batch, heads // items.heads, workers
+    write, splits = key.write, None
+    if items.heads < group:
         write = Write.FLOAT if ordered else Write.ADD_FLOAT
     if ordered:
-        order = band.table(device, rising_order, *works, sweeps.section)
-    elif cut := band.memo(cut_backward, sweeps, _bytes_to_add(key, write), *works):
-        order, cuts, write = cut.order.on(device), cut.cuts.on(device), Write.ADD_FLOAT
+        order = band.table(device, rising_order, *sizes, items.section)
+    elif split := band.memo(split_backward, items, _bytes_to_add(key, write), *sizes):
+        order, splits, write = split.order.on(device), split.splits.on(device), Write.ADD_FLOAT
     else:
-        order = band.table(device, sweep_order, *works, sweeps.section)
+        order = band.table(device, backward_order, *sizes, items.section)
     arguments = BackwardArguments(
         padded_n=padded_queries(n),
-        heads_per_work=sweeps.heads,
-        period=sweeps.period,
-        first_wave=sweeps.rises_first,
+        heads_per_item=items.heads,
+        period=items.period,
+        first_wave=items.rises_first,
         scale=key.settings.scale,
         write=write,
     )
-    return BoundLaunch(band, key, main, order, cuts, arguments)
+    return BoundLaunch(band, key, main, order, splits, arguments)
 
 
 def _backward_kernel(band: Band, key: LaunchKey) -> MainKernel:
@@ -218,3 +222,55 @@ def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:
     elements = math.prod(key.v_shape[:3]) * (key.q_shape[-1] + key.v_shape[-1])
     zero, round_off = 4 * elements, (4 + 2) * elements
     return {Write.ADD_FLOAT: (), Write.FLOAT: (zero,), Write.ROUNDED: (zero, round_off)}[write]
+
+
+class Clipped(NamedTuple):
+    """The addresses of what a main kernel reads."""
+
+    ranges: int
+    key_mask: int
+    memory: Tensor  # Holds both, so keep it until that kernel is launched.
+
+
+def clip_variant(architecture: Architecture) -> Variant:
+    return Variant(architecture, "clip_band.cu", "clip_band", ("-DBFLOAT16=1",), _CLIP_THREADS)
+
+
+class Clipper:
+    """Clips `ranges`, which are by query or `by_key`, to one key mask after another."""
+
+    def __init__(
+        self,
+        context: Context,
+        architecture: Architecture,
+        ranges: Tensor,
+        *,
+        batch: int,
+        n: int,
+        m: int,
+        by_key: bool,
+    ) -> None:
+        self._kernel, self._ranges = context.kernel(clip_variant(architecture)), ranges
+        self.band_stride = 2 * ranges.shape[-1]  # That of the clipped ranges.
+        self._ranges_bytes = batch * self.band_stride * ranges.itemsize
+        self._bytes = self._ranges_bytes + batch * m
+        blocks_per_row = min(-(-max(n, m) // _CLIP_ROWS_PER_BLOCK), _MOST_CLIP_BLOCKS_PER_ROW)
+        self._blocks = batch * blocks_per_row
+        self._arguments = ClipArguments(
+            ranges=ranges.data_ptr(),
+            band_stride=band_stride(ranges),
+            n=n,
+            m=m,
+            by_key=by_key,
+            blocks_per_row=blocks_per_row,
+        )
+
+    def start(self, key_mask: Tensor, stream: object) -> Clipped:
+        memory = key_mask.new_empty(self._bytes, dtype=torch.uint8)
+        ranges = memory.data_ptr()
+        kept = ranges + self._ranges_bytes
+        arguments = ClipArguments.from_buffer_copy(self._arguments)
+        arguments.mask, arguments.kept, arguments.clipped = key_mask.data_ptr(), kept, ranges
+        arguments.mask_batch_stride, arguments.mask_key_stride = key_mask.stride()
+        self._kernel.launch(self._blocks, stream, arguments)
+        return Clipped(ranges, kept, memory)

@@ -1,4 +1,4 @@
-// What a main kernel is to do: its arguments, the list of works, and the columns that rows see.
+// What a main kernel is to do: its arguments, its work items, and the columns that rows see.
 //
 // The host defines BFLOAT16, SOFTCAP, KEY_MASK, the head sizes D and DV, their padded sizes
 // PADDED_D and PADDED_DV, and the fields of the kernel's tiling.
@@ -13,44 +13,43 @@ constexpr int kDqRuns = (D + 7) / 8;  // The runs of eight columns in the fp32 s
 constexpr int kClaimedStamp = -1;  // A block is about to store the first sums.
 constexpr int kRoundedStamp = -2;  // The final dQ is written, and the sums stay unset.
 
-// ---- Work
+// ---- Work items
 
-// The piece of a work that one entry of the order stands for. `cuts.py` says why works are cut.
-struct Cut {
-  int skip;    // The piece leaves this many of the work's last tiles of columns to other pieces.
+// The part of a work item that one entry of the order stands for. See `stream_k.py`.
+struct Split {
+  int skip;    // The split leaves this many of the item's last tiles of columns to other splits.
   int take;    // It takes this many of the tiles before those, or with 0 all of them.
-  int pieces;  // The work has this many, or 0 if it is whole.
-  int first_slot, slot;  // The work's pieces have consecutive slots for their partial results.
+  int splits;  // The item has this many, or 0 if it is whole.
+  int first_slot, slot;  // The item's splits have consecutive slots for their partial results.
 };
 
-// The arguments that both main kernels have. `argument_structs.py` mirrors every struct of
-// arguments.
+// The arguments that both main kernels have. `structs.py` mirrors every struct of arguments.
 struct Inputs {
   Source q, k, v;
   const u8* key_mask;  // Contiguous (batch, m), and 0 for padding.
   const int* ranges;   // The band: by query in the forward pass, and by key in the backward pass.
-  const int* order;    // The works, as `tile_order.py` numbers and sorts them.
+  const int* order;    // The items, as `tile_order.py` numbers and sorts them.
   u32* counter;        // The next index into `order`. It is zero before and after each launch.
   i64 band_stride;     // Between the ranges of two batch rows.
-  int works, n, m, heads, group;  // There are n queries, m keys, and `group` heads to a K/V head.
+  int items, n, m, heads, group;  // There are n queries, m keys, and `group` heads to a K/V head.
   float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
   float tanh_scale;
-  const Cut* cuts;  // One for each entry of `order`, or null if all works are whole.
+  const Split* splits;  // One for each entry of `order`, or null if all items are whole.
 };
 
-// A work is what one worker does at a time: one tile of a band's rows,
-// and the columns that it touches.
-struct Work {
+// A work item is one tile of a band's rows, and the columns that it touches. A worker does one at a
+// time. It is a block, a pair of blocks, or in the sm80 forward kernel some of a block's warps.
+struct WorkItem {
   int batch;  // Negative when no work is left.
   int head, first;
   int begin, end;
   int inner_begin, inner_end;  // Every row sees these columns.
 #if SPLIT_KV
-  int pieces, first_slot, slot;  // As in `Cut`.
+  int splits, first_slot, slot;  // As in `Split`.
 
-  DEVICE bool is_piece() const { return pieces; }
+  DEVICE bool is_split() const { return splits; }
 #else
-  DEVICE bool is_piece() const { return false; }
+  DEVICE bool is_split() const { return false; }
 #endif
 
   DEVICE bool exists() const { return batch >= 0; }
@@ -60,11 +59,12 @@ struct Work {
 // Returns the next index into the order that no worker has drawn. One thread calls this.
 DEVICE u32 draw(const Inputs& inputs) {
   // Every worker draws one index too many, and the last of those wraps the counter to zero.
-  return atomicInc(inputs.counter, inputs.works + gridDim.x * TEAMS / CLUSTER - 1);
+  return atomicInc(inputs.counter, inputs.items + gridDim.x * WORKERS / CLUSTER - 1);
 }
 
-// The work on the rows from `first` to `stop`, of which those below `length` exist.
-DEVICE Work work_on(const Inputs& inputs, int batch, int head, int first, int stop, int length) {
+// The item on the rows from `first` to `stop`, of which those below `length` exist.
+DEVICE WorkItem item_on(const Inputs& inputs, int batch, int head, int first, int stop,
+                        int length) {
   const int last = min(stop, length) - 1;
   const int *starts = inputs.ranges + batch * inputs.band_stride, *ends = starts + length;
   return {batch, head, first, starts[first], ends[last], starts[last], ends[first]};
@@ -72,11 +72,11 @@ DEVICE Work work_on(const Inputs& inputs, int batch, int head, int first, int st
 
 // The tile of `kRows` rows at `index` in the order.
 template <int kRows>
-DEVICE Work find_work(const Inputs& inputs, u32 index, int length, int heads) {
-  if (index >= inputs.works) return {-1};
+DEVICE WorkItem find_item(const Inputs& inputs, u32 index, int length, int heads) {
+  if (index >= inputs.items) return {-1};
   const u32 id = inputs.order[index], tiles = ceil_div(length, kRows);
   const int first = id % tiles * kRows;
-  return work_on(inputs, id / tiles / heads, id / tiles % heads, first, first + kRows, length);
+  return item_on(inputs, id / tiles / heads, id / tiles % heads, first, first + kRows, length);
 }
 
 // ---- Scores
