@@ -173,7 +173,7 @@ def read_blocks(path: Path, note: Note, decompress: bool = True) -> Iterator[str
 def decode(path: Path, decompress: bool = True) -> Iterator[str]:
     """One file in blocks of text, with no byte-order mark and `\\n` for every line end."""
     blocks = _read_bytes(path, decompress)
-    head, end = next(blocks, b""), 0
+    head, end, line = next(blocks, b""), 0, 1
     encoding = next(name for mark, name in _ENCODINGS.items() if head.startswith(mark))
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
     for data in chain([head], blocks, [b""]):
@@ -187,10 +187,12 @@ def decode(path: Path, decompress: bool = True) -> Iterator[str]:
                 f"{_TO_GET_TEXT}"
             ) from None
         if code := _BINARY.search(text):
+            line += text.count("\n", 0, code.start())
             raise UnreadableError(
-                f"'{path}' holds binary data: the control code {ord(code[0]):#04x}, after "
-                f"{text[: code.start()][-20:]!r}. If that is a stray, remove it. {_TO_GET_TEXT}"
+                f"'{path}' holds binary data: line {line} has the byte {ord(code[0]):#04x}. If "
+                f"that is a stray one, remove it. {_TO_GET_TEXT}"
             )
+        line += text.count("\n")
         yield text
 
 
@@ -198,8 +200,8 @@ def _read_bytes(path: Path, decompress: bool) -> Iterator[bytes]:
     """The content of `path`, which may be a pipe. `fsspec.open` would take it for a URL or glob."""
     is_zstd = path.suffix.lower() in (".zst", ".zstd")
     compression = infer_compression(path.name)
-    if compression == "zip":  # fsspec would read its first file, and drop the others.
-        raise UnreadableError(f"'{path}' is a ZIP archive. Unpack it, and pass the folder.")
+    if compression not in ("gzip", "bz2", "xz"):  # Of a ZIP archive, fsspec reads just one file.
+        compression = None
     if (compression or is_zstd) and not decompress:
         raise UnreadableError(f"'{path}' is compressed. Name the file to have it read.")
     try:

@@ -73,7 +73,7 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         ("Grüße aus Köln\r\n".encode("cp1252"), "byte 2 is 0xfc"),
         ("Привет, мир!".encode("cp1251"), "byte 0 is 0xcf.*saved as UTF-8"),
         (gzip.compress(TEXT.encode(), mtime=0), "byte 1 is 0x8b.*compressed file its suffix"),
-        (b"PAR1\x15\x04\x15\0PAR1", "binary data.*after 'PAR1.*a table"),
+        (b"PAR1\x15\x04\x15\0PAR1", "binary data.*0x04.*a table"),
         (b"\x93NUMPY\x01\0v\0{'descr': '<u2'}", "byte 0 is 0x93.*token ids"),
         (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "byte 10 is 0xe2.*a document"),
         (tarfile.TarInfo("a").tobuf(), "binary data.*an archive"),
@@ -83,7 +83,7 @@ def test_folders_are_read_in_order_and_skips_are_noted(tmp_path):
         (array.array("I", [72, *TOKEN_IDS]).tobytes(), "token ids"),
         (array.array("I", [72, 32, 500, 10]).tobytes(), "token ids"),
         ("Привет".encode("utf-16-le"), "iconv -f UTF-16LE"),
-        (b"a stray \0 byte\n", "0x00, after 'a stray '.*remove it"),
+        (b"a stray \0 byte\n", "line 1 has the byte 0x00.*remove it"),
         (b"text\0\0\0\0\0\0", "binary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -123,6 +123,9 @@ def test_a_bad_byte_after_the_first_block_is_placed(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_bytes(b"plain " * 9 + b"caf\xe9 au lait")
     with pytest.raises(ValueError, match="byte 57 is 0xe9"):
         read_texts([tmp_path / "a.txt"])
+    (tmp_path / "a.txt").write_bytes(b"plain\r\n" * 9 + b"a \0\n")
+    with pytest.raises(ValueError, match="line 10 has the byte 0x00"):
+        read_texts([tmp_path / "a.txt"])
 
 
 def _zstd(data):
@@ -155,7 +158,7 @@ def test_a_zip_archive_is_not_read_in_part(tmp_path):
     with zipfile.ZipFile(tmp_path / "books.zip", "w") as archive:
         for name in "ab":
             archive.writestr(name, TEXT)
-    with pytest.raises(ValueError, match=r"ZIP archive\. Unpack it"):
+    with pytest.raises(ValueError, match="Export the text of an archive"):
         read_texts([tmp_path / "books.zip"])
 
 
