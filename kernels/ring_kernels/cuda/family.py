@@ -92,8 +92,9 @@ class Family(abc.ABC):
             "dv": features.dv,
             "softcap": features.softcap,
             "key_mask": features.key_mask,
+            **self.padded(features)._asdict(),
         }
-        for record in (self.padded(features), *records):
+        for record in records:
             values |= record._asdict()
         return tuple(f"-D{name.upper()}={int(value)}" for name, value in values.items())
 
