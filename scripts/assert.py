@@ -1,7 +1,6 @@
 """Check a `RingTransformer` across ranks against a plain one in float64."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ NUM_TOKENS = 256
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
+    """Check the logits and every gradient of a transformer that runs across rings."""
     model, plain = (
         RingTransformer(num_tokens=NUM_TOKENS, depth=2, **settings)
         for settings in harness.model_settings(options, world)
@@ -21,11 +21,7 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     return harness.compare_models(model, plain, tokens.to(world.device), options.dtype)
 
 
-@harness.command(*harness.RING_OPTIONS)
-def main(**arguments: Any) -> None:
-    """Check the logits and every gradient of a transformer that runs across rings."""
-    harness.run(check, arguments, harness.MODEL_SLACK)
-
+main = harness.command(check, *harness.RING_OPTIONS, slack=harness.MODEL_SLACK)
 
 if __name__ == "__main__":
     main()

@@ -1,7 +1,6 @@
 """Check a `RingAttention` across ranks against a plain one in float64."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from support import harness
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
+    """Check the output and every gradient of an attention layer that runs across rings."""
     model, plain = (
         RingAttention(rotary_embed=True, **settings)
         for settings in harness.model_settings(options, world)
@@ -19,11 +19,7 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     return harness.compare_models(model, plain, x.to(world.device, options.dtype), options.dtype)
 
 
-@harness.command(*harness.RING_OPTIONS)
-def main(**arguments: Any) -> None:
-    """Check the output and every gradient of an attention layer that runs across rings."""
-    harness.run(check, arguments, harness.MODEL_SLACK)
-
+main = harness.command(check, *harness.RING_OPTIONS, slack=harness.MODEL_SLACK)
 
 if __name__ == "__main__":
     main()

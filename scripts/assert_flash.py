@@ -2,7 +2,6 @@
 
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ BATCH = 2
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
+    """Check the output and the gradients of flash attention on one device."""
     shape = (BATCH, options.seq_len, options.heads, options.dim_head)
     inputs = {name: torch.randn(shape).to(world.device, options.dtype) for name in "qkv"}
     mask = (torch.rand(shape[:2]) < 0.5).to(world.device) if options.rand_key_pad_mask else None
@@ -28,7 +28,8 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     )
 
 
-@harness.command(
+main = harness.command(
+    check,
     count("--seq-len", default=62, help="The length of the sequence."),
     count("--dim-head", default=16, help="The head size."),
     count("--heads", default=2, help="The number of heads."),
@@ -40,10 +41,6 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     switch("--softclamp-qk-sim", help="Clamp the scores softly to 50."),
     switch("--cuda-kernel", "use_cuda", help="Run ring_flash_attn_cuda on a GPU."),
 )
-def main(**arguments: Any) -> None:
-    """Check the output and the gradients of flash attention on one device."""
-    harness.run(check, arguments)
-
 
 if __name__ == "__main__":
     main()

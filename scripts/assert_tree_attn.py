@@ -1,7 +1,6 @@
 """Check `tree_attn_decode` across ranks against dense attention in float64."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -12,6 +11,7 @@ from support.runner import count
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
+    """Check one query's attention over keys that are spread over ranks."""
     q, k, v = (
         torch.randn(options.batch, options.heads, n, options.dim).to(world.device, options.dtype)
         for n in (1, options.seq_len, options.seq_len)
@@ -21,15 +21,12 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     return harness.Comparison(found={"out": out}, expected={"out": true})
 
 
-@harness.command(
+main = harness.command(
+    check,
     *harness.RANK_OPTIONS,
     count("--dim", default=64, help="The head size."),
     count("--batch", default=1, help="The number of samples."),
 )
-def main(**arguments: Any) -> None:
-    """Check one query's attention over keys that are spread over ranks."""
-    harness.run(check, arguments)
-
 
 if __name__ == "__main__":
     main()

@@ -2,7 +2,6 @@
 
 import copy
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from einops import rearrange
@@ -31,6 +30,7 @@ class ZigZagAttention(RingAttention):
 
 
 def check(options: SimpleNamespace, world: World) -> harness.Comparison:
+    """Check the output and every gradient of causal attention over zig-zag shards."""
     settings = {
         "dim": options.model_dim,
         "causal": True,
@@ -54,11 +54,12 @@ def check(options: SimpleNamespace, world: World) -> harness.Comparison:
     return harness.Comparison(found, expected)
 
 
-@harness.command(*harness.MODEL_OPTIONS, switch("--rotary", help="Use rotary positions."))
-def main(**arguments: Any) -> None:
-    """Check the output and every gradient of causal attention over zig-zag shards."""
-    harness.run(check, arguments, harness.MODEL_SLACK)
-
+main = harness.command(
+    check,
+    *harness.MODEL_OPTIONS,
+    switch("--rotary", help="Use rotary positions."),
+    slack=harness.MODEL_SLACK,
+)
 
 if __name__ == "__main__":
     main()

@@ -29,7 +29,7 @@ def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def measure(run: Run, keys: int, heads: int, kv_heads: int, head_size: int, seconds: float) -> None:
-    q = torch.randn(1, 1, heads, head_size, device="cuda", dtype=torch.bfloat16)
+    q = torch.randn(1, 1, heads, head_size, device=run.device, dtype=torch.bfloat16)
     cache = torch.randn(2, 1, keys, kv_heads, head_size, device=q.device, dtype=q.dtype)
     k, v = cache
     positions = torch.arange(keys, device=q.device)

@@ -3,25 +3,24 @@
 import faulthandler
 import json
 import math
-import multiprocessing
 import random
 import sys
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import click
 import torch
 
+from ring_attention.local_ranks import LocalRanks, RankError
 from ring_kernels.choice import BACKENDS, STAND_INS, unsupported_reason
 from ring_kernels.contract import Features
 from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
 from support.fuzz_run import run_case
 from support.long_forms import pair_short_bands
-
-COUNT = click.IntRange(min=1)
+from support.runner import count
 
 
 class Verdict(NamedTuple):
@@ -55,17 +54,11 @@ def _judge_or_exit(case: FuzzCase, device: torch.device, patience: float) -> Ver
     return verdict
 
 
-def _worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 @click.command(context_settings={"show_default": True})
-@click.option("--cases", type=COUNT, default=200, help="The number of calls in all.")
-@click.option(
-    "--variants", type=COUNT, default=8, help="The number of kernel variants that the calls share."
-)
+@count("--cases", default=200, help="The number of calls in all.")
+@count("--variants", default=8, help="The number of kernel variants that the calls share.")
 @click.option("--seed", default=0, help="The seed of the random calls.")
-@click.option("--longest", type=COUNT, default=1500, help="The most tokens in a sequence.")
+@count("--longest", default=1500, help="The most tokens in a sequence.")
 @click.option(
     "--backend",
     "backends",
@@ -74,13 +67,8 @@ def _worker() -> ProcessPoolExecutor:
     show_default="each GPU backend that runs here, and cuda:long, or else the reference",
     help="A backend to test. Repeat it for several.",
 )
-@click.option(
-    "--device",
-    "where",
-    default="cuda" if torch.cuda.is_available() else "cpu",
-    help="Where to compute.",
-)
-@click.option("--jobs", type=COUNT, default=1, help="The number of worker processes.")
+@click.option("--device", "where", default="cuda" if torch.cuda.is_available() else "cpu")
+@count("--jobs", default=1, help="The number of worker processes.")
 @click.option("--seconds", default=math.inf, help="Start no case after this many seconds.")
 @click.option("--patience", default=120.0, help="A case counts as hung after this many seconds.")
 @click.option("--replay", metavar="JSON", help="Run one case, as a failure prints it.")
@@ -104,9 +92,9 @@ def main(
         sys.exit(max(shares.values()) > 1)
 
     deadline, names = time.monotonic() + seconds, _backends(backends, device)
-    idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
+    idle: SimpleQueue[LocalRanks] = SimpleQueue()
     for _ in range(jobs):
-        idle.put(_worker())
+        idle.put(LocalRanks())
 
     def run_variant(index: int) -> tuple[FuzzVariant, list[Verdict]]:
         rng, worker, verdicts = random.Random(f"{seed} {index}"), idle.get(), []
@@ -117,11 +105,9 @@ def main(
                 break
             case = draw_case(rng, variant, longest, device)
             try:
-                verdict = worker.submit(_judge_or_exit, case, device, patience).result()
-            except Exception as error:
-                verdict = Verdict(math.inf, f"the worker was lost: {error!r}")
-                worker.shutdown(wait=False)
-                worker = _worker()
+                (verdict,) = worker.run(1, _judge_or_exit, case, device, patience, deadline=None)
+            except RankError as error:
+                verdict = Verdict(math.inf, f"the worker was lost: {error}")
             if verdict.fault:
                 click.echo(f"FAILED {verdict.fault}\n  --replay '{json.dumps(case._asdict())}'")
             verdicts.append(verdict)
@@ -131,8 +117,8 @@ def main(
 
     with ThreadPoolExecutor(jobs) as threads:
         found = list(threads.map(run_variant, range(variants)))
-    while not idle.empty():  # Left to the interpreter's exit, a pool may end in a traceback.
-        idle.get().shutdown()
+    while not idle.empty():
+        idle.get().close()
     for name in names:
         own = [x for variant, verdicts in found if variant.backend == name for x in verdicts]
         click.echo(f"{name}: {_summary(own)}")

@@ -35,8 +35,8 @@ MODEL_SLACK = 4  # A model rounds many times, so it is allowed this many times a
 LONGEST_DENSE = 2048  # Longer sequences are checked against the reference backend by default.
 
 
-def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
-    """A click command with `options`, and those that every script has."""
+def command(check: Check, *options: Any, slack: float = 1) -> click.Command:
+    """A command that runs `check`, with `options` and those that every script has."""
     common = [
         click.option(
             "--backend", default="auto", help="The kernels: auto, reference, triton or cuda."
@@ -49,12 +49,12 @@ def command(*options: Any) -> Callable[[Callable[..., None]], click.Command]:
         click.option("--seed", default=0, help="The seed of the weights and inputs."),
     ]
 
-    def decorate(function: Callable[..., None]) -> click.Command:
-        for option in reversed([*options, *common]):
-            function = option(function)
-        return click.command(context_settings={"show_default": True})(function)
+    def main(**arguments: Any) -> None:
+        _run(check, arguments, slack)
 
-    return decorate
+    for option in reversed([*options, *common]):
+        option(main)
+    return click.command(help=check.__doc__, context_settings={"show_default": True})(main)
 
 
 RANK_OPTIONS = (
@@ -143,7 +143,7 @@ def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.d
     return Comparison(found=train_step(model, x), expected=train_step(plain, exact_x))
 
 
-def run(check: Check, arguments: dict[str, Any], slack: float = 1) -> None:
+def _run(check: Check, arguments: dict[str, Any], slack: float) -> None:
     """Run `check` on every rank, and exit with status 1 if any rank finds a mismatch."""
     options = SimpleNamespace(**{"world_size": 1, **arguments})
     name = options.dtype or ("bfloat16" if options.backend == "cuda" else "float32")

@@ -75,10 +75,11 @@ def time_step(model: Any, passes: Callable[[], Tensor]) -> Step:
     output = passes()
     device.synchronize()
     seconds = time.perf_counter() - began
-    peaks = (device.max_memory_allocated(), device.max_memory_reserved()) if cuda else (0, 0)
+    allocated = device.max_memory_allocated() if cuda else 0
+    reserved = device.max_memory_reserved() if cuda else 0
     gradient = model.model.layers[0].self_attn.k_proj.weight.grad
     gradient = torch.empty(0) if gradient is None else gradient.float().cpu()
-    return Step(seconds, *peaks, output.detach().float().cpu(), gradient)
+    return Step(seconds, allocated, reserved, output.detach().float().cpu(), gradient)
 
 
 def distance(found: Tensor, true: Tensor) -> float:

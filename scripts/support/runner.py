@@ -79,7 +79,7 @@ class Run:
                 report = self.report | {"failures": self.failures}
                 self._json_path.write_text(json.dumps(report, indent=1))
 
-    def row(self, label: str = "", **figures: object) -> None:
+    def row(self, label: str = "", /, **figures: object) -> None:
         """Report `figures` of the current case. Their names end in their units."""
         self.report["cases"][self._case][label] = figures
         self.print_row(label, {name.replace("_", " "): x for name, x in figures.items()})
