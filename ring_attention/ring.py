@@ -280,10 +280,6 @@ def checked(ring: object) -> AbstractContextManager[None]:
     return ring.checked() if isinstance(ring, Ring) else Checked(None)
 
 
-def refuse_on_all_ranks(ring: object, error: Exception) -> None:
-    checked(ring).__exit__(type(error), error, None)
-
-
 def _load_ring(ring_id: uuid.UUID, address: GroupAddress, fields: dict[str, Any]) -> Ring:
     ring = _rings.get(ring_id)
     if ring is None:

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 from ring_attention import Ring, hf
-from ring_attention.hf import hybrids
-from ring_attention.hf.miniatures import miniature
-from ring_attention.hf.running import ShardRun, within
+from ring_attention.hf.context import ShardRun, within
+from ring_attention.hf.features import hybrids
+from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_attention.transport.base import Messages
 from ring_attention.transport.check.agreement import Wait
 from support.emulation import Emulated, Loopback, checking_peers
@@ -71,7 +71,7 @@ def make_model(width: int, small: bool, device: torch.device) -> Any:
     config = transformers.AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, **sizes)
     torch.manual_seed(0)
     with torch.device("cpu") if small else device:  # A CPU takes many seconds to draw all weights.
-        model = (miniature if small else transformers.AutoModelForCausalLM.from_config)(config)
+        model = (tiny_model if small else transformers.AutoModelForCausalLM.from_config)(config)
     # As drawn, every head forgets within a few tokens, which would hide a fault between shards.
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
@@ -98,7 +98,7 @@ def time_linear_layers(run: Run, model: Any, size: int, tokens: int) -> None:
 
     def step(ring: Ring | None) -> None:
         for mixer in mixers:
-            within(None if ring is None else ShardRun(ring, {}), mixer, x).backward(x.detach())
+            within(None if ring is None else ShardRun(ring), mixer, x).backward(x.detach())
         model.zero_grad()
 
     # The noise that stands for the peers' messages includes decays, which must be negative.

@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ring_attention.cli.local_ring import compare_all
-from ring_attention.hf.comparison import Verdict
+from ring_attention.hf.verify.compare import Verdict
 
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

@@ -20,7 +20,7 @@ LAYERS = {
         "transport",
         "planning",
         "masks groups",
-        "torch_helpers torch_internals",
+        "patching torch_helpers torch_internals",
     ],
     "ring_kernels": [
         "choice",
@@ -71,7 +71,7 @@ def test_in_the_core_only_the_transport_and_the_groups_use_torch_distributed():
     assert users == {"transport", "groups", "launch"}
 
 
-ADAPTERS = [path for module, path in SOURCES if module[1] in ("nn", "diffusion", "compat")]
+ADAPTERS = [path for module, path in SOURCES if module[1] in ("hf", "nn", "diffusion", "compat")]
 BELOW_THE_RING = tuple(f"ring_attention.{name}" for name in ("runtime", "transport", "planning"))
 
 
@@ -83,3 +83,37 @@ def test_a_ring_is_an_adapters_only_door(path):
         if isinstance(node, ast.Attribute) and node.attr in private:
             # An adapter's own objects and masks may have private members of the same names.
             assert ast.unparse(node.value) in ("self", "mask"), f"{path}:{node.lineno}"
+
+
+def _patches(node, imported):
+    """Whether `node` replaces a method or a library's name, or reads a private name of one."""
+    if isinstance(node, ast.Call):
+        called = ast.unparse(node.func)
+        return called in ("setattr", "delattr") or called.endswith("Interface.register")
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        is_vars = isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "vars"
+        return is_vars and "_ring_" not in ast.unparse(node.slice)  # Such a name is our own.
+    if not isinstance(node, ast.Attribute):
+        return False
+    owner = ast.unparse(node.value)
+    if isinstance(node.ctx, ast.Store):
+        return (node.attr == "forward" and owner != "self") or owner.partition(".")[0] in imported
+    return node.attr in PRIVATE_NAMES
+
+
+# Those that `patching.py` reads as attributes.
+PRIVATE_NAMES = {
+    node.attr
+    for node in ast.walk(ast.parse((ROOT / "ring_attention/patching.py").read_text()))
+    if isinstance(node, ast.Attribute) and node.attr.startswith("_") and "__" not in node.attr
+}
+
+
+def test_only_one_module_patches_other_libraries():
+    patchers = set()
+    for path in (ROOT / "ring_attention").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+        if any(_patches(node, imported) for node in nodes):
+            patchers.add(path.name)
+    assert patchers == {"patching.py"}

@@ -9,7 +9,7 @@ def check_model(name: str, timeout: int) -> bool:
     """Print how a small copy of the model `name` fares on a ring. Returns whether it matches."""
     try:
         from ring_attention.cli.local_ring import compare_all
-        from ring_attention.hf.comparison import LIMIT
+        from ring_attention.hf.verify.compare import LIMIT
     except ImportError as error:
         raise click.ClickException(
             "--model needs transformers. Run: pip install 'ring-attention[hf]'"

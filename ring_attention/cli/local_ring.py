@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from ring_attention.hf.comparison import Verdict, compare
+from ring_attention.hf.verify.compare import Verdict, compare
 from ring_attention.local_ranks import LocalRanks, RankError
 
 _START = 120  # Seconds for processes to start and import, beside those for their first model.

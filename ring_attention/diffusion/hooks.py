@@ -13,6 +13,7 @@ from ring_attention.diffusion import refusals
 from ring_attention.diffusion.layers import intercept, run_on_ring
 from ring_attention.diffusion.plans import LATENTS, Cut, Plan, find, find_stock, stock_class
 from ring_attention.diffusion.tokens import Joined, Sharder
+from ring_attention.patching import wrap_forward_for_pickling
 from ring_attention.torch_helpers import untraced
 
 Positional = tuple[Any, ...]
@@ -55,7 +56,7 @@ class Hooks:
         for path in plan.recipe.attention:
             for layer in find_stock(model, path):
                 # A pair of hooks would leave the thread on the ring after a KeyboardInterrupt.
-                layer.forward = partial(self._attend, layer.forward)
+                wrap_forward_for_pickling(layer, self._attend)
                 layer.register_forward_hook(self._check_attended)
         self._place_gathers(model)
 

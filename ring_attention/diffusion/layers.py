@@ -15,6 +15,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ring_attention import patching
 from ring_attention.diffusion.tokens import Joined
 from ring_attention.functional import attention
 from ring_attention.interfaces import scaled_dot_product_attention
@@ -51,20 +52,15 @@ def intercept(module_name: str) -> None:
 
     if not inspect.isbuiltin(F.scaled_dot_product_attention):
         raise _patched("torch.nn.functional.scaled_dot_product_attention")
-    for name, backend in attention_dispatch._AttentionBackendRegistry._backends.items():
-        if name.value in _NATIVE and not _is_from(backend, attention_dispatch.__name__):
-            raise _patched(f"diffusers' attention backend {name.value!r}")
-    names = vars(sys.modules[module_name])
-    found = names["dispatch_attention_fn"]
-    if _is_from(found, attention_dispatch.__name__):
-        names["dispatch_attention_fn"] = _wrap(found)
-    elif not _is_from(found, __name__):
+    for name, backend in patching.attention_functions().items():
+        if name in _NATIVE and not patching.is_from(backend, attention_dispatch.__name__):
+            raise _patched(f"diffusers' attention backend {name!r}")
+    source = sys.modules[module_name]
+    found = source.dispatch_attention_fn
+    if patching.is_from(found, attention_dispatch.__name__):
+        patching.replace_dispatch(source, _wrap(found))
+    elif not patching.is_from(found, __name__):
         raise _patched(f"{module_name}.dispatch_attention_fn")
-
-
-def _is_from(function: object, module_name: str) -> bool:
-    """A function's `__module__` would not tell, since `functools.wraps` copies it."""
-    return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
 def _patched(what: str) -> ValueError:
@@ -78,7 +74,7 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Outside `run_on_ring`, the result does what `stock` does."""
     from diffusers.models import attention_dispatch
 
-    registry = attention_dispatch._AttentionBackendRegistry
+    registry = patching.attention_backends()
     native = tuple(map(attention_dispatch.AttentionBackendName, _NATIVE))
 
     def dispatch_attention_fn(

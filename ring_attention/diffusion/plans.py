@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ring_attention.patching import sharding_plan
+
 LATENTS, TEXT = "hidden_states", "encoder_hidden_states"
 
 
@@ -77,7 +79,7 @@ def stock_class(module: nn.Module) -> Any:
 def read_plan(model: nn.Module) -> Plan:
     """The plan of one of diffusers' models, or a refusal that names it."""
     stock = stock_class(model)
-    name, own = stock.__name__, getattr(model, "_cp_plan", None)
+    name, own = stock.__name__, sharding_plan(model)
     if name not in RECIPES or not own:
         reason = "a sharding plan that is not known to be exact" if own else "no sharding plan"
         raise ValueError(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ring_attention.diffusion.plans import Plan, find_stock
 from ring_attention.diffusion.tokens import Sharder
+from ring_attention.patching import uses_context_parallelism
 
 # Encoders on two GPUs may round differently. Other noise or another prompt differs by far more.
 _ROUNDING = 0.02
@@ -20,7 +21,7 @@ def check_setup(model: nn.Module, plan: Plan) -> None:
             f"{name} has a cache enabled, and each rank would decide what to skip from its own "
             "tokens. Call disable_cache()."
         )
-    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None):
+    if uses_context_parallelism(model):
         raise ValueError(
             f"{name} already uses diffusers' context parallelism, which would shard its tokens "
             "twice. Load it without that configuration."

@@ -9,12 +9,12 @@ except ImportError as error:
         "ring_attention.hf needs transformers. Run: pip install 'ring-attention[hf]'"
     ) from error
 
-from ring_attention.hf.batches import shard_batch, shard_batches
 from ring_attention.hf.completions import completion_log_probs
-from ring_attention.hf.generation import generate
+from ring_attention.hf.enabling import enable
+from ring_attention.hf.generation.loop import generate
 from ring_attention.hf.memory import save_memory
-from ring_attention.hf.models import enable
 from ring_attention.hf.scoring import log_probs, loss
+from ring_attention.hf.sharding import shard_batch, shard_batches
 
 if TYPE_CHECKING:
     from ring_attention.hf.trainer import RingTrainer

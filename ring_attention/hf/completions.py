@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from ring_attention import masks
 from ring_attention.groups import Group
-from ring_attention.hf.batches import shard_batch
-from ring_attention.hf.models import enabled_model_in
+from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.enabling import enabled_model_in
+from ring_attention.hf.model.supported import needs_only_attention
 from ring_attention.hf.scoring import next_log_probs
-from ring_attention.hf.support import language_model, needs_only_attention
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.sharding import shard_batch
+from ring_attention.hf.structure import language_model
 from ring_attention.ring import Ring
 
 TokenIds = Sequence[int] | Tensor

@@ -2,20 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ring_attention import checkpointing
-from ring_attention.hf.models import models_in
-from ring_attention.hf.private_hooks import checkpoint_layers, lacking, wrap_method
-from ring_attention.hf.running import current_run
-from ring_attention.hf.sharded_cache import current_cache
-from ring_attention.hf.support import language_model
+from ring_attention.hf.context import Stock, current_run
+from ring_attention.hf.structure import layers_of, models_in
+from ring_attention.patching import checkpoint_layers, set_checkpoint_function, wrap_method
 
 # An MLP with such a part reads other tokens than its own, or records its routing for a loss.
 _NOT_TOKEN_BY_TOKEN = ("Router", "Experts", "Moe", "MoE", "Conv1d", "BatchNorm")
@@ -45,7 +41,7 @@ def save_memory(
     if isinstance(mlp_tiles, bool) or not isinstance(mlp_tiles, int) or mlp_tiles < 1:
         raise ValueError(f"mlp_tiles is {mlp_tiles!r}. Pass a positive integer.")
     for inner in found:
-        if not (inner.supports_gradient_checkpointing and _layers(inner)):
+        if not (inner.supports_gradient_checkpointing and layers_of(inner)):
             raise ValueError(
                 f"{type(inner).__name__} has no layers that transformers can checkpoint. Call "
                 "ring_attention.checkpointing.offloaded() on them yourself."
@@ -57,28 +53,21 @@ def save_memory(
     for inner in found:
         _checkpoint_layers(inner, offload, keep_attention)
         for part in (*_dense_mlps(inner), *_norms(inner)):
-            vars(part)["ring_tiles"] = mlp_tiles
+            part.ring_tiles = mlp_tiles
             if mlp_tiles > 1:
                 wrap_method(part, "forward", _run_in_tiles)
-
-
-def _layers(model: Any) -> list[nn.Module]:
-    return [m for m in language_model(model).modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
 def _checkpoint_layers(model: Any, offload: bool, keep_attention: bool) -> None:
     """transformers' own `offload=True` makes the compute wait, and leaves attention's output."""
     keep = {"context_fn": checkpointing.keep_attention} if keep_attention else {}
     checkpoint_layers(model, **keep)
-    for layer in _layers(model) if offload else ():
-        if not hasattr(layer, "_gradient_checkpointing_func"):
-            raise lacking("checkpointed layers have no _gradient_checkpointing_func")
-        vars(layer)["_gradient_checkpointing_func"] = functools.partial(
-            checkpointing.offloaded, keep_attention=keep_attention
-        )
+    offloaded = functools.partial(checkpointing.offloaded, keep_attention=keep_attention)
+    for layer in layers_of(model) if offload else ():
+        set_checkpoint_function(layer, offloaded)
 
 
-def _dense_mlps(model: Any) -> list[nn.Module]:
+def _dense_mlps(model: Any) -> list[Any]:
     def is_dense(mlp: nn.Module) -> bool:
         names = " ".join(type(part).__name__ for part in mlp.modules())
         return not any(word in names for word in _NOT_TOKEN_BY_TOKEN)
@@ -86,7 +75,7 @@ def _dense_mlps(model: Any) -> list[nn.Module]:
     return list(filter(is_dense, _parts_named(model, "MLP")))
 
 
-def _norms(model: Any) -> list[nn.Module]:
+def _norms(model: Any) -> list[Any]:
     """transformers' RMSNorms work in fp32, and so set the peak once the MLPs run in tiles."""
 
     def takes_only_hidden_states(norm: nn.Module) -> bool:
@@ -95,12 +84,12 @@ def _norms(model: Any) -> list[nn.Module]:
     return list(filter(takes_only_hidden_states, _parts_named(model, "RMSNorm")))
 
 
-def _parts_named(model: Any, ending: str) -> list[nn.Module]:
-    children = (child for layer in _layers(model) for child in layer.children())
+def _parts_named(model: Any, ending: str) -> list[Any]:
+    children = (child for layer in layers_of(model) for child in layer.children())
     return [child for child in children if type(child).__name__.endswith(ending)]
 
 
-def _run_in_tiles(part: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+def _run_in_tiles(part: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Tensor:
     """Every rank runs equally many tiles, some perhaps empty, in case each gathers weights."""
     if part.ring_tiles == 1:
         return stock(*args, **kwargs)
@@ -121,5 +110,5 @@ def _run_in_tiles(part: Any, stock: Callable[..., Tensor], /, *args: Any, **kwar
 
 def _is_decoding() -> bool:
     """A lone token may also be this rank's whole shard, beside longer ones."""
-    cache = current_cache()
-    return current_run() is None or (cache is not None and cache.place is not None)
+    run = current_run()
+    return run is None or (run.cache is not None and run.cache.place is not None)

@@ -7,15 +7,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.deferred import unrounded
-from ring_attention.hf.models import enabled_model_in, is_enabled
-from ring_attention.hf.private_hooks import has_hooks
-from ring_attention.hf.running import HeadRequest
-from ring_attention.hf.shard_notes import notes_of
-from ring_attention.hf.support import Head
-from ring_attention.hf.tokens import FOR_LOSS, IGNORE
+from ring_attention.hf.batch import FOR_LOSS, IGNORE, notes_of
+from ring_attention.hf.enabling import enabled_model_in, is_enabled
+from ring_attention.hf.features.head import HeadRequest, deferred_head_of, unrounded
+from ring_attention.hf.structure import Head, head_of
 from ring_attention.nn.log_probs import check_range
-from ring_attention.ring import Ring, refuse_on_all_ranks
+from ring_attention.patching import has_hooks
+from ring_attention.ring import Ring
 
 
 def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
@@ -29,28 +27,28 @@ def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
         ValueError: The model does something to its logits that needs them whole.
     """
     inner = _checked_model(model, shard, "labels", (Head.CAUSAL, Head.TOKENS, Head.SEQUENCES))
-    request = HeadRequest(type(inner).__name__)
-    found = model(**{**shard, "return_dict": True}, head_request=request).loss
+    request = {} if deferred_head_of(inner) is None else {"head_request": HeadRequest(inner)}
+    found = model(**{**shard, "return_dict": True}, **request).loss
     if found is None:
-        raise ValueError(f"{request.model_name} returned no loss. Put labels in the batch.")
+        raise ValueError(f"{type(inner).__name__} returned no loss. Put labels in the batch.")
     return found
 
 
 def sparing_logits(model: Any, shard: dict[str, Any]) -> dict[str, Any]:
-    """`shard`, asking for the loss as `loss` does, but with whole logits where that would refuse.
+    """`shard`, asking for the loss as `loss` does, unless that would refuse.
 
     A forward, a hook or a wrapper of the user's own may read the logits, so it is not asked.
     """
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's.
     if not (isinstance(shard.get("ring"), Ring) and "labels" in shard and is_enabled(inner)):
         return shard
-    if inner.ring_traits.head is not Head.CAUSAL or not inner.ring_traits.has_stock_forward:
+    head = deferred_head_of(inner)
+    if head is None or not (inner.ring_setup.has_stock_forward and head.can_defer(inner)):
         return shard
-    parts = model, inner, inner.get_output_embeddings()
-    if any(part is not None and has_hooks(part) for part in parts):
+    if any(map(has_hooks, (model, inner, inner.get_output_embeddings()))):
         return shard
     _checked_model(inner, shard, "labels", (Head.CAUSAL,))
-    return {**shard, "head_request": HeadRequest(type(inner).__name__, strict=False)}
+    return {**shard, "head_request": HeadRequest(inner)}
 
 
 def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
@@ -73,7 +71,7 @@ def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
 def next_log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
     """`log_probs`, lined up with the whole batch's `shift_labels`."""
     inner = _checked_model(model, shard, "shift_labels", (Head.CAUSAL,))
-    request = HeadRequest(type(inner).__name__, labels=shard["shift_labels"])
+    request = HeadRequest(inner, labels=shard["shift_labels"])
     inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
     # They return in the place of the logits, so that DDP and FSDP2 see them among the outputs.
     returned = model(**inputs | {"return_dict": True}, head_request=request).logits
@@ -87,9 +85,9 @@ def _checked_model(model: nn.Module, shard: Any, labels: str, heads: tuple[Head,
     ring = shard.get("ring") if isinstance(shard, Mapping) else None
     if not isinstance(ring, Ring):
         raise TypeError("shard carries no ring. Pass what hf.shard_batch(batch) returned.")
-    try:
+    with ring.checked():
         inner = enabled_model_in(model)
-        if inner.ring_traits.head not in heads:
+        if head_of(inner) not in heads:
             raise ValueError(
                 f"{type(inner).__name__} does not predict the next token. Load it with "
                 "AutoModelForCausalLM."
@@ -99,11 +97,8 @@ def _checked_model(model: nn.Module, shard: Any, labels: str, heads: tuple[Head,
                 f"The shard has no {labels}. Put labels in the batch, and pass all that "
                 "hf.shard_batch returned."
             )
-        if inner.ring_traits.head is Head.CAUSAL and shard.get("shift_labels") is not None:
+        if head_of(inner) is Head.CAUSAL and shard.get("shift_labels") is not None:
             # Here, the other ranks can still be told.
             targets, head = shard["shift_labels"], inner.get_output_embeddings()
             check_range(targets[targets != IGNORE], getattr(head, "out_features", sys.maxsize))
-    except Exception as error:
-        refuse_on_all_ranks(ring, error)
-        raise
     return inner

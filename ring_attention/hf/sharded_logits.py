@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.batch import IGNORE
 from ring_attention.ring import Ring
 
 _SHAPE = ("shape", "ndim", "size", "dim", "numel", "__len__")

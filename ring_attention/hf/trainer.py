@@ -18,14 +18,14 @@ from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
 from ring_attention.groups import data_group, ring_group
-from ring_attention.hf.batches import shard_batches
-from ring_attention.hf.models import enable, is_enabled, models_in
-from ring_attention.hf.private_hooks import forget_preparation
+from ring_attention.hf.batch import IGNORE, LABELS, notes_of
+from ring_attention.hf.enabling import enable, is_enabled
+from ring_attention.hf.model.supported import check_adapters
 from ring_attention.hf.scoring import sparing_logits
-from ring_attention.hf.shard_notes import notes_of
 from ring_attention.hf.sharded_logits import sharded_logits, whole
-from ring_attention.hf.support import Head, check_adapters, head_of
-from ring_attention.hf.tokens import IGNORE, LABELS
+from ring_attention.hf.sharding import shard_batches
+from ring_attention.hf.structure import Head, head_of, models_in
+from ring_attention.patching import check_trainer_methods, forget_preparation
 from ring_attention.ring import Ring
 
 
@@ -55,6 +55,7 @@ class RingTrainer(Trainer):
     ) -> None:
         self.ring_options = _checked_ring_options(ring_options)
         _check_other_trainers(type(self))
+        check_trainer_methods()
         super().__init__(*args, **kwargs)
         world = self.args.world_size
         self.ring_size = world if ring_size is None else ring_size
@@ -79,13 +80,16 @@ class RingTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s, which after an evaluation would leave the ranks' gradients unaveraged."""
-        averages = (DistributedDataParallel, FSDPModule)
-        has_wrapper = any(isinstance(part, averages) for part in self.model_wrapped.modules())
-        if self.args.world_size > 1 and not (has_wrapper or self.is_fsdp_enabled):
+        if not self._averages_gradients(self.model_wrapped):
             assert self.model is not None
             forget_preparation(self.model)
             self.model_wrapped = self.model
         return super().train(*args, **kwargs)
+
+    def _averages_gradients(self, model: nn.Module) -> bool:
+        if self.args.world_size == 1 or self.is_fsdp_enabled:
+            return True
+        return any(isinstance(m, DistributedDataParallel | FSDPModule) for m in model.modules())
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples in a step, counting each ring once."""
@@ -98,10 +102,16 @@ class RingTrainer(Trainer):
         shards = self._shard(list(itertools.islice(epoch_iterator, num_batches)))
         return shards, self._labelled(shards[0]) if shards else None
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         """One micro-batch's passes. The loss is a scalar, the same on all ranks."""
+        if not self._averages_gradients(model):
+            raise RuntimeError(
+                "accelerate has not wrapped the model in DDP, so the ranks' gradients would not be "
+                "averaged. Train with a new RingTrainer and a newly loaded model, before any "
+                "evaluation."
+            )
         # `Trainer` averages the logged losses over ranks, but not those after the last log.
-        return self.accelerator.reduce(super().training_step(*args, **kwargs), "mean")
+        return self.accelerator.reduce(super().training_step(model, *args, **kwargs), "mean")
 
     def compute_loss(
         self,

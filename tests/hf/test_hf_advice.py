@@ -19,13 +19,12 @@ from transformers.masking_utils import create_causal_mask
 import sweep_models
 from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
-from ring_attention.hf.miniatures import miniature
-from ring_attention.nn import cross_entropy
+from ring_attention.hf.verify.tiny_models import tiny_model
 from tiny_models import make_model, packed, padded, plain, step, tokens, unpacked
 
 
 def _small(name):
-    return miniature(sweep_models.default_config(name, "causal"))
+    return tiny_model(sweep_models.default_config(name, "causal"))
 
 
 def _on_ring(model, batch):
@@ -136,18 +135,6 @@ def _two_heads():
     assert_same({0: hidden}, {0: expected.hidden_states[-1]})
 
 
-def _loss_of_a_speech_model():
-    model = _small("qwen2_audio")
-    expected = {"loss": model(**plain()).loss.detach()}
-    hf.enable(model)
-    shard = hf.shard_batch(plain())
-    with pytest.raises(ValueError, match="Remove labels"):
-        model(**shard)
-    del shard["labels"]
-    loss = cross_entropy(model(**shard).logits, shard["shift_labels"]).detach()
-    assert_same(mean_over_ranks({"loss": loss}), expected)
-
-
 def _mixer_that_a_kernel_replaced():
     """`use_kernels=True` gives a module the `forward` of a kernel from the Hub."""
 
@@ -188,7 +175,6 @@ def _transformers_without_a_hook():
         _mask_function_of_the_users_own,
         _documents_in_an_encoder,
         _two_heads,
-        _loss_of_a_speech_model,
         _mixer_that_a_kernel_replaced,
         _transformers_without_a_hook,
     ],

@@ -13,7 +13,8 @@ pytest.importorskip("transformers")
 import sweep_models
 from ring_attention import hf
 from ring_attention.cli import main
-from ring_attention.hf import comparison, hybrids
+from ring_attention.hf.features import hybrids
+from ring_attention.hf.verify import compare as comparison
 from tiny_models import make_model, plain
 
 KINDS = {
@@ -95,7 +96,7 @@ def test_names_the_type_of_layer_that_runs_in_no_model():
 
 def test_refuses_settings_that_a_listed_type_cannot_have():
     with pytest.raises(ValueError, match="alibi"):
-        hf.enable(comparison.miniature(sweep_models.transformers.FalconConfig(alibi=True)))
+        hf.enable(comparison.tiny_model(sweep_models.transformers.FalconConfig(alibi=True)))
 
 
 def test_the_convolutions_of_an_encoder_of_sound_mix_no_tokens():

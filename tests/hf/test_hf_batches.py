@@ -1,7 +1,9 @@
 """`hf.shard_batch`: labels, positions, documents, and ranks that disagree."""
 
+import gc
+import pickle
 import warnings
-from unittest import mock
+import weakref
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ pytest.importorskip("transformers")
 
 import transformers
 
+from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
-from ring_attention.hf.tokens import read_batch
-from tiny_models import make_model, plain
+from ring_attention.hf.batch import read_batch
+from tiny_models import make_model, plain, step
 
 X = -100
 
@@ -54,18 +57,22 @@ def test_every_rank_raises_when_batches_differ(ranks):
     ranks.run(4, _disagreements)
 
 
-def _forget_to_enable():
-    with mock.patch.dict(transformers.AttentionInterface._global_mapping, clear=True):
-        with pytest.warns(UserWarning, match="Call hf.enable"):
-            hf.shard_batch(plain())
-        hf.enable(make_model())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*hf.enable")
-            hf.shard_batch(plain())
+def _pickled_shard():
+    """A classifier's divisor is in no entry of the shard."""
+    model = make_model("llama", "TokenClassification").eval()
+    batch = {**plain(), "labels": plain()["input_ids"] % 2}
+    expected = step(model, batch)
+    hf.enable(model)
+    shard = hf.shard_batch(batch)
+    pickled, original = pickle.dumps(shard), weakref.ref(shard["ring"])
+    del shard
+    gc.collect()
+    assert original() is None
+    assert_same(mean_over_ranks(step(model, pickle.loads(pickled))), expected, 1e-4)
 
 
-def test_a_forgotten_enable_is_warned_of(ranks):
-    ranks.run(2, _forget_to_enable)
+def test_a_pickled_shard_keeps_its_notes_once_the_original_is_gone(ranks):
+    ranks.run(2, _pickled_shard)
 
 
 @pytest.mark.parametrize("marker", ["position_ids", "cu_seq_lens_q", "seq_idx"])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ def _several_models():
     for model, reference in zip(copy.deepcopy(models).values(), expected, strict=True):
         assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), reference)
     loaded = pickle.loads(pickle.dumps(models["policy"]))
-    assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
+    for call in (loaded, loaded.forward):
+        with pytest.raises(ValueError, match=r"Call hf.enable\(\).* unpickled"):
+            call(**hf.shard_batch(plain()))
     hf.enable(loaded)
     assert_same(mean_over_ranks(step(loaded, hf.shard_batch(plain()))), expected[0])
     models["policy"].set_attn_implementation("sdpa")
@@ -44,6 +47,7 @@ def _copies_without_wrappers():
     small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
     for config, options in [
         (transformers.LlamaConfig(**small, rope_parameters=dynamic), {}),
+        (transformers.LlamaConfig(**small), {}),
         (transformers.NemotronConfig(**small), {}),
         (transformers.MixtralConfig(**small), {"output_router_logits": True}),
         (transformers.MixtralConfig(**small, output_router_logits=True), {}),
@@ -57,7 +61,7 @@ def _copies_without_wrappers():
         assert rebuilt(**hf.shard_batch(batch), **options).logits.shape[1] == 4
 
 
-def test_a_rebuilt_model_that_needs_more_than_attention_is_refused(ranks):
+def test_a_rebuilt_model_is_refused_until_it_is_enabled(ranks):
     ranks.run(3, _copies_without_wrappers)
 
 
@@ -83,6 +87,7 @@ def _copies_that_require_a_ring():
     for other in (_unpickled(model), by_name):
         with pytest.raises(ValueError, match="require_ring=True"):
             other(**plain())
+        hf.enable(other, require_ring=True)
         assert_same(mean_over_ranks(step(other, hf.shard_batch(plain()))), expected)
         hf.enable(other)
         assert_same(step(other, plain()), expected)
@@ -90,6 +95,34 @@ def _copies_that_require_a_ring():
 
 def test_require_ring_survives_pickling_and_has_a_name(ranks):
     ranks.run(3, _copies_that_require_a_ring)
+
+
+def test_require_ring_holds_for_a_model_without_attention():
+    model = make_model("mamba")
+    hf.enable(model, require_ring=True)
+    with pytest.raises(ValueError, match="require_ring=True"):
+        model(**plain())
+    assert model(**hf.shard_batch(plain())).loss > 0
+
+
+def _beside_another_librarys_patch():
+    model, seen = make_model(), []
+
+    def theirs(self, *args, **kwargs):
+        seen.append(self)
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    with mock.patch.object(transformers.PreTrainedModel, "__call__", theirs):
+        shard = hf.shard_batch(plain())
+        with pytest.raises(ValueError, match="stock attention"):
+            model(**shard)
+        hf.enable(model)
+        model(**shard)
+    assert seen == [model, model.model]
+
+
+def test_the_guard_runs_beside_another_librarys_patch_of_the_same_call(ranks):
+    ranks.run(2, _beside_another_librarys_patch)
 
 
 def _copies_of_classifiers():

@@ -15,8 +15,9 @@ import transformers
 
 from oracle import error
 from ring_attention import hf
-from ring_attention.hf import generation, sharded_cache
-from ring_attention.hf.miniatures import miniature
+from ring_attention.hf.generation import cache as sharded_cache
+from ring_attention.hf.generation import loop
+from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_kernels.band import Band
 from tiny_models import FAMILIES, make_model, padded, tokens
 
@@ -60,7 +61,7 @@ def _caches():
         made.append(sharded_cache.ShardedCache(share))
         return made[-1]
 
-    with mock.patch.object(generation, "ShardedCache", make):
+    with mock.patch.object(loop, "ShardedCache", make):
         yield made
 
 
@@ -77,7 +78,7 @@ def test_two_ranks_give_the_tokens_and_logits_of_one_process(ranks, family):
 def _text_prompts():
     config = transformers.AutoConfig.for_model("gemma4_unified")
     config.text_config.use_bidirectional_attention = "vision"
-    stock, model = (miniature(config).eval() for _ in range(2))
+    stock, model = (tiny_model(config).eval() for _ in range(2))
     hf.enable(model)
     _compare(stock, model, _prompts(), max_new_tokens=7, eos_token_id=None)
 

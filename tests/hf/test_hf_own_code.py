@@ -13,32 +13,52 @@ pytest.importorskip("transformers")
 import transformers
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+import sweep_models
 from gradients import assert_same, mean_over_ranks
 from ring_attention import attention, hf
-from ring_attention.hf import forward, private_hooks
+from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_attention.nn import cross_entropy
+from ring_attention.patching import source_of
 from tiny_models import make_model, plain, step
 
 
 class _WithExtras(transformers.LlamaForCausalLM):
-    """Beside the shard, it runs other tokens of the same length, and takes a loss on them."""
+    """After the shard, it runs `extra` on itself and the shard's keywords."""
 
-    def forward(self, input_ids, other, **kwargs):
-        outputs = super().forward(input_ids, **kwargs)
-        logits = self.lm_head(self.model(other).last_hidden_state)
-        return outputs.loss, self.loss_function(logits, other, self.config.vocab_size)
+    def forward(self, input_ids, extra, **kwargs):
+        return extra(self, super().forward(input_ids, **kwargs), input_ids, kwargs)
 
 
 def _code_of_the_users_own_around_a_shard():
     stock, shard = make_model(), hf.shard_batch(plain())
-    other = (shard["input_ids"] + 1) % stock.config.vocab_size
-    expected = {"loss": stock(**plain()).loss.detach()}
+    whole = stock(**plain())
+    expected = {"loss": whole.loss.detach()}
     model = _WithExtras(copy.deepcopy(stock.config))
     model.load_state_dict(stock.state_dict())
     hf.enable(model)
-    loss, other_loss = model(other=other, **shard)
-    assert_same(mean_over_ranks({"loss": loss.detach()}), expected)
-    torch.testing.assert_close(other_loss, stock(other, labels=other).loss)
+
+    with pytest.raises(ValueError, match=r"other input_ids.*pass ring on"):
+        model(extra=lambda self, _, ids, __: self.model(ids // 2), **shard)
+    found = model(extra=lambda self, _, ids, kw: self.model(ids // 2, ring=kw["ring"]), **shard)
+    true = stock.model(plain()["input_ids"] // 2).last_hidden_state
+    assert_same({0: shard["ring"].unshard(found.last_hidden_state)}, {0: true})
+
+    def without_odd(labels):
+        return labels.masked_fill(labels % 2 == 1, -100)
+
+    def masking(names):
+        def extra(self, outputs, _, kwargs):
+            changed = {name: without_odd(kwargs[name]) for name in names}
+            return self.loss_function(outputs.logits, vocab_size=50, **kwargs | changed)
+
+        return extra
+
+    with pytest.raises(ValueError, match=r"other labels.*Change shift_labels too"):
+        model(extra=masking(["labels"]), **shard)
+    loss = model(extra=masking(["labels", "shift_labels"]), **shard).detach()
+    targets = plain()["labels"][:, 1:]
+    total = F.cross_entropy(whole.logits[:, :-1].mT, without_odd(targets), reduction="sum")
+    assert_same(mean_over_ranks({"loss": loss}), {"loss": total.detach() / targets.numel()})
 
     hf.enable(stock)
     stock.loss_function = transformers.loss.loss_utils.ForCausalLMLoss
@@ -76,23 +96,22 @@ def _own_losses():
     expected = step(model, {**plain(), "output_router_logits": False})
     hf.enable(model)
     with mock.patch.object(
-        private_hooks.source_of(model), "load_balancing_loss_func", return_value=torch.ones(())
+        source_of(model), "load_balancing_loss_func", return_value=torch.ones(())
     ):
         with pytest.raises(ValueError, match="Set output_router_logits=False"):
             model(**hf.shard_batch(plain()))
         model.config.output_router_logits = False
         assert_same(mean_over_ranks(step(model, hf.shard_batch(plain()))), expected)
 
+    model = tiny_model(sweep_models.default_config("qwen2_audio", "multimodal"))
+    expected = {"loss": model(**plain()).loss.detach()}
+    hf.enable(model)
     shard = hf.shard_batch(plain())
-    with (
-        mock.patch.object(type(model), "loss_function", mock.Mock(return_value=torch.ones(()))),
-        mock.patch.object(forward, "take_loss_on_shards"),
-        pytest.raises(ValueError, match="Remove labels"),
-    ):
+    with pytest.raises(ValueError, match="Remove labels"):
         model(**shard)
     del shard["labels"]
     loss = cross_entropy(model(**shard).logits, shard["shift_labels"]).detach()
-    assert_same(mean_over_ranks({"loss": loss}), {"loss": expected["loss"]})
+    assert_same(mean_over_ranks({"loss": loss}), expected)
 
 
 def test_refuses_losses_that_it_does_not_know(ranks):
@@ -147,6 +166,10 @@ def _subclasses():
         call = functools.partial(model, position_ids=shard["position_ids"], ring=shard["ring"])
         if kind is _Tupled:
             (logits,) = call(shard["input_ids"], return_dict=False)
+        elif kind is _Forwarding:
+            with pytest.raises(ValueError, match=r"no input_ids.*by keyword"):
+                call(shard["input_ids"])
+            logits = call(input_ids=shard["input_ids"])
         else:
             logits = call(shard["input_ids"])
         torch.testing.assert_close(shard["ring"].unshard(logits), expected, atol=1e-4, rtol=1e-4)
@@ -197,3 +220,17 @@ def _loss_functions_set_later():
 
 def test_a_loss_function_that_is_set_later_serves_unless_it_shifts(ranks):
     ranks.run(3, _loss_functions_set_later)
+
+
+def test_a_device_map_may_move_the_labels():
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    def moved(_, *args, **kwargs):
+        return args, kwargs | {"labels": kwargs["labels"].clone()}
+
+    model = make_model()
+    expected = step(model, plain())
+    hooks.add_hook_to_module(model, hook := hooks.AlignDevicesHook())
+    hook.pre_forward = moved  # On one CPU, it would pass on the same tensor.
+    hf.enable(model)
+    assert_same(step(model, hf.shard_batch(plain())), expected)

@@ -17,7 +17,7 @@ import transformers
 
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import hf
-from ring_attention.hf import deferred
+from ring_attention.hf.features import head as deferred
 from ring_attention.nn import log_probs
 from tiny_models import make_model, packed, padded, plain, tokens
 

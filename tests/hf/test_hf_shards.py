@@ -18,7 +18,8 @@ import transformers
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import hf
 from ring_attention.checkpointing import keep_attention
-from ring_attention.hf import layers, private_hooks
+from ring_attention.hf.model import attention as layers
+from ring_attention.patching import source_of
 from tiny_models import make_model, packed, padded, plain, step, tokens, unpacked
 
 _LONG = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
@@ -81,6 +82,7 @@ SETTINGS = {
 def _matches(model, batches, **ring_options):
     reference = copy.deepcopy(model)
     hf.enable(model)
+    hf.enable(model)  # This must add no second hook.
     for batch in batches:
         found = mean_over_ranks(step(model, hf.shard_batch(batch, **ring_options)))
         assert_same(found, step(reference, batch), 3e-5)
@@ -156,7 +158,7 @@ def _refused_calls():
     expected = model.generate(tokens(1, 9), max_new_tokens=3, do_sample=False)
     hf.enable(model)
     shard = hf.shard_batch(plain())
-    parameters = model.ring_traits.parameters
+    parameters = model.ring_setup.parameters
     cache = {"cache" if "cache" in parameters else "past_key_values": transformers.DynamicCache()}
     prompted = torch.zeros(2, shard["input_ids"].shape[1] + 4, 32)
     for changes, message in (
@@ -224,6 +226,6 @@ def test_refuses_adapters_that_read_or_add_tokens(settings, message):
 
 def test_a_version_without_a_hook_is_refused_by_name(monkeypatch):
     model = make_model("lfm2", **_LFM2)
-    monkeypatch.delattr(private_hooks.source_of(model), "causal_conv1d_fn")
+    monkeypatch.delattr(source_of(model), "causal_conv1d_fn")
     with pytest.raises(ValueError, match=f"{transformers.__version__}, .* causal_conv1d_fn"):
         hf.enable(model)

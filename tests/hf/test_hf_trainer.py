@@ -17,9 +17,11 @@ import accelerate
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
+import sweep_models
 from gradients import assert_same, weights
 from ring_attention import Ring, hf
-from ring_attention.hf import batches
+from ring_attention.hf import sharding
+from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_attention.nn import next_token_labels
 from ring_attention.torch_internals import group_timeout
 from tiny_models import as_under_torchrun, make_model, tokens
@@ -258,6 +260,39 @@ def test_a_loss_function_of_the_users_own_gets_whole_logits(ranks, tmp_path):
         assert_same(found, expected)
 
 
+def _with_logits_that_are_written_to(kind, folder):
+    """Chameleon overwrites the logits of its image tokens."""
+    model = tiny_model(sweep_models.default_config("chameleon", "multimodal"))
+    return _outcome(_make(kind, folder, 4, model=model, settings={"max_steps": 3}))
+
+
+def test_a_model_whose_head_cannot_be_deferred_gets_whole_logits(ranks, tmp_path):
+    run = _with_logits_that_are_written_to
+    expected = run(transformers.Trainer, tmp_path)
+    for found in ranks.run(2, as_under_torchrun, run, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _with_another_mark_of_accelerates(folder):
+    trainer = _make(hf.RingTrainer, folder, 4, settings={"max_steps": 1})
+    trainer.evaluate(SAMPLES[:4])
+    with (
+        mock.patch("ring_attention.hf.trainer.forget_preparation"),
+        pytest.raises(RuntimeError, match="would not be averaged"),
+    ):
+        trainer.train()
+
+
+def test_training_without_ddp_is_refused(ranks, tmp_path):
+    ranks.run(2, as_under_torchrun, _with_another_mark_of_accelerates, tmp_path)
+
+
+def test_a_trainer_without_a_private_method_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_get_dataloader")
+    with pytest.raises(ValueError, match="Trainer has no _get_dataloader"):
+        _make(hf.RingTrainer, tmp_path, 1)
+
+
 def _reduced(kind, folder, batch_size, **options):
     def reduce(logits, labels):
         return logits[:, :-1].logsumexp(-1) * (labels[:, 1:] > 0), logits.argmax(-1) * (labels > 0)
@@ -336,11 +371,12 @@ def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, tmp_pat
 def _options_and_timeouts(folder):
     options = {"layout": "striped", "head_split": 2}
     trainer = _make(hf.RingTrainer, folder, 2, ring_size=2, ring_options=options)
-    with mock.patch.object(batches, "Ring", wraps=batches.Ring) as made:
+    with mock.patch.object(sharding, "Ring", wraps=sharding.Ring) as made:
         (shard,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
         trainer.evaluate(SAMPLES[:4])
-    assert made.call_count == 2
-    assert all(options.items() <= call.kwargs.items() for call in made.call_args_list)
+    calls = [call for call in made.call_args_list if call.args[0]]  # The others hold no tokens.
+    assert len(calls) == 2
+    assert all(options.items() <= call.kwargs.items() for call in calls)
     ring = shard["ring"]
     assert ring.positions.tolist() == list(range(ring.rank, ring.seq_len, 2))
     return [group_timeout(group) for group in (trainer._ring_group, trainer._data_group)]

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 import sweep_models
 from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
-from ring_attention.hf.miniatures import miniature
+from ring_attention.hf.verify.tiny_models import tiny_model
 from tiny_models import VOCABULARY, make_model, plain, step
 
 
@@ -65,7 +65,7 @@ def _under_fsdp2():
 
 
 def _numbers_with_a_meaning():
-    gemma = miniature(sweep_models.default_config("gemma3", "causal")).eval()
+    gemma = tiny_model(sweep_models.default_config("gemma3", "causal")).eval()
     gemma.config.image_token_index = gemma.config.text_config.vocab_size
     hooked = make_model()
     hooked.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0].abs())

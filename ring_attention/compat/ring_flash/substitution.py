@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ring_attention.compat.ring_flash.shards import ring_for_row
 from ring_attention.groups import Group
+from ring_attention.patching import register_attention
 from ring_attention.ring import Ring
 
 # transformers loads a model under the first three only if that library is installed.
@@ -34,11 +35,8 @@ def substitute_hf_flash_attn(process_group: Group, heads_k_stride: int) -> None:
 
     Each batch names its group in `update_ring_flash_attn_params`, so neither argument is needed.
     """
-    from transformers import AttentionInterface, AttentionMaskInterface
-
     for name in _NAMES:
-        AttentionInterface.register(name, _attend)
-        AttentionMaskInterface.register(name, _describe_mask)
+        register_attention(name, _attend, _describe_mask)
 
 
 def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Group) -> None:
@@ -53,26 +51,27 @@ def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Group) -> N
 
 
 def _describe_mask(*, config: Any, **options: Any) -> Any:
-    from ring_attention.hf import layers, running, support
+    from ring_attention.hf.context import Setup, ShardRun, within
+    from ring_attention.hf.model import attention, supported
 
     if _batch.ring is None:
         raise RuntimeError("No batch was announced. Call update_ring_flash_attn_params first.")
     _batch.is_awaited = False
-    if not support.mixes_only_by_attention(config):
+    if not supported.mixes_only_by_attention(config):
         raise _needs_more(f"A {config.model_type} model reads or counts tokens outside attention")
-    run = running.ShardRun(_batch.ring, {})
-    mask = running.within(run, layers.describe_mask, config=config, **options)
+    run = ShardRun(_batch.ring, setup=Setup(is_text_only=True))
+    mask = within(run, attention.describe_mask, config=config, **options)
     if mask.pattern is not None:
         raise _needs_more(f"This {config.model_type} model's mask is not causal")
     return mask
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **more: Any) -> Any:
-    from ring_attention.hf import layers
+    from ring_attention.hf.model import attention
 
-    if not isinstance(attention_mask, layers.LayerMask):
+    if not isinstance(attention_mask, attention.LayerMask):
         raise _needs_more(f"{type(module).__name__} got no causal mask from transformers")
-    return layers.attend(module, q, k, v, attention_mask, **more)
+    return attention.attend(module, q, k, v, attention_mask, **more)
 
 
 def _needs_more(reason: str) -> ValueError:

@@ -2,24 +2,27 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.private_hooks import has_hooks, takes_input_as_given
-from ring_attention.hf.shard_notes import notes_of
-from ring_attention.hf.support import Head
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.batch import IGNORE, notes_of
+from ring_attention.hf.context import ShardRun
+from ring_attention.hf.features.feature import Feature
+from ring_attention.hf.structure import Head, head_of
+from ring_attention.patching import has_hooks, has_stock_forward, takes_input_as_given
 from ring_attention.ring import Ring
 
 
-def check_vocabulary(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
-    """Raise on all ranks of the ring together, before any layer runs.
+class Vocabulary(Feature):
+    def applies(self, model: Any) -> bool:
+        """Code of the user's own may give any number a meaning, so only stock parts are checked."""
+        return has_stock_forward(model)
 
-    Code of the user's own may give any number a meaning, so only stock parts are checked.
-    """
-    if model.ring_traits.has_stock_forward:
-        _check_ids(model, inputs, ring)
-        _check_labels(model, inputs, ring)
+    def check(self, model: Any, run: ShardRun) -> None:
+        if not torch.compiler.is_compiling():
+            _check_ids(model, run.inputs, run.ring)
+            _check_labels(model, run.inputs, run.ring)
 
 
 def _check_ids(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
@@ -46,7 +49,7 @@ def _placeholders(config: Any) -> list[Any]:
 
 
 def _check_labels(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
-    head, ignored = model.ring_traits.head, IGNORE
+    head, ignored = head_of(model), IGNORE
     if inputs.get("labels") is None or inputs.get("logits_to_keep") is not None:
         return
     if head is Head.CAUSAL and getattr(model.loss_function, "stock", None) is ForCausalLMLoss:

@@ -1,10 +1,11 @@
-"""Logits that are not computed: the head's input, and a record of what the model did to them.
+"""The head, deferred: in place of logits, its input and a record of what the model did to them.
 
 A model's own `forward` runs as it is, and its head returns a `DeferredLogits`. That follows the
 scaling, capping and trimming which the model applies, so no table of models is needed. Anything
 else that would read the logits is seen as it happens, and is refused by name.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,36 +14,143 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.private_hooks import has_hooks, is_replaced, wrap_call, wrap_method
-from ring_attention.hf.running import HeadRequest, current_run, within
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.context import ShardRun, Stock, current_run, within
+from ring_attention.hf.features.feature import Feature, Forward
+from ring_attention.hf.structure import Head, head_of
 from ring_attention.nn.log_probs import log_probs_by_chunks, token_log_probs
+from ring_attention.patching import has_hooks, is_replaced, wrap_call, wrap_method
+from ring_attention.ring import Ring
 
 
-def defer_head(model: Any, request: HeadRequest) -> None:
-    """Make the head of `model` return `DeferredLogits` in the run that `request` belongs to."""
-    head = model.get_output_embeddings()
+class HeadRequest:
+    """A call's wish to do without whole logits. It travels as the keyword `head_request`.
+
+    It is no dataclass, since FSDP2 would pass on a copy of one.
+    """
+
+    def __init__(self, model: Any, labels: Tensor | None = None) -> None:
+        self.model_name, self.head = type(model).__name__, model.get_output_embeddings()
+        self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
+        self.labels = labels  # With these it asks for log-probabilities, and without for the loss.
+        self.log_probs: Tensor | None = None  # The run fills them in.
+
+    def refusal(self, reason: str) -> ValueError:
+        """The error for a model that needs its whole logits."""
+        return ValueError(
+            f"{self.model_name} {reason}, so its logits cannot be taken a chunk at a time. Call "
+            "model(**shard), and use its loss or its logits."
+        )
+
+
+class DeferredHead(Feature):
+    """With a `head_request`, the outputs have its log-probabilities or nothing for logits."""
+
+    def applies(self, model: Any) -> bool:
+        """A classifier has few logits, which need no chunks."""
+        head = head_of(model)
+        return head is Head.CAUSAL or (
+            head is Head.TOKENS and model.get_output_embeddings() is not None
+        )
+
+    def install(self, model: Any) -> None:
+        self.is_followed: bool | None = None  # Only `RingTrainer` asks, so it is found out then.
+
+    def can_defer(self, model: Any) -> bool:
+        """Whether a request for the loss of a model with a stock `forward` would be granted."""
+        loss = getattr(model.loss_function, "stock", model.loss_function)
+        if loss is not ForCausalLMLoss or _obstacle(model.get_output_embeddings()):
+            return False
+        if self.is_followed is None:
+            self.is_followed = _is_followed(model)
+        return self.is_followed
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        request = run.inputs.pop("head_request", None)
+        if request is None:
+            return forward()
+        _defer(request, run)
+        return _without_logits(forward(), request)
+
+
+def deferred_head_of(model: Any) -> DeferredHead | None:
+    return next((x for x in model.ring_setup.features if isinstance(x, DeferredHead)), None)
+
+
+def _obstacle(head: nn.Module | None) -> str | None:
     if head is None:
-        request.cannot("has no get_output_embeddings()")
-    elif any(_is_sharded(part) for part in head.modules() if part is not head):
-        request.cannot("has FSDP units inside its head, which would gather for each chunk")
-    elif _is_sharded(head) and has_hooks(head):
-        request.cannot("has hooks on a head that is an FSDP unit")
-    else:
-        request.head, request.vocabulary = head, model.config.get_text_config().vocab_size
-        wrap_call(head, _call_or_defer)
-        if _is_sharded(head):
-            wrap_method(head, "forward", _forward_or_work)
+        return "has no get_output_embeddings()"
+    if any(_is_sharded(part) for part in head.modules() if part is not head):
+        return "has FSDP units inside its head, which would gather for each chunk"
+    if _is_sharded(head) and has_hooks(head):
+        return "has hooks on a head that is an FSDP unit"
+    return None
+
+
+@torch.compiler.disable
+def _defer(request: HeadRequest, run: ShardRun) -> None:
+    """Make the head return `DeferredLogits` during `run`."""
+    if reason := _obstacle(request.head):
+        raise request.refusal(reason)
+    run.state["head_request"] = request
+    wrap_call(request.head, _call_or_defer)
+    if _is_sharded(request.head):
+        wrap_method(request.head, "forward", _forward_or_work)
+
+
+@torch.compiler.disable
+def _without_logits(outputs: Any, request: HeadRequest) -> Any:
+    if not hasattr(outputs, "to_tuple"):
+        raise request.refusal("returns no ModelOutput")
+    logits = outputs.get("logits")
+    if not isinstance(logits, DeferredLogits):
+        if logits is not None or request.labels is not None:
+            raise request.refusal("makes its logits without calling its get_output_embeddings()")
+        return outputs
+    if request.labels is not None:
+        request.log_probs = logits.log_probs(request.labels)
+    return replace(outputs, logits=request.log_probs)
+
+
+class _BackboneOutput(tuple[Tensor]):
+    """Hidden states, by index or by name, and `None` for whatever else a backbone may return."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
+def _is_followed(model: Any) -> bool:
+    """Try the model's `forward` on a copy that has no weights, and whose backbone does not run."""
+    config = copy.deepcopy(model.config)
+    config.get_text_config().output_router_logits = False
+    stock = next(k for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+    try:
+        with torch.device("meta"):
+            trial, ids = stock(config), torch.zeros(1, 2, dtype=torch.int64)
+            request, run = HeadRequest(trial), ShardRun(Ring.alone(2))
+            _defer(request, run)
+            width = trial.get_input_embeddings().weight.shape[1]
+            output = _BackboneOutput([torch.zeros(1, 2, width)])
+            for part in trial.modules():
+                if isinstance(part, PreTrainedModel) and request.head not in part.modules():
+                    wrap_method(part, "forward", lambda *_, **__: output)
+            trial.loss_function = lambda *_, **__: torch.zeros(())
+            outputs = within(run, trial, input_ids=ids, labels=ids, return_dict=True)
+    except Exception:  # Whole logits cost memory, but are always right.
+        return False
+    return isinstance(outputs.logits, DeferredLogits)
 
 
 def _is_sharded(module: nn.Module) -> bool:
     return isinstance(module, FSDPModule)
 
 
-def _call_or_defer(head: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_or_defer(head: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     run = current_run()
-    request = None if run is None else run.request
+    request = None if run is None else run.state.get("head_request")
     if request is None or request.head is not head or len(args) != 1 or kwargs:
         return stock(*args, **kwargs)
     return _deferred(request, *args)
@@ -51,7 +159,8 @@ def _call_or_defer(head: nn.Module, stock: Callable[..., Any], /, *args: Any, **
 @torch.compiler.disable
 def _deferred(request: HeadRequest, hidden: Tensor) -> "DeferredLogits":
     device = hidden.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    autocast = torch.get_autocast_dtype(device) if is_cast else None
     return DeferredLogits(request, hidden, autocast, dtype=autocast or hidden.dtype)
 
 
@@ -98,7 +207,6 @@ class DeferredLogits:
     autocast: torch.dtype | None  # As it was when the head was called.
     dtype: torch.dtype
     transform: _Transform = field(default_factory=_Transform)
-    computed: Tensor | None = None  # Where the request lets logits be whole after all.
 
     @torch.compiler.disable
     def log_probs(self, labels: Tensor) -> Tensor:
@@ -110,15 +218,6 @@ class DeferredLogits:
         """The labels' summed cross-entropy, over `divisor`."""
         return self._through_head(functools.partial(self._score, labels, divisor))
 
-    @torch.compiler.disable
-    def whole(self, reason: str) -> Tensor:
-        """The logits themselves, if the request allows that. `reason` is what the model does."""
-        self.request.cannot(reason)
-        if self.computed is None:
-            assert self.request.head is not None
-            self.computed = self._logits(self.request.head, self.hidden)
-        return self.computed
-
     def _logits(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         with self._autocasting():
             return self.transform.apply(within(None, head, hidden).to(self.dtype))
@@ -129,8 +228,7 @@ class DeferredLogits:
     def _through_head(self, work: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """`work(forward, hidden)`, for which FSDP gathers the head's weights once."""
         head = self.request.head
-        assert head is not None
-        if not _is_sharded(head) or self.computed is not None:
+        if not _is_sharded(head):
             return work(head, self.hidden)
         results: list[Tensor] = []
 
@@ -144,10 +242,9 @@ class DeferredLogits:
         self, labels: Tensor, divisor: Tensor | float | None, forward: Any, hidden: Tensor
     ) -> Tensor:
         head, (scale, cap, kept) = self.request.head, self.transform
-        if self.computed is not None:
-            found = log_probs_by_chunks(lambda x: x, self.computed, labels, self.shape[-1])
-        elif isinstance(head, nn.Linear) and _is_plain(head) and (cap is None or cap > 0):
-            weight, bias = (x if kept is None or x is None else x[:kept] for x in _weights(head))
+        if isinstance(head, nn.Linear) and _is_plain(head) and (cap is None or cap > 0):
+            parameters: tuple[Any, Any] = head.weight, head.bias
+            weight, bias = (x if kept is None or x is None else x[:kept] for x in parameters)
             with self._autocasting():
                 found = token_log_probs(
                     hidden,
@@ -182,11 +279,10 @@ class DeferredLogits:
     @torch.compiler.disable
     def _apply(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The result of the tensor method `name`."""
-        changes = None if kwargs or self.computed is not None else self._changes(name, args)
-        if changes is not None:
-            return replace(self, **changes)
-        args, kwargs = _computed((args, kwargs), name)
-        return getattr(self.whole(_applies(name)), name)(*args, **kwargs)
+        changes = None if kwargs else self._changes(name, args)
+        if changes is None:
+            raise self.request.refusal(_applies(name))
+        return replace(self, **changes)
 
     def _changes(self, name: str, args: tuple[Any, ...]) -> dict[str, Any] | None:
         """The fields that a tensor method changes, or `None` if it cannot be followed."""
@@ -215,7 +311,7 @@ class DeferredLogits:
             raise AttributeError(name)
         if callable(getattr(Tensor, name)):
             return functools.partial(self._apply, name)
-        return getattr(self.whole(_applies(name)), name)
+        raise self.request.refusal(_applies(name))
 
     @classmethod
     def __torch_function__(
@@ -224,8 +320,9 @@ class DeferredLogits:
         name = getattr(function, "__name__", repr(function))
         if name in ("tanh", "mul", "div") and args and isinstance(args[0], cls):
             return args[0]._apply(name, *args[1:], **kwargs or {})
-        args, kwargs = _computed((args, kwargs or {}), name)
-        return function(*args, **kwargs)
+        run = current_run()
+        assert run is not None, "deferred logits do not outlive their pass"
+        raise run.state["head_request"].refusal(_applies(name))
 
     __mul__ = _operator("__mul__")
     __rmul__ = _operator("__rmul__")
@@ -242,19 +339,6 @@ class DeferredLogits:
 
 def _applies(name: str) -> str:
     return f"applies {name.strip('_')} to its logits"
-
-
-def _computed(x: Any, name: str) -> Any:
-    """The arguments `x` of the function `name`, with whole logits for deferred ones."""
-    if type(x) in (list, tuple):
-        return type(x)(_computed(part, name) for part in x)
-    if type(x) is dict:
-        return {key: _computed(part, name) for key, part in x.items()}
-    return x.whole(_applies(name)) if isinstance(x, DeferredLogits) else x
-
-
-def _weights(head: nn.Linear) -> tuple[Any, Any]:
-    return head.weight, head.bias
 
 
 def _is_plain(head: nn.Linear) -> bool:

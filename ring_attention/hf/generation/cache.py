@@ -7,7 +7,6 @@ mask says which slots count. So every step has the same shapes, and finds its la
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,8 +24,7 @@ FIRST_ROOM = 1024
 class Share(NamedTuple):
     """Which tokens a rank holds."""
 
-    ranks: Ring
-    prompt_places: Tensor  # Ascending, on the CPU.
+    ring: Ring  # The prompt's.
     prompt_length: int
     max_length: int
 
@@ -41,12 +39,12 @@ class LayerCache:
         self, share: Share, k: Tensor, v: Tensor, key_mask: Tensor | None, window: int | None
     ) -> None:
         self._share, self._window = share, window or share.max_length
-        places, length = share.prompt_places, share.prompt_length
+        places, length = share.ring.positions, share.prompt_length
         # A prompt that is shorter than the ring has been padded beyond its length.
         first, end = int((places < length - self._window).sum()), int((places < length).sum())
         self._places = places[first:end]
         new = min(share.max_length - length, self._window)
-        self._cycle = math.ceil(new / share.ranks.size)  # The most new keys held at once.
+        self._cycle = math.ceil(new / share.ring.size)  # The most new keys held at once.
 
         if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
             k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
@@ -69,10 +67,10 @@ class LayerCache:
 
     def _slot(self, place: int) -> int | None:
         """Where the key of the token at `place` lies, if on this rank."""
-        ranks, length = self._share.ranks, self._share.prompt_length
+        ring, length = self._share.ring, self._share.prompt_length
         if place >= length:
-            turn, owner = divmod(place - length, ranks.size)
-            return len(self._places) + turn % self._cycle if owner == ranks.rank else None
+            turn, owner = divmod(place - length, ring.size)
+            return len(self._places) + turn % self._cycle if owner == ring.rank else None
         if place < 0:
             return None
         slot = int(torch.searchsorted(self._places, place))
@@ -89,7 +87,8 @@ class LayerCache:
 class ShardedCache:
     """A `LayerCache` for each call of attention in a forward pass, in order.
 
-    The order also serves models that call one attention module several times.
+    The order also serves models that call one attention module several times. A model gets the
+    cache as its keyword `sharded_cache`.
     """
 
     def __init__(self, share: Share) -> None:
@@ -100,14 +99,10 @@ class ShardedCache:
 
     @contextlib.contextmanager
     def in_use(self, place: int | None) -> Iterator[None]:
-        """Make this thread's attention decode the token at `place`, or keep a prompt's keys."""
-        outer, _thread.cache = _thread.cache, self
+        """Around a pass that decodes the token at `place`, or with `None` reads the prompt."""
         self.place, self._calls = place, 0
-        try:
-            yield
-        finally:
-            _thread.cache = outer
-        if place is not None and self._calls != len(self.layers):
+        yield
+        if not self.layers or (place is not None and self._calls != len(self.layers)):
             raise _other_calls()
 
     @torch.compiler.disable
@@ -127,7 +122,7 @@ class ShardedCache:
             q,
             layer.k,
             layer.v,
-            group=self.share.ranks.group,
+            group=self.share.ring.group,
             key_mask=layer.key_mask,
             zero_padded=True,
             check=False,  # The ranks have just agreed on the token.
@@ -140,15 +135,3 @@ def _other_calls() -> ValueError:
         "The model runs other attention layers for a new token than for its prompt, so "
         "hf.generate cannot keep its cache. Use model.generate."
     )
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.cache: ShardedCache | None = None
-
-
-_thread = _Thread()
-
-
-def current_cache() -> ShardedCache | None:
-    return _thread.cache

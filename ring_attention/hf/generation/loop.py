@@ -10,10 +10,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ring_attention.groups import Group
-from ring_attention.hf.batches import shard_batch
-from ring_attention.hf.generation_request import Request, read_request
-from ring_attention.hf.sharded_cache import ShardedCache, Share, current_cache
-from ring_attention.hf.tokens import FOR_LOSS
+from ring_attention.hf.batch import FOR_LOSS
+from ring_attention.hf.context import current_run
+from ring_attention.hf.generation.cache import ShardedCache, Share
+from ring_attention.hf.generation.options import Request, read_request
+from ring_attention.hf.sharding import shard_batch
 from ring_attention.ring import Ring
 
 _NAME = "hf.generate()"
@@ -95,20 +96,20 @@ class _Decoder:
         ids = request.input_ids.to(self._device)
         batch = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
         shard = shard_batch(batch, group, loss_group=in_step)
-        share = Share(Ring(0, group), shard["ring"].positions, length, request.config.max_length)
-        self._cache = ShardedCache(share)
+        self._cache = ShardedCache(Share(shard["ring"], length, request.config.max_length))
+        inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
         with self._cache.in_use(None), _one_row_of_logits(request.inner):
-            model(**{name: x for name, x in shard.items() if name not in FOR_LOSS})
+            model(**inputs, sharded_cache=self._cache)
 
     def next_logits(self, sequences: Tensor) -> Tensor:
         """The logits after the last token. A prompt's runs again, so that all ranks get them."""
         place = sequences.shape[1] - 1
-        with self._cache.share.ranks.in_step(_NAME), self._cache.in_use(place):
+        with self._cache.share.ring.in_step(_NAME), self._cache.in_use(place):
             outputs = self._model(
                 input_ids=sequences[:, -1:].to(self._device),
                 position_ids=place - self._padding,
                 ring=self._alone,
-                use_cache=False,
+                sharded_cache=self._cache,
                 return_dict=True,
             )
         return outputs.logits[:, -1].to(sequences.device, torch.float32, copy=True)
@@ -119,7 +120,8 @@ def _one_row_of_logits(model: Any) -> Iterator[None]:
     """A prompt's logits are of no use, and would be its largest tensor."""
 
     def shorten(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return args if current_cache() is None else (args[0][:, -1:], *args[1:])
+        run = current_run()
+        return args if run is None or run.cache is None else (args[0][:, -1:], *args[1:])
 
     head = model.get_output_embeddings()
     with nullcontext() if head is None else head.register_forward_pre_hook(shorten):

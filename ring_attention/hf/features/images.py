@@ -1,18 +1,33 @@
 """Images on a ring: one rank encodes each, and sends its features to the ranks of its tokens."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ring_attention.hf.running import current_run, within
+from ring_attention.hf.batch import PER_IMAGE
+from ring_attention.hf.context import Stock, current_run, within
+from ring_attention.hf.features.feature import Feature
 from ring_attention.nn import sum_over_ring
+from ring_attention.patching import wrap_method
 from ring_attention.ring import Ring
 
+_TYPES = ("gemma3", "gemma4", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
-def encode_once(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+
+class Images(Feature):
+    media = PER_IMAGE
+
+    def applies(self, model: Any) -> bool:
+        return model.config.model_type in _TYPES
+
+    def install(self, model: Any) -> None:
+        wrap_method(model.base_model, "get_image_features", _encode_once)
+
+
+@torch.compiler.disable
+def _encode_once(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """`get_image_features`, for this rank's image tokens alone."""
     run = current_run()
     if run is None:

@@ -1,4 +1,4 @@
-"""What a call of `generate()` asks for, as transformers reads it, or why a ring cannot do that."""
+"""The options of `generate()`, as transformers reads them, and those that a ring refuses."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from ring_attention.hf.hybrids import mixers_in
-from ring_attention.hf.models import enabled_model_in
-from ring_attention.hf.support import Head, language_model
+from ring_attention.hf.enabling import enabled_model_in
+from ring_attention.hf.features.hybrids import mixers_in
+from ring_attention.hf.structure import Head, head_of
 
 # What `model.generate` takes beside the fields of a `GenerationConfig`, and a ring can honour.
 _ARGUMENTS = (
@@ -105,11 +105,11 @@ def _stop_strings(model: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 def _check_model(model: Any) -> None:
     name = type(model).__name__
-    if model.ring_traits.head is not Head.CAUSAL:
+    if head_of(model) is not Head.CAUSAL:
         raise ValueError(
             f"{name} does not predict the next token. Load it with AutoModelForCausalLM."
         )
-    if mixers := mixers_in(language_model(model)):
+    if mixers := mixers_in(model):
         raise ValueError(
             f"hf.generate keeps keys and values, but no state for the {type(mixers[0]).__name__} "
             f"of {name}. Use model.generate."

@@ -1,4 +1,4 @@
-"""A causal language model's `loss_function`, on a shard."""
+"""The loss of a causal language model: its `loss_function` gets a shard's shifted labels."""
 
 import inspect
 from collections.abc import Callable
@@ -10,15 +10,52 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.deferred import DeferredLogits
-from ring_attention.hf.running import ShardRun, current_run
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.features.feature import Feature, Forward
+from ring_attention.hf.features.head import DeferredLogits
+from ring_attention.hf.structure import Head, head_of, tokens_in
 from ring_attention.nn import next_token_labels
 
-_OWN_LOOP = (
-    "Remove labels from the shard, and call ring_attention.nn.cross_entropy(logits, "
-    "shard['shift_labels'])"
-)
+
+class CausalLoss(Feature):
+    def applies(self, model: Any) -> bool:
+        return head_of(model) is Head.CAUSAL
+
+    def unsupported(self, model: Any) -> str | None:
+        if getattr(model, "z_loss_coefficient", 0):  # It no longer reads its configuration's.
+            return "its z-loss would be a mean over each shard. Load it with z_loss_coefficient=0.0"
+        return None
+
+    def install(self, model: Any) -> None:
+        if not isinstance(model.loss_function, ShardLoss):
+            model.loss_function = ShardLoss(model.loss_function)
+
+    def check(self, model: Any, run: ShardRun) -> None:
+        """`logits_to_keep` counts within the shard, so a loss needs just those tokens' labels."""
+        kept, labels = run.inputs.get("logits_to_keep"), run.inputs.get("shift_labels")
+        if kept is None or labels is None or run.inputs.get("labels") is None:
+            return
+        length = tokens_in(run.inputs).shape[1]
+        count = len(kept) if isinstance(kept, Tensor) else min(kept or length, length)
+        if count != labels.shape[1]:
+            raise ValueError(
+                f"logits_to_keep leaves the logits of {count} of this rank's tokens, but "
+                f"shift_labels has {labels.shape[1]}. Pass labels=None, or for a loss without "
+                "logits use hf.loss."
+            )
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        self.install(model)  # The user may have set another `loss_function` since.
+        outputs = forward()
+        has_loss = getattr(outputs, "loss", None) is not None
+        if has_loss and run.setup.has_stock_forward and "loss_taken" not in run.state:
+            raise ValueError(
+                f"{type(model).__name__} takes its loss in a way of its own, from one shard's "
+                "labels. Remove labels from the shard, and call "
+                "ring_attention.nn.cross_entropy(logits, shard['shift_labels'])."
+            )
+        return outputs
 
 
 @dataclass
@@ -30,19 +67,16 @@ class ShardLoss:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         run = current_run()
         given = dict(zip(("logits", "labels"), args, strict=False)) | kwargs
-        logits, labels = given.get("logits"), given.get("labels")
-        on_shard = run is not None and not run.is_other(labels, "labels")
-        if run is not None and on_shard:
-            run.loss_taken = True
+        if run is not None:
+            run.state["loss_taken"] = True
+            _check_labels(given.get("labels"), kwargs.get("shift_labels"), run)
             kwargs = _with_the_shards_keywords(kwargs, run)
-        if isinstance(logits, DeferredLogits):
-            if self.stock is ForCausalLMLoss:
-                return _causal_loss(*args, **kwargs)
-            whole = logits.whole("has a loss_function of its own")
-            args = tuple(whole if x is logits else x for x in args)
-            kwargs = {name: whole if x is logits else x for name, x in kwargs.items()}
+        if isinstance(logits := given.get("logits"), DeferredLogits):
+            if self.stock is not ForCausalLMLoss:
+                raise logits.request.refusal("has a loss_function of its own")
+            return _causal_loss(*args, **kwargs)
 
-        on_ring = run is not None and on_shard and run.ring.size > 1
+        on_ring = run is not None and run.ring.size > 1
         if self.stock is ForCausalLMLoss or not on_ring or torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         with _ShiftWatch(kwargs["shift_labels"]) as watch:
@@ -55,18 +89,15 @@ class ShardLoss:
         return loss
 
 
-def take_loss_on_shards(model: Any) -> None:
-    """Wrap the `loss_function` of `model`, which its user may set again at any time."""
-    if not isinstance(model.loss_function, ShardLoss):
-        model.loss_function = ShardLoss(model.loss_function)
-
-
-def check_loss(model: Any, outputs: Any, run: ShardRun) -> None:
-    """Refuse a loss that one of transformers' models did not take through its `loss_function`."""
-    if run.has_stock_forward and not run.loss_taken and getattr(outputs, "loss", None) is not None:
+def _check_labels(labels: Any, shifted: Any, run: ShardRun) -> None:
+    """The shard's `shift_labels` would take the place of other labels in a user's `forward`."""
+    is_other = labels is not None and labels is not run.inputs.get("labels")
+    is_shards = shifted is None or shifted is run.inputs.get("shift_labels")
+    if is_other and is_shards and run.setup.has_users_forward:
         raise ValueError(
-            f"{type(model).__name__} takes its loss in a way of its own, from one shard's labels. "
-            f"{_OWN_LOOP}."
+            "While a shard runs, loss_function got other labels than the shard's, and they cannot "
+            "be shifted within it. Change shift_labels too, and pass them. Take a loss on any "
+            "other tokens in a call of their own, outside this forward."
         )
 
 

@@ -1,4 +1,4 @@
-"""Convolutions and scans on a ring, through the few functions that all hybrid models share.
+"""Hybrids: their convolutions and scans on a ring, through the few functions that all share.
 
 Each is called as before, with whichever kernel transformers has found for it, on other tokens.
 """
@@ -10,33 +10,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ring_attention.hf.private_hooks import divert, lacking, source_of, wrap_method
-from ring_attention.hf.running import ShardRun, current_run
-from ring_attention.hf.shard_notes import notes_of
-from ring_attention.hf.support import token_modules
+from ring_attention.hf.batch import notes_of
+from ring_attention.hf.context import ShardRun, Stock, current_run, divert
+from ring_attention.hf.features.feature import ELSEWHERE, LayerFeature
+from ring_attention.hf.structure import language_model, token_modules
 from ring_attention.nn import scan_by_heads, scan_by_state, with_halo
 from ring_attention.nn.states import suits_states
+from ring_attention.patching import lacking, source_of, wrap_method
 
-Stock = Callable[..., Any]
-
+_TYPES = """
+    bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid jamba kimi_linear lara_mini lfm2
+    lfm2_moe lfm3 mamba mamba2 nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba
+    zamba2
+"""
 # These describe the shard's documents as transformers sees them. The ring's own replace them.
 _PACKING = ("cu_seqlens", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "ring")
 
 
-def mixers_in(model: nn.Module) -> list[nn.Module]:
+class Mixers(LayerFeature):
+    """Make each mixer's convolution and scan see whole documents while a shard runs."""
+
+    model_types = frozenset(_TYPES.split())
+    layer_types = ("linear_attention", "conv", "hybrid", "mlp", "moe")
+
+    def applies(self, model: Any) -> bool:
+        return bool(mixers_in(model))
+
+    def unsupported(self, model: Any) -> str | None:
+        if model.config.get_text_config().model_type in self.model_types:
+            return None
+        return f"its convolutions would see one shard alone. {ELSEWHERE}"
+
+    def install(self, model: Any) -> None:
+        super().install(model)
+        for mixer in mixers_in(model):
+            source = source_of(mixer)
+            if not hasattr(source, "causal_conv1d_fn"):
+                raise lacking(f"{type(mixer).__name__} does not call causal_conv1d_fn")
+            for name, on_ring in _FUNCTIONS.items():
+                if hasattr(source, name):
+                    divert(source, name, torch.compiler.disable(on_ring))
+            wrap_method(mixer, "forward", _run_mixer)
+
+
+def mixers_in(model: Any) -> list[nn.Module]:
     """The modules of `model` that mix tokens by a convolution, and perhaps a scan after it."""
-    return [m for m in token_modules(model) if any(isinstance(c, nn.Conv1d) for c in m.children())]
-
-
-def shard_mixer(mixer: nn.Module) -> None:
-    """Make the convolution and the scan of `mixer` see whole documents while a shard runs."""
-    source = source_of(mixer)
-    if not hasattr(source, "causal_conv1d_fn"):
-        raise lacking(f"{type(mixer).__name__} does not call causal_conv1d_fn")
-    for name, on_ring in _FUNCTIONS.items():
-        if hasattr(source, name):
-            divert(source, name, torch.compiler.disable(on_ring))
-    wrap_method(mixer, "forward", _run_mixer)
+    modules = token_modules(language_model(model))
+    return [m for m in modules if any(isinstance(child, nn.Conv1d) for child in m.children())]
 
 
 def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,10 +69,10 @@ def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> 
             if call.arguments.get("attention_mask") is None:
                 call.arguments["attention_mask"] = notes_of(run.ring).key_mask
             args, kwargs = call.args[1:], call.kwargs
-    convolutions, scans = run.convolutions, run.scans
+    run.state.update(convolved=False, scanned=False)
     out = stock(*args, **kwargs)
     is_recurrent = any("A_log" in name for name, _ in mixer.named_parameters())
-    if run.convolutions == convolutions or (is_recurrent and run.scans == scans):
+    if not run.state["convolved"] or (is_recurrent and not run.state["scanned"]):
         raise ValueError(
             f"{type(mixer).__name__} has mixed tokens without transformers' shared convolution and "
             "scans, and so within one shard. If its layers were replaced, as by use_kernels=True, "
@@ -75,7 +95,7 @@ def _convolution(
     run: ShardRun, stock: Stock, x: Tensor, weight: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     """`x` is `(batch, channels, n)`."""
-    run.convolutions += 1
+    run.state["convolved"] = True
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
 
     def convolve(tokens: Tensor) -> Tensor:
@@ -88,7 +108,7 @@ def _delta_rule(
     run: ShardRun, stock: Stock, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **kw: Any
 ) -> tuple[Tensor, None]:
     """Gated DeltaNet and KDA. All are `(batch, n, heads, ...)`."""
-    run.scans += 1
+    run.state["scanned"] = True
 
     def scan(heads: slice, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return stock(q, k, v, g=g, beta=beta, **_others(kw))[0]
@@ -108,7 +128,7 @@ def _mamba2(
     run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
 ) -> Tensor:
     """`x` and `dt` are `(batch, n, heads, ...)`, and `B` and `C` have groups of heads."""
-    run.scans += 1
+    run.state["scanned"] = True
 
     def scan(heads: slice, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
         return stock(x, dt, A[heads], B, C, **_of_heads(kw, heads, "D", "dt_bias"))
@@ -120,7 +140,7 @@ def _mamba1(
     run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
 ) -> Tensor:
     """Each channel of `x`, `(batch, channels, n)`, is a head, and all share `B` and `C`."""
-    run.scans += 1
+    run.state["scanned"] = True
     gate = kw.pop("z")
 
     def scan(heads: slice, x: Tensor, dt: Tensor, z: Tensor, B: Tensor, C: Tensor) -> Tensor:

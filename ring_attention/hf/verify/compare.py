@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ring_attention.hf.batches import shard_batch
-from ring_attention.hf.miniatures import VOCABULARY, miniature, skeleton
-from ring_attention.hf.models import enable
-from ring_attention.hf.private_hooks import checkpoint_layers
-from ring_attention.hf.support import Head, check_takes_shards, config_refusal, head_of
-from ring_attention.hf.tokens import IGNORE
+from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.enabling import enable
+from ring_attention.hf.model.supported import check_takes_shards, unsupported_config
+from ring_attention.hf.sharding import shard_batch
+from ring_attention.hf.structure import Head, head_of
+from ring_attention.hf.verify.tiny_models import VOCABULARY, skeleton, tiny_model
+from ring_attention.patching import checkpoint_layers
 
 LIMIT = 3e-4  # Relative. Rounding in fp32 stays well below it, and a wrong token is far above.
+_OURS = ("ring_attention.hf.", "ring_attention.patching")
 _LENGTH = 23
 _DOCUMENTS = (9, 1, 13)
 
@@ -47,7 +49,7 @@ def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
         name: {key: x.to(device) for key, x in batch.items()} for name, batch in _batches().items()
     }
     try:
-        model = miniature(config).to(device).train()
+        model = tiny_model(config).to(device).train()
         expected = {name: _step(model, _unpacked(batch)) for name, batch in batches.items()}
     except Exception as error:
         return Verdict("unbuilt", _describe(error))
@@ -78,7 +80,7 @@ def _refusal_of(config: PreTrainedConfig) -> Verdict | None:
     except Exception as error:
         if isinstance(error, ValueError) and _is_ours(error):
             return Verdict("refused", str(error))
-        if reason := config_refusal(config):  # The model itself cannot be built here.
+        if reason := unsupported_config(config):  # The model itself cannot be built here.
             return Verdict("refused", f"{type(config).__name__} cannot run on a ring: {reason}.")
     return None
 
@@ -93,7 +95,7 @@ def _is_ours(error: Exception) -> bool:
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
     module = trace.tb_frame.f_globals["__name__"] if trace else ""
-    return module.startswith(f"{__package__}.") and module != miniature.__module__
+    return module.startswith(_OURS) and module != tiny_model.__module__
 
 
 def _batches() -> dict[str, Batch]:

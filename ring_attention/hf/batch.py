@@ -1,13 +1,16 @@
-"""What a tokenizer or collator gives, read as whole sequences before they are sharded."""
+"""A batch from a tokenizer or collator, read as whole sequences, and the notes on its shards."""
 
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ring_attention.ring import Ring
 
 IGNORE = -100  # The label that transformers' losses skip.
 LABELS = ("labels", "shift_labels")
@@ -30,6 +33,27 @@ _REFUSED = {
 class Extremes(NamedTuple):
     lowest: int
     highest: int
+
+
+@dataclass
+class ShardNotes:
+    """What `shard_batch` knows and the model has no keyword for. It travels on the shard's ring."""
+
+    given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
+    length: int  # Of the batch, which may be shorter than its ring.
+    key_mask: Tensor | None = None
+    # What a rank divides a sum by, so that the ranks' mean is the mean over the step:
+    labelled: float | None = None  # For a sum over its own tokens' unshifted labels.
+    rows: float | None = None  # For a sum over the rows, which all ranks of a ring share.
+    extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
+    # From `RingTrainer`:
+    loss_factor: int = 1  # What `Trainer` will multiply the model's loss by.
+    is_filler: bool = False  # The batch only keeps a ring without samples in step.
+
+
+def notes_of(ring: Ring) -> ShardNotes:
+    """The notes on the shard of `ring`. In one that was cut by hand, nothing was filled in."""
+    return ring.notes.get("hf") or ShardNotes(frozenset(["labels", "position_ids"]), ring.seq_len)
 
 
 class Sequences(NamedTuple):

@@ -1,6 +1,5 @@
 """`shard_batch()`: from a whole batch to this rank's keywords for the model."""
 
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group
-from ring_attention.hf.models import any_enabled
-from ring_attention.hf.shard_notes import ShardNotes, keep_notes
-from ring_attention.hf.slips import catch_models_that_were_not_enabled
-from ring_attention.hf.tokens import IGNORE, LABELS, PER_IMAGE, Sequences, read_batch
+from ring_attention.hf.batch import IGNORE, LABELS, PER_IMAGE, Sequences, ShardNotes, read_batch
+from ring_attention.hf.model.guards import check_any_model
+from ring_attention.patching import before_any_model_runs
 from ring_attention.ring import Ring
 
 # With fewer tokens than this for each rank, the balanced layout might leave some rank none.
@@ -89,13 +87,7 @@ def shard_batches(
 
     size = len(summaries)
     if size > 1:
-        catch_models_that_were_not_enabled()
-    if size > 1 and not any_enabled():
-        warnings.warn(
-            "No model has gone through hf.enable(), and one with its stock attention would attend "
-            "within each shard alone, giving a wrong loss. Call hf.enable(model) first.",
-            stacklevel=2,
-        )
+        before_any_model_runs(check_any_model)
 
     # Each rank counted its whole ring's labels, so the sum has every label `size` times. A divisor
     # is a float, because FSDP2 would round a tensor to the weights' dtype.
@@ -105,7 +97,7 @@ def shard_batches(
     shards = [_shard(whole, group, size, ring_options) for whole in wholes]
     for whole, shard in zip(wholes, shards, strict=True):
         shard["num_items_in_batch"] = predicted
-        notes = ShardNotes(
+        shard["ring"].notes["hf"] = ShardNotes(
             given=whole.given,
             length=whole.shape[1],
             key_mask=shard.get("attention_mask"),
@@ -113,7 +105,6 @@ def shard_batches(
             rows=rows,
             extremes=whole.extremes(),
         )
-        keep_notes(shard["ring"], notes)
     return shards
 
 
@@ -186,4 +177,4 @@ def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -
         return x.movedim(2, 0) if name == "position_ids" and x.dim() == 3 else x
 
     shards = {name: shard(name, x) for name, x in tokens.items()}
-    return {**whole.rest, **shards, "use_cache": False, "ring": ring}
+    return {**whole.rest, **shards, "ring": ring}

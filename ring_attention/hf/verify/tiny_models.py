@@ -93,7 +93,7 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def miniature(config: PreTrainedConfig) -> PreTrainedModel:
+def tiny_model(config: PreTrainedConfig) -> PreTrainedModel:
     """A small model with the kinds of layer that `config` has, eager attention and no dropout.
 
     It is the same on every call. All its weights are perturbed, since a branch whose weights start

@@ -1,4 +1,4 @@
-"""Noise outside attention: each shard draws its own, at the whole sequence's scale."""
+"""Dropout and noise outside attention: each shard draws its own, at the sequence's scale."""
 
 import math
 from collections.abc import Iterator
@@ -6,25 +6,37 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import nn
 
-from ring_attention.ring import Ring
+from ring_attention.hf.context import ShardRun
+from ring_attention.hf.features.feature import Feature, Forward
+from ring_attention.hf.structure import language_model, token_modules, tokens_in
 
 _RATES = ("dropout", "pdrop", "jitter")
 
 
-@contextmanager
-def own_noise(model: PreTrainedModel, tokens: Tensor, ring: Ring) -> Iterator[None]:
-    """Around a training step's forward pass on `tokens`, this rank's `(batch, n, ...)`."""
-    modules = list(model.modules())
-    with ExitStack() as stack:
+class Dropout(Feature):
+    def install(self, model: Any) -> None:
+        # They copied `layerdrop` from the configuration when they were built.
+        self.droppers = [m for m in token_modules(language_model(model)) if hasattr(m, "layerdrop")]
+
+    def check(self, model: Any, run: ShardRun) -> None:
+        if model.training and any(part.layerdrop for part in self.droppers):
+            raise ValueError(
+                "layerdrop would skip other layers on each rank. Load the model with layerdrop=0.0."
+            )
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        if not model.training or run.ring.size == 1 or torch.compiler.is_compiling():
+            return forward()
+        modules, tokens = list(model.modules()), tokens_in(run.inputs)
         noisy = [module for module in modules if getattr(module, "neftune_noise_alpha", None)]
-        for module in noisy:
-            stack.enter_context(_neftune_scaled(module, tokens.shape[1] / ring.seq_len))
-        if noisy or _drops(model.config.get_text_config(), modules):
-            stack.enter_context(_own_generator(tokens.device, ring.rank))
-        yield
+        with ExitStack() as stack:
+            for module in noisy:
+                stack.enter_context(_neftune_scaled(module, tokens.shape[1] / run.ring.seq_len))
+            if noisy or _drops(model.config.get_text_config(), modules):
+                stack.enter_context(_own_generator(tokens.device, run.ring.rank))
+            return forward()
 
 
 def _drops(config: Any, modules: list[nn.Module]) -> bool:

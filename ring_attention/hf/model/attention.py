@@ -1,4 +1,4 @@
-"""The two functions that transformers calls: one for each kind of mask, and one in each layer."""
+"""Our attention for transformers: `describe_mask` for each mask, and `attend` in each layer."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,26 +9,23 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ring_attention.functional import attention
-from ring_attention.hf.mask_functions import (
+from ring_attention.hf.batch import boundaries
+from ring_attention.hf.context import current_run, current_setup
+from ring_attention.hf.features.feature import Feature
+from ring_attention.hf.model.guards import check_ring_is_optional, not_enabled
+from ring_attention.hf.model.masks import (
     MaskFunction,
     is_causal,
     whole_mask,
     window_of,
     without_empty_blocks,
 )
-from ring_attention.hf.numbering import tune_temperature
-from ring_attention.hf.running import current_run
-from ring_attention.hf.sharded_cache import current_cache
-from ring_attention.hf.tokens import boundaries
 from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
 
-# A layer that passes one of these keywords expects it to change the result, so it is refused. Other
-# unknown keywords are ignored: transformers hands every keyword of the model to every layer.
+# A layer that passes one of these keywords expects it to change the result, so it is refused unless
+# a feature uses it. Others are ignored: transformers hands a model's keywords to every layer.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices")
-
-# The types of language model that have been enabled inside a multimodal one, which may add blocks.
-MULTIMODAL_TEXT: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,7 @@ class LayerMask:
     window: int | None = None
     cu_seqlens: Tensor | None = None
     ring: Ring | None = None  # For layers that drop keywords, in a recomputation too.
+    features: tuple[Feature, ...] = ()  # Those of the model that runs on the ring.
     pattern: Pattern | None = None  # Any other mask on a ring.
     dense: Tensor | None = None  # Any other mask without a ring, as PyTorch's attention takes it.
 
@@ -89,16 +87,18 @@ def describe_mask(
     key_mask = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + keys]
     causal, run = _is_causal(mask_function, local_size, options), current_run()
     if run is not None:
-        if not causal and current_cache() is not None:  # The cache must know the window.
+        if not causal and run.cache is not None:  # The cache must know the window.
             mask_function = without_empty_blocks(mask_function, run.ring)
             local_size = window_of(mask_function)
             causal = is_causal(mask_function, local_size)
+        on_ring = LayerMask(keys, key_mask, ring=run.ring, features=run.setup.features)
         if causal:
-            return LayerMask(keys, key_mask, local_size, ring=run.ring)
+            return replace(on_ring, window=local_size)
         pattern = torch.compiler.disable(whole_mask)(mask_function, run.ring, key_mask)
         if run.ring.mask is not None:  # A call's mask would replace it.
             pattern &= run.ring.mask
-        return LayerMask(keys, key_mask, ring=run.ring, pattern=pattern)
+        return replace(on_ring, pattern=pattern)
+    check_ring_is_optional(options["config"])
     if not causal:
         dense = sdpa_mask(
             batch_size=batch_size,
@@ -132,12 +132,12 @@ def _is_causal(function: MaskFunction, window: int | None, options: dict[str, An
     if not torch.compiler.is_compiling():
         return is_causal(function, window)
     # The compiler cannot look inside a function, so it stops only where there may be more to find.
-    config = options["config"]
+    setup = current_setup()
     doubtful = (
-        options.get("use_vmap")
+        not (setup is not None and setup.is_text_only)
+        or options.get("use_vmap")
         or "allow_is_bidirectional_skip" in options
-        or getattr(config, "attention_chunk_size", None)
-        or getattr(config, "model_type", None) in MULTIMODAL_TEXT
+        or getattr(options["config"], "attention_chunk_size", None)
     )
     return not doubtful or torch.compiler.disable(is_causal)(function, window)
 
@@ -158,12 +158,41 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The entry in `AttentionInterface`: `(batch, heads, n, d)` in, `(batch, n, heads, d)` out."""
-    _check_call(module, attention_mask, options)
+    if not isinstance(attention_mask, LayerMask):
+        raise ValueError(
+            f"{type(module).__name__} got a ready-made attention mask. Pass attention_mask as "
+            "(batch, tokens), and mark packed documents by position_ids."
+        )
     if ring is not None and ring.size > 1 and attention_mask.ring is None:
-        _refuse_router_loss(module, options)
-    mask, ring = attention_mask, ring or attention_mask.ring
-    if (cache := current_cache()) is not None:
-        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        raise not_enabled(module)
+    mask, ring, run = attention_mask, ring or attention_mask.ring, current_run()
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    # On a ring, the documents are the ring's.
+    cu_seqlens = None if ring else cu_seq_lens_q if mask.cu_seqlens is None else mask.cu_seqlens
+    kv_cu_seqlens, dropped = None, mask.keys - q.shape[1]
+    if mask.cu_seqlens is not None and cu_seqlens is not None and dropped:
+        cu_seqlens, kv_cu_seqlens = (cu_seqlens - dropped).clamp(min=0), cu_seqlens
+    arguments: dict[str, Any] = {
+        "q": q,
+        "k": k[:, : mask.keys] if mask.keys < k.shape[1] else k,
+        "v": v[:, : mask.keys] if mask.keys < v.shape[1] else v,
+        "mask": mask.pattern,
+        "causal": mask.pattern is None,
+        "window": None if mask.window is None else (mask.window - 1, 0),
+        "key_mask": None if mask.key_mask is None else mask.key_mask.to(k.device),
+        "cu_seqlens": cu_seqlens,
+        "kv_cu_seqlens": kv_cu_seqlens,
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "dropout": dropout,
+        "ring": ring,
+    }
+    for feature in mask.features:
+        feature.before_attention(module, arguments, options)
+    _check_options(module, options)
+
+    if run is not None and (cache := run.cache) is not None:
         if cache.place is not None:
             return cache.attend(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux), None
         if mask.pattern is not None or mask.dense is not None:
@@ -181,51 +210,10 @@ def attend(
         return sdpa_attention_forward(
             module, query, key, value, mask.dense.to(key.device), dropout=dropout, scaling=scaling
         )
-
-    # On a ring, the documents are the ring's.
-    cu_seqlens = None if ring else cu_seq_lens_q if mask.cu_seqlens is None else mask.cu_seqlens
-    if ring is not None:
-        query = tune_temperature(module, query, ring)
-    if mask.keys < key.shape[2]:
-        key, value = key[:, :, : mask.keys], value[:, :, : mask.keys]
-    kv_cu_seqlens, dropped = None, mask.keys - query.shape[2]
-    if mask.cu_seqlens is not None and cu_seqlens is not None and dropped:
-        cu_seqlens, kv_cu_seqlens = (cu_seqlens - dropped).clamp(min=0), cu_seqlens
-    out = attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        mask=mask.pattern,
-        causal=mask.pattern is None,
-        window=None if mask.window is None else (mask.window - 1, 0),
-        key_mask=None if mask.key_mask is None else mask.key_mask.to(key.device),
-        cu_seqlens=cu_seqlens,
-        kv_cu_seqlens=kv_cu_seqlens,
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        dropout=dropout,
-        ring=ring,
-    )
-    return out, None
+    return attention(**arguments), None
 
 
-def _refuse_router_loss(module: nn.Module, options: dict[str, Any]) -> None:
-    """For a model that has our attention, but not the wrappers that share that loss."""
-    default = getattr(getattr(module, "config", None), "output_router_logits", False)
-    if options.get("output_router_logits", default):
-        raise ValueError(
-            "Each rank would take the router loss from its own shard, because this model is an "
-            "unpickled or rebuilt copy of an enabled one. Call hf.enable() on it."
-        )
-
-
-def _check_call(module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
-    if not isinstance(mask, LayerMask):
-        raise ValueError(
-            f"{type(module).__name__} got a ready-made attention mask. Pass attention_mask as "
-            "(batch, tokens), and mark packed documents by position_ids."
-        )
+def _check_options(module: nn.Module, options: dict[str, Any]) -> None:
     if options.get("output_attentions"):
         raise ValueError("output_attentions needs the weights, which only 'eager' attention forms.")
     for name in _UNSUPPORTED:

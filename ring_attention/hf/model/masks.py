@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.masking_utils import and_masks
 
 from ring_attention import masks
-from ring_attention.hf.private_hooks import mask_term
 from ring_attention.nn.shards import document_starts
+from ring_attention.patching import mask_term
 from ring_attention.ring import Ring
 
 MaskFunction = Callable[..., Any]

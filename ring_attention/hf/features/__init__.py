@@ -1,0 +1,31 @@
+"""The parts of models that need more than our attention. Each has a file, and a line here."""
+
+from ring_attention.hf.features import (
+    classifiers,
+    dropout,
+    experts,
+    head,
+    hybrids,
+    images,
+    loss,
+    positions,
+    vocabulary,
+)
+from ring_attention.hf.features.feature import Feature
+
+# An earlier feature's `around_forward` encloses a later one's.
+FEATURES: list[type[Feature]] = [
+    vocabulary.Vocabulary,
+    dropout.Dropout,
+    positions.OwnPositions,
+    positions.LengthScaledRotary,
+    positions.Temperature,
+    images.Images,
+    head.DeferredHead,
+    loss.CausalLoss,
+    classifiers.TokenClassifier,
+    classifiers.SequenceClassifier,
+    classifiers.Pooler,
+    experts.RouterLoss,
+    hybrids.Mixers,
+]

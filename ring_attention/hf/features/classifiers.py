@@ -1,0 +1,130 @@
+"""Classifiers of a sequence or of each of its tokens, masked language models, and poolers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ring_attention.hf.batch import FOR_LOSS, IGNORE, notes_of
+from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.features.feature import Feature, Forward
+from ring_attention.hf.features.head import DeferredLogits
+from ring_attention.hf.structure import Head, head_of, language_model
+from ring_attention.nn import sum_over_ring
+from ring_attention.patching import has_pre_hook
+from ring_attention.ring import Ring
+
+OTHER_HEAD = (
+    "its head would read one shard as the sequence. Load it with AutoModel, and give a head of "
+    "your own shard['ring'].unshard(last_hidden_state)"
+)
+# The classifiers, beside transformers' generic one, whose choice of tokens is known.
+_KNOWN_POOLING = """
+    bert camembert distilbert electra falcon gpt2 gpt_bigcode gpt_neox modernbert opt roberta
+    xlm-roberta
+"""
+
+
+class TokenClassifier(Feature):
+    """The mean of the ranks' losses is the mean over labelled tokens."""
+
+    def applies(self, model: Any) -> bool:
+        return head_of(model) is Head.TOKENS
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        labels = _take_labels(run)
+        outputs = forward()
+        if labels is None:
+            return outputs
+        logits, divisor = outputs.logits, notes_of(run.ring).labelled
+        if labels.shape != logits.shape[:2] or divisor is None:
+            raise ValueError(
+                f"{type(model).__name__} needs a label for each token. Pass labels of the shape of "
+                "input_ids through hf.shard_batch."
+            )
+        if isinstance(logits, DeferredLogits):
+            return replace(outputs, loss=logits.loss(labels, divisor))
+        logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+        total = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
+        return replace(outputs, loss=total / divisor)
+
+
+class SequenceClassifier(Feature):
+    """The head gets the pooled state as one token, and so gives the same output on all ranks."""
+
+    def applies(self, model: Any) -> bool:
+        return head_of(model) is Head.SEQUENCES
+
+    def unsupported(self, model: Any) -> str | None:
+        if any(k.__name__ == "GenericForSequenceClassification" for k in type(model).__mro__):
+            is_known = getattr(model, "pooling", "eos") == "eos"  # Cohere's can pool in other ways.
+        else:
+            is_known = model.config.model_type in _KNOWN_POOLING.split()
+        return None if is_known else OTHER_HEAD
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        ring, inputs, labels = run.ring, run.inputs, _take_labels(run)
+        name = "input_ids" if inputs.get("input_ids") is not None else "inputs_embeds"
+        if any(0 < end < ring.seq_len for row in ring.documents for end in row):
+            raise ValueError(
+                f"{type(model).__name__} gives one result for each row, but the rows hold packed "
+                "documents. Give each document a row of its own."
+            )
+        pooled = model.base_model(**inputs)
+        hidden = pooled.last_hidden_state
+        pooled.last_hidden_state = _pooled(hidden, _weights(model, inputs, hidden, ring), ring)
+        run.inputs = {name: inputs[name][:, :1], "labels": labels}
+        run.backbone_output = lambda: pooled
+        outputs = forward()
+        if labels is not None and (rows := notes_of(ring).rows) is not None:
+            outputs.loss = outputs.loss * (len(hidden) / rows)
+        return outputs
+
+
+class Pooler(Feature):
+    """An encoder's pooler gets the sequence's first token, where it would take the shard's."""
+
+    def applies(self, model: Any) -> bool:
+        return isinstance(getattr(language_model(model), "pooler", None), nn.Module)
+
+    def install(self, model: Any) -> None:
+        pooler = language_model(model).pooler
+        if not has_pre_hook(pooler, _first_token):
+            pooler.register_forward_pre_hook(_first_token)
+
+
+def _first_token(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+    if (run := current_run()) is None:
+        return None
+    (hidden,) = args
+    return _pooled(hidden, (run.ring.positions == 0).to(hidden.device)[None], run.ring)
+
+
+def _take_labels(run: ShardRun) -> Tensor | None:
+    """Remove the loss's inputs. Return the labels, unless they were filled in for a causal loss."""
+    removed = {name: run.inputs.pop(name, None) for name in FOR_LOSS}
+    return removed["labels"] if "labels" in notes_of(run.ring).given else None
+
+
+def _weights(model: Any, inputs: dict[str, Any], hidden: Tensor, ring: Ring) -> Tensor:
+    """The weight of each of this rank's tokens in what the head reads: `(batch or 1, n)`."""
+    index, length = ring.positions.to(hidden.device)[None], notes_of(ring).length
+    if getattr(model.config, "classifier_pooling", None) == "mean":
+        mask = inputs.get("attention_mask")
+        real = torch.ones_like(index) if mask is None else mask.long()
+        return real / sum_over_ring(real.sum(1, keepdim=True), ring)
+    if not hasattr(model, "score"):  # An encoder reads its first token, and a decoder its last.
+        return index == 0
+    padding = model.config.get_text_config().pad_token_id
+    if padding is None or inputs.get("input_ids") is None:
+        return index == length - 1
+    real = ring.unshard(inputs["input_ids"])[:, :length] != padding
+    return index == (torch.arange(length, device=hidden.device) * real).argmax(1, keepdim=True)
+
+
+def _pooled(hidden: Tensor, weights: Tensor, ring: Ring) -> Tensor:
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    own = (hidden * weights[..., None].to(wide)).sum(1, keepdim=True)
+    return sum_over_ring(own, ring).to(hidden.dtype)

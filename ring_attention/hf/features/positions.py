@@ -1,0 +1,160 @@
+"""Positions: the parts of models that would count a shard's tokens in place of the sequence's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ring_attention.hf.batch import notes_of
+from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.features.feature import Feature, Forward, LayerFeature
+from ring_attention.hf.structure import language_model
+from ring_attention.patching import has_pre_hook
+from ring_attention.ring import Ring
+
+_ENCODERS = """
+    bert bert-generation camembert data2vec-text distilbert electra ernie roberta
+    roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl
+"""
+_DECODERS = "biogpt codegen ctrl falcon gpt2 gpt_bigcode gptj opt stablelm"
+
+
+class OwnPositions(Feature):
+    """Models that number tokens in a way of their own. Most listed types just take ours."""
+
+    model_types = frozenset(f"{_ENCODERS} {_DECODERS}".split())
+
+    def applies(self, model: Any) -> bool:
+        backbone = model.base_model
+        return (
+            model.config.model_type == "opt"
+            or hasattr(backbone, "get_rope_index")
+            or hasattr(getattr(backbone, "embeddings", None), "create_position_ids_from_input_ids")
+        )
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        if (positions := _own_positions(model, run.inputs, run.ring)) is not None:
+            run.inputs["position_ids"] = positions
+        return forward()
+
+
+@torch.compiler.disable
+def _own_positions(model: PreTrainedModel, inputs: dict[str, Any], ring: Ring) -> Tensor | None:
+    """This rank's positions as `model` would number the whole batch, if not by counting slots."""
+    if "position_ids" in notes_of(ring).given:
+        return None
+    positions, mask = inputs["position_ids"], inputs.get("attention_mask")
+    if inputs.get("image_grid_thw") is not None:
+        return _on_three_axes(model, inputs, ring)
+    embeddings = getattr(model.base_model, "embeddings", None)
+    if embeddings is not None and hasattr(embeddings, "create_position_ids_from_input_ids"):
+        # RoBERTa's family counts from past the padding token's id, and gives padding that id.
+        if inputs.get("input_ids") is None:
+            return positions + embeddings.padding_idx + 1
+        real = inputs["input_ids"] != embeddings.padding_idx
+        return _count(real, positions, ring) * real + embeddings.padding_idx
+    if model.config.model_type == "opt" and mask is not None:
+        return _count(mask, positions, ring) * mask - 1
+    return None
+
+
+def _count(real: Tensor, positions: Tensor, ring: Ring) -> Tensor:
+    """How many `real` tokens each token's document has up to it. `positions` count all of them."""
+    before = nn.functional.pad(ring.unshard(real.long()).cumsum(1), (1, 0))
+    index = ring.positions.to(real.device)
+    return before[:, index + 1] - before.gather(1, index - positions)
+
+
+def _on_three_axes(model: Any, inputs: dict[str, Any], ring: Ring) -> Tensor:
+    """Qwen's positions in time, height and width. Later documents are only shifted by earlier ones,
+    which rotary embeddings do not notice."""
+    if inputs.get("mm_token_type_ids") is None:
+        raise ValueError("The batch has images, but no mm_token_type_ids. Pass the processor's.")
+    names = ("input_ids", "mm_token_type_ids", "attention_mask")
+    whole = {
+        name: ring.unshard(inputs[name].long()) for name in names if inputs.get(name) is not None
+    }
+    positions, _ = model.base_model.get_rope_index(**whole, image_grid_thw=inputs["image_grid_thw"])
+    return ring.shard(positions, dim=2)
+
+
+def scales_by_length(config: Any) -> bool:
+    """Whether the rotary embeddings depend on the largest position that they are given."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    # A configuration has one set of rotary parameters, or one set for each type of layer.
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict):
+            kind = parameters.get("rope_type", "")
+            if "dynamic" in kind or kind == "longrope" or "long_mscale" in parameters:
+                return True
+    return False
+
+
+class LengthScaledRotary(LayerFeature):
+    """Such rotary embeddings get one more token, at the sequence's largest position."""
+
+    def applies(self, model: Any) -> bool:
+        return scales_by_length(model.config.get_text_config())
+
+    def unsupported(self, model: Any) -> str | None:
+        if _rotary_embeddings(model):
+            return None
+        return (
+            "it scales its rotary positions by the sequence's length, in a module that is not "
+            "transformers' own. Use a fixed rope_type, such as 'yarn'"
+        )
+
+    def install(self, model: Any) -> None:
+        super().install(model)
+        for module in _rotary_embeddings(model):
+            if not has_pre_hook(module, _add_largest):
+                module.register_forward_pre_hook(_add_largest, with_kwargs=True)
+                module.register_forward_hook(_drop_largest, prepend=True)
+
+
+def _rotary_embeddings(model: Any) -> list[nn.Module]:
+    return [m for m in language_model(model).modules() if hasattr(m, "original_max_seq_len")]
+
+
+def _add_largest(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (run := current_run()) is None:
+        return None
+    positions = args[1] if len(args) > 1 else kwargs["position_ids"]
+    largest = run.ring.unshard(positions, dim=-1).max().expand(*positions.shape[:-1], 1)
+    positions = torch.cat([positions, largest], -1)
+    if len(args) > 1:
+        return (args[0], positions, *args[2:]), kwargs
+    return args, kwargs | {"position_ids": positions}
+
+
+def _drop_largest(_: nn.Module, args: tuple[Any, ...], angles: Any) -> Any:
+    if current_run() is None:
+        return None
+    if isinstance(angles, Tensor):
+        return angles[..., :-1, :]
+    return tuple(part[..., :-1, :] for part in angles)
+
+
+class Temperature(Feature):
+    """Llama 4 has scaled each query by its place in the shard. Scale by that in the sequence."""
+
+    model_types = ("llama4_text",)
+    layer_types = ("chunked_attention",)
+
+    def applies(self, model: Any) -> bool:
+        return hasattr(model.config.get_text_config(), "attn_temperature_tuning")
+
+    def before_attention(
+        self, module: Any, arguments: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+            return
+
+        def scale(places: Tensor) -> Tensor:
+            return ((places + 1) // module.floor_scale).float().log1p() * module.attn_scale + 1
+
+        q = arguments["q"]
+        places = arguments["ring"].positions.to(q.device, non_blocking=True)
+        ratio = scale(places) / scale(torch.arange(len(places), device=q.device))
+        arguments["q"] = (q * ratio[:, None, None]).to(q.dtype)

@@ -1,0 +1,1 @@
+"""`generate()`: its options, its loop and its cache."""

@@ -1,0 +1,123 @@
+"""The calls that any model refuses, since it would take a shard for the whole, or the reverse."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, PreTrainedModel
+
+from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.model.supported import check_adapters, check_takes_shards
+from ring_attention.hf.structure import tokens_in
+from ring_attention.patching import attention_name, is_wrapped, source_of
+from ring_attention.ring import Ring
+
+# The names avoid the word "flash", which transformers reserves for its own implementations.
+IMPLEMENTATION = "ring_attention"
+REQUIRED = "ring_attention_required"  # The same attention, with `require_ring=True`.
+
+_WITHOUT_POSITIONS = ("mamba", "mamba2", "falcon_mamba")
+_CACHES = ("cache", "past_key_values", "cache_params")
+# A parameter with one of these in its name takes something other than text.
+_MEDIA = ("pixel", "video", "audio", "input_features", "input_values", "image", "mm_encoder")
+
+
+def has_our_attention(model: Any) -> bool:
+    return attention_name(model.config.get_text_config()) in (IMPLEMENTATION, REQUIRED)
+
+
+def check_ring_is_optional(config: Any) -> None:
+    """Refuse a batch without a ring, if the language model's configuration asks for that."""
+    if attention_name(config) == REQUIRED:
+        raise ValueError(
+            "The model was enabled with require_ring=True, but this batch carries no ring. Call "
+            "model(**hf.shard_batch(batch)), or hf.enable(model) to run without a ring."
+        )
+
+
+def check_any_model(model: PreTrainedModel, keywords: dict[str, Any]) -> None:
+    """Refuse a shard for a model that was not enabled, which would ignore the keyword `ring`."""
+    ring = keywords.get("ring")
+    is_shard = isinstance(ring, Ring) and ring.size > 1
+    if is_shard and not is_wrapped(model, "forward") and _ignores_the_ring(model):
+        raise not_enabled(model)
+
+
+def _ignores_the_ring(model: PreTrainedModel) -> bool:
+    """A model or an attention function of the user's own may well pass `ring` to `attention()`."""
+    if "input_ids" not in inspect.signature(type(model).forward).parameters:
+        return False  # An encoder of images gets its model's keywords too.
+    if has_our_attention(model):
+        # Outside a run, it was unpickled or made from an enabled model's configuration.
+        return current_run() is None
+    attention = AttentionInterface().get(attention_name(model.config) or "eager")
+    is_users = attention and not attention.__module__.startswith(("transformers", "ring_attention"))
+    return not is_users and source_of(model).__name__.startswith("transformers")
+
+
+def not_enabled(part: torch.nn.Module) -> ValueError:
+    return ValueError(
+        f"A shard reached a {type(part).__name__} with its stock attention or its stock forward, "
+        "which would take it for the sequence. Call hf.enable() on every model that gets shards: "
+        "a reference model, a teacher, and a copy that was unpickled or rebuilt too."
+    )
+
+
+def check_inner_call(model: Any, inputs: dict[str, Any], run: ShardRun) -> None:
+    """Other ids that a user's `forward` gives its backbone may be a shard's, or a whole text's."""
+    ids, given = inputs.get("input_ids"), run.inputs.get("input_ids")
+    is_other = ids is not None and ids is not given
+    if is_other and inputs.get("ring") is not run.ring and run.setup.has_users_forward:
+        raise ValueError(
+            f"While a shard runs, {type(model).__name__} got other input_ids, and not the shard's "
+            "ring. If they are the shard's, pass ring on with them. Run any other tokens in a call "
+            "of their own, outside this forward."
+        )
+
+
+def check_shard(model: Any, run: ShardRun) -> None:
+    """Refuse what no model can take on a ring, and then what this one's features cannot."""
+    inputs, ring, tokens = run.inputs, run.ring, tokens_in(run.inputs)
+    if not has_our_attention(model):
+        raise not_enabled(model)
+    if tokens is None:
+        raise ValueError(
+            "The shard has no input_ids. Pass all that hf.shard_batch returned, by keyword."
+        )
+    _check_media(model, run)
+    if ring.size == 1:
+        return
+    check_takes_shards(model)
+    check_adapters(model)
+    if not torch.compiler.is_compiling() and tokens.shape[1] != len(ring.positions):
+        raise ValueError(
+            f"The model got {tokens.shape[1]} tokens, but rank {ring.rank} holds "
+            f"{len(ring.positions)}. Tokens that are added to a shard, as by peft's prompt tuning, "
+            "would be added on every rank. Use LoRA, or add them before hf.shard_batch."
+        )
+    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
+        raise ValueError(
+            "A shard came with a cache or with use_cache=True, but a cache would hold this rank's "
+            "tokens alone. To generate, give hf.generate the whole prompt without shard_batch. In "
+            "place of peft's prefix tuning, which passes a cache, use LoRA."
+        )
+    if inputs.get("position_ids") is None and model.config.model_type not in _WITHOUT_POSITIONS:
+        raise ValueError(
+            "The shard has no position_ids, so the model would number each shard from 0. Pass all "
+            "that hf.shard_batch returned."
+        )
+    for feature in run.setup.features:
+        feature.check(model, run)
+
+
+def _check_media(model: Any, run: ShardRun) -> None:
+    taken = [name for feature in run.setup.features for name in feature.media]
+    for name in run.setup.parameters:
+        if run.inputs.get(name) is not None and any(word in name for word in _MEDIA):
+            if name not in taken:
+                raise ValueError(
+                    f"{type(model).__name__} cannot take {name} on a ring. Pass text"
+                    f"{' and images' if taken else ''} alone, or run without shard_batch."
+                )
+            if run.inputs.get("input_ids") is None:
+                raise ValueError(f"{name} needs input_ids on a ring. Pass no inputs_embeds.")

@@ -1,0 +1,1 @@
+"""Small copies of architectures, compared with and without a ring."""

@@ -1,0 +1,276 @@
+"""Every patch of another library, and every private name of one that the adapters use.
+
+Each says why no public hook serves. Each works, or raises an error that names what the installed
+version lacks. transformers and diffusers are imported only inside the functions that patch them.
+"""
+
+import functools
+import importlib.metadata
+import inspect
+import sys
+from collections.abc import Callable
+from types import MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+Function = Callable[..., Any]
+
+_AROUND = "_ring_attention_around"  # On a module: for each wrapped method, what it was before.
+_REPLICATE = "_replicate_for_data_parallel"
+_CHECKPOINT = "_gradient_checkpointing_func"
+_FSDP = "torch.distributed.fsdp"
+
+
+def lacking(what: str) -> ValueError:
+    """The error for a version of transformers that cannot be patched."""
+    return ValueError(
+        f"In transformers {importlib.metadata.version('transformers')}, {what}, so this model "
+        "cannot run on a ring. Install transformers 5.17 or 5.27, on which the adapter is tested."
+    )
+
+
+def is_from(function: object, module_name: str) -> bool:
+    """Where a function was written. `__module__` would not tell, as `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__") == module_name
+
+
+# The methods and hooks of one PyTorch module.
+
+
+def wrap_method(module: nn.Module, name: str, around: Function) -> None:
+    """Turn this one module's `name(...)` into `around(module, stock, ...)`, once.
+
+    Hooks would not do: peft calls `forward` itself, and an interrupt would skip their cleaning up.
+    A deep copy keeps the wrapper, and a pickle loses it.
+    """
+    if is_wrapped(module, name):
+        return
+    vars(module).setdefault(_AROUND, {})[name] = _own_method(module, name)
+
+    # It holds no reference to `module`, so that a deep copy's method runs the copy.
+    @functools.wraps(getattr(type(module), name))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        stock = getattr(self, _AROUND)[name]
+        if stock is None:  # It is looked up now, since FSDP2 changes a module's class.
+            stock = functools.partial(getattr(type(self), name), self)
+        return around(self, stock, *args, **kwargs)
+
+    setattr(module, name, MethodType(method, module))
+    vars(module)[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, and so methods that are bound to it."""
+    replica = getattr(type(module), _REPLICATE)(module)
+    for name in (*vars(module)[_AROUND], _REPLICATE):
+        method = vars(module).get(name)
+        if isinstance(method, MethodType) and method.__self__ is module:
+            vars(replica)[name] = MethodType(method.__func__, replica)
+    return replica
+
+
+def wrap_call(module: nn.Module, around: Function) -> None:
+    """`wrap_method` for the whole of `module(...)`. No hook can put off a module's other hooks."""
+    wrap_method(module, "_call_impl", around)
+
+
+def is_wrapped(module: nn.Module, name: str) -> bool:
+    return name in vars(module).get(_AROUND, ()) and _own_method(module, name) is not None
+
+
+def has_stock_forward(model: nn.Module) -> bool:
+    """Whether no other library has replaced the `forward` of `model` or of its class."""
+    is_theirs = type(model).forward.__module__.startswith(("transformers.", "torch.nn."))
+    return is_theirs and not is_replaced(model, "forward")
+
+
+def is_replaced(module: nn.Module, name: str) -> bool:
+    """Whether `module` has a method `name` of its own, other than ours."""
+    own = vars(module)[_AROUND][name] if is_wrapped(module, name) else _own_method(module, name)
+    return own is not None
+
+
+def _own_method(module: nn.Module, name: str) -> Any:
+    """What `module` has in place of its class's method. Unpickling turns ours back into that."""
+    method = vars(module).get(name)
+    return None if getattr(method, "__func__", None) is getattr(type(module), name) else method
+
+
+def has_pre_hook(module: nn.Module, hook: Function) -> bool:
+    """PyTorch has no public list of a module's hooks."""
+    return hook in module._forward_pre_hooks.values()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` runs any hooks but FSDP2's."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(_is_users(hook) for kind in kinds for hook in getattr(module, kind).values())
+
+
+def takes_input_as_given(module: nn.Module) -> bool:
+    """Whether neither a hook nor a `forward` from elsewhere can change what `module` is passed."""
+    return has_stock_forward(module) and not any(map(_is_users, module._forward_pre_hooks.values()))
+
+
+def _is_users(hook: Function) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(_FSDP)
+
+
+# transformers and accelerate.
+
+
+def register_attention(name: str, attend: Function, describe_mask: Function) -> None:
+    """Give transformers an attention implementation, in the place of any other of that name."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, describe_mask)
+
+
+def attention_name(config: Any) -> str | None:
+    """What `set_attn_implementation` has set, which has no public getter."""
+    return config._attn_implementation
+
+
+def source_of(module: nn.Module) -> ModuleType:
+    """The file that defines the class of `module`, past the subclass that FSDP2 gives it."""
+    kind = next(k for k in type(module).__mro__ if not k.__module__.startswith("torch.distributed"))
+    return sys.modules[kind.__module__]
+
+
+def wrap_function(source: ModuleType, name: str, around: Function) -> None:
+    """Turn a model file's `name(...)` into `around(stock, ...)`, once. It has no hook."""
+    target = getattr(source, name)
+    # Where the `kernels` package is installed, it has made the function a module.
+    owner, attribute = (target, "forward") if isinstance(target, nn.Module) else (source, name)
+    stock = getattr(owner, attribute)
+    if is_from(stock, __name__):
+        return
+
+    @functools.wraps(stock)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    setattr(owner, attribute, function)
+
+
+def before_any_model_runs(check: Callable[[Any, dict[str, Any]], None]) -> None:
+    """Call `check(model, keywords)` whenever a transformers model is called.
+
+    PyTorch's global hooks get no keywords. Another library's `__call__` runs after the check.
+    """
+    from transformers import PreTrainedModel
+
+    theirs = vars(PreTrainedModel).get("__call__")
+    if is_from(theirs, __name__):
+        return
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        check(self, kwargs)
+        if theirs is None:
+            return super(PreTrainedModel, self).__call__(*args, **kwargs)  # type: ignore[misc]
+        return theirs.__get__(self, type(self))(*args, **kwargs)
+
+    PreTrainedModel.__call__ = call  # type: ignore[assignment]
+
+
+def checkpoint_layers(model: Any, **options: Any) -> None:
+    """Turn on transformers' checkpointing. 5.17 has only the name that later versions deprecate."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False, **options})
+
+
+def checkpoint_function(layer: nn.Module) -> Function:
+    """What checkpoints a layer whose checkpointing is on."""
+    if not hasattr(layer, _CHECKPOINT):
+        raise lacking(f"checkpointed layers have no {_CHECKPOINT}")
+    return getattr(layer, _CHECKPOINT)
+
+
+def set_checkpoint_function(layer: nn.Module, function: Function) -> None:
+    """The public `context_fn` cannot offload, and is not ours to set if a user checkpoints."""
+    checkpoint_function(layer)
+    vars(layer)[_CHECKPOINT] = function
+
+
+def mask_term(function: Function) -> tuple[str, dict[str, Any]]:
+    """The name of the function of `masking_utils` that made a mask function, and its arguments.
+
+    transformers describes a mask in no other way than by these closures.
+    """
+    if getattr(function, "__module__", None) != "transformers.masking_utils":
+        return "a function of its own", {}
+    cells = inspect.getclosurevars(function).nonlocals
+    return function.__qualname__.partition(".")[0], dict(cells)
+
+
+def check_trainer_methods() -> None:
+    """`RingTrainer` overrides or calls these private methods of `Trainer`.
+
+    Overriding the public `get_*_dataloader` instead would need its private samplers and batch size.
+    """
+    from transformers import Trainer
+
+    for name in (
+        "_get_dataloader",
+        "_get_collator_with_removed_columns",
+        "_prepare_input",
+        "_track_num_input_tokens",
+    ):
+        if not hasattr(Trainer, name):
+            raise lacking(f"Trainer has no {name}")
+
+
+def has_users_forward(model: nn.Module) -> bool:
+    """The opposite of `has_stock_forward`, but for a `device_map`, which only moves the inputs."""
+    if type(getattr(model, "_hf_hook", None)).__name__ != "AlignDevicesHook":
+        return not has_stock_forward(model)
+    inner = getattr(getattr(model, "_old_forward", None), "__func__", None)
+    return inner is not type(model).forward or not inner.__module__.startswith("transformers.")
+
+
+def forget_preparation(model: nn.Module) -> None:
+    """accelerate marks a model that it prepares for evaluation, and then never wraps it in DDP.
+
+    A model that was never prepared has no mark either, so the caller checks that DDP follows.
+    """
+    vars(model).pop("_is_accelerate_prepared", None)
+
+
+# diffusers.
+
+
+def wrap_forward_for_pickling(layer: nn.Module, around: Function) -> None:
+    """Turn `layer.forward(...)` into `around(stock, ...)`, in pickles and copies too.
+
+    diffusers' `HookRegistry` makes a closure, which cannot be pickled, and through which a deep
+    copy would run the original's weights.
+    """
+    layer.forward = functools.partial(around, layer.forward)
+
+
+def sharding_plan(model: nn.Module) -> dict[str, Any] | None:
+    """The tensors that diffusers' own context parallelism would shard and gather."""
+    return getattr(model, "_cp_plan", None)
+
+
+def uses_context_parallelism(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None))
+
+
+def attention_backends() -> Any:
+    """diffusers' registry of attention backends, which alone knows the active one."""
+    from diffusers.models import attention_dispatch
+
+    return attention_dispatch._AttentionBackendRegistry
+
+
+def attention_functions() -> dict[str, Function]:
+    """The function of each of diffusers' attention backends, by its name."""
+    return {name.value: function for name, function in attention_backends()._backends.items()}
+
+
+def replace_dispatch(source: ModuleType, dispatch: Function) -> None:
+    """Give a model's file another `dispatch_attention_fn`. Backends' names are a closed set."""
+    vars(source)["dispatch_attention_fn"] = dispatch
