@@ -15,15 +15,23 @@ from ring_attention.masks import make_mask
 from ring_attention.runtime import split_kv
 from ring_attention.runtime.call import NO_HANDLES, Call, compared_fields
 from ring_attention.runtime.options import Options, apply_sign, kernel_settings, read_options
+from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import require
 from ring_attention.transport import Group, Transport, all_to_all, connect
 from ring_attention.transport.check.agreement import Terms
 from ring_attention.transport.check.calls import Checked
+from ring_attention.transport.check.comparison import is_due
+from ring_attention.transport.check.fingerprints import Fingerprint, can_fingerprint
 from ring_kernels.choice import choose
 from ring_kernels.contract import Features
 
 _BUCKET_SIZE = 1024  # The reference backend's block length. Few queries afford a long one.
 _FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
+_SAME_QUERIES = (
+    "Only the keys and values may differ. Give all ranks the same weights and the same token: "
+    "sample it on one rank and broadcast it. For ranks that each decode their own sequence, call "
+    "attention() without a ring."
+)
 
 _kernel_settings = functools.lru_cache(maxsize=64)(kernel_settings)
 
@@ -61,7 +69,8 @@ def decode(
         key_positions: `(m,)` or `(batch, m)`, ascending.
         window: `(left, right)` as in `attention()`, counted in positions.
         scale, softcap, sinks, backend: As in `attention()`.
-        check: As for `Ring`: first make sure over the host that all ranks make the same call.
+        check: As for `Ring`: first make sure over the host that all ranks make the same call,
+            with the same `q`, `sinks` and `query_positions`.
 
     Returns:
         `(batch, n, heads, dv)`, the same on every rank.
@@ -88,8 +97,12 @@ def decode(
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
         terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
+        shared = _fingerprints(transport, q, sinks, query_positions) if check else []
 
-    with transport.taking_part("decode()", terms) as announced, torch.no_grad():
+    with (
+        transport.taking_part("decode()", terms, fingerprints=shared) as announced,
+        torch.no_grad(),
+    ):
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
@@ -103,6 +116,23 @@ def decode(
     if validation.needs_grad(tensors):
         return _NoGradient.apply(out, q, tensors.k, tensors.v, sinks)
     return out
+
+
+@untraced
+def _fingerprints(
+    transport: Transport, q: Tensor, sinks: Tensor | None, positions: Tensor | None
+) -> list[Fingerprint]:
+    """Those of the tensors that all ranks must pass alike."""
+    if q.is_cuda and not is_due(transport.checks):
+        return []
+    if positions is not None:  # One row may stand for all.
+        positions = positions.long().expand(q.shape[:2])
+    shared = {"q": q, "sinks": sinks, "query_positions": positions}
+    return [
+        Fingerprint(f"decode()'s {name}", _SAME_QUERIES, [x])
+        for name, x in shared.items()
+        if x is not None and can_fingerprint(x)
+    ]
 
 
 def _terms(call: Call, has_positions: bool) -> Terms:

@@ -7,9 +7,10 @@ from torch import Tensor
 from ring_attention import validation
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
-from ring_attention.ring import Ring, checked
+from ring_attention.ring import Ring, checked, is_shard, refuse_shard
 from ring_attention.runtime import operators
 from ring_attention.runtime.call import Call
+from ring_attention.runtime.expectations import SAME_WEIGHTS
 from ring_attention.runtime.options import NO_DROPOUT, read_options
 from ring_attention.transport.dtensors import spread_of
 
@@ -126,8 +127,12 @@ def attention(
         log-sum-exp `(batch, heads, n)`, sinks included, in fp32 (fp64 for fp64 input).
     """
     with checked(ring):
+        if ring is None and is_shard(q):  # Sharded queries may well read whole keys.
+            refuse_shard("k", k)
         spread = None
         if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
+            if isinstance(ring, Ring):
+                ring.check_apart_from(q.device_mesh, "q")  # type: ignore[attr-defined]
             q, k, v = spread.attended(q, k, v)
             key_mask = spread.own("key_mask", key_mask, batch=0)
             sinks = spread.own("sinks", sinks, heads=0)
@@ -162,6 +167,9 @@ def attention(
             needs_grad=validation.needs_grad(tensors),
         )
         call = Call(tensors, validation.read_handles(ring, kv_ring, mask), options)
+        if ring is not None and not (sinks is None and alibi_slopes is None):
+            for_heads = tensors.sinks, tensors.alibi_slopes
+            ring.expect_same("sinks or alibi_slopes", for_heads, SAME_WEIGHTS, every_layer=True)
 
     out, lse = operators.run(call)
     if spread is not None:

@@ -4,11 +4,13 @@ Layers and adapters use nothing below it: not the runtime, the transport or the 
 """
 
 import dataclasses
+import functools
 import hashlib
 import operator
+import os
 import uuid
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -29,12 +31,17 @@ from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.layouts import deal, deal_for
 from ring_attention.planning.schedule import STRATEGIES
 from ring_attention.planning.shards import Shards
+from ring_attention.runtime import expectations
 from ring_attention.runtime.collectives import Pieces, Unshard, exchange_pieces
 from ring_attention.runtime.ring_state import Sharding
 from ring_attention.torch_helpers import upload
+from ring_attention.torch_internals import base_of
 from ring_attention.transport import Alone, Transport, connect
-from ring_attention.transport.check.calls import Checked
-from ring_attention.transport.distributed import GroupAddress, address_of, find_group
+from ring_attention.transport.check.calls import Checked, take_fingerprints
+from ring_attention.transport.check.comparison import read_now
+from ring_attention.transport.check.fingerprints import COPIED
+from ring_attention.transport.distributed import GroupAddress, address_of, find_group, world_ranks
+from ring_attention.transport.dtensors import is_dtensor, ranks_in_common
 from ring_attention.transport.peer import SharesMemory
 
 Group = ProcessGroups | Transport  # What names the ranks of a ring. `Ring.group` is one.
@@ -42,6 +49,7 @@ Value = TypeVar("Value")
 
 # So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
 _rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
+_SHARD_MARK = "_is_ring_shard"  # An attribute of the tensors that `Ring.shard` returns.
 
 
 class Ring:
@@ -73,7 +81,7 @@ class Ring:
             Ulysses, and the ring runs across the groups. It must divide the number of ranks and of
             K/V heads.
         check: Before each pass and each `unshard`, make sure over the host that all ranks make the
-            same call, and raise on all of them if they do not.
+            same call on the same data, and raise on all of them if they do not.
         peer_memory: Let the GPUs of a node copy into each other's memory, which takes no
             multiprocessor and less host time than NCCL. Other nodes are still reached by NCCL. The
             first call tests it, and raises on all ranks if any cannot use it.
@@ -122,6 +130,7 @@ class Ring:
             check=check,
             mask=None if mask is None else mask._rule,
             peer_memory=peer_memory,
+            layout_is_known=not check or isinstance(layout, Tensor) or layout != "auto",
         )
         self._adopt(sharding, on_default_group=group is None)
 
@@ -138,6 +147,10 @@ class Ring:
         self._mask = None if sharding.mask is None else Pattern(sharding.mask)
         self._id = uuid.uuid4()
         _rings[self._id] = self
+        # A compiled graph reads these two, and never looks into `sharding`.
+        self._checks, self._world_ranks = sharding.check, world_ranks(sharding.transport)
+        if not sharding.layout_is_known:
+            _watch_forks()
 
     @property
     def rank(self) -> int:
@@ -162,6 +175,16 @@ class Ring:
     @property
     def positions(self) -> Tensor:
         """This rank's whole-sequence token indices: a new int64 CPU tensor, ascending."""
+        if not self._checks:
+            return self._positions.clone()
+        return expectations.asked_positions(self._handle, self._positions)
+
+    def peek_positions(self) -> Tensor:
+        """`positions`, for a layer that is handed shards and did not cut them.
+
+        A ring that chose its own layout refuses shards until someone has asked for `positions` or
+        called `shard`. This does not count as asking, and neither does `shards`.
+        """
         return self._positions.clone()
 
     @property
@@ -185,14 +208,28 @@ class Ring:
         return self._sharding.notes
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
-        """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable."""
+        """This rank's tokens of `x`, which holds the whole sequence along `dim`. Differentiable.
+
+        All ranks must pass the same `x`, which the next check on this ring compares. One rank may
+        shard further tensors of its own. The result is refused by a call that lacks its ring.
+        """
         with self.checked():
             if x.shape[dim] != self.seq_len:
                 raise ValueError(
                     f"x has {x.shape[dim]} tokens along dim {dim}, but the ring's seq_len is "
                     f"{self.seq_len}. Pass the whole sequence, or another dim."
                 )
-        return x.index_select(dim, upload(self._positions, x.device))
+        if not self._checks:
+            return x.index_select(dim, upload(self._positions, x.device))
+        positions = expectations.asked_positions(self._handle, self._positions, x)
+        shard = x.index_select(dim, upload(positions, x.device))
+        self.mark_shard(shard)
+        return shard
+
+    def mark_shard(self, x: Tensor) -> None:
+        """Make `is_shard(x)` true, as `shard` does. For a shard that was then moved or copied."""
+        if self._checks and not torch.compiler.is_compiling():
+            setattr(x, _SHARD_MARK, True)
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence, on every rank, from each rank's shard `x`.
@@ -205,6 +242,7 @@ class Ring:
                     f"x has {x.shape[dim]} tokens along dim {dim}, but rank {self.rank} holds "
                     f"{len(self._positions)}. Pass this rank's shard, or another dim."
                 )
+            self._sharding.check_layout_is_known()
             tokens_first = x.movedim(dim, 0)
         return Unshard.apply(tokens_first, self._sharding).movedim(0, dim)
 
@@ -234,7 +272,69 @@ class Ring:
 
     def agree(self, operation: str, compared: Mapping[str, object]) -> None:
         """Raise on every rank unless all are in `operation`, with the same `compared` values."""
-        self._sharding.transport.agree(operation, compared)
+        sharding = self._sharding
+        sharding.transport.agree(operation, compared, take_fingerprints([sharding]))
+
+    def expect_same(
+        self,
+        name: str,
+        value: object,
+        advice: str = expectations.SAME_BATCH,
+        *,
+        every_layer: bool = False,
+    ) -> None:
+        """Have all ranks raise a `ValueError` if their `value`s differ. It sends nothing itself.
+
+        A fingerprint rides on the next check on this ring: that of a pass of `attention()`,
+        `unshard`, `all_to_all` or `agree`. It raises there, or for a GPU tensor at the first check
+        of the group by which the GPU has got this far. Nothing waits for the GPU. Ranks that do not
+        call this are not compared. It works in compiled graphs, under checkpointing and in a
+        `DataLoader` worker that makes the ring. With `check=False` or one rank it does nothing.
+
+        Args:
+            name: What follows "The ranks of a ring disagree on" in the error.
+            value: Tensors, numbers, strings and `None`, in any lists, tuples and dicts. Integers
+                must be equal. Of a tensor of floats, a sample may differ by rounding. DTensors and
+                other objects are passed over, and so are plain numbers in a compiled graph.
+            advice: The error's last sentences, which give the fix.
+            every_layer: Every layer calls this, so on a GPU only some of the calls are compared.
+        """
+        if self._checks:
+            expectations.expect_same(self._handle, name, advice, value, every_layer=every_layer)
+
+    def expect_same_weights(self, weights: Iterable[Tensor], *, every_layer: bool = False) -> None:
+        """`expect_same` for a few matrices among `weights`, such as `model.parameters()`.
+
+        Call it in each forward pass, since ranks that do not average gradients drift apart. It
+        passes over DTensors that are spread over this ring's ranks, as FSDP2's are outside their
+        forward pass. Leave out plain tensors that are meant to differ, such as each rank's experts.
+        """
+        if not self._checks:
+            return
+        local = [self._own_copy(x) if is_dtensor(x) else x for x in weights]
+        sample = expectations.sample_weights([x for x in local if x is not None])
+        advice = expectations.SAME_WEIGHTS
+        expectations.expect_same(self._handle, "the weights", advice, sample, COPIED, every_layer)
+
+    def _own_copy(self, x: Any) -> Tensor | None:
+        """The local part of a DTensor, if the ring's other ranks should hold the same."""
+        return None if ranks_in_common(x.device_mesh, self._world_ranks) else x.to_local()
+
+    def check_apart_from(self, mesh: Any, what: str) -> None:
+        """Raise if another rank of this ring shares a dimension of `mesh` with this one.
+
+        The ranks of a tensor-parallel `DeviceMesh` must hold the same tokens, and those of a ring
+        hold different ones. `what` says what is spread over `mesh`, such as "to_qkv.weight".
+        """
+        if common := ranks_in_common(mesh, self._world_ranks):
+            with self.checked():
+                raise ValueError(
+                    f"Ranks {common} are in one ring, and so hold different tokens, but {what} is "
+                    "spread over them as if they held the same. Give each its own dimension: mesh "
+                    "= init_device_mesh(device, (ring_size, tp_size), mesh_dim_names=('ring', "
+                    "'tp')), with mesh['ring'] as the ring's group and mesh['tp'] for tensor "
+                    "parallelism."
+                )
 
     def checked(self) -> AbstractContextManager[None]:
         """A block in which an error on one rank becomes an error on all.
@@ -271,6 +371,7 @@ class Ring:
         # This never raises, since an error while a worker pickles a batch hangs its `DataLoader`.
         names = [field.name for field in dataclasses.fields(Sharding) if field.init]
         fields = {name: getattr(self._sharding, name) for name in names}
+        fields["fingerprints"] = list(filter(None, map(read_now, fields["fingerprints"])))
         address = address_of(fields.pop("transport"), self._on_default_group)
         return _load_ring, (self._id, address, fields)
 
@@ -278,6 +379,36 @@ class Ring:
 def checked(ring: object) -> AbstractContextManager[None]:
     """`ring.checked()`, for an argument that may be `None`, or that has yet to be checked."""
     return ring.checked() if isinstance(ring, Ring) else Checked(None)
+
+
+def is_shard(x: object) -> bool:
+    """Whether `x` is what a ring of several ranks returned from `shard`, or a view of that."""
+    if getattr(x, _SHARD_MARK, False):
+        return True
+    if torch.compiler.is_compiling() or not isinstance(x, Tensor):
+        return False
+    return getattr(base_of(x), _SHARD_MARK, False)
+
+
+def refuse_shard(name: str, x: object) -> None:
+    """Raise if the argument `name` of a call without a ring `is_shard`."""
+    if is_shard(x):
+        raise ValueError(
+            f"{name} is a shard from ring.shard(), but the call has no ring, and would take it for "
+            f"the whole sequence. Pass ring=ring. If the shard alone is meant, pass {name}.clone()."
+        )
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """A forked `DataLoader` worker may ask any ring for its layout, unseen by this process."""
+
+    def assume_asked() -> None:
+        for ring in list(_rings.values()):
+            ring._sharding.note_layout_asked()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_parent=assume_asked)
 
 
 def _load_ring(ring_id: uuid.UUID, address: GroupAddress, fields: dict[str, Any]) -> Ring:

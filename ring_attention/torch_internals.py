@@ -50,6 +50,11 @@ def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else getattr(x, "_version", 0)
 
 
+def base_of(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is a view of. The fallback knows of none."""
+    return getattr(x, "_base", None)
+
+
 def require(condition: Tensor, message: str) -> None:
     """Fail unless the one-element `condition` holds.
 

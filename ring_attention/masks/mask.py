@@ -97,6 +97,13 @@ class WindowMask(NamedTuple):
 BoundMask = WindowMask | BandTable
 
 
+def depends_on_order(mask: BoundMask) -> bool:
+    """Whether it may hide some key from some query, so that the order of the tokens matters."""
+    if isinstance(mask, BandTable):
+        return True
+    return mask.left is not None or mask.right is not None or len(mask.documents[0]) > 2
+
+
 def _by_row(documents: Rows, positions: Tensor) -> Tensor:
     table = as_documents(documents).tensor.to(positions)
     return table if len(documents) == len(positions) else table.repeat(len(positions), 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ring_attention.masks.boundaries import Documents, read_documents
 from ring_attention.masks.handles import resolve
-from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, make_mask
+from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, depends_on_order, make_mask
 from ring_attention.masks.pattern import rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime.call import Call, compared_fields
@@ -226,7 +226,11 @@ def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> _Masks:
         kv_documents = rings.keys.documents
     mask = signature.mask or rings.queries.mask
     whole = signature._replace(documents=documents, kv_documents=kv_documents, mask=mask)
-    return _mask(call, rings.queries.length, rings.keys.length, whole)
+    masks = _mask(call, rings.queries.length, rings.keys.length, whole)
+    if signature.has_alibi or depends_on_order(masks.bound):
+        for ring in rings:
+            ring.check_layout_is_known()
+    return masks
 
 
 def _mask(call: Call, n: int, m: int, signature: _Signature) -> _Masks:

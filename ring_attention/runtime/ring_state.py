@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ring_attention.masks.boundaries import Documents
 from ring_attention.masks.rules import Rule
 from ring_attention.planning.shards import Shards
 from ring_attention.transport import Transport
+from ring_attention.transport.check.comparison import Left
 from ring_kernels.cache import Cache
+
+_LAYOUTS_KEPT = 256
+# Each group's latest layouts that were asked for. Shards may be cut by one ring for an equal one.
+_asked_layouts: WeakKeyDictionary[Transport, dict[Shards, None]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -25,11 +31,35 @@ class Sharding:
     mask: Rule | None = None
     peer_memory: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
+    fingerprints: list[Left] = field(default_factory=list)  # For the next check on this ring.
+    layout_is_known: bool = True  # Whether it was named, or its positions were asked for.
 
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)
     plans: Cache = field(default_factory=Cache, init=False)
     last_call_id: int | None = field(default=None, init=False)  # See `transport.check.calls`.
+
+    def note_layout_asked(self) -> None:
+        if not self.layout_is_known:
+            self.layout_is_known = True
+            asked = _asked_layouts.setdefault(self.transport, {})
+            asked[self.positions] = asked.pop(self.positions, None)
+            if len(asked) > _LAYOUTS_KEPT:
+                del asked[next(iter(asked))]
+
+    def check_layout_is_known(self) -> None:
+        """Refuse shards that cannot have been cut for this ring, since no one asked it how."""
+        if self.layout_is_known or self.positions in _asked_layouts.get(self.transport, ()):
+            return
+        held = map(self.positions.runs_of, range(self.transport.size))
+        starts = [run.start for runs in held for run in runs]
+        if starts != sorted(starts):  # Contiguous shards are what anyone would cut by hand.
+            raise ValueError(
+                "This Ring chose its own layout, which is not contiguous, and neither ring.shard "
+                "nor ring.positions was used, so these shards were cut for another. Cut them with "
+                "ring.shard(x), or name their layout: Ring(..., layout='contiguous') for "
+                "x.chunk(size)[rank]."
+            )
 
     def placement(self) -> dict[str, object]:
         """What decides the positions, in the words of an error about ranks that disagree."""

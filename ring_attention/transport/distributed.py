@@ -28,6 +28,7 @@ class Distributed(Transport):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         super().__init__(group.rank(), group.size())
+        self.members = tuple(dist.get_process_group_ranks(group))
         self._hosts = Hosts(group)
         self._links = Links(group)
         self._failed = False
@@ -124,6 +125,11 @@ def connect(group: Group | Transport) -> Transport:
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
     return _transport_of(group) if group.size() > 1 else _ALONE
+
+
+def world_ranks(transport: Transport) -> tuple[int, ...]:
+    """The ranks of `transport` as the world counts them, or none for a stand-in."""
+    return transport.members if isinstance(transport, Distributed) else ()
 
 
 class GroupAddress(NamedTuple):

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ring_attention.masks.boundaries import Boundaries, boundary_tensor
@@ -12,15 +13,28 @@ from ring_attention.masks.boundaries import Boundaries, boundary_tensor
 _BATCH, _HEADS = 0, 2
 
 
-def spread_of(q: Any, k: Any, v: Any) -> "Spread | None":
-    """How `q` is spread over its mesh, or `None` if none of the three is a DTensor."""
+def is_dtensor(x: Any) -> bool:
     # No DTensor can exist before its module is loaded, which takes a second.
-    if "torch.distributed.tensor" not in sys.modules:
-        return None
+    if type(x) is Tensor or "torch.distributed.tensor" not in sys.modules:
+        return False
     from torch.distributed.tensor import DTensor
 
+    return isinstance(x, DTensor)
+
+
+def ranks_in_common(mesh: Any, ranks: tuple[int, ...]) -> list[int]:
+    """Those of the world's `ranks` that share a dimension of `mesh` with this one, if any do."""
+    for dim in range(mesh.ndim):
+        common = [r for r in dist.get_process_group_ranks(mesh.get_group(dim)) if r in ranks]
+        if len(common) > 1:
+            return common
+    return []
+
+
+def spread_of(q: Any, k: Any, v: Any) -> "Spread | None":
+    """How `q` is spread over its mesh, or `None` if none of the three is a DTensor."""
     given = {"q": q, "k": k, "v": v}
-    plain = [name for name, x in given.items() if not isinstance(x, DTensor)]
+    plain = [name for name, x in given.items() if not is_dtensor(x)]
     if len(plain) == len(given):
         return None
     if plain:

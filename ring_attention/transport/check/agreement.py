@@ -4,17 +4,19 @@ Ranks that differ would hang, or worse, pair messages that do not belong togethe
 between the hosts, so a GPU keeps working through its queue meanwhile.
 
 Each rank announces one message for each check: a digest of its call, or the reason why it will not
-take part. Only if digests differ do the ranks exchange their fields, to say what differs.
+take part. Only if digests differ do the ranks exchange their fields, to say what differs. Any
+fingerprints of tensors follow the digest: see `comparison.py`.
 """
 
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from ring_attention.torch_helpers import untraced
+from ring_attention.transport.check.comparison import Comparison, Left
 from ring_attention.transport.errors import DisagreementError, LostPeerError, describe_differences
 
 _REFUSED = b"refused: "
@@ -49,6 +51,7 @@ class Checker:
         # two calls that pass their checks could still interleave their messages.
         self.lock = threading.RLock()
         self._failure: str | None = None
+        self._comparison = Comparison(size)
 
     def announce(self, message: bytes) -> Collect:
         """Tell all ranks `message` over the host, and return the call that waits for all theirs.
@@ -60,7 +63,13 @@ class Checker:
     def abort(self) -> None:
         """The group has failed: let peers stop waiting for this rank's transfers."""
 
-    def begin(self, operation: str, terms: Terms, identity: Mapping[str, object]) -> Wait:
+    def begin(
+        self,
+        operation: str,
+        terms: Terms,
+        identity: Mapping[str, object],
+        fingerprints: Sequence[Left] = (),
+    ) -> Wait:
         """Announce a call, and return the wait that raises on every rank unless all make it.
 
         `identity` holds the few small values that change from call to call. Call the wait before
@@ -68,20 +77,31 @@ class Checker:
         """
         self.raise_if_failed()
         digest = _digest(f"{operation} {terms.digest} {identity!r}").encode()
-        collect = self._begin_check(digest)
+        check = self.checks + 1
+        collect = self._begin_check(digest + self._comparison.report(check, fingerprints))
 
         def wait() -> None:
-            answers = self._answers(operation, collect)
-            if answers.count(digest) != len(answers):
-                raise self._disagreement(operation, {**terms.fields, **identity})
+            try:
+                answers = self._answers(operation, collect)
+                if answers.count(digest) == len(answers):
+                    return
+                if not all(answer.startswith(digest) for answer in answers):
+                    raise self._disagreement(operation, {**terms.fields, **identity})
+                self._comparison.settle(check, [answer[len(digest) :] for answer in answers])
+            except DisagreementError as error:
+                self._comparison.cancel(check)
+                self._mark_known(error)
+                raise
 
         return wait
 
     @untraced
-    def agree(self, operation: str, fields: Mapping[str, object]) -> None:
+    def agree(
+        self, operation: str, fields: Mapping[str, object], fingerprints: Sequence[Left] = ()
+    ) -> None:
         """Raise on every rank unless all give the same arguments, and none calls `refuse`."""
         with self.lock:
-            self.begin(operation, Terms(fields), {})()
+            self.begin(operation, Terms(fields), {}, fingerprints)()
 
     @untraced
     def gather(self, operation: str, value: Any) -> list[Any]:

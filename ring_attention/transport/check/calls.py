@@ -22,6 +22,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ring_attention.torch_helpers import untraced
 from ring_attention.transport.check.agreement import Checker, Terms, Wait, no_wait
+from ring_attention.transport.check.comparison import Left
 
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _FOREIGN = "Dummy-"  # What Python calls any thread that `threading` did not start.
@@ -43,6 +44,16 @@ class RingState(Protocol):
     """What the check keeps on a ring."""
 
     last_call_id: int | None
+    fingerprints: list[Left]  # For its next check.
+
+
+def take_fingerprints(rings: Sequence[RingState]) -> list[Left]:
+    taken: list[Left] = []
+    for ring in rings:
+        if ring.fingerprints:
+            left, ring.fingerprints = ring.fingerprints, []
+            taken += left
+    return taken
 
 
 class CallChecker(Checker):
@@ -63,15 +74,18 @@ class CallChecker(Checker):
         terms: Terms | None,
         rings: Sequence[RingState] = (),
         forward_id: int | None = None,
+        fingerprints: Sequence[Left] = (),
     ) -> AbstractContextManager[Announced]:
         """This rank's part in a call that all ranks make. Without `terms`, it is not checked.
+
+        The check also carries `fingerprints`, and those that were left on `rings`.
 
         An error inside, other than the ranks' disagreement, leaves the peers with messages that
         will never be matched. So it ends the use of the group on all ranks.
         """
         if self.size == 1:
             return _WITHOUT_PEERS
-        return self._among_peers(operation, terms, rings, forward_id)
+        return self._among_peers(operation, terms, rings, forward_id, fingerprints)
 
     @untraced
     def tell_peers(self, error: Exception) -> None:
@@ -90,6 +104,7 @@ class CallChecker(Checker):
         terms: Terms | None,
         rings: Sequence[RingState],
         forward_id: int | None,
+        fingerprints: Sequence[Left],
     ) -> Iterator[Announced]:
         if self._is_forked():
             raise RuntimeError(
@@ -103,13 +118,18 @@ class CallChecker(Checker):
                 if terms is None:
                     yield UNCHECKED
                 else:
-                    yield self._announce_call(operation, terms, rings, forward_id)
+                    yield self._announce_call(operation, terms, rings, forward_id, fingerprints)
             except BaseException as error:
                 self.fail(error)
                 raise
 
     def _announce_call(
-        self, operation: str, terms: Terms, rings: Sequence[RingState], forward_id: int | None
+        self,
+        operation: str,
+        terms: Terms,
+        rings: Sequence[RingState],
+        forward_id: int | None,
+        fingerprints: Sequence[Left],
     ) -> Announced:
         enclosing = _enclosing_functions()
         if forward_id is None:
@@ -125,7 +145,7 @@ class CallChecker(Checker):
         repeated = f"call {originals[0]}" if originals and forward_id not in originals else "none"
         identity["which forward pass is recomputed"] = repeated
 
-        wait = self.begin(operation, terms, identity)
+        wait = self.begin(operation, terms, identity, [*fingerprints, *take_fingerprints(rings)])
         call_id = self.checks
         if forward_id is not None:
             return Announced(call_id, wait)
