@@ -97,12 +97,10 @@ def decode(
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
         terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
-        shared = _fingerprints(transport, q, sinks, query_positions) if check else []
+        if check:
+            _leave_fingerprints(transport, q, sinks, query_positions)
 
-    with (
-        transport.taking_part("decode()", terms, fingerprints=shared) as announced,
-        torch.no_grad(),
-    ):
+    with transport.taking_part("decode()", terms) as announced, torch.no_grad():
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
@@ -119,20 +117,17 @@ def decode(
 
 
 @untraced
-def _fingerprints(
+def _leave_fingerprints(
     transport: Transport, q: Tensor, sinks: Tensor | None, positions: Tensor | None
-) -> list[Fingerprint]:
-    """Those of the tensors that all ranks must pass alike."""
+) -> None:
+    """Have the check compare the tensors that all ranks must pass alike."""
     if q.is_cuda and not is_due(transport.checks):
-        return []
+        return
     if positions is not None:  # One row may stand for all.
         positions = positions.long().expand(q.shape[:2])
-    shared = {"q": q, "sinks": sinks, "query_positions": positions}
-    return [
-        Fingerprint(f"decode()'s {name}", _SAME_QUERIES, [x])
-        for name, x in shared.items()
-        if x is not None and can_fingerprint(x)
-    ]
+    for name, x in {"q": q, "sinks": sinks, "query_positions": positions}.items():
+        if x is not None and can_fingerprint(x):
+            transport.fingerprints.append(Fingerprint(f"decode()'s {name}", _SAME_QUERIES, [x]))
 
 
 def _terms(call: Call, has_positions: bool) -> Terms:

@@ -129,6 +129,8 @@ def attention(
     with checked(ring):
         if ring is None and is_shard(q):  # Sharded queries may well read whole keys.
             refuse_shard("k", k)
+        if isinstance(ring, Ring) and (causal or window is not None or mask is not None):
+            ring.check_own_shard("q", q)
         spread = None
         if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
             if isinstance(ring, Ring):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ring_attention.groups import data_group, per_group, ring_group
+from ring_attention.groups import data_group, per_group, ring_group, when_destroyed
 from ring_attention.transport.check.hosts import Hosts
 from ring_attention.transport.check.rendezvous import Member, meet
 
@@ -63,7 +63,7 @@ class World:
         """The ranks as data-parallel rings, with dimensions `"data"` and `"ring"`.
 
         Neighbouring ranks share a ring, and by default all do. The groups keep the world's timeout.
-        One process has no mesh: `None`.
+        Calls with one `ring_size` share them. One process has no mesh: `None`.
         """
         ring_size = self.size if ring_size is None else ring_size
         if ring_size < 1 or self.size % ring_size:
@@ -74,7 +74,13 @@ class World:
         if self.size == 1:
             return None
         ranks = torch.arange(self.size, device="cpu").view(-1, ring_size)
-        groups = [data_group(ring_size), ring_group(ring_size)]
+        assert dist.group.WORLD is not None
+        made = _mesh_groups(dist.group.WORLD)
+        if ring_size not in made:
+            made[ring_size] = [data_group(ring_size), ring_group(ring_size)]
+            for group in made[ring_size]:
+                when_destroyed(group, lambda: made.pop(ring_size, None))
+        groups = made[ring_size]
         return DeviceMesh.from_group(
             groups, self.device.type, ranks, mesh_dim_names=("data", "ring")
         )
@@ -98,6 +104,8 @@ class World:
 
 # These announcements are apart from those of rings, so that they can report a ring's failure.
 _world_hosts = per_group(lambda group: Hosts(group, "world"), Hosts.close)
+# A group holds threads and connections until it is destroyed, so each world makes them only once.
+_mesh_groups = per_group(lambda world: dict[int, list[dist.ProcessGroup]]())
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from ring_attention.masks.boundaries import (
     check_end,
     read_documents,
 )
+from ring_attention.masks.continuity import unbranched_documents
 from ring_attention.masks.handles import make_handle
 from ring_attention.masks.mask import checked_length, make_mask
 from ring_attention.masks.pattern import Pattern, check_pattern
@@ -49,7 +50,9 @@ Value = TypeVar("Value")
 
 # So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
 _rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
-_SHARD_MARK = "_is_ring_shard"  # An attribute of the tensors that `Ring.shard` returns.
+# Attributes of the tensors that `Ring.shard` returns. Only the first, which is always true, may be
+# read in a compiled graph, since the second would make a new graph of each new layout.
+_SHARD_MARK, _LAYOUT_MARK = "_is_ring_shard", "_ring_landmarks"
 
 
 class Ring:
@@ -197,6 +200,17 @@ class Ring:
         """The boundaries of the documents: one row for all of a batch, or one for each."""
         return self._sharding.documents or ((0, self.seq_len),)
 
+    def unbranched_documents(self) -> tuple[tuple[int, ...], ...]:
+        """`documents`, and those that the mask keeps apart: what a convolution or a scan runs over.
+
+        It raises if the mask has a token continue another than the one before it, as a tree does.
+        """
+        if self._sharding.mask is None or not self.seq_len:
+            return self.documents
+        length, documents = self.seq_len, self._sharding.documents
+        packing = make_mask(length, length, False, (None, None), documents, None)
+        return unbranched_documents(self._sharding.mask, packing)
+
     @property
     def group(self) -> Group:
         """The ring's ranks, as the `group` of another ring or of `decode()`."""
@@ -230,6 +244,21 @@ class Ring:
         """Make `is_shard(x)` true, as `shard` does. For a shard that was then moved or copied."""
         if self._checks and not torch.compiler.is_compiling():
             setattr(x, _SHARD_MARK, True)
+            setattr(x, _LAYOUT_MARK, self._sharding.landmarks)
+
+    def check_own_shard(self, name: str, x: Tensor) -> None:
+        """Raise if `x` is a shard of this ring's length that a ring of another layout has cut."""
+        if self._checks and not torch.compiler.is_compiling():
+            marked = getattr(x, _LAYOUT_MARK, None) or getattr(base_of(x), _LAYOUT_MARK, None)
+            if marked and marked != (own := self._sharding.landmarks) and marked[:2] == own[:2]:
+                raise ValueError(
+                    f"{name} was cut by a Ring of another layout than this call's, which is "
+                    f"{self._sharding.layout}. Cut it with this call's ring, or with an equal one."
+                )
+
+    def check_layout_is_known(self) -> None:
+        """Raise if no shard can have been cut for this ring: see `peek_positions`."""
+        self._sharding.check_layout_is_known()
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence, on every rank, from each rank's shard `x`.
@@ -273,7 +302,9 @@ class Ring:
     def agree(self, operation: str, compared: Mapping[str, object]) -> None:
         """Raise on every rank unless all are in `operation`, with the same `compared` values."""
         sharding = self._sharding
-        sharding.transport.agree(operation, compared, take_fingerprints([sharding]))
+        sharding.transport.agree(
+            operation, compared, take_fingerprints(sharding.transport, sharding)
+        )
 
     def expect_same(
         self,
@@ -281,6 +312,7 @@ class Ring:
         value: object,
         advice: str = expectations.SAME_BATCH,
         *,
+        slack: float | None = None,
         every_layer: bool = False,
     ) -> None:
         """Have all ranks raise a `ValueError` if their `value`s differ. It sends nothing itself.
@@ -291,16 +323,22 @@ class Ring:
         call this are not compared. It works in compiled graphs, under checkpointing and in a
         `DataLoader` worker that makes the ring. With `check=False` or one rank it does nothing.
 
+        `Ring(0, group)` stands for its group: what it is given rides on the group's next check, on
+        any ring or in `decode()`.
+
         Args:
             name: What follows "The ranks of a ring disagree on" in the error.
             value: Tensors, numbers, strings and `None`, in any lists, tuples and dicts. Integers
                 must be equal. Of a tensor of floats, a sample may differ by rounding. DTensors and
                 other objects are passed over, and so are plain numbers in a compiled graph.
             advice: The error's last sentences, which give the fix.
+            slack: By what share of its norm that sample may differ. The default goes by the dtype.
             every_layer: Every layer calls this, so on a GPU only some of the calls are compared.
         """
         if self._checks:
-            expectations.expect_same(self._handle, name, advice, value, every_layer=every_layer)
+            expectations.expect_same(
+                self._handle, name, advice, value, slack=slack, every_layer=every_layer
+            )
 
     def expect_same_weights(self, weights: Iterable[Tensor], *, every_layer: bool = False) -> None:
         """`expect_same` for a few matrices among `weights`, such as `model.parameters()`.
@@ -314,7 +352,9 @@ class Ring:
         local = [self._own_copy(x) if is_dtensor(x) else x for x in weights]
         sample = expectations.sample_weights([x for x in local if x is not None])
         advice = expectations.SAME_WEIGHTS
-        expectations.expect_same(self._handle, "the weights", advice, sample, COPIED, every_layer)
+        expectations.expect_same(
+            self._handle, "the weights", advice, sample, rounding=COPIED, every_layer=every_layer
+        )
 
     def _own_copy(self, x: Any) -> Tensor | None:
         """The local part of a DTensor, if the ring's other ranks should hold the same."""

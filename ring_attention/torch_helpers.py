@@ -1,7 +1,8 @@
-"""Two uses of PyTorch that every layer of the package needs, from its public names alone."""
+"""A few uses of PyTorch that every layer of the package needs, from its public names alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -31,3 +32,16 @@ def upload(index: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda" or torch.compiler.is_compiling():
         return index.to(device)
     return index.pin_memory().to(device, non_blocking=True)
+
+
+@contextmanager
+def own_generator(device: torch.device, rank: int) -> Iterator[None]:
+    """Ranks that were seeded alike draw different numbers inside, and the same ones after."""
+    seed = int(torch.randint(2**62, (), device="cpu")) + rank
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield

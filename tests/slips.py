@@ -2,7 +2,7 @@
 
 import torch
 
-from ring_attention import attention
+from ring_attention import attention, nn
 
 N = 24
 
@@ -13,6 +13,11 @@ def drawn(seed, n=N):
 
 def tokens(seed, n=N):
     return torch.randint(50, (2, n), generator=torch.Generator().manual_seed(seed))
+
+
+def decoder(seed=0, **options):
+    torch.manual_seed(seed)
+    return nn.Decoder(50, 8, 2, 2, **options).double()
 
 
 def attend(ring, whole=None, **options):

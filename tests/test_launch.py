@@ -43,6 +43,7 @@ def _meshes(device):
     with launch(device) as world:
         mesh, rank = world.mesh(2), world.rank
         groups = mesh["data"].get_group(), mesh["ring"].get_group(), world.flat_mesh().get_group()
+        assert world.mesh(2)["ring"].get_group() is groups[1]  # A loop makes no more groups.
         members = [dist.get_process_group_ranks(group) for group in groups]
         assert members == [[rank % 2, rank % 2 + 2], [rank & 2, rank | 1], [0, 1, 2, 3]]
         assert list(mesh.get_coordinate()) == [rank // 2, rank % 2]

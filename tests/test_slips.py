@@ -13,10 +13,20 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from ring_attention import FlashAttention, Ring, attention, decode, scaled_dot_product_attention
+from ring_attention import (
+    FlashAttention,
+    Ring,
+    attention,
+    compat,
+    decode,
+    masks,
+    scaled_dot_product_attention,
+)
 from ring_attention.checkpointing import keep_attention
+from ring_attention.compat import ring_flash
 from ring_attention.transport.check import fingerprints
 from slips import N, attend, drawn, tokens
+from support.stand_ins import run_threads
 
 SHARDED = "disagree on the torch.* that they sharded: rank 1 had other values than ranks 0, 2"
 
@@ -230,3 +240,49 @@ def _cut_by_hand():
 def test_shards_cut_by_hand_for_a_layout_that_nobody_asked_about(ranks):
     ranks.leave()  # A group remembers the layouts that were asked for.
     ranks.run(3, _cut_by_hand)
+
+
+def test_a_calls_mask_never_joins_what_its_rings_mask_keeps_apart():
+    x, window, packed = drawn(0), masks.window(4, 0), masks.documents([0, 9, N])
+    expected = attention(x, x, x, mask=window & packed)
+
+    def on_rank(group):
+        ring = Ring(N, group, mask=masks.causal() & packed)
+        torch.testing.assert_close(ring.unshard(attend(ring, mask=window)), expected)
+        for kept in (masks.tree([10, 6, 8], [-1, 0, 0]), packed | masks.first(1)):
+            ring = Ring(N, group, mask=kept)
+            with pytest.raises(ValueError, match=r"drop its .* Pass mask & ring\.mask"):
+                attend(ring, mask=window)
+            out = ring.unshard(attend(ring, mask=window & ring.mask))
+            torch.testing.assert_close(out, attention(x, x, x, mask=window & kept))
+
+    run_threads(2, on_rank)
+
+
+def _other_libraries():
+    rank, q, k = dist.get_rank(), drawn(0), drawn(1, 12)
+    own_q, own_k = q.chunk(3, 1)[rank], k.chunk(3, 1)[rank]
+    with pytest.raises(ValueError, match=r"disagree on k, v or mask.*kv_ring="):
+        compat.ring_flash_attn(own_q, own_k, own_k, ring_reduce_col=True)
+    out = compat.ring_flash_attn(own_q, k, k, ring_reduce_col=True)
+    torch.testing.assert_close(out, attention(q, k, k).chunk(3, 1)[rank])
+
+    x = Ring(N).shard(q)
+    for function in (compat.ring_flash_attn, compat.flash_attn_func):
+        with pytest.raises(ValueError, match="ring=ring"):
+            function(x, x, x)
+    with pytest.raises(ValueError, match="cut by a Ring of another layout"):
+        ring_flash.ring_flash_attn_func(x, x, x, causal=True)
+    ring_flash.zigzag_ring_flash_attn_func(x, x, x, causal=True)
+
+    torch.manual_seed(_odd_one())
+    with pytest.raises(ValueError, match="disagree on the weights"):
+        compat.RingAttention(8, dim_head=4, heads=2, ring_attn=True)(own_q.flatten(2))
+    keys = drawn(_odd_one()).transpose(1, 2)
+    with pytest.raises(ValueError, match="shard_kv_seq=False"):
+        compat.tree_attn_decode(q[:, :1].transpose(1, 2), keys, keys)
+    compat.tree_attn_decode(q[:, :1].transpose(1, 2), keys, keys, shard_kv_seq=False)
+
+
+def test_the_same_slips_behind_other_libraries_interfaces(ranks):
+    ranks.run(3, _other_libraries)

@@ -12,6 +12,7 @@ from ring_attention.compat.blocks import (
 from ring_attention.compat.conventions import (
     UsageError,
     checked_stripe_size,
+    find_ring,
     ring_place,
     shard_positions,
 )
@@ -171,6 +172,9 @@ class RingAttention(RingModule):
         if shards is not None:
             x, mask, ring_size = shards.x, shards.mask, shards.ring_size
 
+        ranks = find_ring(0, ring_size, None) if in_ring and not force_ring_reduce_off else None
+        if ranks is not None:
+            ranks.expect_same_weights(self.parameters(), every_layer=True)
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.dim_head)
         q, k, v = qkv.split(self.qkv_head_breakdown, dim=2)
         if rotary_emb is None and self.rotary_embed is not None:

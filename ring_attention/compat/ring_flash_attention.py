@@ -13,8 +13,14 @@ from ring_attention.compat.conventions import (
     unstripe,
 )
 from ring_attention.functional import attention
+from ring_attention.ring import is_shard
 
 __all__ = ["ring_flash_attn", "ring_flash_attn_"]
+
+_WHOLE_KEYS = (
+    "If q and k differ in length, each rank must hold all the keys of one batch. For sharded keys, "
+    "call attention(..., ring=, kv_ring=). For ranks on their own, pass ring_reduce_col=False."
+)
 
 
 def ring_flash_attn(
@@ -45,7 +51,7 @@ def ring_flash_attn(
         bucket_size: The reference backend's block length, and part of the striped order, in which
             `None` makes a shard one bucket.
         ring_reduce_col: The tensors are this rank's shards, of one length on all ranks. If `n` is
-            not `m`, each rank is taken to hold all keys, and there is no ring.
+            not `m`, each rank must hold all keys, which is checked, and there is no ring.
         striped_ring_attn: In a ring of `R` ranks with `c` buckets each, slot `i` of bucket `b` of
             rank `r` holds token `(i * R + r) * c + b`.
         max_lookback_seq_len: With `causal`, a query sees only itself and this many earlier tokens.
@@ -61,6 +67,11 @@ def ring_flash_attn(
         )
     tokens, kv_heads = k.shape[1:3]
     sharded = ring_reduce_col and q.shape[1] == tokens
+    if not ring_reduce_col and is_shard(q) and is_shard(k):
+        raise UsageError("q and k are shards of a Ring. Call attention(..., ring=ring) on them.")
+    if ring_reduce_col and not sharded and (ranks := find_ring(0, ring_size, None)) is not None:
+        ranks.expect_same("k, v or mask", (k, v, mask), _WHOLE_KEYS)
+        ranks.agree("ring_flash_attn() on whole keys", {})
     stripe_size = None
     if sharded and striped_ring_attn and causal:  # Only a causal mask depends on the order.
         stripe_size = checked_stripe_size(tokens, bucket_size)

@@ -8,8 +8,11 @@ from torch import Tensor
 from ring_attention.compat.conventions import UsageError, group_heads, ring_place, ungroup_heads
 from ring_attention.compat.distributed import all_gather_same_dim
 from ring_attention.decoding import decode
+from ring_attention.ring import Ring
 
 __all__ = ["tree_attn_decode"]
+
+_WHOLE_KEYS = "Pass all the keys on every rank, or each rank's own with shard_kv_seq=False."
 
 
 @torch.no_grad()
@@ -44,6 +47,7 @@ def tree_attn_decode(
         raise UsageError("k or v is None. Pass both, or neither with shard_kv_seq=False.")
     if shard_kv_seq and k is not None and v is not None:
         rank, size = ring_place(None)
+        Ring(0).expect_same("k or v", (k, v), _WHOLE_KEYS, every_layer=True)
         length = math.ceil(k.shape[2] / size)
         k, v = (x[:, :, rank * length : (rank + 1) * length] for x in (k, v))
     else:

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -13,8 +15,9 @@ from ring_attention.diffusion import refusals
 from ring_attention.diffusion.layers import intercept, run_on_ring
 from ring_attention.diffusion.plans import LATENTS, Cut, Plan, find, find_stock, stock_class
 from ring_attention.diffusion.tokens import Joined, Sharder
+from ring_attention.nn.shards import check_not_tensor_parallel
 from ring_attention.patching import wrap_forward_for_pickling
-from ring_attention.torch_helpers import untraced
+from ring_attention.torch_helpers import own_generator, untraced
 
 Positional = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -32,6 +35,7 @@ class _Run:
     is_open: bool = False  # From the model's first hook until it returns.
     lengths: dict[str, int] = field(default_factory=dict)  # The whole length of all that was cut.
     tokens: Joined | None = None  # Once every stream has been cut.
+    noise: ExitStack = field(default_factory=ExitStack)  # It restores the generators.
 
 
 class Hooks:
@@ -40,7 +44,7 @@ class Hooks:
     def __init__(self, model: nn.Module, plan: Plan, sharder: Sharder, check: bool) -> None:
         self.plan, self.sharder, self.check = plan, sharder, check
         self._run = _Run()
-        self._has_attended = False
+        self._has_attended = self._has_run = False
         self._gatherers: dict[str, tuple[nn.Module, RemovableHandle]] = {}
 
         intercept(plan.stock.__module__)
@@ -61,19 +65,37 @@ class Hooks:
         self._place_gathers(model)
 
     @untraced
-    def _begin(self, model: nn.Module, args: Positional, kwargs: Keywords) -> None:
+    def _begin(
+        self, model: nn.Module, args: Positional, kwargs: Keywords
+    ) -> tuple[Positional, Keywords]:
         arguments = dict(zip(_parameters(self.plan.stock), args, strict=False)) | kwargs
         refusals.check_setup(model, self.plan)
         refusals.check_arguments(arguments, self.plan)
-        if self.check and self.sharder.size > 1:
-            refusals.check_same_inputs(arguments, self.sharder)
         intercept(self.plan.stock.__module__)  # A patch or unpickling may follow `enable`.
         self._place_gathers(model)
-        self._run = _Run(is_open=True)
+        if self.sharder.size == 1:
+            self._run = _Run(is_open=True)
+            return args, kwargs
+        modules, ranks = list(model.modules()), self.sharder.ranks
+        refusals.check_hooks(modules)
+        if not self._has_run:
+            check_not_tensor_parallel(ranks, model)
+        if self.check:
+            refusals.expect_same_inputs(arguments, ranks)
+            layers = find(model, self.plan.recipe.attention[0])
+            refusals.expect_same_weights(modules, layers, ranks)
+        self._run, self._has_run = _Run(is_open=True), True
+        if any(isinstance(x, nn.Dropout) and x.p and x.training for x in modules):
+            # Uneven shards would take unequal draws, and the next step's noise would differ.
+            self._run.noise.enter_context(own_generator(arguments[LATENTS].device, ranks.rank))
+        if torch.is_grad_enabled():
+            return self.sharder.with_whole_gradient((args, kwargs))
+        return args, kwargs
 
     @untraced
     def _end(self, model: nn.Module, args: Positional, output: Any) -> None:
         self._run.is_open = False
+        self._run.noise.close()
 
     def _place_gathers(self, model: nn.Module) -> None:
         """Keep each gather outermost: LoRA may wrap a projection later, and add to its output."""

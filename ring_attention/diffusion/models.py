@@ -25,7 +25,8 @@ def enable(
     """Make a diffusers transformer share each sample's tokens between the ranks of `group`.
 
     Every rank passes the same whole tensors and gets the whole output. In training, each takes the
-    whole loss, and the mean of their gradients, as DDP and FSDP take it, is the exact one.
+    whole loss, and the mean of their gradients, as DDP and FSDP take it, is the exact one. The
+    gradient of an input, such as the latents, is exact on every rank.
 
     Args:
         transformer: The model, or a module that wraps it. It is changed in place and returned.
@@ -33,7 +34,7 @@ def enable(
             when there is no process group.
         strategy: As in `Ring`.
         head_split: As in `Ring`.
-        check: As in `Ring`. Each call also compares the ranks' inputs, which waits for the GPU.
+        check: As in `Ring`. It also compares each call's inputs, and a sample of the weights.
         peer_memory: As in `Ring`.
     """
     model = _find_model(transformer)

@@ -1,16 +1,24 @@
 """What a model's call is refused for. Ranks that were set up alike all raise, before any layer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ring_attention.diffusion.plans import Plan, find_stock
-from ring_attention.diffusion.tokens import Sharder
 from ring_attention.patching import uses_context_parallelism
+from ring_attention.ring import Ring
 
 # Encoders on two GPUs may round differently. Other noise or another prompt differs by far more.
 _ROUNDING = 0.02
+_SAME_INPUTS = (
+    "They work on one sample together. Give them the same data, and draw their noise from one "
+    "seed: generator=torch.Generator().manual_seed(0)."
+)
+# The files in `diffusers.hooks` whose hooks treat each token on its own.
+_OFFLOADING = "group_offloading"
+_TOKENWISE_HOOKS = ("hooks", _OFFLOADING, "layerwise_casting", "layer_skip")
 
 
 def check_setup(model: nn.Module, plan: Plan) -> None:
@@ -34,6 +42,26 @@ def check_setup(model: nn.Module, plan: Plan) -> None:
             )
 
 
+def check_hooks(modules: list[nn.Module]) -> None:
+    """Refuse diffusers' hooks that look across tokens. Guiders add theirs for single calls."""
+    for file, hook in _stock_hooks(modules):
+        if file not in _TOKENWISE_HOOKS or getattr(hook, "skip_attention_scores", False):
+            raise ValueError(
+                f"The model has diffusers' {type(hook).__name__}, which would act on one shard, or "
+                "on an attention function that the ring replaces. Leave that cache or guider out. "
+                "apply_layer_skip works for whole blocks and for feed-forward layers."
+            )
+
+
+def _stock_hooks(modules: list[nn.Module]) -> Iterator[tuple[str, object]]:
+    """Each hook from `diffusers.hooks` on `modules`, with the name of its file."""
+    for registry in filter(None, (vars(module).get("_diffusers_hook") for module in modules)):
+        for hook in registry.hooks.values():
+            package, _, file = type(hook).__module__.rpartition(".")
+            if package == "diffusers.hooks":
+                yield file, hook
+
+
 def check_arguments(arguments: dict[str, Any], plan: Plan) -> None:
     """Refuse the model's arguments that refer to tokens in a way that no cut follows."""
     given = [name for name in plan.recipe.refused if arguments.get(name) is not None]
@@ -44,27 +72,38 @@ def check_arguments(arguments: dict[str, Any], plan: Plan) -> None:
         raise ValueError(f"{plan.stock.__name__} cannot take {given[0]} on a ring. Leave it out.")
 
 
-def check_same_inputs(arguments: dict[str, Any], sharder: Sharder) -> None:
-    """Refuse tensors that differ between ranks, by their sums along all but the last dimension."""
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.numel()}
-    if not tensors:
-        return
-    device = max(tensors.values(), key=torch.numel).device
-    sums = [
-        x.detach().reshape(-1, *x.shape[-1:]).sum(0, dtype=torch.float32).flatten().to(device)
-        for x in tensors.values()
-    ]
-    everyone = sharder.gather(torch.cat(sums)[None], 0, sharder.size).cpu()
-    for (name, x), rows in zip(tensors.items(), everyone.split([*map(len, sums)], 1), strict=True):
-        # Timesteps, masks and positions are not computed, so they have no rounding to allow for.
-        slack = _ROUNDING if x.is_floating_point() and x.dim() > 1 else 0
-        differs = (rows - rows[0]).norm(dim=1) > slack * rows[0].norm()
-        if differs.any():
-            raise ValueError(
-                f"{name} differs between ranks 0 and {int(differs.nonzero()[0])} of the ring, "
-                "which work on one sample together. Give them the same data, and draw their noise "
-                "from one seed: generator=torch.Generator().manual_seed(0)."
-            )
+def expect_same_inputs(arguments: dict[str, Any], ranks: Ring) -> None:
+    """Have the call's first check raise if the ranks' arguments differ, in lists and dicts too."""
+    tensors = {name: list(_tensors_in(value)) for name, value in arguments.items()}
+    given = sorted(name for name in arguments if tensors[name])
+    ranks.expect_same("which tensors the model got", given, _SAME_INPUTS)
+    for name, value in arguments.items():
+        if name == "return_dict" or (isinstance(value, dict) and not value):
+            continue
+        # Timesteps and scales are not computed, so they have no rounding to allow for.
+        is_exact = "timestep" in name or all(x.dim() < 2 for x in tensors[name])
+        ranks.expect_same(name, value, _SAME_INPUTS, slack=0.0 if is_exact else None)
+        if not is_exact:  # A sample alone could miss a short prompt among its padding.
+            floats = (x.detach() for x in tensors[name] if x.is_floating_point() and x.dim() > 1)
+            sums = [x.flatten(0, -2).sum(0, dtype=torch.float32) for x in floats]
+            ranks.expect_same(f"the sums of {name}", sums, _SAME_INPUTS, slack=_ROUNDING)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def expect_same_weights(modules: list[nn.Module], layers: list[nn.Module], ranks: Ring) -> None:
+    """Likewise for a sample of the weights of the first and the last of the attention `layers`."""
+    # Offloading to a disk leaves uninitialised memory in the place of a weight.
+    if all(file != _OFFLOADING for file, _ in _stock_hooks(modules)):
+        ranks.expect_same_weights(
+            x for layer in layers[:1] + layers[-1:] for x in layer.parameters()
+        )
 
 
 def check_lengths(lengths: dict[str, int], streams: tuple[str, ...]) -> None:

@@ -31,8 +31,8 @@ class Sharder:
 
     def __init__(self, group: Any, **ring_options: Any) -> None:
         self._group, self._ring_options = group, ring_options
-        self._empty = Ring(0, group, **ring_options)  # This checks the options.
-        self.rank, self.size = self._empty.rank, self._empty.size
+        self.ranks = Ring(0, group, **ring_options)  # This checks the options.
+        self.rank, self.size = self.ranks.rank, self.ranks.size
 
     def __deepcopy__(self, memo: object) -> "Sharder":
         return self  # A model's copy, as for an average of its weights, is on the same group.
@@ -57,9 +57,33 @@ class Sharder:
             return x
         return self.join(length).ring.unshard(x, dim).narrow(dim, 0, length).contiguous()
 
+    def with_whole_gradient(self, value: Any) -> Any:
+        """`value`, a model's argument, whose tensors get the mean of the ranks' gradients.
+
+        That is the exact gradient, on every rank, and it is its own mean for DDP or FSDP to take.
+        """
+        if type(value) in (list, tuple):
+            return type(value)(map(self.with_whole_gradient, value))
+        if type(value) is dict:
+            return {key: self.with_whole_gradient(item) for key, item in value.items()}
+        if isinstance(value, Tensor) and value.requires_grad:
+            value = value.view_as(value)
+            value.register_hook(self._mean)
+        return value
+
+    def _mean(self, x: Tensor) -> Tensor:
+        """The mean of all ranks' `x`. Each rank sums one part of it, and sends that to all."""
+        parts, size = x.flatten().tensor_split(self.size), self.size
+        exchange = partial(
+            self.ranks.all_to_all, operation="an input's gradient", compared={"shape": x.shape}
+        )
+        (terms,) = exchange((parts, [parts[self.rank].shape] * size))
+        (means,) = exchange(([torch.stack(list(terms)).mean(0)] * size, [p.shape for p in parts]))
+        return torch.cat(list(means)).view(x.shape)
+
     def join(self, *lengths: int) -> Joined:
         """The ring on which each rank holds its shards of these streams, one after the other."""
-        return self._empty.memo(self._make_ring, lengths)
+        return self.ranks.memo(self._make_ring, lengths)
 
     def _make_ring(self, empty: Ring, lengths: tuple[int, ...]) -> Joined:
         counts = [torch.tensor(self._counts(length), device="cpu") for length in lengths]

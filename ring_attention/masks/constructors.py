@@ -10,7 +10,7 @@ from torch import Tensor
 from ring_attention.masks.boundaries import Boundaries, boundary_tensor, check_end, read_documents
 from ring_attention.masks.mask import MAX_LENGTH, checked_length
 from ring_attention.masks.pattern import Pattern, build
-from ring_attention.masks.rules import First, Intervals, Packed, Rule, Window
+from ring_attention.masks.rules import First, Packed, Rule, Window, intervals_rule
 from ring_attention.masks.trees import Tree
 
 # One integer for each token or segment, or one such list for each batch row.
@@ -87,7 +87,7 @@ def _blocks(given: Integers) -> Rule:
     start = torch.where(begins, token, 0).cummax(1).values
     stop = torch.where(ends, token + 1, len(token)).flip(1).cummin(1).values.flip(1)
     bounds = torch.stack([start, torch.where(ids < 0, start, stop)], dim=1)
-    return Intervals("blocks", bounds, lists_keys=True)
+    return intervals_rule("blocks", bounds, lists_keys=True)
 
 
 def _tree(lengths: Integers, parents: Integers) -> Rule:
@@ -120,7 +120,7 @@ def _intervals(*given: Integers) -> Rule:
                 "intervals that never fall, and join several such masks with |."
             )
     bounds = torch.stack(torch.broadcast_tensors(start, end.maximum(start)), dim=1)
-    return Intervals("intervals", bounds.clamp(0, MAX_LENGTH), lists_keys=False)
+    return intervals_rule("intervals", bounds.clamp(0, MAX_LENGTH), lists_keys=False)
 
 
 def _by_token(name: str, given: Any) -> Tensor:

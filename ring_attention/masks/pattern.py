@@ -9,7 +9,7 @@ from torch import Tensor
 from ring_attention.masks import display
 from ring_attention.masks.handles import make_handle, resolve
 from ring_attention.masks.mask import BoundMask, checked_length, make_mask
-from ring_attention.masks.rules import Rule, bind, combine
+from ring_attention.masks.rules import Combination, Packed, Rule, Window, bind, combine, terms_of
 from ring_attention.masks.trees import Tree
 
 
@@ -23,6 +23,7 @@ class Pattern:
 
     def __init__(self, rule: Rule) -> None:
         self._rule, self._handle = rule, make_handle(rule)
+        self._causal_default = _causal_default(rule)
 
     def __and__(self, other: "Pattern") -> "Pattern":
         if not isinstance(other, Pattern):
@@ -103,6 +104,56 @@ def check_pattern(mask: Any) -> None:
         raise TypeError(
             f"mask is a {type(mask).__name__}. Build one from ring_attention.masks, such as "
             "masks.causal() | masks.blocks(ids). Padding goes in key_mask."
+        )
+
+
+def causal_default(mask: Pattern) -> bool:
+    """Whether a layer that is causal unless told otherwise should be so under `mask`."""
+    if mask._causal_default is None:
+        raise ValueError(
+            "This mask lets some queries see ahead, and the layer, which is causal by default, "
+            "would narrow it. Make the layer with causal=False to keep all of the mask, or with "
+            "causal=True to narrow it."
+        )
+    return mask._causal_default
+
+
+def _causal_default(rule: Rule) -> bool | None:
+    """True unless `rule` says that queries see ahead. Then `None` if its intent is in doubt."""
+    if rule.hides_future is not False:
+        return True
+    # Narrowed, `causal() | anything` would be `causal()`, which no one writes that way.
+    unions = [terms_of(term, "|") for term in terms_of(rule, "&") if isinstance(term, Combination)]
+    return False if any(Window(None, 0) in terms for terms in unions) else None
+
+
+def call_rule(own: Rule | None, rings: Rule | None) -> Rule | None:
+    """A call's `own` mask replaces its ring's, but never joins what that one keeps apart."""
+    if own is None or rings is None:
+        return own or rings
+    restated = {type(leaf) for leaf in own.leaves()}
+    for leaf in rings.leaves():
+        if isinstance(leaf, (Packed, Tree)) and type(leaf) not in restated:
+            if isinstance(leaf, Tree) or leaf not in terms_of(rings, "&"):
+                raise ValueError(
+                    f"The call's mask would replace the ring's, and drop its {leaf.name}(). Pass "
+                    "mask & ring.mask, or make the Ring without that mask."
+                )
+            own = combine("&", own, leaf)
+    return own
+
+
+def check_distances(rule: Rule, reach: int | None, has_alibi: bool) -> None:
+    """Refuse ALiBi, or a window in `rule` or of `reach`, that would count other branches too."""
+    tree = tree_in(rule)
+    if tree is None or not tree.has_branches:
+        return
+    reaches = [reach, *(leaf.left for leaf in rule.leaves() if isinstance(leaf, Window))]
+    if has_alibi or any(x is not None and x < tree.length - 1 for x in reaches):
+        raise ValueError(
+            f"{'ALiBi' if has_alibi else 'A window'} counts tokens in the whole sequence, and "
+            "under a tree would count those of other branches. Give each branch its own copy of "
+            "what it continues, as a document of cu_seqlens."
         )
 
 

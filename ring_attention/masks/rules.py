@@ -13,9 +13,10 @@ from torch import Tensor
 from ring_attention.masks.algebra import intersect, unite
 from ring_attention.masks.boundaries import Documents, Numbers
 from ring_attention.masks.mask import BoundMask, WindowMask
-from ring_attention.masks.table import BandTable, tabulate
+from ring_attention.masks.table import BandTable, tabulate, tabulate_by_token
 
 _SHOWN_DIGITS = 16  # Of the digest that stands for a rule's numbers.
+MAX_DEPTH = 100  # Of `&` within `|` within `&`. Python could not recurse through many more.
 
 
 class Rule(ABC):
@@ -24,6 +25,8 @@ class Rule(ABC):
     name: str  # Of its constructor.
     shape: tuple[int, int] | None = None  # The batch rows and the queries that it lists, if any.
     lists_keys = True  # Whether those queries are the keys too.
+    depth = 0  # How many operators enclose its innermost part.
+    hides_future: bool | None = None  # Whether no query sees ahead, or `None` if it does not say.
 
     @abstractmethod
     def table(self, keywords: WindowMask) -> BandTable:
@@ -68,6 +71,9 @@ class Window(Rule):
     right: int | None
     name = "window"
 
+    def __post_init__(self) -> None:
+        self.hides_future = None if self.right is None else self.right <= 0
+
     def table(self, keywords: WindowMask) -> BandTable:
         return keywords.narrowed(self.left, self.right).table()
 
@@ -103,21 +109,48 @@ class Packed(Listed):
         return WindowMask(self.documents, self.documents, None, None).table()
 
 
-class Intervals(Listed):
-    """`bounds` are `(rows, 2, queries)`. They never fall, and no start is past its end."""
-
-    def __init__(self, name: str, bounds: Tensor, lists_keys: bool) -> None:
-        rows, _, length = bounds.shape
-        self.name, self.lists_keys = name, lists_keys
-        # Only the bounds where a step changes are kept. Between those, they stand or move by one.
-        steps = bounds.diff(prepend=bounds[:, :, :1] - 2)
-        bends = ((steps > 1) | (steps != steps.roll(1, 2))).any(1)
-        most = int(bends.sum(1).max())
+def intervals_rule(name: str, bounds: Tensor, lists_keys: bool) -> Rule:
+    """The rule of `bounds`, `(rows, 2, queries)`, which never fall and start by their ends."""
+    # Between the queries at which a step changes, the bounds stand still or move by one.
+    steps = bounds.diff(prepend=bounds[:, :, :1] - 2)
+    bends = ((steps > 1) | (steps != steps.roll(1, 2))).any(1)
+    most = int(bends.sum(1).max())
+    rule: Rule
+    if 2 * most > bounds.shape[2]:
+        rule = IntervalsByToken(bounds)
+    else:
         knots = (~bends).byte().argsort(dim=1, stable=True)[:, :most].sort().values
         at = knots[:, None].expand(-1, 2, -1)
-        self._knots = Numbers.of(knots)
-        self._codes = Numbers.of(2 * bounds.gather(2, at) + (steps.gather(2, at) == 1))
-        super().__init__(rows, length, self._knots, self._codes)
+        rule = Intervals(
+            bounds.shape[2], knots, 2 * bounds.gather(2, at) + (steps.gather(2, at) == 1)
+        )
+    rule.name, rule.lists_keys = name, lists_keys
+    if not lists_keys:  # The user chose the ends.
+        start, end = bounds.unbind(1)
+        ahead = (end > start) & (end > torch.arange(1, bounds.shape[2] + 1, device="cpu"))
+        rule.hides_future = not ahead.any()
+    return rule
+
+
+class IntervalsByToken(Listed):
+    """Intervals that bend at most queries, so that pieces would only cost time and memory."""
+
+    def __init__(self, bounds: Tensor) -> None:
+        self._bounds = Numbers.of(bounds)
+        super().__init__(len(bounds), bounds.shape[2], self._bounds)
+
+    def table(self, keywords: WindowMask) -> BandTable:
+        """It shows no key outside the band of `keywords`, and so needs no intersection with it."""
+        first, stop = keywords.intervals(torch.arange(self.length, device="cpu")).split(1, dim=1)
+        return tabulate_by_token(self._bounds.tensor.clamp(first, stop))
+
+
+class Intervals(Listed):
+    """Intervals by the `codes` of their pieces, which begin at `knots`."""
+
+    def __init__(self, length: int, knots: Tensor, codes: Tensor) -> None:
+        self._knots, self._codes = Numbers.of(knots), Numbers.of(codes)
+        super().__init__(len(knots), length, self._knots, self._codes)
 
     def table(self, keywords: WindowMask) -> BandTable:
         knots, codes = self._knots.tensor, self._codes.tensor
@@ -139,6 +172,10 @@ class Combination(Rule):
         self.name = symbol
         flat = {inner for part in parts for inner in terms_of(part, symbol)}
         self.parts = sorted(flat, key=repr)
+        self.depth = 1 + max(part.depth for part in self.parts)
+        said = [part.hides_future for part in self.parts]
+        if any(x is not None for x in said):
+            self.hides_future = any(said) if symbol == "&" else all(said)
 
     def table(self, keywords: WindowMask) -> BandTable:
         tables = (part.table(keywords) for part in self.parts)
@@ -170,6 +207,11 @@ def has_window(rule: Rule) -> bool:
 def combine(symbol: str, a: Rule, b: Rule) -> Rule:
     """`a & b` or `a | b`."""
     combined = Combination(symbol, [a, b])
+    if combined.depth > MAX_DEPTH:
+        raise ValueError(
+            f"This mask nests & and | more than {MAX_DEPTH} deep. Join its parts side by side, as "
+            "in a | b | c, or list each query's keys with masks.intervals()."
+        )
     listed = [(leaf.name, *leaf.shape) for leaf in combined.leaves() if leaf.shape]
     if len({rows for _, rows, _ in listed} - {1}) > 1 or len({n for _, _, n in listed}) > 1:
         sizes = " and ".join(f"{name}() {rows} x {n}" for name, rows, n in listed)
@@ -202,6 +244,8 @@ def _bind(rule: Rule, keywords: WindowMask) -> BoundMask:
             others.append(term)
     if not (others and keywords.length and keywords.kv_length):
         return keywords
+    if len(others) == 1 and isinstance(others[0], IntervalsByToken):
+        return others[0].table(keywords)
     return functools.reduce(intersect, (x.table(keywords) for x in others), keywords.table())
 
 

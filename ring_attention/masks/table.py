@@ -135,6 +135,15 @@ def tabulate(length: int, knots: Tensor, intervals: Callable[[Tensor], Tensor]) 
     return _with_pieces(len(knots), length, edges, codes.transpose(1, 2).flatten(2)[:, :, distinct])
 
 
+def tabulate_by_token(intervals: Tensor) -> BandTable:
+    """The table of one band, `(rows, 2, n)`, in which each query is a piece. It overwrites that."""
+    rows, _, length = intervals.shape
+    codes = intervals.add_(_count(rows)[:, None, None] * ROW_KEYS).mul_(2)
+    return BandTable(
+        rows, length, _count(rows * length + 1), codes.transpose(0, 1).flatten(1)[None]
+    )
+
+
 def _with_pieces(rows: int, length: int, edges: Tensor, codes: Tensor) -> BandTable:
     return BandTable(rows, length, edges, codes - (codes & 1) * (edges.diff() == 1))
 

@@ -25,6 +25,7 @@ class Tree(Listed):
     """One forest for each batch row. Each has the same number of tokens."""
 
     name = "tree"
+    hides_future = True
 
     def __init__(self, lengths: Sequence[list[int]], parents: Sequence[list[int]]) -> None:
         forests = [_segments(*row) for row in zip(lengths, parents, strict=True)]
@@ -40,6 +41,11 @@ class Tree(Listed):
         rows = [forest + [padding] * (width - len(forest)) for forest in forests]
         self._segments = Numbers.of(torch.tensor(rows, device="cpu").permute(2, 0, 1))
         super().__init__(len(rows), totals[0], self._segments)
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether some path skips tokens, so that a distance along it is not the sequence's."""
+        return self._depths > 1
 
     def table(self, keywords: WindowMask) -> BandTable:
         starts, stops, depths, _ = self._segments.tensor

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ring_attention.masks import Pattern
 from ring_attention.nn.self_attention import SelfAttention
-from ring_attention.ring import Ring
+from ring_attention.nn.shards import check_layers, check_not_tensor_parallel
+from ring_attention.ring import Ring, refuse_shard
 
 
 class Decoder(nn.Module):
@@ -40,6 +41,10 @@ class Decoder(nn.Module):
         In a ring, the tokens, `key_mask` and the logits are this rank's shards. `mask` covers
         the whole sequence, as for `SelfAttention`.
         """
+        if ring is None:
+            refuse_shard("tokens", tokens)
+        elif isinstance(ring, Ring):
+            check_layers(ring, self.embedding, self.to_logits)
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, ring=ring, key_mask=key_mask, mask=mask)
@@ -69,5 +74,9 @@ class DecoderBlock(nn.Module):
         mask: Pattern | None = None,
     ) -> Tensor:
         """Map `(batch, n, dim)` to the same shape."""
+        if ring is None:
+            refuse_shard("x", x)
+        elif isinstance(ring, Ring):
+            check_not_tensor_parallel(ring, self.feed_forward)
         x = x + self.attention(self.norm(x), ring=ring, key_mask=key_mask, mask=mask)
         return x + self.feed_forward(x)

@@ -67,9 +67,9 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 
 def _make_plan(ring: Ring, batch: int, reach: int) -> _HaloPlan:
-    shards, own = ring.shards, ring.positions
+    shards, own, documents = ring.shards, ring.peek_positions(), document_rows(ring, batch)
     run_starts = torch.where(_after_gap(own), own, 0).cummax(0).values
-    is_edge = (own - document_starts(ring, batch, own).maximum(run_starts) < reach).any(0)
+    is_edge = (own - document_starts(documents, own).maximum(run_starts) < reach).any(0)
     edges = own[is_edge]
     is_read = is_edge | torch.isin(own, _missing(edges, reach))
 
@@ -83,7 +83,7 @@ def _make_plan(ring: Ring, batch: int, reach: int) -> _HaloPlan:
     zeros = len(pooled)
 
     # A run of edges starts at each gap and at each document. `reach` slots go before it.
-    starts = document_starts(ring, batch, edges)
+    starts = document_starts(documents, edges)
     begins = _after_gap(edges) | (starts == edges)
     places = torch.arange(len(edges), device="cpu") + begins.cumsum(1) * reach
     # A convolution cannot run on fewer tokens than its width, as on an empty shard.

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 from ring_attention.functional import attention
 from ring_attention.masks import Pattern
+from ring_attention.masks.pattern import causal_default
 from ring_attention.nn.positions import token_positions
-from ring_attention.ring import Ring
+from ring_attention.nn.shards import check_layers
+from ring_attention.ring import Ring, checked, refuse_shard
+from ring_attention.validation import read_window
 
 
 class SelfAttention(nn.Module):
@@ -21,8 +24,8 @@ class SelfAttention(nn.Module):
         kv_heads: The number of K/V heads, a divisor of `heads`. The default is `heads`.
         head_size: The size of each head. The default is `dim / heads`.
         rotary_base: The base of the rotary embeddings' wavelengths, or `None` to leave them out.
-        causal: As for `attention()`, but true by default. It narrows any `mask`, so turn it off
-            for one that lets queries see ahead.
+        causal: As for `attention()`. By default the layer is causal, unless the mask is a union
+            with `causal()`. Any other mask that says that queries see ahead needs true or false.
         **options: Further arguments for `attention()`, such as `mask`, `softcap` and `backend`.
             `alibi_slopes` moves with the module, and `dropout` applies only in training mode.
     """
@@ -37,7 +40,7 @@ class SelfAttention(nn.Module):
         kv_heads: int | None = None,
         head_size: int | None = None,
         rotary_base: float | None = 10_000.0,
-        causal: bool = True,
+        causal: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -83,10 +86,21 @@ class SelfAttention(nn.Module):
             options["mask"] = mask
         if not self.training:
             options.pop("dropout", None)
+        mask = options.get("mask")
+        if ring is None:
+            refuse_shard("x", x)
+        elif isinstance(ring, Ring):
+            check_layers(ring, self.to_qkv, self.to_out, every_layer=True)
+            mask = ring.mask if mask is None else mask
+        with checked(ring):
+            if options["causal"] is None:
+                options["causal"] = causal_default(mask) if isinstance(mask, Pattern) else True
+            reach = None if options.get("window") is None else read_window(options["window"])[0]
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
         q, k, v = qkv.split(self.head_counts, dim=2)
+        if self.rotary_base is not None or mask is not None:
+            positions = token_positions(x, ring, mask, reach, self.alibi_slopes is not None)
         if self.rotary_base is not None:
-            positions = token_positions(x, ring, options.get("mask"))
             q, k = (rotate(t, positions, self.rotary_base) for t in (q, k))
         out = attention(q, k, v, ring=ring, key_mask=key_mask, **options)
         return self.to_out(rearrange(out, "b n h d -> b n (h d)"))

@@ -1,25 +1,25 @@
-"""What layers other than attention need of a ring: its documents, and sums over its ranks."""
+"""What layers need of a ring: its documents, checks of shards and weights, and sums over ranks."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ring_attention.ring import Ring
 
 
 def document_rows(ring: Ring, batch: int) -> tuple[tuple[int, ...], ...]:
-    """The boundaries of the ring's documents: one row for all of `batch` rows, or one for each."""
-    rows = ring.documents
+    """The boundaries of the ring's documents and its mask's: one row for all, or one for each."""
+    rows = ring.unbranched_documents()
     if len(rows) not in (1, batch):
         raise ValueError(
-            f"The ring's cu_seqlens has {len(rows)} rows, but the batch has {batch}. Pass one row "
-            "for all, or one for each."
+            f"The ring's mask or cu_seqlens has {len(rows)} rows, but the batch has {batch}. Pass "
+            "one row for all, or one for each."
         )
     return rows[:1] if len(set(rows)) == 1 else rows
 
 
-def document_starts(ring: Ring, batch: int, positions: Tensor) -> Tensor:
-    """Where the document of each of `positions` starts: `(batch or 1, len(positions))`."""
-    rows = torch.tensor(document_rows(ring, batch), device="cpu")
+def document_starts(documents: tuple[tuple[int, ...], ...], positions: Tensor) -> Tensor:
+    """Where the document of each of `positions` starts: `(rows, len(positions))`."""
+    rows = torch.tensor(documents, device="cpu")
     document = torch.searchsorted(rows, positions.expand(len(rows), -1).contiguous(), right=True)
     return rows.gather(1, document - 1)
 
@@ -32,6 +32,30 @@ def check_shard(name: str, x: Tensor, ring: Ring, dimensions: int) -> None:
             f"{name} has shape {tuple(x.shape)}, and rank {ring.rank} holds {held} tokens. Pass "
             f"this rank's shard, with {dimensions} or more dimensions and tokens along the second."
         )
+    ring.check_own_shard(name, x)
+    ring.check_layout_is_known()
+
+
+def check_layers(ring: Ring, *layers: nn.Module, every_layer: bool = False) -> None:
+    """Have all ranks raise unless each holds `layers` whole, and with the same weights."""
+    for layer in layers:
+        check_not_tensor_parallel(ring, layer)
+    weights = [weight for layer in layers for weight in layer.parameters()]
+    ring.expect_same_weights(weights, every_layer=every_layer)
+
+
+def check_not_tensor_parallel(ring: Ring, module: nn.Module) -> None:
+    """Raise if a weight of `module` is spread over ranks of the ring, other than by FSDP2.
+
+    Call it within the forward pass, when any FSDP2 unit around `module` has gathered its weights.
+    """
+    if hasattr(module, "unshard"):  # It is such a unit itself, and has yet to gather them.
+        return
+    for weight in module.parameters(recurse=False):
+        if (mesh := getattr(weight, "device_mesh", None)) is not None:
+            ring.check_apart_from(mesh, f"the weight of a {type(module).__name__}")
+    for child in module.children():
+        check_not_tensor_parallel(ring, child)
 
 
 def sum_over_ring(x: Tensor, ring: Ring) -> Tensor:

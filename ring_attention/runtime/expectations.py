@@ -32,14 +32,16 @@ def expect_same(
     name: str,
     advice: str,
     value: object,
+    *,
     rounding: float = COMPUTED,
+    slack: float | None = None,
     every_layer: bool = False,
 ) -> None:
     """Leave the fingerprint of `value` on the ring. See `is_due` for `every_layer`."""
     tensors: list[Tensor] = []
     text = _describe(value, tensors)
     leave = torch.ops.ring_attention.expect_same if _is_watched() else _leave
-    leave(handle, name, advice, tensors, text, rounding, every_layer)
+    leave(handle, name, advice, tensors, text, rounding, slack, every_layer)
 
 
 def asked_positions(handle: Tensor, positions: Tensor, whole: Tensor | None = None) -> Tensor:
@@ -97,20 +99,22 @@ def _leave(
     tensors: Sequence[Tensor],
     text: str,
     rounding: float,
+    slack: float | None,
     every_layer: bool,
 ) -> None:
     ring: Sharding = resolve(handle)
     if every_layer and any(x.is_cuda for x in tensors) and not is_due(ring.transport.checks):
         return
-    if len(ring.fingerprints) < MOST_KEPT and all(map(can_fingerprint, tensors)):
-        ring.fingerprints.append(Fingerprint(name, advice, tensors, text, rounding))
+    left = ring.fingerprints if ring.length else ring.transport.fingerprints
+    if len(left) < MOST_KEPT and all(map(can_fingerprint, tensors)):
+        left.append(Fingerprint(name, advice, tensors, text, rounding, slack))
 
 
 def _ask(handle: Tensor, positions: Tensor, whole: Tensor | None) -> Tensor:
     resolve(handle).note_layout_asked()
     if whole is not None:
         name = f"the {whole.dtype} tensor of shape {tuple(whole.shape)} that they sharded"
-        _leave(handle, name, SAME_BATCH, [whole], "", COMPUTED, False)
+        _leave(handle, name, SAME_BATCH, [whole], "", COMPUTED, None, False)
     return positions.clone()
 
 
@@ -118,7 +122,7 @@ _library = torch.library.Library("ring_attention", "FRAGMENT")
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _library.define(
     "expect_same(Tensor ring, str name, str advice, Tensor[] tensors, str text, float rounding, "
-    "bool every_layer) -> ()",
+    "float? slack, bool every_layer) -> ()",
     tags=_TAGS,
 )
 _library.define(

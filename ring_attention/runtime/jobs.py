@@ -9,7 +9,7 @@ from torch import Tensor
 from ring_attention.masks.boundaries import Documents, read_documents
 from ring_attention.masks.handles import resolve
 from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, depends_on_order, make_mask
-from ring_attention.masks.pattern import rule_of
+from ring_attention.masks.pattern import call_rule, rule_of
 from ring_attention.masks.rules import Rule, bind
 from ring_attention.runtime.call import Call, compared_fields
 from ring_attention.runtime.options import Options, is_deterministic, kernel_settings
@@ -224,7 +224,7 @@ def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> _Masks:
         documents = rings.queries.documents
     if kv_documents is None and rings.keys is not rings.queries:
         kv_documents = rings.keys.documents
-    mask = signature.mask or rings.queries.mask
+    mask = call_rule(signature.mask, rings.queries.mask)
     whole = signature._replace(documents=documents, kv_documents=kv_documents, mask=mask)
     masks = _mask(call, rings.queries.length, rings.keys.length, whole)
     if signature.has_alibi or depends_on_order(masks.bound):

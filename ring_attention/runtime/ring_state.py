@@ -1,6 +1,7 @@
 """The inside of a `Ring`: who holds which token, and the plans made for that."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -38,6 +39,14 @@ class Sharding:
     jobs: Cache = field(default_factory=Cache, init=False)
     plans: Cache = field(default_factory=Cache, init=False)
     last_call_id: int | None = field(default=None, init=False)  # See `transport.check.calls`.
+
+    @cached_property
+    def landmarks(self) -> tuple[int, ...]:
+        """The sequence's length, the shard's, and a few of its positions, to tell layouts apart."""
+        rank = self.transport.rank
+        count = self.positions.counts[rank]
+        indices = [(count - 1) * eighth // 8 for eighth in range(9)] if count else []
+        return self.length, count, *(self.positions.position(rank, index) for index in indices)
 
     def note_layout_asked(self) -> None:
         if not self.layout_is_known:

@@ -210,6 +210,9 @@ def _train_as_openrlhf_does():
     ring_flash.update_ring_flash_attn_params([0, TOKENS], None)
     with pytest.warns(UserWarning, match="No model ran the last batch"):
         ring_flash.update_ring_flash_attn_params([0, TOKENS], None)
+    stock(ids, use_cache=False)  # A whole sequence may run on any attention.
+    with pytest.raises(ValueError, match=r"got the announced batch's shard.*='ring'"):
+        stock(ids[:, own], use_cache=False)
     model(ids[:, own], use_cache=False)
 
 

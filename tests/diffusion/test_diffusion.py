@@ -143,7 +143,9 @@ def check(model, *calls, size=3, prepare=lambda model: model, **options):
     """Every rank gets the stock outputs, and their mean gradients are the stock ones."""
     found = on_ranks(size, model, lambda own: train(prepare(own), *calls), **options)
     outs, expected = train(prepare(model), *calls)
-    for own, _ in found:
+    of_inputs = {name: x for name, x in expected.items() if name.startswith("d ")}
+    for own, grads in found:
+        assert_same({name: grads[name] for name in of_inputs}, of_inputs)
         assert max(map(error, own, outs)) < 1e-6  # The models take their norms in fp32.
     assert_same({name: sum(own[name] for _, own in found) / size for name in found[0][1]}, expected)
 
@@ -218,7 +220,9 @@ def test_a_pipeline_needs_no_change_but_one_seed():
     model, seeds = wan()[0].float(), iter(range(3))
 
     def run(enabled):
-        with pytest.raises(ValueError, match=r"hidden_states differs between ranks 0 and 1.*seed"):
+        with pytest.raises(
+            ValueError, match=r"disagree on hidden_states: ranks 1, 2 had other.*seed"
+        ):
             _sample(enabled, next(seeds))
         return _sample(enabled)
 
@@ -367,12 +371,75 @@ def _lose_a_layer(model, inputs):
     del model.transformer_blocks[1].attn.forward
 
 
+def _skip(model, **what):
+    config = diffusers.hooks.LayerSkipConfig([1], "transformer_blocks", **what)
+    diffusers.hooks.apply_layer_skip(model, config)
+    return model
+
+
+def test_a_whole_block_may_be_skipped():
+    check(*flux(), prepare=_skip)
+
+
+def _change_a_residual(model, inputs):
+    first, second = inputs["controlnet_block_samples"]
+    inputs["controlnet_block_samples"] = [first, second.flip(1)]
+
+
+DIFFERENCES = {
+    "controlnet_block_samples": _change_a_residual,
+    "which tensors the model got": lambda _, inputs: inputs.pop("controlnet_block_samples"),
+    "joint_attention_kwargs": lambda _, inputs: inputs.update(
+        joint_attention_kwargs={"ip_hidden_states": [noise(2, 4, 6)]}
+    ),
+    "timestep": lambda _, inputs: inputs.update(timestep=inputs["timestep"] * 1.001),
+    "the weights": lambda model, _: model.transformer_blocks[0].attn.to_q.reset_parameters(),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_ranks_that_differ_all_raise(name):
+    model, shared = flux_with_controls()
+
+    def on_rank(group):
+        own, inputs = diffusion.enable(copy.deepcopy(model), group), dict(shared)
+        if group.rank == 1:
+            DIFFERENCES[name](own, inputs)
+        with pytest.raises(ValueError, match=f"disagree on {name}: rank 1"):
+            own(**inputs)
+
+    run_threads(2, on_rank)
+
+
+def _train_with_dropout():
+    import peft
+
+    model, _ = wan()
+    config = peft.LoraConfig(r=2, target_modules=["to_q"], lora_dropout=0.1)
+    model = diffusion.enable(peft.get_peft_model(model, config).train())
+    for _ in range(2):
+        inputs = {"hidden_states": noise(2, 4, 1, 2, 26), "encoder_hidden_states": noise(2, 5, 6)}
+        model(**inputs, timestep=torch.tensor([10, 500])).sample.sum().backward()
+    return torch.rand(()).item()
+
+
+def test_dropout_on_uneven_shards_leaves_the_ranks_generators_alike(ranks):
+    pytest.importorskip("peft")
+    assert len(set(ranks.run(2, _train_with_dropout))) == 1
+
+
 SLIPS = {
     "has a cache enabled": lambda model, _: model.enable_cache(diffusers.FirstBlockCacheConfig()),
     "processor OwnProcessor": lambda model, _: model.set_attn_processor(OwnProcessor()),
     "attended within its own shard": _lose_a_layer,
     r"cannot take joint_attention_kwargs\['attention_mask'\]": lambda _, inputs: inputs.update(
         joint_attention_kwargs={"attention_mask": torch.ones(2, 16, dtype=torch.bool)}
+    ),
+    "has diffusers' FBCHeadBlockHook": lambda model, _: diffusers.hooks.apply_first_block_cache(
+        model, diffusers.FirstBlockCacheConfig()
+    ),
+    "has diffusers' AttentionProcessorSkipHook": lambda model, _: _skip(
+        model, skip_attention=False, skip_attention_scores=True, skip_ff=False
     ),
     "img_ids has 12 tokens": lambda _, inputs: inputs.update(img_ids=torch.zeros(12, 3)),
 }

@@ -225,3 +225,19 @@ def test_masks_of_no_tokens():
         masks.documents([0, 0]),
     ):
         assert (mask | masks.first(1)).dense().shape == (0, 0)
+
+
+def test_intervals_that_bend_at_every_query_take_no_intersection(monkeypatch):
+    token = torch.arange(40)
+    monkeypatch.setattr("ring_attention.masks.rules.intersect", None)  # That was most of the cost.
+    mask = masks.intervals(token // 2, token + 3) & masks.causal()
+    assert torch.equal(mask.dense(), (token >= token[:, None] // 2) & (token <= token[:, None]))
+
+
+def test_operators_that_nest_too_deep_are_refused():
+    mask = masks.causal()
+    for count in range(50):
+        mask = (mask | masks.first(count)) & masks.window(count + 9, None)
+    assert pickle.loads(pickle.dumps(mask)).dense(4).all()
+    with pytest.raises(ValueError, match="more than 100 deep"):
+        mask | masks.first(99)

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -156,3 +158,22 @@ def test_on_a_board_only_a_difference_makes_ranks_read_each_others_messages(size
         assert found == [messages] * size
         assert store.requests["get"] == (0 if odd is None else size)
     assert store.num_keys() == 2  # Those of the last turn.
+
+
+def test_connections_that_do_not_greet_hold_no_one_up(make_hosts, monkeypatch):
+    strangers, connect = [], socket.create_connection
+
+    def after_strangers(address, timeout):
+        silent, halting, reset, wrong = (connect(address, timeout) for _ in range(4))
+        halting.sendall(b"GET")
+        wrong.sendall(bytes(24))
+        reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset.close()
+        strangers.extend([silent, halting, wrong])
+        return connect(address, timeout)
+
+    monkeypatch.setattr(socket, "create_connection", after_strangers)
+    make_hosts(2)  # This asserts that they are connected, and do not keep to the store.
+    assert strangers
+    for connection in strangers:
+        connection.close()

@@ -4,7 +4,10 @@ The batch's ring travels in the mask that a model hands its layers. So a checkpo
 the ring of its own batch, even if later batches have been announced since.
 """
 
+import functools
+import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +51,30 @@ def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Group) -> N
             stacklevel=2,
         )
     _batch.ring, _batch.is_awaited = ring_for_row(cu_seqlens, process_group), True
+    if "transformers" in sys.modules:
+        _watch_other_attention()
+
+
+@functools.cache
+def _watch_other_attention() -> None:
+    """From now on, a model with any other attention raises if it gets the announced shard."""
+    from transformers import AttentionMaskInterface
+
+    for name, stock in list(AttentionMaskInterface().items()):
+        if stock.__module__.startswith("transformers") and name not in _NAMES:
+            AttentionMaskInterface.register(name, functools.partial(_refuse_shard, name, stock))
+
+
+def _refuse_shard(name: str, stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    ring = _batch.ring if _batch.is_awaited else None
+    if ring is not None and ring.size > 1 and options.get("kv_length") == ring.seq_len // ring.size:
+        _batch.is_awaited = False
+        raise ValueError(
+            f"A model with {name!r} attention got the announced batch's shard, and would take it "
+            "for the sequence. Call substitute_hf_flash_attn, and load the model with "
+            "attn_implementation='ring'."
+        )
+    return stock(*args, **options)
 
 
 def _describe_mask(*, config: Any, **options: Any) -> Any:

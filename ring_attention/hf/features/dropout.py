@@ -11,6 +11,7 @@ from torch import nn
 from ring_attention.hf.context import ShardRun
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.structure import language_model, token_modules, tokens_in
+from ring_attention.torch_helpers import own_generator
 
 _RATES = ("dropout", "pdrop", "jitter")
 
@@ -35,7 +36,7 @@ class Dropout(Feature):
             for module in noisy:
                 stack.enter_context(_neftune_scaled(module, tokens.shape[1] / run.ring.seq_len))
             if noisy or _drops(model.config.get_text_config(), modules):
-                stack.enter_context(_own_generator(tokens.device, run.ring.rank))
+                stack.enter_context(own_generator(tokens.device, run.ring.rank))
             return forward()
 
 
@@ -46,19 +47,6 @@ def _drops(config: Any, modules: list[nn.Module]) -> bool:
         for name, rate in vars(config).items()
         if name != "attention_dropout"
     )
-
-
-@contextmanager
-def _own_generator(device: torch.device, rank: int) -> Iterator[None]:
-    """Ranks that were seeded alike draw different numbers inside, and the same ones after."""
-    seed = int(torch.randint(2**62, (), device="cpu")) + rank
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        if accelerators:
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield
 
 
 @contextmanager

@@ -99,7 +99,7 @@ def _counts(function: MaskFunction) -> bool:
 def _chunks(size: int, batch: int, ring: Ring, key_mask: Tensor | None) -> masks.Pattern:
     """Chunks count from each document's first token, and so not over padding on the left."""
     index = torch.arange(ring.seq_len, device="cpu")
-    starts = document_starts(ring, batch, index)
+    starts = document_starts(ring.documents, index)
     if key_mask is not None:
         starts = starts.maximum(ring.unshard(key_mask.byte()).cpu().argmax(1, keepdim=True))
     return masks.blocks(((index - starts) // size + 1).clamp(min=0))

@@ -47,11 +47,12 @@ class RingState(Protocol):
     fingerprints: list[Left]  # For its next check.
 
 
-def take_fingerprints(rings: Sequence[RingState]) -> list[Left]:
+def take_fingerprints(*holders: "CallChecker | RingState") -> list[Left]:
+    """Remove the fingerprints that were left on a group or on rings, for a check to carry."""
     taken: list[Left] = []
-    for ring in rings:
-        if ring.fingerprints:
-            left, ring.fingerprints = ring.fingerprints, []
+    for holder in holders:
+        if holder.fingerprints:
+            left, holder.fingerprints = holder.fingerprints, []
             taken += left
     return taken
 
@@ -62,6 +63,7 @@ class CallChecker(Checker):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._process = os.getpid() if get_worker_info() is None else None
+        self.fingerprints: list[Left] = []  # For the next check, whichever ring it is on.
         self._names: WeakKeyDictionary[threading.Thread, str] = WeakKeyDictionary()
         # The threads that were alive when another of their name made its first call.
         self._rivals: WeakSet[threading.Thread] = WeakSet()
@@ -74,18 +76,17 @@ class CallChecker(Checker):
         terms: Terms | None,
         rings: Sequence[RingState] = (),
         forward_id: int | None = None,
-        fingerprints: Sequence[Left] = (),
     ) -> AbstractContextManager[Announced]:
         """This rank's part in a call that all ranks make. Without `terms`, it is not checked.
 
-        The check also carries `fingerprints`, and those that were left on `rings`.
+        The check also carries the fingerprints that were left on the group and on `rings`.
 
         An error inside, other than the ranks' disagreement, leaves the peers with messages that
         will never be matched. So it ends the use of the group on all ranks.
         """
         if self.size == 1:
             return _WITHOUT_PEERS
-        return self._among_peers(operation, terms, rings, forward_id, fingerprints)
+        return self._among_peers(operation, terms, rings, forward_id)
 
     @untraced
     def tell_peers(self, error: Exception) -> None:
@@ -104,7 +105,6 @@ class CallChecker(Checker):
         terms: Terms | None,
         rings: Sequence[RingState],
         forward_id: int | None,
-        fingerprints: Sequence[Left],
     ) -> Iterator[Announced]:
         if self._is_forked():
             raise RuntimeError(
@@ -118,18 +118,13 @@ class CallChecker(Checker):
                 if terms is None:
                     yield UNCHECKED
                 else:
-                    yield self._announce_call(operation, terms, rings, forward_id, fingerprints)
+                    yield self._announce_call(operation, terms, rings, forward_id)
             except BaseException as error:
                 self.fail(error)
                 raise
 
     def _announce_call(
-        self,
-        operation: str,
-        terms: Terms,
-        rings: Sequence[RingState],
-        forward_id: int | None,
-        fingerprints: Sequence[Left],
+        self, operation: str, terms: Terms, rings: Sequence[RingState], forward_id: int | None
     ) -> Announced:
         enclosing = _enclosing_functions()
         if forward_id is None:
@@ -145,7 +140,7 @@ class CallChecker(Checker):
         repeated = f"call {originals[0]}" if originals and forward_id not in originals else "none"
         identity["which forward pass is recomputed"] = repeated
 
-        wait = self.begin(operation, terms, identity, [*fingerprints, *take_fingerprints(rings)])
+        wait = self.begin(operation, terms, identity, take_fingerprints(self, *rings))
         call_id = self.checks
         if forward_id is not None:
             return Announced(call_id, wait)

@@ -109,9 +109,9 @@ class Comparison:
                 unmatched += fewest
             differing = []
             for theirs, their_ranks in others:
-                extra = self._lacking(theirs, fewest)
-                unmatched += extra
-                if extra and self._lacking(fewest, theirs):
+                extra, missing = self._lacking(theirs, fewest), self._lacking(fewest, theirs)
+                unmatched += extra + missing
+                if extra and missing:
                     differing += their_ranks
             if differing:
                 self._owed.clear()  # All ranks start afresh, and one slip raises once.

@@ -46,7 +46,10 @@ class Reading(NamedTuple):
 
 
 class Fingerprint:
-    """The fingerprint of `tensors`, and of `text`, which describes whatever came with them."""
+    """The fingerprint of `tensors`, and of `text`, which describes whatever came with them.
+
+    Floats may differ by `slack` of their norm, or without one, as `rounding` allows their dtype.
+    """
 
     def __init__(
         self,
@@ -55,8 +58,10 @@ class Fingerprint:
         tensors: Sequence[Tensor],
         text: str = "",
         rounding: float = COMPUTED,
+        slack: float | None = None,
     ) -> None:
-        self._name, self._advice, self._text, self._rounding = name, advice, text, rounding
+        self._name, self._advice, self._text = name, advice, text
+        self._rounding, self._slack = rounding, slack
         self._kinds = [f"{tuple(x.shape)} {x.dtype}" for x in tensors]
         self._numbers, self._have_arrived = _start_copies([_condense(x) for x in tensors])
         self._reading: Reading | None = None
@@ -73,7 +78,9 @@ class Fingerprint:
         values = numbers.tolist()
         if not numbers.is_floating_point():
             return Part(f"{kind} {values}")
-        slack = torch.finfo(numbers.dtype).eps ** self._rounding
+        slack = self._slack
+        if slack is None:
+            slack = torch.finfo(numbers.dtype).eps ** self._rounding
         return Part(kind, slack, struct.pack(f"<{len(values)}d", *values).hex())
 
 

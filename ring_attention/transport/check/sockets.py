@@ -20,6 +20,8 @@ from ring_attention.transport.check.rendezvous import Member
 _LENGTH_BYTES = 8  # Each packet follows its length.
 _READ_BYTES = 1 << 16
 _KEY_BYTES = 16
+_GREETING_BYTES = _KEY_BYTES + _LENGTH_BYTES  # The key, and the caller's rank.
+_MOST_UNKNOWN = 128  # So many connections may be open before they have greeted.
 _LONGEST_CONNECTING = 30.0  # Seconds. All ranks are present by then.
 _SPIN, _LONGEST_NAP = 3e-4, 2e-3  # Seconds.
 
@@ -116,9 +118,7 @@ class Wires:
             store.set(f"address/{member.rank}", json.dumps([host, port, key.hex()]))
             for peer in set(peers) - callers:
                 self._call(store, member.rank, peer, deadline)
-            while not callers <= self._wires.keys():
-                server.settimeout(_remaining(deadline))
-                self._answer(server.accept()[0], key, deadline)
+            self._answer(server, callers, key, deadline)
 
     def _call(self, store: dist.Store, rank: int, peer: int, deadline: float) -> None:
         while not store.check([f"address/{peer}"]):
@@ -128,10 +128,43 @@ class Wires:
         connection.sendall(bytes.fromhex(key) + rank.to_bytes(_LENGTH_BYTES, "little"))
         self._wires[peer] = _Wire(connection)
 
-    def _answer(self, connection: socket.socket, key: bytes, deadline: float) -> None:
-        connection.settimeout(_remaining(deadline))
-        greeting = connection.recv(_KEY_BYTES + _LENGTH_BYTES)
-        if secrets.compare_digest(greeting[:-_LENGTH_BYTES], key):
+    def _answer(
+        self, server: socket.socket, callers: set[int], key: bytes, deadline: float
+    ) -> None:
+        """Accept `callers`. No other connection, such as a port scanner's, holds them up."""
+        greetings: dict[socket.socket, bytes] = {}  # As much of each as has arrived.
+        server.setblocking(False)
+        try:
+            while not callers <= self._wires.keys():
+                time.sleep(min(0.001, _remaining(deadline)))
+                with suppress(BlockingIOError, ConnectionError):
+                    while len(greetings) < _MOST_UNKNOWN:
+                        greetings[server.accept()[0]] = b""
+                for connection in list(greetings):
+                    self._read_greeting(connection, greetings, key)
+                if len(greetings) == _MOST_UNKNOWN:  # Make room. A peer greets as soon as it calls.
+                    del greetings[oldest := next(iter(greetings))]
+                    oldest.close()
+        finally:
+            for connection in greetings:
+                connection.close()
+
+    def _read_greeting(
+        self, connection: socket.socket, greetings: dict[socket.socket, bytes], key: bytes
+    ) -> None:
+        """Read what has arrived. Once that is whole, keep `connection` as a wire, or close it."""
+        try:
+            connection.setblocking(False)
+            data = connection.recv(_GREETING_BYTES - len(greetings[connection]))
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        greetings[connection] += data
+        if data and len(greetings[connection]) < _GREETING_BYTES:
+            return
+        greeting = greetings.pop(connection)
+        if data and secrets.compare_digest(greeting[:_KEY_BYTES], key):
             self._wires[int.from_bytes(greeting[_KEY_BYTES:], "little")] = _Wire(connection)
         else:
             connection.close()
