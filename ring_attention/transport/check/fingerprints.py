@@ -131,9 +131,12 @@ def _start_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[],
     events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def have_arrived() -> bool:
-        if events and torch.cuda.is_current_stream_capturing():  # A query would end the capture.
+        try:
+            if events and torch.cuda.is_current_stream_capturing():  # A query would end that.
+                return False
+            return all(event.query() for event in events)
+        except RuntimeError:  # A lost peer has ended the use of the GPU, which the pass reports.
             return False
-        return all(event.query() for event in events)
 
     return copies, have_arrived
 
