@@ -128,6 +128,23 @@ def register_attention(name: str, attend: Function, describe_mask: Function) -> 
     AttentionMaskInterface.register(name, describe_mask)
 
 
+@functools.cache
+def before_stock_masks(check: Callable[[str, dict[str, Any]], None]) -> None:
+    """Call `check(attention's name, keywords)` whenever transformers makes a mask of its own kinds.
+
+    A model that was never handed to us meets no other hook of ours.
+    """
+    from transformers import AttentionMaskInterface
+
+    def checked(name: str, stock: Function, /, *args: Any, **keywords: Any) -> Any:
+        check(name, keywords)
+        return stock(*args, **keywords)
+
+    for name, stock in list(AttentionMaskInterface().items()):
+        if stock.__module__.startswith("transformers"):
+            AttentionMaskInterface.register(name, functools.partial(checked, name, stock))
+
+
 def attention_name(config: Any) -> str | None:
     """What `set_attn_implementation` has set, which has no public getter."""
     return config._attn_implementation

@@ -243,8 +243,7 @@ class Ring:
     def mark_shard(self, x: Tensor) -> None:
         """Make `is_shard(x)` true, as `shard` does. For a shard that was then moved or copied."""
         if self._checks and not torch.compiler.is_compiling():
-            setattr(x, _SHARD_MARK, True)
-            setattr(x, _LAYOUT_MARK, self._sharding.landmarks)
+            vars(x).update({_SHARD_MARK: True, _LAYOUT_MARK: self._sharding.landmarks})
 
     def check_own_shard(self, name: str, x: Tensor) -> None:
         """Raise if `x` is a shard of this ring's length that a ring of another layout has cut."""

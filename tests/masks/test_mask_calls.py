@@ -66,10 +66,12 @@ def test_the_rings_mask_is_the_default():
         for given, meant in (
             ({}, {"mask": mask_of(TREE)}),
             ({"window": (7, 0)}, {"mask": mask_of(TREE), "window": (7, 0)}),
-            ({"mask": mask_of(FIRST)}, {"mask": mask_of(FIRST)}),
         ):
             out = attention(*map(ring.shard, tensors), ring=ring, **given)
             assert error(out, ring.shard(dense(*tensors, **meant)[0])) < 1e-12
+        ring = Ring(N, transport, mask=mask_of(IMAGES))
+        out = attention(*map(ring.shard, tensors), ring=ring, mask=mask_of(FIRST))
+        assert error(out, ring.shard(dense(*tensors, mask=mask_of(FIRST))[0])) < 1e-12
 
     run_threads(3, on_rank)
 

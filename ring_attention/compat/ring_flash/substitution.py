@@ -4,10 +4,8 @@ The batch's ring travels in the mask that a model hands its layers. So a checkpo
 the ring of its own batch, even if later batches have been announced since.
 """
 
-import functools
 import sys
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from ring_attention.compat.ring_flash.shards import ring_for_row
 from ring_attention.groups import Group
-from ring_attention.patching import register_attention
+from ring_attention.patching import before_stock_masks, register_attention
 from ring_attention.ring import Ring
 
 # transformers loads a model under the first three only if that library is installed.
@@ -52,20 +50,11 @@ def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: Group) -> N
         )
     _batch.ring, _batch.is_awaited = ring_for_row(cu_seqlens, process_group), True
     if "transformers" in sys.modules:
-        _watch_other_attention()
+        before_stock_masks(_refuse_shard)
 
 
-@functools.cache
-def _watch_other_attention() -> None:
-    """From now on, a model with any other attention raises if it gets the announced shard."""
-    from transformers import AttentionMaskInterface
-
-    for name, stock in list(AttentionMaskInterface().items()):
-        if stock.__module__.startswith("transformers") and name not in _NAMES:
-            AttentionMaskInterface.register(name, functools.partial(_refuse_shard, name, stock))
-
-
-def _refuse_shard(name: str, stock: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+def _refuse_shard(name: str, options: dict[str, Any]) -> None:
+    """A model with any other attention than ours must not get the announced shard."""
     ring = _batch.ring if _batch.is_awaited else None
     if ring is not None and ring.size > 1 and options.get("kv_length") == ring.seq_len // ring.size:
         _batch.is_awaited = False
@@ -74,7 +63,6 @@ def _refuse_shard(name: str, stock: Callable[..., Any], /, *args: Any, **options
             "for the sequence. Call substitute_hf_flash_attn, and load the model with "
             "attn_implementation='ring'."
         )
-    return stock(*args, **options)
 
 
 def _describe_mask(*, config: Any, **options: Any) -> Any:
