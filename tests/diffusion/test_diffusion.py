@@ -371,14 +371,27 @@ def _lose_a_layer(model, inputs):
     del model.transformer_blocks[1].attn.forward
 
 
-def _skip(model, **what):
-    config = diffusers.hooks.LayerSkipConfig([1], "transformer_blocks", **what)
-    diffusers.hooks.apply_layer_skip(model, config)
+def _skip(model, blocks, **what):
+    diffusers.hooks.apply_layer_skip(model, diffusers.hooks.LayerSkipConfig([1], blocks, **what))
     return model
 
 
-def test_a_whole_block_may_be_skipped():
-    check(*flux(), prepare=_skip)
+def test_a_whole_block_may_be_skipped_but_not_its_attention_scores():
+    model, inputs = wan()
+    outs = on_ranks(2, model, lambda own: _skip(own, "blocks")(**inputs).sample)
+    assert (
+        max(error(out, _skip(copy.deepcopy(model), "blocks")(**inputs).sample) for out in outs)
+        < 1e-6
+    )
+
+    model, inputs = qwen()
+    only_scores = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+
+    def run(enabled):
+        with pytest.raises(ValueError, match="has diffusers' AttentionProcessorSkipHook"):
+            _skip(enabled, "transformer_blocks", **only_scores)(**inputs)
+
+    on_ranks(2, model, run)
 
 
 def _change_a_residual(model, inputs):
@@ -437,9 +450,6 @@ SLIPS = {
     ),
     "has diffusers' FBCHeadBlockHook": lambda model, _: diffusers.hooks.apply_first_block_cache(
         model, diffusers.FirstBlockCacheConfig()
-    ),
-    "has diffusers' AttentionProcessorSkipHook": lambda model, _: _skip(
-        model, skip_attention=False, skip_attention_scores=True, skip_ff=False
     ),
     "img_ids has 12 tokens": lambda _, inputs: inputs.update(img_ids=torch.zeros(12, 3)),
 }
