@@ -49,18 +49,29 @@ def key_ranges(band: Band) -> Tensor:
 
 def query_ranges(band: Band) -> Tensor:
     """The queries of each key, `(rows, 2, keys)`: the transpose of a band is again a band."""
-    bounds = band.ranges.flip(1)
-    keys = torch.arange(band.keys, dtype=torch.int32, device=bounds.device)
-    keys = keys.expand(len(bounds), 2, -1).contiguous()
-    return torch.searchsorted(bounds.contiguous(), keys, right=True, out_int32=True)
+    rows, device = len(band.ranges), band.ranges.device
+    if not band.ranges.is_cpu:  # A GPU searches for all keys at once.
+        keys = torch.arange(band.keys, dtype=torch.int32, device=device).repeat(rows, 2, 1)
+        bounds = band.ranges.flip(1).contiguous()
+        return torch.searchsorted(bounds, keys, right=True, out_int32=True)
+    # A key's start counts the queries that end by that key, and its end those that start by it.
+    counts = band.ranges.new_zeros(rows, 2, band.keys + 1)
+    counts.scatter_add_(2, band.ranges.flip(1).long(), counts.new_ones(1).expand_as(band.ranges))
+    return counts[..., :-1].cumsum(2, dtype=torch.int32)
 
 
-def tile_spans(ranges: Tensor, tile: int) -> Tensor:
-    """For each run of `tile` rows, the first start and the last end: `(rows, 2, tiles)`."""
-    length = ranges.shape[-1]
-    first = torch.arange(0, length, tile, device=ranges.device)
-    last = (first + tile).clamp(max=length) - 1
-    return torch.stack([ranges[:, 0, first], ranges[:, 1, last]], dim=1)
+def tile_spans(ranges: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+    """For each run of `tile` rows, the first start and the last end. Each is `(rows, tiles)`."""
+    starts, ends = ranges.unbind(1)
+    last_ends = ends[:, tile - 1 :: tile]
+    if ends.shape[1] % tile:
+        last_ends = torch.cat([last_ends, ends[:, -1:]], dim=1)
+    return starts[:, ::tile], last_ends
+
+
+def spans(band: Band, side: Callable[[Band], Tensor], tile: int) -> tuple[Tensor, Tensor]:
+    """`tile_spans` of `side(band)`, in the form that `Band.memo` takes."""
+    return tile_spans(band.memo(side), tile)
 
 
 def band_stride(ranges: Tensor) -> int:

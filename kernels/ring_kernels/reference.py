@@ -202,7 +202,7 @@ def _buckets(
                 hidden = hidden | ~block.key_mask[:, None, None, columns]
             yield columns, hidden
 
-    starts, ends = tile_spans(block.band.ranges, size).unbind(1)
+    starts, ends = tile_spans(block.band.ranges, size)
     for index, span in enumerate(zip(starts.amin(0).tolist(), ends.amax(0).tolist(), strict=True)):
         rows = slice(index * size, (index + 1) * size)
         yield rows, tiles(rows, *span)

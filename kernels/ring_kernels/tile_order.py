@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ring_kernels.band import Band, tile_spans
+from ring_kernels.band import Band, spans
 
 
 def tile_order(
@@ -28,15 +28,25 @@ def tile_order(
     units, tiles = batch * heads, -(-band.memo(side).shape[-1] // tile)
     if not band.ranges.is_cpu:  # A band on the GPU is used once, so sorting would not pay.
         return torch.arange(units * tiles, dtype=torch.int32, device=band.ranges.device)
-    start, end = tile_spans(band.memo(side), tile).unbind(1)
-    costs = (end - start)[:, None].expand(batch, heads, tiles).flatten(0, 1)
+    start, end = band.memo(spans, side, tile)
+    costs = by_item(end - start, batch, heads)
     last = max(section, min(units, -(-2 * workers // tiles)))
-    sections = (torch.arange(units, device="cpu") // section).clamp(max=(units - last) // section)
-    work_after = costs.sum() - costs.sum(1).cumsum(0)
-    is_covered = (sections < sections[-1]) & (work_after // workers >= costs.amax(1))
-    costs = torch.where(is_covered[:, None], costs.clamp(min=cheap), costs)
+    last_section = (units - last) // section
+    if last_section == 0:
+        return costs.argsort(descending=True, stable=True)
+    costs = costs.view(units, tiles)
+    sections = (torch.arange(units, device="cpu") // section).clamp(max=last_section)
+    if cheap:
+        work = costs.sum(1).cumsum(0)
+        is_covered = (sections < last_section) & (work[-1] - work >= costs.amax(1).long() * workers)
+        costs = costs.clamp(min=is_covered[:, None] * cheap)
     by_section_then_cost = sections[:, None] * 2**32 - costs
     return torch.argsort(by_section_then_cost.flatten(), stable=True)
+
+
+def by_item(by_tile: Tensor, batch: int, heads: int) -> Tensor:
+    """Values `(batch or 1, tiles)` for each head, in the numbering of `tile_order`."""
+    return by_tile.unsqueeze(1).expand(batch, heads, -1).flatten()
 
 
 def section_size(tiles: int, units: int, workers: int) -> int:

@@ -9,6 +9,7 @@ from ring_kernels.band import (
     clip,
     key_ranges,
     query_ranges,
+    tile_spans,
     visible_pairs,
 )
 from ring_kernels.tile_order import section_size, tile_order
@@ -32,6 +33,14 @@ def test_the_transpose_and_the_count(band):
     mask = dense(band.ranges, band.keys)
     assert torch.equal(dense(query_ranges(band), mask.shape[1]), mask.mT)
     assert visible_pairs(band) == int(mask.sum()) / len(mask)
+
+
+@given(bands(), st.integers(1, 25))
+def test_a_tile_spans_the_ranges_of_all_its_rows(band, tile):
+    start, end = tile_spans(band.ranges, tile)
+    tiles = band.ranges.split(tile, dim=-1)
+    assert start.T.tolist() == [rows[:, 0].amin(-1).tolist() for rows in tiles]
+    assert end.T.tolist() == [rows[:, 1].amax(-1).tolist() for rows in tiles]
 
 
 @given(bands(), st.integers(0, 20), st.integers(0, 20))

@@ -28,6 +28,21 @@ def finish_time(iterations, workers, start):
     return max(ends)
 
 
+def entries(split):
+    """Each entry of the order, with its `Split`."""
+    order, splits = split.on(torch.device("cpu"))
+    records = splits.view(len(order), -1).tolist()
+    return [(name, Split(*record)) for name, record in zip(order.tolist(), records, strict=True)]
+
+
+def lengths(iterations, workers, prices):
+    """The iterations of each entry of the list that the blocks draw from."""
+    split = split_order(torch.arange(len(iterations)), torch.tensor(iterations), workers, prices)
+    if split is None:
+        return iterations
+    return [part.take or iterations[item] - part.skip for item, part in entries(split)]
+
+
 @given(items, st.integers(1, 12), prices, st.integers(0, 50))
 def test_splits_take_every_iteration_once_even_if_a_key_mask_changes_the_count(
     iterations, workers, prices, change
@@ -37,8 +52,8 @@ def test_splits_take_every_iteration_once_even_if_a_key_mask_changes_the_count(
     if split is None:
         return
     by_item = defaultdict(list)
-    for name, record in zip(split.order.table.tolist(), split.splits.table.tolist(), strict=True):
-        by_item[name].append(Split(*record))
+    for name, part in entries(split):
+        by_item[name].append(part)
     assert sorted(by_item) == names.tolist()
     slots = []
     for name, splits in by_item.items():
@@ -58,17 +73,21 @@ def test_splits_take_every_iteration_once_even_if_a_key_mask_changes_the_count(
 
 @given(items, st.integers(1, 12), prices)
 def test_a_split_list_ends_sooner(iterations, workers, prices):
-    whole, splits = split_items(iterations, workers, prices)
-    after = finish_time(iterations[:whole] + [p.iterations for p in splits], workers, prices.start)
-    before = finish_time(iterations, workers, prices.start)
-    assert after + prices.launch < before if splits else after == before
+    drawn = lengths(iterations, workers, prices)
+    after, before = (finish_time(x, workers, prices.start) for x in (drawn, iterations))
+    assert drawn == iterations or after + prices.launch < before
+
+
+@given(items, st.integers(1, 12), prices)
+def test_the_simulation_is_skipped_only_where_it_would_split_nothing(iterations, workers, prices):
+    is_split = lengths(iterations, workers, prices) != iterations
+    assert is_split == bool(split_items(iterations, workers, prices))
 
 
 @pytest.mark.parametrize("workers", range(100, 133))
 def test_no_number_of_blocks_leaves_a_round_nearly_idle(workers):
     iterations, prices = [512] * 256, work_items.BACKWARD_PRICES
-    whole, splits = split_items(iterations, workers, prices)
-    found = finish_time(iterations[:whole] + [p.iterations for p in splits], workers, prices.start)
+    found = finish_time(lengths(iterations, workers, prices), workers, prices.start)
     assert found < 1.05 * sum(iterations) / workers
 
 

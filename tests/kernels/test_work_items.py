@@ -78,7 +78,7 @@ def test_a_documents_tiles_stay_together():
     ("band", "batch"), [(causal(2048), 8), (causal(2048), 2), (causal(900, 9000, 3000), 2)]
 )
 def test_blocks_end_at_nearly_the_same_time(band, batch):
-    start, end = tile_spans(query_ranges(band), ROWS)[0]
+    [start], [end] = tile_spans(query_ranges(band), ROWS)
     order = backward_order(band, ROWS, batch, 8, WORKERS, section=0)
     busy = [0] * WORKERS
     for cost in (end - start)[order % len(end)].tolist():

@@ -144,6 +144,7 @@ class BoundLaunch:
         self._kernel.launch(self._blocks, self._stream, arguments)
 
 
+@torch.inference_mode()  # It makes each of the many small operations cheaper.
 def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     main, device = _forward_kernel(band, key), key.context.device
     items, arguments = _forward_items(key, main), ForwardArguments(write=key.write)
@@ -157,7 +158,7 @@ def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     floats = counters * 32 * (key.family.padded(key.features).padded_dv // 2 + 4)
     arrivals = torch.zeros(split.slots * counters, dtype=torch.int32, device=device)
     arguments.arrivals = arrivals.data_ptr()
-    order, splits = split.order.on(device), split.splits.on(device)
+    order, splits = split.on(device)
     return BoundLaunch(band, key, main, order, splits, arguments, arrivals, split.slots * floats)
 
 
@@ -181,6 +182,7 @@ def _forward_items(key: LaunchKey, main: MainKernel) -> ForwardItems:
     return ForwardItems(slabs, packed, main.columns, batch, heads // packed, workers)
 
 
+@torch.inference_mode()
 def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     """If several work items share a tile of dK and dV, the launch does not write them as was asked.
 
@@ -198,7 +200,7 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     if ordered:
         order = band.table(device, rising_order, *sizes, items.section)
     elif split := band.memo(split_backward, items, _bytes_to_add(key, write), *sizes):
-        order, splits, write = split.order.on(device), split.splits.on(device), Write.ADD_FLOAT
+        (order, splits), write = split.on(device), Write.ADD_FLOAT
     else:
         order = band.table(device, backward_order, *sizes, items.section)
     arguments = BackwardArguments(

@@ -8,8 +8,8 @@ end of the list, for the blocks that would otherwise idle.
 Time is counted in iterations. In one iteration, one tile of columns passes an item's rows.
 """
 
-import heapq
-from collections import Counter, deque
+import struct
+from heapq import heapreplace
 from typing import NamedTuple
 
 import torch
@@ -34,14 +34,6 @@ class Prices(NamedTuple):
     launch: float = 0.0  # What a launch with any split pays once.
 
 
-class IterationRange(NamedTuple):
-    """The iterations that one split of a work item takes."""
-
-    item: int  # Its index in the unsplit list.
-    skip: int  # The iterations that earlier splits of the item take.
-    iterations: int
-
-
 class Split(NamedTuple):
     """As `struct Split`. All zeros stand for a whole item."""
 
@@ -52,12 +44,23 @@ class Split(NamedTuple):
     slot: int
 
 
+_PACKED_SPLIT = struct.Struct(f"{len(Split._fields)}i")
+
+# For each item that is split, by its place in the list, the iterations of all splits but the last.
+Takes = dict[int, list[int]]
+
+
 class SplitOrder(NamedTuple):
     """An order of work items, in which an item appears once for each of its splits."""
 
-    order: DeviceTable
-    splits: DeviceTable  # A `Split` for each entry of `order`.
+    table: DeviceTable  # A `Split` for each entry of the order, and then the order: one upload.
+    entries: int
     slots: int  # How many splits there are, leaving out whole items.
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The order, and the fields of its splits."""
+        table = self.table.on(device)
+        return table[-self.entries :], table[: -self.entries]
 
 
 def split_order(
@@ -65,74 +68,92 @@ def split_order(
 ) -> SplitOrder | None:
     """`order` with its last items split, or `None` if that does not pay.
 
-    `iterations` is in that order.
+    `iterations` is in that order. An item's first split keeps its place. All second splits follow
+    the last item, then all third ones, and so on.
     """
-    costs = iterations.tolist()
-    whole, ranges = split_items(costs, workers, prices)
-    if not ranges:
+    if not _may_pay(iterations, workers, prices):
         return None
-    counts = Counter(part.item for part in ranges)
-    first_slots: dict[int, int] = {}
-    taken: Counter[int] = Counter()
-    places, records, slots = [], [], 0
-    for place, (item, skip, length) in enumerate(ranges, whole):
-        if counts[item] == 1:
-            continue
-        if skip == 0:
-            first_slots[item], slots = slots, slots + counts[item]
-        take = 0 if skip + length == costs[item] else length
-        first = first_slots[item]
-        places.append(place)
-        records.append(Split(skip, take, counts[item], first, first + taken[item]))
-        taken[item] += 1
-    splits = order.new_zeros((whole + len(ranges), len(Split._fields)))
-    splits[places] = order.new_tensor(records)
-    tail = order[order.new_tensor([part.item for part in ranges])]
-    return SplitOrder(DeviceTable(torch.cat([order[:whole], tail])), DeviceTable(splits), slots)
+    takes = split_items(iterations.tolist(), workers, prices)
+    if not takes:
+        return None
+    later = sorted((turn, item) for item in takes for turn in range(1, len(takes[item]) + 1))
+    places = {split: place for place, split in enumerate(later, len(order))}
+    entries, slots = len(order) + len(later), 0
+    splits = bytearray(entries * _PACKED_SPLIT.size)
+    for item, lengths in takes.items():
+        skip, count = 0, len(lengths) + 1
+        for turn, take in enumerate([*lengths, 0]):
+            offset = (places[turn, item] if turn else item) * _PACKED_SPLIT.size
+            _PACKED_SPLIT.pack_into(splits, offset, skip, take, count, slots, slots + turn)
+            skip += take
+        slots += count
+    tail = order.take(order.new_tensor([item for _, item in later]))
+    table = torch.cat([torch.frombuffer(splits, dtype=torch.int32), order.int(), tail.int()])
+    return SplitOrder(DeviceTable(table), entries, slots)
 
 
-def split_items(
-    iterations: list[int], workers: int, prices: Prices
-) -> tuple[int, list[IterationRange]]:
-    """How many items stay as they are, and the ranges that replace the rest, if splitting pays."""
-    ideal = (sum(iterations) + prices.start * (len(iterations) - iterations.count(0))) / workers
+def _may_pay(iterations: Tensor, workers: int, prices: Prices) -> bool:
+    """Whether the list might end unevenly enough to be worth a simulation.
+
+    No item starts later than if the workers had shared all earlier ones equally.
+    """
+    times = iterations.double().add(iterations.sign(), alpha=prices.start)
+    totals = times.cumsum(0)
+    latest_end = float(totals.add(times, alpha=workers - 1).max()) / workers
+    soonest = float(totals[-1]) / workers + _least_slack(prices) + 2 * prices.merge
+    return soonest < _time_to_beat(latest_end, prices)
+
+
+def _least_slack(prices: Prices) -> float:
+    return max(prices.start, 1.0)
+
+
+def _time_to_beat(unsplit: float, prices: Prices) -> float:
+    return unsplit * (1 - _LEAST_GAIN) - prices.launch
+
+
+def split_items(iterations: list[int], workers: int, prices: Prices) -> Takes:
+    """The splits with which the workers end soonest, or none if splitting does not pay."""
+    start = prices.start
+    ideal = (sum(iterations) + start * (len(iterations) - iterations.count(0))) / workers
     ends, whole = [0.0] * workers, 0  # A heap of the times at which the workers are free.
     for cost in iterations:
         if cost:
-            end = ends[0] + prices.start + cost
+            end = ends[0] + start + cost
             if end > ideal:
                 break
-            heapq.heapreplace(ends, end)
+            heapreplace(ends, end)
         whole += 1
+    rest = [(item, cost) for item, cost in enumerate(iterations[whole:], whole) if cost]
     unsplit = list(ends)
-    for cost in filter(None, iterations[whole:]):
-        heapq.heapreplace(unsplit, unsplit[0] + prices.start + cost)
+    for _, cost in rest:
+        heapreplace(unsplit, unsplit[0] + start + cost)
 
-    best: list[IterationRange] = []
-    to_beat, slack = max(unsplit) * (1 - _LEAST_GAIN) - prices.launch, max(prices.start, 1.0)
-    while ideal + slack < to_beat:
-        if ranges := _split_at(ideal + slack, list(ends), iterations, whole, prices):
-            most = max(Counter(part.item for part in ranges).values())
-            if most > 1 and (time := ideal + slack + prices.merge * most) < to_beat:
-                best, to_beat = ranges, time
+    best: Takes = {}
+    to_beat, slack = _time_to_beat(max(unsplit), prices), _least_slack(prices)
+    while ideal + slack + 2 * prices.merge < to_beat:  # A split item has at least two splits.
+        if takes := _split_at(ideal + slack, list(ends), list(rest), prices):
+            most = 1 + max(map(len, takes.values()))
+            if (time := ideal + slack + prices.merge * most) < to_beat:
+                best, to_beat = takes, time
         slack *= _DEADLINE_GROWTH
-    return (whole, best) if best else (len(iterations), [])
+    return best
 
 
 def _split_at(
-    deadline: float, ends: list[float], iterations: list[int], whole: int, prices: Prices
-) -> list[IterationRange] | None:
-    """The items from `whole` on, split to end by `deadline`, or `None` if they do not fit."""
-    waiting = deque((item, 0, iterations[item]) for item in range(whole, len(iterations)))
-    ranges = []
-    while waiting:
-        item, skip, left = waiting.popleft()
-        length = min(left, int(deadline - ends[0] - prices.start)) if left else 0
-        if length < left:
+    deadline: float, ends: list[float], waiting: list[tuple[int, int]], prices: Prices
+) -> Takes | None:
+    """The `waiting` items and their iterations, split to end by `deadline`, if they fit."""
+    start = prices.start
+    takes: Takes = {}
+    for item, left in waiting:  # What is left of a split item joins the end of the list.
+        free, length = ends[0], left
+        room = deadline - free - start
+        if room < left:
+            length = int(room)
             if length < prices.least:
                 return None
-            waiting.append((item, skip + length, left - length))
-        if length:
-            heapq.heapreplace(ends, ends[0] + prices.start + length)
-        ranges.append(IterationRange(item, skip, length))
-    return ranges
+            takes.setdefault(item, []).append(length)
+            waiting.append((item, left - length))
+        heapreplace(ends, free + start + length)
+    return takes

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ring_kernels.band import Band, key_ranges, query_ranges, tile_spans
+from ring_kernels.band import Band, key_ranges, query_ranges, spans
 from ring_kernels.cuda.family import QUERY_TILE
 from ring_kernels.cuda.stream_k import MOST_ITEMS_PER_WORKER, Prices, SplitOrder, split_order
-from ring_kernels.tile_order import section_size, tile_order
+from ring_kernels.tile_order import by_item, section_size, tile_order
 
 # Prices are in iterations of one head, which take 1.5 to 2 microseconds at a head size of 128.
 FORWARD_PRICES = Prices(start=2, least=3, merge=1, launch=3)
@@ -59,6 +59,19 @@ class ForwardItems(NamedTuple):
     workers: int
 
 
+class KeyTiles(NamedTuple):
+    """A summary of a band's K/V tiles, whose costs are the queries that see them."""
+
+    count: int  # In each batch row.
+    same_end: bool  # Whether all tiles of a batch row end at the same query.
+    in_line: bool  # Whether they all end, or all start, at the same query.
+    equal_costs: bool
+    row_cost: float  # The mean over the batch rows.
+    average_cost: float  # Of the tiles that any query sees.
+    typical_cost: float  # The same, if each tile is weighted by its cost.
+    largest_cost: float
+
+
 class BackwardItems(NamedTuple):
     """How a backward kernel deals its heads, and how its blocks move."""
 
@@ -82,7 +95,7 @@ def forward_cost(band: Band, items: ForwardItems) -> float:
     """The iterations of all slabs, in or outside the band. A band on the GPU counts as full."""
     if not band.ranges.is_cpu:
         return items.slabs * _items_per_unit(band, items)
-    counts = band.memo(_forward_iterations, items)
+    counts = band.memo(_forward_iterations, items.packed, items.slabs, items.columns)
     return items.slabs * (int(counts.sum()) + FORWARD_PRICES.start * int(counts.count_nonzero()))
 
 
@@ -91,7 +104,8 @@ def split_forward(band: Band, items: ForwardItems) -> SplitOrder | None:
     order = band.memo(forward_order, items)
     if not _may_split(band, order, items.workers):
         return None
-    iterations = _in_order(band.memo(_forward_iterations, items), order, items.batch, items.units)
+    counts = band.memo(_forward_iterations, items.packed, items.slabs, items.columns)
+    iterations = by_item(counts, items.batch, items.units).take(order)
     return split_order(order, iterations, items.workers, FORWARD_PRICES)
 
 
@@ -102,17 +116,19 @@ def _items_per_unit(band: Band, items: ForwardItems) -> int:
 
 def _by_slabs(band: Band, packed: int) -> Band:
     """A band with one row for each slab."""
-    return Band(tile_spans(band.ranges, QUERY_TILE).repeat_interleave(packed, dim=-1), band.keys)
+    ranges = torch.stack(band.memo(spans, key_ranges, QUERY_TILE), dim=1)
+    return Band(ranges.repeat_interleave(packed, dim=-1), band.keys)
 
 
-def _forward_iterations(band: Band, items: ForwardItems) -> Tensor:
-    start, end = tile_spans(band.memo(_by_slabs, items.packed).ranges, items.slabs).unbind(1)
-    return (end - start + (items.columns - 1)) // items.columns
+def _forward_iterations(band: Band, packed: int, slabs: int, columns: int) -> Tensor:
+    """How many tiles of `columns` keys pass each run of `slabs` slabs."""
+    start, end = band.memo(_by_slabs, packed).memo(spans, key_ranges, slabs)
+    return (end - start + (columns - 1)) // columns
 
 
 def backward_cost(band: Band, rows: int) -> int:
     """The iterations that all keys take in items of `rows`, in or outside the band."""
-    return rows * int(_query_tiles(band, rows).sum())
+    return rows * int(band.memo(_query_tiles, rows).sum())
 
 
 def split_backward(
@@ -131,20 +147,20 @@ def split_backward(
     order = band.memo(backward_order, rows, batch, heads, workers, items.section)
     if not _may_split(band, order, workers):
         return None
-    tiles = _query_tiles(band, rows)
+    iterations = by_item(band.memo(_query_tiles, rows), batch, heads).take(order)
     extra = sum(_EXTRA_PASS_ITERATIONS + size / _BYTES_PER_ITERATION for size in extra_bytes)
     prices = Prices(  # A tile of queries takes one iteration for each head of the item.
         start=BACKWARD_PRICES.start / items.heads,
         least=math.ceil(BACKWARD_PRICES.least / items.heads),
         launch=(BACKWARD_PRICES.launch + extra) / items.heads,
     )
-    return split_order(order, _in_order(tiles, order, batch, heads), workers, prices)
+    return split_order(order, iterations, workers, prices)
 
 
 def _query_tiles(band: Band, rows: int) -> Tensor:
     """How many tiles of queries pass each tile of `rows` keys."""
-    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
-    return torch.where(start < end, (end - 1) // QUERY_TILE - start // QUERY_TILE + 1, 0)
+    start, end = band.memo(spans, query_ranges, rows)
+    return ((end + (QUERY_TILE - 1)) // QUERY_TILE - start // QUERY_TILE) * (start < end)
 
 
 def choose_backward_items(
@@ -154,18 +170,16 @@ def choose_backward_items(
 
     `ordered` items write each tile of dQ in the order of their keys.
     """
-    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
-    costs, tiles = (end - start).float(), end.shape[1]
+    summary = band.memo(_summarize, rows)
+    tiles, in_line = summary.count, summary.in_line
     # Blocks can move in waves if all items end at the same query, as under a causal mask, or if
     # all start at the same one, as those of an earlier shard's keys do under a window.
-    same_end = not ((costs > 0) & (end < end.amax(1, keepdim=True))).any()
-    same_start = not ((costs > 0) & (start > start.amin(1, keepdim=True))).any()
-    in_line = same_end or same_start
-    in_waves = in_line and (tiles >= _LEAST_TILES_FOR_WAVES or costs.min() == costs.max())
+    in_waves = in_line and (tiles >= _LEAST_TILES_FOR_WAVES or summary.equal_costs)
 
-    most_heads = _most_heads_for_balance(costs, units, workers)
+    most_heads = _most_heads_for_balance(summary, units, workers)
     if not in_waves and not ordered:
-        most_heads = min(most_heads, _most_heads_for_cache(costs, workers))
+        # Without waves, items start one by one, a typical cost divided by `workers` apart.
+        most_heads = min(most_heads, _MOST_TRAILING_QUERIES * workers / summary.typical_cost)
     heads = max(h for h in range(1, group + 1) if group % h == 0 and h <= max(1, most_heads))
     if ordered:
         return BackwardItems(heads, section_size(tiles, units // heads, workers))
@@ -173,19 +187,33 @@ def choose_backward_items(
         return BackwardItems(heads)
     section = section_size(tiles, units // heads, workers) if heads > 1 else 1
     period = tiles * (section if section > 1 else units // heads)
-    return BackwardItems(heads, section, period, rises_first=not same_end)
+    return BackwardItems(heads, section, period, rises_first=not summary.same_end)
 
 
-def _most_heads_for_balance(costs: Tensor, units: int, workers: int) -> float:
+def _summarize(band: Band, rows: int) -> KeyTiles:
+    start, end = band.memo(spans, query_ranges, rows)
+    costs = (end - start).double()
+    # Starts and ends never fall, so the last end is the latest and the first start the earliest.
+    same_end = not costs.logical_and(end != end[:, -1:]).any()
+    in_line = same_end or not costs.logical_and(start != start[:, :1]).any()
+    total, (least, largest) = float(costs.sum()), map(float, costs.aminmax())
+    return KeyTiles(
+        count=costs.shape[1],
+        same_end=same_end,
+        in_line=in_line,
+        equal_costs=least == largest,
+        row_cost=total / len(costs),
+        average_cost=total / max(1, int(costs.count_nonzero())),
+        typical_cost=float(costs.square().sum()) / total if total else 1.0,
+        largest_cost=largest,
+    )
+
+
+def _most_heads_for_balance(tiles: KeyTiles, units: int, workers: int) -> float:
     """With more heads, an item would be too large a part of a block's fair share of the work."""
-    fair_share = float(costs.sum(1).mean()) * units / workers
-    average = float(costs.sum() / costs.count_nonzero().clamp(min=1))
-    return fair_share / max(1, float(costs.max()) / _COSTLIEST_SHARE, average / _AVERAGE_SHARE)
-
-
-def _most_heads_for_cache(costs: Tensor, workers: int) -> float:
-    """Without waves, items start one by one, a typical cost divided by `workers` apart."""
-    return _MOST_TRAILING_QUERIES * workers * float(costs.sum() / costs.square().sum())
+    fair_share = tiles.row_cost * units / workers
+    largest, average = tiles.largest_cost / _COSTLIEST_SHARE, tiles.average_cost / _AVERAGE_SHARE
+    return fair_share / max(1, largest, average)
 
 
 def rising_order(
@@ -203,26 +231,21 @@ def backward_order(
     """As `tile_order`, for `heads` items of each tile. `section` is that of `BackwardItems`."""
     if section:
         return tile_order(band, query_ranges, rows, batch, heads, workers, section)
-    start, end = tile_spans(band.memo(query_ranges), rows).unbind(1)
-    costs = (end - start)[:, None].expand(batch, heads, -1).flatten()
+    start, end = band.memo(spans, query_ranges, rows)
+    costs = by_item(end - start, batch, heads)
     if len(costs) < _FEW_ITEMS * workers:
         return costs.argsort(descending=True, stable=True)
     # Tiles that end at the same query, as a document's do, stay together. Long runs go first.
     end = end.contiguous()
     longest = end - start.gather(1, torch.searchsorted(end, end))
-    longest = longest[:, None].expand(batch, heads, -1).flatten()
-    order = longest.argsort(descending=True, stable=True)
+    order = by_item(longest, batch, heads).argsort(descending=True, stable=True)
     # An item that would then outlast the others moves forward.
-    costs = costs[order].double()
-    left = (costs.sum() - costs.cumsum(0) + costs) / workers
-    grade = costs.max() / _COST_GRADES
+    costs = costs.take(order).double()
+    left = costs.flip(0).cumsum(0).flip(0) / workers
+    grade = float(costs.max()) / _COST_GRADES
     needed = _HEAD_START * grade * (costs / grade).ceil()
-    return order[torch.maximum(left, needed).argsort(descending=True, stable=True)]
+    return order.take(torch.maximum(left, needed).argsort(descending=True, stable=True))
 
 
 def _may_split(band: Band, order: Tensor, workers: int) -> bool:
     return band.ranges.is_cpu and len(order) <= MOST_ITEMS_PER_WORKER * workers
-
-
-def _in_order(by_tile: Tensor, order: Tensor, batch: int, heads: int) -> Tensor:
-    return by_tile[:, None].expand(batch, heads, -1).flatten()[order]
