@@ -16,7 +16,14 @@ from ring_kernels.cache import Cache
 from ring_kernels.contract import Block, Features, Settings
 from ring_kernels.cuda.compiler import Architecture, Variant
 from ring_kernels.cuda.driver import Context, stream_handle
-from ring_kernels.cuda.family import QUERY_TILE, WARP_ROWS, Family, MainKernel, padded_queries
+from ring_kernels.cuda.family import (
+    QUERY_TILE,
+    WARP_ROWS,
+    DqWrites,
+    Family,
+    MainKernel,
+    padded_queries,
+)
 from ring_kernels.cuda.structs import (
     BackwardArguments,
     ClipArguments,
@@ -26,6 +33,7 @@ from ring_kernels.cuda.structs import (
 )
 from ring_kernels.cuda.work_items import (
     ForwardItems,
+    ForwardShape,
     backward_cost,
     backward_order,
     choose_backward_items,
@@ -146,8 +154,13 @@ class BoundLaunch:
 
 @torch.inference_mode()  # It makes each of the many small operations cheaper.
 def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
-    main, device = _forward_kernel(band, key), key.context.device
-    items, arguments = _forward_items(key, main), ForwardArguments(write=key.write)
+    (batch, _, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
+    reach = key.settings.keys_per_query, key.settings.chunked
+    main = band.memo(_forward_kernel, key.family, key.features, heads // kv_heads, *reach)
+    shape = _forward_shape(main, heads // kv_heads)
+    workers = key.multiprocessors * main.workers_per_block // main.cluster
+    items = ForwardItems(shape, batch, heads // shape.packed, workers)
+    arguments = ForwardArguments(write=key.write)
     split = band.memo(split_forward, items) if main.split_kv else None
     if main.split_kv is None or split is None:
         order = band.table(device, forward_order, items)
@@ -162,9 +175,11 @@ def prepare_forward(band: Band, key: LaunchKey) -> BoundLaunch:
     return BoundLaunch(band, key, main, order, splits, arguments, arrivals, split.slots * floats)
 
 
-def _forward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    kernels = key.family.forwards(key.features, key.settings.keys_per_query, key.settings.chunked)
-    return _fastest(kernels, lambda main: forward_cost(band, _forward_items(key, main)))
+def _forward_kernel(
+    band: Band, family: Family, features: Features, group: int, keys_per_query: float, chunked: bool
+) -> MainKernel:
+    kernels = family.forwards(features, keys_per_query, chunked)
+    return _fastest(kernels, lambda main: forward_cost(band, _forward_shape(main, group)))
 
 
 def _fastest(kernels: list[MainKernel], cost: Callable[[MainKernel], float]) -> MainKernel:
@@ -174,12 +189,8 @@ def _fastest(kernels: list[MainKernel], cost: Callable[[MainKernel], float]) -> 
     return min(kernels, key=lambda main: cost(main) / main.speed)
 
 
-def _forward_items(key: LaunchKey, main: MainKernel) -> ForwardItems:
-    (batch, _, heads, _), kv_heads = key.q_shape, key.v_shape[2]
-    packed = heads // kv_heads if main.packs_group else 1
-    workers = key.multiprocessors * main.workers_per_block // main.cluster
-    slabs = main.rows // QUERY_TILE
-    return ForwardItems(slabs, packed, main.columns, batch, heads // packed, workers)
+def _forward_shape(main: MainKernel, group: int) -> ForwardShape:
+    return ForwardShape(main.rows // QUERY_TILE, group if main.packs_group else 1, main.columns)
 
 
 @torch.inference_mode()
@@ -190,7 +201,7 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     """
     (batch, n, heads, _), kv_heads, device = key.q_shape, key.v_shape[2], key.context.device
     ordered, group = key.settings.deterministic, heads // kv_heads
-    main = _backward_kernel(band, key)
+    main = band.memo(_backward_kernel, key.family, key.features, key.family.dq_writes(key.settings))
     workers = key.multiprocessors // main.cluster
     items = band.memo(choose_backward_items, main.rows, batch * heads, group, workers, ordered)
     sizes = main.rows, batch, heads // items.heads, workers
@@ -214,9 +225,10 @@ def prepare_backward(band: Band, key: LaunchKey) -> BoundLaunch:
     return BoundLaunch(band, key, main, order, splits, arguments)
 
 
-def _backward_kernel(band: Band, key: LaunchKey) -> MainKernel:
-    kernels = key.family.backwards(key.features, key.family.dq_writes(key.settings))
-    return _fastest(kernels, lambda main: band.memo(backward_cost, main.rows))
+def _backward_kernel(
+    band: Band, family: Family, features: Features, writes: DqWrites
+) -> MainKernel:
+    return _fastest(family.backwards(features, writes), lambda main: backward_cost(band, main.rows))
 
 
 def _bytes_to_add(key: LaunchKey, write: Write) -> tuple[int, ...]:

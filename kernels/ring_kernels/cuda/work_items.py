@@ -44,8 +44,8 @@ _HEAD_START = 1.1
 _COST_GRADES = 4
 
 
-class ForwardItems(NamedTuple):
-    """How a forward kernel deals its queries. A slab is `QUERY_TILE` queries of one head.
+class ForwardShape(NamedTuple):
+    """The shape of a forward kernel's items. A slab is `QUERY_TILE` queries of one head.
 
     The slabs of `packed` heads are numbered with the heads varying fastest, and an item is a run of
     them.
@@ -54,6 +54,12 @@ class ForwardItems(NamedTuple):
     slabs: int  # In one item.
     packed: int
     columns: int  # The keys that pass in one iteration.
+
+
+class ForwardItems(NamedTuple):
+    """How a forward kernel deals its queries."""
+
+    shape: ForwardShape
     batch: int
     units: int  # The runs of `packed` heads in one batch row.
     workers: int
@@ -83,20 +89,20 @@ class BackwardItems(NamedTuple):
 
 def forward_order(band: Band, items: ForwardItems) -> Tensor:
     if not band.ranges.is_cpu:  # A band on the GPU is used once, so sorting would not pay.
-        count = items.batch * items.units * _items_per_unit(band, items)
+        count = items.batch * items.units * _items_per_unit(band, items.shape)
         return torch.arange(count, dtype=torch.int32, device=band.ranges.device)
-    slabs = band.memo(_by_slabs, items.packed)
+    slabs, tile = band.memo(_by_slabs, items.shape.packed), items.shape.slabs
     return tile_order(
-        slabs, key_ranges, items.slabs, items.batch, items.units, items.workers, cheap=_FEW_KEYS
+        slabs, key_ranges, tile, items.batch, items.units, items.workers, cheap=_FEW_KEYS
     )
 
 
-def forward_cost(band: Band, items: ForwardItems) -> float:
+def forward_cost(band: Band, shape: ForwardShape) -> float:
     """The iterations of all slabs, in or outside the band. A band on the GPU counts as full."""
     if not band.ranges.is_cpu:
-        return items.slabs * _items_per_unit(band, items)
-    counts = band.memo(_forward_iterations, items.packed, items.slabs, items.columns)
-    return items.slabs * (int(counts.sum()) + FORWARD_PRICES.start * int(counts.count_nonzero()))
+        return shape.slabs * _items_per_unit(band, shape)
+    counts = band.memo(_forward_iterations, shape)
+    return shape.slabs * (int(counts.sum()) + FORWARD_PRICES.start * int(counts.count_nonzero()))
 
 
 def split_forward(band: Band, items: ForwardItems) -> SplitOrder | None:
@@ -104,14 +110,14 @@ def split_forward(band: Band, items: ForwardItems) -> SplitOrder | None:
     order = band.memo(forward_order, items)
     if not _may_split(band, order, items.workers):
         return None
-    counts = band.memo(_forward_iterations, items.packed, items.slabs, items.columns)
+    counts = band.memo(_forward_iterations, items.shape)
     iterations = by_item(counts, items.batch, items.units).take(order)
     return split_order(order, iterations, items.workers, FORWARD_PRICES)
 
 
-def _items_per_unit(band: Band, items: ForwardItems) -> int:
-    slabs = math.ceil(band.ranges.shape[-1] / QUERY_TILE) * items.packed
-    return math.ceil(slabs / items.slabs)
+def _items_per_unit(band: Band, shape: ForwardShape) -> int:
+    slabs = math.ceil(band.ranges.shape[-1] / QUERY_TILE) * shape.packed
+    return math.ceil(slabs / shape.slabs)
 
 
 def _by_slabs(band: Band, packed: int) -> Band:
@@ -120,10 +126,9 @@ def _by_slabs(band: Band, packed: int) -> Band:
     return Band(ranges.repeat_interleave(packed, dim=-1), band.keys)
 
 
-def _forward_iterations(band: Band, packed: int, slabs: int, columns: int) -> Tensor:
-    """How many tiles of `columns` keys pass each run of `slabs` slabs."""
-    start, end = band.memo(_by_slabs, packed).memo(spans, key_ranges, slabs)
-    return (end - start + (columns - 1)) // columns
+def _forward_iterations(band: Band, shape: ForwardShape) -> Tensor:
+    start, end = band.memo(_by_slabs, shape.packed).memo(spans, key_ranges, shape.slabs)
+    return (end - start + (shape.columns - 1)) // shape.columns
 
 
 def backward_cost(band: Band, rows: int) -> int:
