@@ -147,9 +147,18 @@ def scaled_dot_product_attention(
 def _may_see_only_the_minimum(flat: "_Flat", is_causal: bool, ring: Ring | None) -> bool:
     """Whether a query may see keys at the dtype's minimum and none at 0. All ranks answer alike."""
     assert flat.additive is not None
-    mask = flat.additive if ring is None else ring.unshard(flat.additive)
-    if not is_causal:
-        return bool((mask.isfinite().any(1) & (mask != 0).all(1)).any())
+    mask = flat.additive
+    if not is_causal:  # The order of the keys, and so the ring's layout, does not matter.
+        found = torch.stack([mask.isfinite().any(1), (mask == 0).any(1)])
+        if ring is not None:
+            exchange, compared = (
+                ([found] * ring.size, [found.shape] * ring.size),
+                {"batch": len(mask)},
+            )
+            found = torch.stack(list(ring.all_to_all(exchange, compared=compared)[0])).any(0)
+        has_finite, has_zero = found
+        return bool((has_finite & ~has_zero).any())
+    mask = mask if ring is None else ring.unshard(mask)
     return bool((mask.isfinite() & ((mask == 0).cumsum(1) == 0)).any())
 
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from ring_attention import Ring, attention, decode, masks, nn
+from ring_attention import Ring, attention, decode, masks, nn, scaled_dot_product_attention
 from slips import N, attend, decoder, drawn, tokens
 
 
@@ -46,6 +46,9 @@ def hand_cut_shards_whose_order_does_not_matter_or_fits(rank):
     x = whole.chunk(3, 1)[rank]
     expected = attention(whole, whole, whole).chunk(3, 1)[rank]
     torch.testing.assert_close(attention(x, x, x, ring=Ring(36)), expected)
+    heads_first, padding = x.transpose(1, 2), torch.zeros(2, 1, 1, 12)
+    out = scaled_dot_product_attention(*[heads_first] * 3, padding, ring=Ring(36))
+    torch.testing.assert_close(out.transpose(1, 2), expected)
     _check(Ring(36, mask=masks.window(1, 0)), x, window=(1, 0))
 
 

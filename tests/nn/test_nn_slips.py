@@ -108,6 +108,33 @@ def test_a_ring_along_a_tensor_parallel_group_is_refused_with_the_mesh_that_work
     ranks.run(4, _tensor_parallel)
 
 
+def _compiled():
+    torch.compiler.reset()
+    model = decoder()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def loss(ids, ring):
+        return nn.cross_entropy(model(ring.shard(ids), ring=ring), ring.shard(ids))
+
+    expected = F.cross_entropy(model(tokens(0)).mT, tokens(0))
+    assert error(loss(tokens(0), Ring(N)), expected) < 1e-12
+    with torch.compiler.set_stance("fail_on_recompile"):
+        loss(tokens(1), Ring(N, layout="striped")).backward()
+        model.blocks[1].attention.to_out.weight.data += dist.get_rank()
+        with pytest.raises(ValueError, match="disagree on the weights"):
+            loss(tokens(2), Ring(N))
+
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("tp", "ring"))
+    ring = Ring(N, mesh["ring"])
+    q = distribute_tensor(ring.shard(drawn(0)), mesh["tp"], [Shard(2)])
+    attend = torch.compile(lambda q: attention(q, q, q, ring=ring), fullgraph=True, backend="eager")
+    assert torch.equal(attend(q).to_local(), attention(q, q, q, ring=ring).to_local())
+
+
+def test_the_checks_need_no_graph_break_and_no_new_graph(ranks):
+    ranks.run(2, _compiled, deadline=300)
+
+
 def _rings_of_two_sizes():
     group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
     batches, model = [tokens(0, 17), tokens(1, 6)], decoder()
