@@ -168,7 +168,10 @@ def _time_passes(run: Run, ranks: int, tokens: int, seconds: float, rounds: int)
     """A causal forward and backward pass of one emulated rank, with and without the check."""
     bench = Bench(32, 8, 128, torch.bfloat16, run.device, "auto", seconds)
     transport, tensors = _Announcing(0, ranks, bench.loopback(tokens)), bench.tensors(tokens)
-    rings = {check: Ring(tokens * ranks, transport, check=check) for check in (False, True)}
+    rings = {
+        check: Ring(tokens * ranks, transport, layout="zigzag", check=check)
+        for check in (False, True)
+    }
 
     def step(check: bool) -> float:
         return mean_seconds(run.world, lambda: bench.step(tensors, ring=rings[check]), seconds)

@@ -48,7 +48,7 @@ def memory(run: Run, tokens: int, calls: int) -> None:
 def _call(run: Run, tokens: int, strategy: str, **options: Any) -> Callable[[], object]:
     ring = Ring(tokens * run.world.size, strategy=strategy, **options)
     q, k, v, dout = (
-        torch.randn(1, tokens, heads, 128, dtype=torch.bfloat16, device=run.device)
+        torch.randn(1, len(ring.positions), heads, 128, dtype=torch.bfloat16, device=run.device)
         for heads in (32, 8, 8, 32)
     )
     leaves = [x.requires_grad_() for x in (q, k, v)]

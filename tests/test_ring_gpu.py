@@ -137,7 +137,7 @@ def test_memory_grows_with_neither_ranks_nor_steps(backend, backward_on_this_thr
     with closing(bench.loopback(tokens)) as loopback:
         tensors, transport, held = bench.tensors(tokens), Emulated(1, 4, loopback), []
         for _ in range(20):
-            bench.step(tensors, ring=Ring(4 * tokens, transport))
+            bench.step(tensors, ring=Ring(4 * tokens, transport, layout="zigzag"))
             held.append(torch.cuda.memory_allocated())
     assert max(held[1:]) <= held[0]
 

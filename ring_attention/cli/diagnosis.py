@@ -121,7 +121,8 @@ def _speed(world: World, dtype: torch.dtype) -> Iterator[Finding]:
     make_call = partial(_timed_call, device, dtype)
 
     def on_ring(transport: Transport) -> Callable[[], object]:
-        return make_call(tokens, Ring(tokens * world.size, transport, strategy="ring"))
+        ring = Ring(tokens * world.size, transport, layout="zigzag", strategy="ring")
+        return make_call(tokens, ring)
 
     # One device cannot hold a large ring's whole sequence, so its time is scaled from a few shards.
     shards = min(world.size, _SHARDS_ALONE)
@@ -155,7 +156,7 @@ def _peer_memory(world: World, dtype: torch.dtype, shares_a_gpu: bool) -> Iterat
     tokens = tokens if device.type == "cuda" else _CPU_TOKENS
 
     def seconds(peer_memory: bool) -> float:
-        ring = Ring(tokens * world.size, peer_memory=peer_memory)
+        ring = Ring(tokens * world.size, layout="zigzag", peer_memory=peer_memory)
         call = _timed_call(device, dtype, tokens, ring)
         return max(world.gather(mean_seconds(world, call, _SECONDS)))
 

@@ -93,7 +93,7 @@ class RingCase(NamedTuple):
             head_split=self.head_split,
             peer_memory=self.peer_memory,
         )
-        tensors = bench.tensors(self.tokens)
+        tensors = bench.tensors(len(ring.positions))
         return lambda: len(bench.step(tensors, ring=ring, window=self.window))
 
     def whole_call(self, bench: Bench, size: int) -> Callable[[], object]:

@@ -105,7 +105,7 @@ def test_a_warm_call_neither_reads_nor_hashes_its_documents_again(no_kernels):
     def on_rank(transport):
         rings = [(Ring(1000, transport, cu_seqlens=cuts), None), (Ring(1000, transport), cuts)]
         for ring, given in rings * 3:
-            attention(*_ones(1, 500), ring=ring, cu_seqlens=given)
+            attention(*_ones(1, len(ring.positions)), ring=ring, cu_seqlens=given)
 
     def counting(name):
         return mock.patch.object(jobs, name, wraps=getattr(jobs, name))

@@ -166,7 +166,7 @@ def test_layers_share_a_plan_that_dies_with_its_ring(monkeypatch):
         return plan
 
     monkeypatch.setattr(preparation, "plan_rank", watched)
-    ring = Ring(64, Emulated(1, 4, CPU.loopback(16)))
+    ring = Ring(64, Emulated(1, 4, CPU.loopback(16)), layout="zigzag")
     for scale in (0.1, 0.1, 0.2):
         CPU.step(CPU.tensors(16), ring=ring, scale=scale)
     assert len(bands) == 1
