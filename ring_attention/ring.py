@@ -12,7 +12,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,7 +46,16 @@ from ring_attention.transport.dtensors import is_dtensor, ranks_in_common
 from ring_attention.transport.peer import SharesMemory
 
 Group = ProcessGroups | Transport  # What names the ranks of a ring. `Ring.group` is one.
-Value = TypeVar("Value")
+
+
+class Sized(Protocol):
+    """A value that knows how much memory it holds."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+Value = TypeVar("Value", bound=Sized)
 
 # So that a ring that returns from another process, as from a `DataLoader` worker, is found again.
 _rings: "weakref.WeakValueDictionary[uuid.UUID, Ring]" = weakref.WeakValueDictionary()
