@@ -60,7 +60,7 @@ def test_imports_point_down(module, path):
             assert depth >= DEPTHS[module], f"{path} imports {name}, which is above it"
 
 
-def test_in_the_core_only_the_transport_and_the_groups_use_torch_distributed():
+def test_in_the_core_only_the_transport_and_what_makes_groups_use_torch_distributed():
     top = DEPTHS["ring_attention", "ring"]
     users = {
         module[1]
@@ -68,7 +68,7 @@ def test_in_the_core_only_the_transport_and_the_groups_use_torch_distributed():
         if DEPTHS.get(module, 0) >= top
         and any(name.startswith("torch.distributed") for name in _imports(path))
     }
-    assert users == {"transport", "groups", "launch"}
+    assert users == {"transport", "groups", "launch", "local_ranks"}
 
 
 ADAPTERS = [path for module, path in SOURCES if module[1] in ("hf", "nn", "diffusion", "compat")]

@@ -68,7 +68,7 @@ class ForwardItems(NamedTuple):
 class KeyTiles(NamedTuple):
     """A summary of a band's K/V tiles, whose costs are the queries that see them."""
 
-    count: int  # In each batch row.
+    per_row: int  # How many each batch row has.
     same_end: bool  # Whether all tiles of a batch row end at the same query.
     in_line: bool  # Whether they all end, or all start, at the same query.
     equal_costs: bool
@@ -176,7 +176,7 @@ def choose_backward_items(
     `ordered` items write each tile of dQ in the order of their keys.
     """
     summary = band.memo(_summarize, rows)
-    tiles, in_line = summary.count, summary.in_line
+    tiles, in_line = summary.per_row, summary.in_line
     # Blocks can move in waves if all items end at the same query, as under a causal mask, or if
     # all start at the same one, as those of an earlier shard's keys do under a window.
     in_waves = in_line and (tiles >= _LEAST_TILES_FOR_WAVES or summary.equal_costs)
@@ -203,7 +203,7 @@ def _summarize(band: Band, rows: int) -> KeyTiles:
     in_line = same_end or not costs.logical_and(start != start[:, :1]).any()
     total, (least, largest) = float(costs.sum()), map(float, costs.aminmax())
     return KeyTiles(
-        count=costs.shape[1],
+        per_row=costs.shape[1],
         same_end=same_end,
         in_line=in_line,
         equal_costs=least == largest,
