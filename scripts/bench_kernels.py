@@ -1,6 +1,7 @@
 """Time our backends beside cuDNN, FlashAttention-2 and -4 and FlexAttention on one GPU.
 
-FlashAttention-4 takes part if `flash-attn-4` is installed.
+FlashAttention-4 takes part if `flash-attn-4` is installed. `speed_chart.py` draws the report
+that `--json` writes.
 """
 
 import functools
@@ -11,7 +12,6 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
@@ -35,11 +35,8 @@ CONTENDERS = (*BACKENDS, "flash4", *SDPA, "flex")
 
 @benchmark(__doc__, CASES, devices=["cuda"])
 @several("--contender", "wanted", of=CONTENDERS, default=(), help="Default: all but the stand-ins.")
-@click.option("--plot", type=Path, help="Also draw the results in this SVG file. Needs matplotlib.")
 @seconds_option(0.25)
-def main(run: Run, wanted: tuple[str, ...], plot: Path | None, seconds: float) -> None:
-    if plot is not None:
-        import speed_chart  # Here, so that a missing matplotlib shows before the long run.
+def main(run: Run, wanted: tuple[str, ...], seconds: float) -> None:
     wanted = _installed(wanted)
     entries = {name: _able(CASES[name], wanted) for name in run.selected}
     _compile_in_parallel(entries)
@@ -54,8 +51,6 @@ def main(run: Run, wanted: tuple[str, ...], plot: Path | None, seconds: float) -
     run.each(measure)
     for line in (*_comparisons(rows), *_leads(rows)):
         run.say(line)
-    if plot is not None:
-        speed_chart.draw(run.report, plot)
 
 
 def _installed(wanted: tuple[str, ...]) -> tuple[str, ...]:

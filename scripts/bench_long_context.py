@@ -3,13 +3,12 @@
 \b
 loss    Qwen3-0.6B at 32k tokens, checkpointed: hf.loss beside whole logits.
 saving  The same with hf.loss, and one more of hf.save_memory's steps in each row.
-probe   Predicts "step" from three layers at a quarter and at half of its length.
 step    Qwen3-0.6B at 512k tokens on one GPU. It takes minutes, and pins 85 GiB of host memory.
 ring    Qwen3-8B at 1M tokens: three layers on one emulated rank of 8, extrapolated to 36.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -129,34 +128,14 @@ def compare_savings(run: Run, bench: Bench) -> None:
     run.require("GiB when offloaded", offloaded.allocated / GIB, at_most=plain.allocated / GIB)
 
 
-def train(run: Run, bench: Bench, model: Any, lengths: Sequence[int]) -> list[Step]:
-    """A step with AdamW at each length, after a short one has made the optimiser's state."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    take_step(model, bench.shard(model, WARM_UP_TOKENS), optimizer=optimizer)
-    steps = []
-    for tokens in lengths:
-        torch.cuda.empty_cache()
-        shard, label = bench.shard(model, tokens), f"{len(model.model.layers)} layers, {tokens}"
-        steps.append(report(run, label, shard, take_step(model, shard, optimizer=optimizer)))
-    return steps
-
-
-def predict_step(run: Run, bench: Bench) -> None:
-    """With offloading, more layers add only their weights, gradients and two moments, in bf16."""
-    shape = bench.shape(QWEN3_06B)
-    model = bench.model(shape, FEW_LAYERS)
-    quarter, half = train(run, bench, model, [2**17, 2**18])
-    others = 8 * (shape.num_hidden_layers - FEW_LAYERS) * weights(model.model.layers[0])
-    allocated = half.allocated + 2 * (half.allocated - quarter.allocated) + others
-    reserved = half.reserved + 2 * (half.reserved - quarter.reserved) + others
-    pinned = shape.num_hidden_layers * bench.pinned_bytes(shape, 2**19)
-    run.row("predicted", allocated_GiB=allocated / GIB, pinned_on_the_host_GiB=pinned / GIB)
-    run.require("GiB reserved, predicted", reserved / GIB, at_most=MOST_STEP_GIB)
-
-
 def longest_step(run: Run, bench: Bench) -> None:
-    """Its time includes pinning the host's memory."""
-    (step,) = train(run, bench, bench.model(bench.shape(QWEN3_06B)), [2**19])
+    """A step with AdamW, whose time includes pinning the host's memory."""
+    model = bench.model(bench.shape(QWEN3_06B))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    take_step(model, bench.shard(model, WARM_UP_TOKENS), optimizer=optimizer)  # Makes its state.
+    torch.cuda.empty_cache()
+    shard = bench.shard(model, 2**19)
+    step = report(run, "AdamW", shard, take_step(model, shard, optimizer=optimizer))
     run.require("GiB reserved", step.reserved / GIB, at_most=MOST_STEP_GIB)
 
 
@@ -209,7 +188,6 @@ def weights(module: nn.Module) -> int:
 CASES = {
     "loss": compare_losses,
     "saving": compare_savings,
-    "probe": predict_step,
     "step": longest_step,
     "ring": emulate_ring,
 }
