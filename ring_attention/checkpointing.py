@@ -16,6 +16,7 @@ from torch.utils.checkpoint import (
 
 from ring_attention.runtime import operators
 from ring_attention.runtime.offload import HostCopy, Offload
+from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import TorchDispatchMode
 
 _Kept = list[list[HostCopy | Tensor]]  # The results of each call of attention, in order.
@@ -39,6 +40,7 @@ def keep_attention() -> tuple[Any, Any]:
     return create_selective_checkpoint_contexts(policy)
 
 
+@untraced  # Streams and hooks are not traced.
 def offloaded(
     function: Callable[..., Any], /, *args: Any, keep_attention: bool = True, **kwargs: Any
 ) -> Any:
@@ -48,9 +50,6 @@ def offloaded(
     during its backward pass. With `keep_attention`, so do attention's output and log-sum-exp;
     without, attention runs again. Tensors among `kwargs` stay on the device.
     """
-    if torch.compiler.is_compiling():  # Streams and hooks are not traced.
-        eager = torch.compiler.disable(offloaded, recursive=True)
-        return eager(function, *args, keep_attention=keep_attention, **kwargs)
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     offload = Offload()

@@ -11,6 +11,7 @@ from ring_attention.masks.handles import make_handle, resolve
 from ring_attention.masks.mask import BoundMask, checked_length, make_mask
 from ring_attention.masks.rules import Combination, Packed, Rule, Window, bind, combine, terms_of
 from ring_attention.masks.trees import Tree
+from ring_attention.torch_helpers import untraced
 
 
 class Pattern:
@@ -87,14 +88,9 @@ class Pattern:
         return Pattern, (self._rule,)
 
 
+@untraced
 def build(make: Callable[..., Rule], *arguments: Any) -> Pattern:
     """The pattern of `make(*arguments)`. That reads tensors' values, so it cannot be traced."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_build)(make, *arguments)
-    return _build(make, *arguments)
-
-
-def _build(make: Callable[..., Rule], *arguments: Any) -> Pattern:
     return Pattern(make(*arguments))
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from ring_kernels.contract import accumulator_dtype
+
 # Each chunk reads the whole weight and adds to its whole gradient, so chunks should be large. The
 # softmax needs two fp32 copies, so it takes a chunk in pieces.
 _CHUNK_BYTES = 2**30
@@ -74,7 +76,7 @@ def log_probs_by_chunks(
     def chunk(states: Tensor, targets: Tensor) -> Tensor:
         logits = head(states[None])[0]
         check_range(targets, logits.shape[1])
-        log_probs = logits.log_softmax(1, dtype=_wide(logits.dtype))
+        log_probs = logits.log_softmax(1, dtype=accumulator_dtype(logits.dtype))
         return log_probs.gather(1, targets[:, None].to(logits.device))[:, 0].to(targets.device)
 
     size = max(_CHUNK_BYTES // (8 * vocabulary), 1)
@@ -170,7 +172,7 @@ def _sweep(
     upstream: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """The log-probabilities, and the `wanted` ones of the gradients of hidden, weight and bias."""
-    wide = _wide(weight.dtype)
+    wide = accumulator_dtype(weight.dtype)
     found = hidden.new_empty(len(hidden), dtype=wide)
     d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
@@ -203,7 +205,7 @@ def _softmax(
 ) -> Tensor:
     """The labels' log-probabilities. To `differentiate` puts minus their gradient in `logits`."""
     scale, softcap, labels = options.scale, options.softcap, labels[:, None]
-    scores, tanh = logits.to(_wide(logits.dtype)), None
+    scores, tanh = logits.to(accumulator_dtype(logits.dtype)), None
     if softcap is not None:
         tanh = scores.mul_(scale / softcap).tanh_()
         scores = tanh * softcap
@@ -224,10 +226,6 @@ def _softmax(
             gradient.addcmul_(gradient, tanh.square_(), value=-1)
         torch.mul(gradient, scale if upstream is None else scale * upstream[:, None], out=logits)
     return found[:, 0]
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
