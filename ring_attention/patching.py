@@ -150,6 +150,18 @@ def attention_name(config: Any) -> str | None:
     return config._attn_implementation
 
 
+def tensor_parallel_mesh(model: Any) -> Any:
+    """The ranks over which transformers has spread a model that expects one batch, or `None`.
+
+    Its weights would not tell, since experts on those ranks look like experts on FSDP's.
+    """
+    if (model.tp_size or 1) == 1:
+        return None
+    if (mesh := getattr(model, "_device_mesh", None)) is None:
+        raise lacking("a tensor-parallel model has no _device_mesh")
+    return mesh["tp"] if mesh.ndim > 1 else mesh
+
+
 def source_of(module: nn.Module) -> ModuleType:
     """The file that defines the class of `module`, past the subclass that FSDP2 gives it."""
     kind = next(k for k in type(module).__mro__ if not k.__module__.startswith("torch.distributed"))
@@ -172,8 +184,8 @@ def wrap_function(source: ModuleType, name: str, around: Function) -> None:
     setattr(owner, attribute, function)
 
 
-def before_any_model_runs(check: Callable[[Any, dict[str, Any]], None]) -> None:
-    """Call `check(model, keywords)` whenever a transformers model is called.
+def before_any_model_runs(check: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
+    """Call `check(model, args, keywords)` whenever a transformers model is called.
 
     PyTorch's global hooks get no keywords. Another library's `__call__` runs after the check.
     """
@@ -184,7 +196,7 @@ def before_any_model_runs(check: Callable[[Any, dict[str, Any]], None]) -> None:
         return
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        check(self, kwargs)
+        check(self, args, kwargs)
         if theirs is None:
             return super(PreTrainedModel, self).__call__(*args, **kwargs)  # type: ignore[misc]
         return theirs.__get__(self, type(self))(*args, **kwargs)

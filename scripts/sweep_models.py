@@ -36,6 +36,7 @@ _COMPASS = {
         "full_attention": None,
     },
 }
+_SPARSE = {"num_hidden_layers": 2, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}}
 _IMAGE_WORDS = {"vocabulary_map": {"<image>": 1, "IMGIMGAZ": 0}}
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "chameleon": _IMAGE_WORDS,
@@ -70,6 +71,8 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     },
     "lfm2": _CONVOLVING,
     "lfm2_moe": _CONVOLVING,
+    "minimax_m3_vl": {"text_config": _SPARSE},
+    "minimax_m3_vl_text": _SPARSE,
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 1},

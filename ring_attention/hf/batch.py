@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
+from ring_attention.torch_internals import group_named, version_of
 
 IGNORE = -100  # The label that transformers' losses skip.
 LABELS = ("labels", "shift_labels")
@@ -35,25 +38,53 @@ class Extremes(NamedTuple):
     highest: int
 
 
+class AsSharded(NamedTuple):
+    """A tensor as `shard_batch` returned it."""
+
+    tensor: Tensor
+    version: int
+
+    def is_still(self, x: Tensor) -> bool:
+        """Whether `x` is that tensor, and nothing has been written to it."""
+        return x is self.tensor and version_of(x) == self.version
+
+
 @dataclass
 class ShardNotes:
     """What `shard_batch` knows and the model has no keyword for. It travels on the shard's ring."""
 
     given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
     length: int  # Of the batch, which may be shorter than its ring.
+    compares_models: bool  # Whether checks are on, and some ring of the step has several ranks.
     key_mask: Tensor | None = None
+    branch_span: int = 0  # As in `Sequences`.
+    extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
+    labels: dict[str, AsSharded] = field(default_factory=dict)
+    # The groups to average a loss over in turn, where `None` is the world. Without any, its ring.
+    loss_groups: tuple[ProcessGroup | None, ...] | None = None
     # What a rank divides a sum by, so that the ranks' mean is the mean over the step:
     labelled: float | None = None  # For a sum over its own tokens' unshifted labels.
     rows: float | None = None  # For a sum over the rows, which all ranks of a ring share.
-    extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
-    # From `RingTrainer`:
-    loss_factor: int = 1  # What `Trainer` will multiply the model's loss by.
-    is_filler: bool = False  # The batch only keeps a ring without samples in step.
+    # What it multiplies a value by that all ranks of its ring share, to the same end:
+    ring_weight: float = 1.0  # For one value in each ring.
+    router_weight: float = 1.0  # For a router loss, of which each micro-batch has one.
+    is_filler: bool = False  # `RingTrainer`'s batch only keeps a ring without samples in step.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be pickled, but its name can."""
+        names = self.loss_groups and [x and x.group_name for x in self.loss_groups]
+        return vars(self) | {"loss_groups": names, "labels": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if names := state["loss_groups"]:
+            self.loss_groups = tuple(name and group_named(name) for name in names)
 
 
 def notes_of(ring: Ring) -> ShardNotes:
     """The notes on the shard of `ring`. In one that was cut by hand, nothing was filled in."""
-    return ring.notes.get("hf") or ShardNotes(frozenset(["labels", "position_ids"]), ring.seq_len)
+    notes = ring.notes.get("hf")
+    return notes or ShardNotes(frozenset(["labels", "position_ids"]), ring.seq_len, ring.size > 1)
 
 
 class Sequences(NamedTuple):
@@ -64,6 +95,7 @@ class Sequences(NamedTuple):
     rest: dict[str, Any]  # The entries without a value for each token, which all ranks get whole.
     device: torch.device  # Where the tokens came from, and where the shards go.
     given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
+    branch_span: int  # Under a mask that branches, the most tokens that descend from one root.
 
     @property
     def shape(self) -> torch.Size:
@@ -84,8 +116,8 @@ class Sequences(NamedTuple):
         return found
 
 
-def read_batch(batch: Mapping[str, Any]) -> Sequences:
-    """Check `batch`, find its documents, and fill in positions and shifted labels."""
+def read_batch(batch: Mapping[str, Any], mask: Pattern | None = None) -> Sequences:
+    """Check `batch`, find its documents, and fill in positions and labels that follow `mask`."""
     tokens, rest, device = _split(batch)
     given = frozenset([*tokens, *rest])
     shape = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"].shape[:2]
@@ -98,16 +130,56 @@ def read_batch(batch: Mapping[str, Any]) -> Sequences:
     if not real.all():
         tokens["attention_mask"] = real
 
-    starts = _document_starts(batch, tokens, real)
-    index = torch.arange(real.shape[1], device="cpu")
-    tokens.setdefault("position_ids", index - (index * starts).cummax(1).values)
+    cuts = torch.zeros_like(real) if mask is None else _starts_under(mask, shape)
+    # Positions that jump mark documents, unless they follow the mask's branches.
+    starts = _document_starts(batch, tokens, real, by_positions=cuts is not None)
+    index, span = torch.arange(real.shape[1], device="cpu"), 0
+    if cuts is None:
+        positions = tokens["position_ids"] = _along_branches(mask, tokens, shape)
+        cuts = F.pad(positions.diff() != 1, (1, 0))
+        span = int(boundaries((positions == 0) | (index == 0)).diff().max())
+    tokens.setdefault("position_ids", index - (index * (starts | cuts)).cummax(1).values)
     if "labels" not in given and "input_ids" in tokens:
         predictable = real & real.roll(1, 1) & ~starts
         tokens["labels"] = tokens["input_ids"].long().masked_fill(~predictable, IGNORE)
-    if "labels" in tokens:
-        tokens.setdefault("shift_labels", F.pad(tokens["labels"][:, 1:], (0, 1), value=IGNORE))
+    if "labels" in tokens and "shift_labels" not in tokens:
+        shifted = tokens["labels"].long().masked_fill(cuts, IGNORE)[:, 1:]
+        tokens["shift_labels"] = F.pad(shifted, (0, 1), value=IGNORE)
     cu_seqlens = boundaries(starts) if starts[:, 1:].any() else None
-    return Sequences(tokens, cu_seqlens, rest, device, given)
+    return Sequences(tokens, cu_seqlens, rest, device, given, span)
+
+
+def _starts_under(mask: Pattern, shape: torch.Size) -> Tensor | None:
+    """Flags on the first token of each document that `mask` keeps apart. `None` if it branches."""
+    batch, length = shape
+    alone = Ring(length, Ring.alone(0).group, mask=mask, layout="contiguous")
+    try:
+        documents = torch.tensor(alone.unbranched_documents(), device="cpu")
+    except ValueError:
+        return None
+    _check_mask_rows(len(documents), batch)
+    flags = torch.zeros(len(documents), length + 1, dtype=torch.bool, device="cpu")
+    return flags.scatter_(1, documents, True)[:, :-1].expand(shape)
+
+
+def _along_branches(mask: Pattern | None, tokens: dict[str, Tensor], shape: torch.Size) -> Tensor:
+    """The batch's positions, or else those of the mask's tree."""
+    positions = tokens.get("position_ids", getattr(mask, "position_ids", None))
+    if positions is None or positions.dim() > 2:
+        raise ValueError(
+            "The mask branches: some token continues another than the one before it. Pass "
+            "position_ids of (batch, tokens) that count along each branch, or use masks.tree."
+        )
+    _check_mask_rows(len(torch.atleast_2d(positions)), shape[0])
+    return positions.expand(shape)
+
+
+def _check_mask_rows(rows: int, batch: int) -> None:
+    if rows not in (1, batch):
+        raise ValueError(
+            f"The mask has {rows} rows, but the batch has {batch}. Pass one row for all, or one "
+            "for each."
+        )
 
 
 def boundaries(starts: Tensor) -> Tensor:
@@ -227,7 +299,9 @@ def _rows(name: str, value: Any) -> Tensor:
     return rows
 
 
-def _document_starts(batch: Mapping[str, Any], tokens: dict[str, Tensor], real: Tensor) -> Tensor:
+def _document_starts(
+    batch: Mapping[str, Any], tokens: dict[str, Tensor], real: Tensor, by_positions: bool
+) -> Tensor:
     """`(batch, length)`, true at the first token of each document."""
     starts = torch.zeros_like(real, memory_format=torch.contiguous_format)
     starts[:, 0] = True
@@ -236,7 +310,7 @@ def _document_starts(batch: Mapping[str, Any], tokens: dict[str, Tensor], real: 
         starts.view(-1)[marks[marks < real.numel()]] = True
     elif "seq_idx" in tokens:
         starts[:, 1:] = tokens["seq_idx"].diff() != 0
-    elif "position_ids" in tokens:
+    elif by_positions and "position_ids" in tokens:
         masked = batch.get("attention_mask") is not None
         starts[:, 1:] = _restarts(tokens["position_ids"], real, masked)
     return starts

@@ -12,10 +12,9 @@ from ring_attention import masks
 from ring_attention.groups import Group
 from ring_attention.hf.batch import IGNORE
 from ring_attention.hf.enabling import enabled_model_in
-from ring_attention.hf.model.supported import needs_only_attention
+from ring_attention.hf.model.supported import follows_branches
 from ring_attention.hf.scoring import next_log_probs
 from ring_attention.hf.sharding import shard_batch
-from ring_attention.hf.structure import language_model
 from ring_attention.ring import Ring
 
 TokenIds = Sequence[int] | Tensor
@@ -64,7 +63,8 @@ def completion_log_probs(
         if decided := {"mask", "cu_seqlens", "loss_group"} & ring_options.keys():
             raise ValueError(f"{min(decided)} follows from the prompts and the group. Remove it.")
 
-    if _shares_prompts(inner, read):
+    span = max(len(x.ids) + sum(len(ids) + 1 for ids in x.completions) for x in read)
+    if follows_branches(inner, span):
         batch, ring_options["mask"] = _as_tree(read, ranks.size)
     else:
         batch = _as_documents(read)
@@ -74,21 +74,6 @@ def completion_log_probs(
     places = (batch["shift_labels"] != IGNORE).nonzero()[:, 0].to(found.device)
     parts = iter(found[places].split([len(ids) for prompt in read for ids in prompt.completions]))
     return [list(islice(parts, len(prompt.completions))) for prompt in read]
-
-
-def _shares_prompts(model: Any, prompts: list[_Prompt]) -> bool:
-    """Whether the model's tokens meet only in causal attention, and go by `position_ids` alone."""
-    config = model.config.get_text_config()
-    # A window counts along the row and not along a path, so it must hide nothing in either.
-    span = max(len(x.ids) + sum(len(ids) + 1 for ids in x.completions) for x in prompts)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides else None
-    return (
-        needs_only_attention(language_model(model))
-        and span <= (window or span)
-        and getattr(config, "is_causal", True)
-        and getattr(config, "use_bidirectional_attention", None) not in (True, "all")
-    )
 
 
 def _as_tree(prompts: list[_Prompt], ranks: int) -> tuple[dict[str, Tensor], masks.Pattern]:
@@ -102,8 +87,7 @@ def _as_tree(prompts: list[_Prompt], ranks: int) -> tuple[dict[str, Tensor], mas
     missing = max(ranks - sum(len(segment.ids) for segment in segments), 0)
     segments.append(_unlabelled(prompts[0].ids[:1].expand(missing)))  # Each rank needs a token.
     tree = masks.tree([len(x.ids) for x in segments], [x.parent for x in segments])
-    batch = _row(segments, [sum(len(segment.ids) for segment in segments)])
-    return batch | {"position_ids": tree.position_ids}, tree
+    return _row(segments, [sum(len(segment.ids) for segment in segments)]), tree
 
 
 def _as_documents(prompts: list[_Prompt]) -> dict[str, Tensor]:

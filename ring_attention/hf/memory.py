@@ -99,13 +99,17 @@ def _run_in_tiles(part: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Tens
             "hf.save_memory with mlp_tiles=1."
         )
     (hidden,) = args
+
+    def run(tile: Tensor) -> Tensor:
+        return stock(tile.contiguous())  # GPT-2's layers view all rows as one.
+
     if torch.is_grad_enabled():
-        stock = functools.partial(checkpoint, stock, use_reentrant=False)
+        run = functools.partial(checkpoint, run, use_reentrant=False)
     elif hidden.shape[-2] == 1 and _is_decoding():
         return stock(hidden)
     # The gradient of `tensor_split` would be a tensor of the whole size for each tile.
     sizes = [(hidden.shape[-2] + tile) // part.ring_tiles for tile in range(part.ring_tiles)]
-    return torch.cat([stock(tile) for tile in hidden.split(sizes, -2)], -2)
+    return torch.cat([run(tile) for tile in hidden.split(sizes, -2)], -2)
 
 
 def _is_decoding() -> bool:

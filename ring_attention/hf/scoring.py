@@ -77,8 +77,11 @@ def next_log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
     returned = model(**inputs | {"return_dict": True}, head_request=request).logits
     if request.log_probs is None:
         raise request.refusal("has a forward that replaced the one from hf.enable")
-    ring = shard["ring"]
-    return ring.unshard(unrounded(returned, request.log_probs))[:, : notes_of(ring).length]
+    ring, own = shard["ring"], unrounded(returned, request.log_probs)
+    notes = notes_of(ring)
+    if notes.ring_weight != 1 and own.requires_grad:  # A mean over ranks favours larger rings.
+        own.register_hook(lambda gradient: gradient * notes.ring_weight)
+    return ring.unshard(own)[:, : notes.length]
 
 
 def _checked_model(model: nn.Module, shard: Any, labels: str, heads: tuple[Head, ...]) -> Any:

@@ -1,19 +1,26 @@
 """`shard_batch()`: from a whole batch to this rank's keywords for the model."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group
-from ring_attention.hf.batch import IGNORE, LABELS, PER_IMAGE, Sequences, ShardNotes, read_batch
+from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
 from ring_attention.hf.model.guards import check_any_model
 from ring_attention.patching import before_any_model_runs
 from ring_attention.ring import Ring
+from ring_attention.torch_helpers import upload
+from ring_attention.torch_internals import version_of
 
+_NAME = "hf.shard_batch()"
+_SAME_BATCH = (
+    "They hold different batches. Give all ranks of a ring the same: sample, shuffle and seed by "
+    "the ring's number and not by the rank, as in DistributedSampler(data, rings, ring_number)."
+)
 # With fewer tokens than this for each rank, the balanced layout might leave some rank none.
 _TINY_SHARD = 64
 
@@ -24,7 +31,9 @@ class _Report(NamedTuple):
     type_error: str | None
     value_error: str | None
     disagreement: str | None  # How the batches of this rank's ring differ.
+    ring_size: int
     # What the whole ring's batches hold:
+    batches: int
     predicted: int  # Tokens with a shifted label, which a causal language model predicts.
     labelled: int  # Tokens with a label of their own.
     rows: int
@@ -46,9 +55,9 @@ def shard_batch(
             `input_ids`, a classifier's `labels` may have one entry a row, and images stay whole.
         group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
         loss_group: The ranks whose gradients are averaged, data-parallel and ring: a
-            `ProcessGroup` or any `DeviceMesh`. The default is the world. The mean of their losses
+            `ProcessGroup` or any `DeviceMesh`. The default is the world. The loss on each of them
             is the mean over all their labelled tokens.
-        ring_options: Keywords for `Ring`, such as `layout`.
+        ring_options: Keywords for `Ring`, such as `layout`. Positions and labels follow a `mask`.
 
     Returns:
         Keywords for the model: `(batch, local length)` tensors on the device of `input_ids`, the
@@ -68,53 +77,76 @@ def shard_batches(
     """`shard_batch` for the micro-batches of one step, whose losses then add up to the mean."""
     wholes, type_error, value_error = [], None, None
     try:  # An error is raised further down, once no rank is left waiting for this one.
-        wholes = [read_batch(batch) for batch in batches]
+        wholes = [read_batch(batch, ring_options.get("mask")) for batch in batches]
     except TypeError as error:
         type_error = str(error)
     except ValueError as error:
         value_error = str(error)
-    summaries = _gather([_summary(whole) for whole in wholes], group)
+    check = bool(ring_options.get("check", True))
+    ranks = Ring(0, group, check=check)
     own = _Report(
         type_error,
         value_error,
-        _disagreement(summaries),
+        _disagreement(wholes, ranks),
+        ranks.size,
+        batches=len(wholes),
         predicted=sum(whole.count("shift_labels") for whole in wholes),
         labelled=sum(whole.count("labels") for whole in wholes),
         rows=sum(whole.shape[0] for whole in wholes),
     )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
-
-    size = len(summaries)
-    if size > 1:
+    if ranks.size > 1:
         before_any_model_runs(check_any_model)
 
-    # Each rank counted its whole ring's labels, so the sum has every label `size` times. A divisor
-    # is a float, because FSDP2 would round a tensor to the weights' dtype.
-    predicted = max(sum(report.predicted for report in reports) / size, 1) / len(reports)
-    labelled = max(sum(report.labelled for report in reports) / size, 1) / len(reports)
-    rows = sum(report.rows for report in reports) / len(reports)
-    shards = [_shard(whole, group, size, ring_options) for whole in wholes]
+    def per_rank(count: str) -> float:
+        """The step's total, over the number of ranks. Each rank has counted for its whole ring."""
+        total = sum(getattr(report, count) / report.ring_size for report in reports)
+        return max(round(total, 3), 1) / len(reports)
+
+    rings = round(sum(1 / report.ring_size for report in reports), 3)
+    shards = [_shard(whole, group, ranks.size, ring_options) for whole in wholes]
     for whole, shard in zip(wholes, shards, strict=True):
-        shard["num_items_in_batch"] = predicted
+        # A divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
+        shard["num_items_in_batch"] = per_rank("predicted")
+        labels = {name: shard[name] for name in LABELS if name in whole.tokens}
         shard["ring"].notes["hf"] = ShardNotes(
             given=whole.given,
             length=whole.shape[1],
+            compares_models=check and rings < len(reports),
             key_mask=shard.get("attention_mask"),
-            labelled=labelled,
-            rows=rows,
+            branch_span=whole.branch_span,
             extremes=whole.extremes(),
+            labels={name: AsSharded(x, version_of(x)) for name, x in labels.items()},
+            loss_groups=_loss_groups(loss_group, reports),
+            labelled=per_rank("labelled"),
+            rows=per_rank("rows") * ranks.size,
+            ring_weight=len(reports) / (rings * ranks.size),
+            router_weight=1 / (per_rank("batches") * ranks.size),
         )
     return shards
+
+
+def _parts(group: Group) -> list[Any]:
+    """The groups to communicate over in turn: one for each dimension of a mesh."""
+    return [*group.get_all_groups()] if isinstance(group, DeviceMesh) else [group]
 
 
 def _gather(value: Any, group: Group) -> list[Any]:
     """`value` from every rank of `group`, which may be a mesh of any shape."""
     values = [value]
-    for members in group.get_all_groups() if isinstance(group, DeviceMesh) else [group]:
-        parts = Ring(0, members).gather(values, "hf.shard_batch()")
-        values = [x for part in parts for x in part]
+    for members in _parts(group):
+        values = [x for part in Ring(0, members).gather(values, _NAME) for x in part]
     return values
+
+
+def _loss_groups(group: Group, reports: list[_Report]) -> tuple[ProcessGroup | None, ...] | None:
+    """`None` if the rings make different numbers of passes, or PyTorch does not know `group`."""
+    if len(reports) == 1:
+        return ()
+    in_step = len({report.batches for report in reports}) == 1
+    is_pytorchs = isinstance(group, ProcessGroup | DeviceMesh | None)
+    return tuple(_parts(group)) if in_step and is_pytorchs else None
 
 
 def _raise_first_problem(reports: list[_Report]) -> None:
@@ -129,31 +161,19 @@ def _raise_first_problem(reports: list[_Report]) -> None:
             raise ValueError(report.disagreement)
 
 
-def _summary(whole: Sequences) -> dict[str, Any]:
-    """The shape and a checksum of each tensor."""
-    tensors = whole.tokens | ({} if whole.cu_seqlens is None else {"documents": whole.cu_seqlens})
-    for name in ("labels", *PER_IMAGE):
-        if torch.is_tensor(whole.rest.get(name)):
-            tensors[name] = whole.rest[name]
-    return {name: (x.shape, _checksum(name, x.detach())) for name, x in tensors.items()}
-
-
-def _checksum(name: str, x: Tensor) -> int:
-    if name in ("inputs_embeds", "pixel_values"):  # They are large, and a sample tells them apart.
-        x = x[..., :1]
-    return zlib.crc32(x.cpu().double().numpy().tobytes())
-
-
-def _disagreement(summaries: list[list[dict[str, Any]]]) -> str | None:
-    for rank, summary in enumerate(summaries):
-        if summary != summaries[0]:
-            pairs = zip(summaries[0], summary, strict=False)
-            names = {name for a, b in pairs for name in a | b if a.get(name) != b.get(name)}
-            return (
-                f"Ranks 0 and {rank} of a ring hold different batches: they differ in "
-                f"{', '.join(sorted(names)) or 'number'}. Give all ranks of a ring the same batch: "
-                "sample, shuffle and seed by the data-parallel rank."
-            )
+def _disagreement(wholes: list[Sequences], ranks: Ring) -> str | None:
+    """How the batches of the ring's ranks differ, if they do. They all get the same answer."""
+    entries = [{**x.tokens, **x.rest, "documents": x.cu_seqlens} for x in wholes]
+    names = [sorted(each) for each in entries]
+    ranks.expect_same("which entries their batches have", names, _SAME_BATCH)
+    for name in sorted(set().union(*names), key=lambda name: (name != "input_ids", name)):
+        ranks.expect_same(name, [each.get(name) for each in entries], _SAME_BATCH)
+    try:
+        ranks.agree(_NAME, {})
+    except ValueError as error:
+        if _SAME_BATCH not in str(error):  # Some rank is not in this call.
+            raise
+        return str(error)
     return None
 
 
@@ -170,10 +190,14 @@ def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -
     if length < _TINY_SHARD * size:
         options = {"layout": "zigzag", **options}
     ring = Ring(length, group, cu_seqlens=cu_seqlens, **options)
+    positions = ring.positions
 
     def shard(name: str, x: Tensor) -> Tensor:
+        """`ring.shard` would have the ranks compare `x` a second time."""
         padding = x.new_full((len(x), length - given, *x.shape[2:]), IGNORE * (name in LABELS))
-        x = ring.shard(torch.cat([x, padding], 1) if length > given else x).to(whole.device)
+        x = torch.cat([x, padding], 1) if length > given else x
+        x = x.index_select(1, upload(positions, x.device)).to(whole.device)
+        ring.mark_shard(x)
         return x.movedim(2, 0) if name == "position_ids" and x.dim() == 3 else x
 
     shards = {name: shard(name, x) for name, x in tokens.items()}

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,13 @@ from ring_attention.hf.sharding import shard_batches
 from ring_attention.hf.structure import Head, head_of, models_in
 from ring_attention.patching import check_trainer_methods, forget_preparation
 from ring_attention.ring import Ring
+
+_DRAWS = 8  # A sample that comes out the same so many times is taken not to be random.
+_WHOLE_DATASET = (
+    "RingTrainer deals the samples to the rings itself, so a dataset that is already split would "
+    "lose some. Give every rank the whole dataset, in one order: leave out split_dataset_by_node, "
+    "shard and any seed that depends on the rank."
+)
 
 
 class RingTrainer(Trainer):
@@ -183,11 +192,14 @@ class RingTrainer(Trainer):
         streamed = isinstance(dataset, IterableDataset)
         workers = args.dataloader_num_workers
         seed = functools.partial(seed_worker, num_workers=workers, rank=self._ring_index)
+        checksum = None if streamed else _dataset_checksum(dataset)
         loader = DataLoader(
             dataset,
             batch_size * self._rings,
             sampler=None if streamed or sampler_fn is None else sampler_fn(dataset),
-            collate_fn=functools.partial(_collate_share, collate, self._ring_index, batch_size),
+            collate_fn=functools.partial(
+                _collate_share, collate, self._ring_index, batch_size, checksum
+            ),
             drop_last=args.dataloader_drop_last,
             num_workers=workers,
             # A stream must come in the same order on every ring.
@@ -205,6 +217,10 @@ class RingTrainer(Trainer):
         )
 
     def _shard(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        world = Ring(0, check=self.ring_options.get("check", True))
+        checksums = [batch["share"].checksum for batch in batches]
+        world.expect_same("their samples", checksums, _WHOLE_DATASET)
+        world.agree("RingTrainer's next batches", {})
         fillers = [not batch["share"].own for batch in batches]
         batches = [_for_model(batch) for batch in batches]
         if self.ring_size > 1 and batches:
@@ -216,7 +232,8 @@ class RingTrainer(Trainer):
         shards = shard_batches(batches, self._ring_group, **self.ring_options)
         for shard, is_filler in zip(shards, fillers, strict=True):
             notes = notes_of(shard["ring"])
-            notes.loss_factor, notes.is_filler = self.args.world_size, is_filler
+            # `Trainer` adds each micro-batch's router loss, and multiplies by the world's size.
+            notes.router_weight, notes.is_filler = 1 / self.args.world_size, is_filler
         return shards
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
@@ -264,6 +281,7 @@ class RingTrainer(Trainer):
             "split_batches": self.accelerator.split_batches,
             "dispatch_batches": self.accelerator.dispatch_batches,
             "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
+            "tensor parallelism": self.get_tp_size() > 1,
             "deepspeed": self.is_deepspeed_enabled,
             "several GPUs in one process (start it with torchrun)": args.n_gpu > 1,
         }
@@ -279,6 +297,7 @@ class _Share(NamedTuple):
 
     own: int
     total: int
+    checksum: int  # Of what all ranks must have drawn alike.
 
 
 def _checked_ring_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -303,11 +322,37 @@ def _check_other_trainers(kind: type) -> None:
 
 
 def _collate_share(
-    collate: Callable[[list[Any]], Any], index: int, size: int, samples: list[Any]
+    collate: Callable[[list[Any]], Any],
+    index: int,
+    size: int,
+    checksum: int | None,
+    samples: list[Any],
 ) -> dict[str, Any]:
+    """A stream has no `checksum` of its own, and so gets that of the samples."""
     own = samples[index * size : (index + 1) * size]
+    share = _Share(len(own), len(samples), _checksum(samples) if checksum is None else checksum)
     # A short last batch may leave this ring nothing, but it must still take part.
-    return {**collate(own or samples[:1]), "share": _Share(len(own), len(samples))}
+    return {**collate(own or samples[:1]), "share": share}
+
+
+def _dataset_checksum(dataset: Any) -> int:
+    """Its length, and its first sample unless that is drawn anew each time."""
+    firsts = {_checksum(dataset[0]) for _ in range(_DRAWS if len(dataset) else 0)}
+    return len(dataset) + (firsts.pop() if len(firsts) == 1 else 0)
+
+
+def _checksum(x: Any) -> int:
+    """Of the tokens in samples, or without tokens of their text and integers."""
+    if isinstance(x, Mapping):
+        return _checksum(x["input_ids"] if "input_ids" in x else list(x.values()))
+    if isinstance(x, str):
+        return zlib.crc32(x.encode(errors="replace"))
+    if isinstance(x, list | tuple) and not (x and isinstance(x[0], int)):
+        return zlib.crc32(repr([*map(_checksum, x)]).encode())
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not (numbers := torch.as_tensor(x, device="cpu")).is_floating_point():
+            return zlib.crc32(numbers.numpy().tobytes())
+    return 0
 
 
 def _for_model(batch: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import sweep_models
 from ring_attention import hf
 from ring_attention.cli import main
 from ring_attention.hf.features import hybrids
+from ring_attention.hf.features.compared_types import COMPARED
 from ring_attention.hf.verify import compare as comparison
 from tiny_models import make_model, plain
 
@@ -76,6 +78,8 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
         ("minimax", "'linear_attention'"),
         # Its defaults build no model. The second name is that layer's in transformers 5.17.
         ("qwen4_exp", "'indexed_attention'|'qwen_sparse_attention'"),
+        ("minimax_m3_vl", "layers of type"),
+        ("minimax_m3_vl_text", "layers of type"),
         ("kyutai_speech_to_text", "not text"),
         ("bloom", "AttentionInterface"),
         ("mobilebert", "may count"),
@@ -119,6 +123,12 @@ def test_the_table_groups_types_by_reason():
     verdicts = {name: comparison.Verdict("refused", refused.format(name)) for name in "BA"}
     rows = sweep_models.table(verdicts | {"c": comparison.Verdict("matches", "")}).splitlines()
     assert rows[4:6] == ["| Match | 1 | c |", "| Refused: it is odd | 2 | A, B |"]
+
+
+def test_only_the_types_that_the_page_says_match_are_spared_a_trial():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    rows = re.findall(r"^\| Match \| \d+ \| (.*) \|$", page, re.MULTILINE)
+    assert {name for row in rows for name in row.split(", ")} == COMPARED
 
 
 def test_the_command_checks_a_folder(tmp_path):

@@ -37,10 +37,10 @@ def _disagreements():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "ring"))
     good = plain(seed=mesh["data"].get_local_rank())
     for bad, message in (
-        ({**good, "input_ids": good["input_ids"].flip(0)}, "differ in input_ids[.]"),
-        ({**good, "labels": good["labels"] + 1}, "differ in labels, shift_labels"),
+        ({**good, "input_ids": good["input_ids"].flip(0)}, "disagree on input_ids:"),
+        ({**good, "labels": good["labels"] + 1}, "disagree on labels"),
         (plain(22), "different batches"),
-        ({**good, "cu_seq_lens_q": [0, 5, 46]}, "differ in documents"),
+        ({**good, "cu_seq_lens_q": [0, 5, 46]}, "disagree on documents"),
         ({**good, "labels": good["labels"][:1]}, "labels has shape"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -4,7 +4,6 @@ import contextlib
 import copy
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -88,7 +87,8 @@ def _with_shifts():
         layer.self_attn.scaling *= 9
     expected, shard = step(model, plain()), hf.shard_batch(plain())
     hf.enable(without)
-    assert not torch.isclose(mean_over_ranks(step(without, shard))["loss"], expected["loss"])
+    with pytest.raises(ValueError, match="its _TokenShift gives other results on a shard"):
+        step(without, shard)
 
     with _listed(_Shifts):
         hf.enable(nn.ModuleList([model, other]))

@@ -179,27 +179,6 @@ def test_a_subclass_keeps_its_own_signature_and_result(ranks):
     ranks.run(3, _subclasses)
 
 
-def _kept_logits():
-    model = make_model()
-    expected = model(**plain()).logits
-    hf.enable(model)
-    shard = hf.shard_batch(plain())
-    own = shard["ring"].shard(expected)
-    for kept, places in ((2, slice(-2, None)), (torch.tensor([3, 0]), [3, 0])):
-        with pytest.raises(ValueError, match="Pass labels=None"):
-            model(**shard, logits_to_keep=kept)
-        found = model(**shard | {"labels": None}, logits_to_keep=kept).logits
-        torch.testing.assert_close(found, own[:, places], atol=1e-4, rtol=1e-4)
-        targets = shard["shift_labels"][:, places].contiguous()
-        loss = model(**shard | {"shift_labels": targets}, logits_to_keep=kept).loss
-        total = F.cross_entropy(own[:, places].mT, targets, reduction="sum")
-        torch.testing.assert_close(loss, total / shard["num_items_in_batch"])
-
-
-def test_logits_to_keep_counts_within_the_shard(ranks):
-    ranks.run(3, _kept_logits)
-
-
 def _loss_functions_set_later():
     def shifting(logits, labels, **_):
         return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])

@@ -368,6 +368,37 @@ def test_batches_are_equal_within_a_ring_and_differ_between_rings(ranks, tmp_pat
     assert found[0] == found[1] != found[2] == found[3]
 
 
+class _SplitStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES[dist.get_rank() :: dist.get_world_size()])
+
+
+class _Augmented(list):
+    """Each rank draws its own noise, which is no fault."""
+
+    def __getitem__(self, index):
+        ids = super().__getitem__(index)["input_ids"]
+        return {"input_ids": ids[torch.randperm(len(ids))]}
+
+
+def _datasets_that_are_split(folder):
+    def first_batches(dataset, ring_size):
+        trainer = _make(hf.RingTrainer, folder, 2, train_dataset=dataset, ring_size=ring_size)
+        torch.manual_seed(dist.get_rank())
+        return trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
+
+    for ring_size in (1, 2):
+        for dataset in (_SplitStream(), SAMPLES[dist.get_rank() : 12 : 2]):
+            with pytest.raises(ValueError, match="Give every rank the whole dataset"):
+                first_batches(dataset, ring_size)
+        for dataset in (_Stream(), SAMPLES, _Augmented(SAMPLES)):
+            first_batches(dataset, ring_size)
+
+
+def test_a_dataset_that_is_already_split_by_rank_is_refused(ranks, tmp_path):
+    ranks.run(2, as_under_torchrun, _datasets_that_are_split, tmp_path)
+
+
 def _options_and_timeouts(folder):
     options = {"layout": "striped", "head_split": 2}
     trainer = _make(hf.RingTrainer, folder, 2, ring_size=2, ring_options=options)

@@ -9,13 +9,19 @@ from ring_attention.hf.features import (
     images,
     loss,
     positions,
+    trial,
     vocabulary,
+    weights,
+    whole_loss,
 )
 from ring_attention.hf.features.feature import Feature
 
 # An earlier feature's `around_forward` encloses a later one's.
 FEATURES: list[type[Feature]] = [
+    weights.Weights,
     vocabulary.Vocabulary,
+    trial.Trial,
+    whole_loss.WholeLoss,
     dropout.Dropout,
     positions.OwnPositions,
     positions.LengthScaledRotary,

@@ -67,7 +67,7 @@ class SequenceClassifier(Feature):
     def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
         ring, inputs, labels = run.ring, run.inputs, _take_labels(run)
         name = "input_ids" if inputs.get("input_ids") is not None else "inputs_embeds"
-        if any(0 < end < ring.seq_len for row in ring.documents for end in row):
+        if any(0 < end < ring.seq_len for row in ring.unbranched_documents() for end in row):
             raise ValueError(
                 f"{type(model).__name__} gives one result for each row, but the rows hold packed "
                 "documents. Give each document a row of its own."

@@ -36,9 +36,12 @@ class RouterLoss(Feature):
         if not asked:
             return forward()
         notes = torch.compiler.disable(notes_of)(run.ring)
-        # `Trainer` multiplies the loss by the world's size, which suits only a sum over tokens.
-        if notes.loss_factor > 1 and inputs.get("num_items_in_batch") is not None:
-            inputs["num_items_in_batch"] = inputs["num_items_in_batch"] / notes.loss_factor
+        # The model adds both losses. Their sum gets the router's weight, and the divisor undoes
+        # that for the labels.
+        divisor = inputs.get("num_items_in_batch")
+        weight = 1 if divisor is None else notes.router_weight
+        if weight != 1:
+            inputs["num_items_in_batch"] = divisor * weight
         outputs = forward()
         has_aux_loss = isinstance(outputs.get("aux_loss"), Tensor)
         is_shared = run.ring.size == 1 or "router_loss_taken" in run.state
@@ -47,7 +50,7 @@ class RouterLoss(Feature):
         if has_aux_loss:
             outputs.aux_loss = outputs.aux_loss * (not notes.is_filler)
         if outputs.get("loss") is not None:
-            outputs.loss = outputs.loss * ((not notes.is_filler) / notes.loss_factor)
+            outputs.loss = outputs.loss * (0 if notes.is_filler else weight)
         return outputs
 
     def _unshared(self, model: Any) -> ValueError:

@@ -206,6 +206,7 @@ class DeferredLogits:
     hidden: Tensor
     autocast: torch.dtype | None  # As it was when the head was called.
     dtype: torch.dtype
+    cast: torch.dtype | None = None  # The model's, if any. A head may return any dtype.
     transform: _Transform = field(default_factory=_Transform)
 
     @torch.compiler.disable
@@ -220,7 +221,8 @@ class DeferredLogits:
 
     def _logits(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         with self._autocasting():
-            return self.transform.apply(within(None, head, hidden).to(self.dtype))
+            logits = within(None, head, hidden)
+            return self.transform.apply(logits.to(self.cast or logits.dtype))
 
     def _autocasting(self) -> torch.autocast:
         return torch.autocast(self.hidden.device.type, self.autocast, self.autocast is not None)
@@ -291,9 +293,9 @@ class DeferredLogits:
             case "contiguous", ():
                 return {}
             case ("float", ()) | ("to", (torch.float32,)):
-                return {"dtype": torch.float32}
+                return {"dtype": torch.float32, "cast": torch.float32}
             case "to", (torch.dtype() as dtype,) if dtype.is_floating_point:
-                return {"dtype": dtype}
+                return {"dtype": dtype, "cast": dtype}
             case (("mul" | "__mul__" | "__rmul__"), (int() | float() as factor,)):
                 return {"transform": transform.times(factor)}
             case (("div" | "__truediv__"), (int() | float() as divisor,)) if divisor:

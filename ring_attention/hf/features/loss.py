@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.batch import IGNORE, LABELS, notes_of
 from ring_attention.hf.context import ShardRun, current_run
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.features.head import DeferredLogits
-from ring_attention.hf.structure import Head, head_of, tokens_in
-from ring_attention.nn import next_token_labels
+from ring_attention.hf.structure import Head, head_of
+from ring_attention.nn import next_token_labels, sum_over_ring
+from ring_attention.ring import Ring
+from ring_attention.torch_helpers import untraced
 
 
 class CausalLoss(Feature):
@@ -31,22 +33,10 @@ class CausalLoss(Feature):
         if not isinstance(model.loss_function, ShardLoss):
             model.loss_function = ShardLoss(model.loss_function)
 
-    def check(self, model: Any, run: ShardRun) -> None:
-        """`logits_to_keep` counts within the shard, so a loss needs just those tokens' labels."""
-        kept, labels = run.inputs.get("logits_to_keep"), run.inputs.get("shift_labels")
-        if kept is None or labels is None or run.inputs.get("labels") is None:
-            return
-        length = tokens_in(run.inputs).shape[1]
-        count = len(kept) if isinstance(kept, Tensor) else min(kept or length, length)
-        if count != labels.shape[1]:
-            raise ValueError(
-                f"logits_to_keep leaves the logits of {count} of this rank's tokens, but "
-                f"shift_labels has {labels.shape[1]}. Pass labels=None, or for a loss without "
-                "logits use hf.loss."
-            )
-
     def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
         self.install(model)  # The user may have set another `loss_function` since.
+        with run.ring.checked():
+            _check_changed_together(run.inputs.get("labels"), run.inputs.get("shift_labels"), run)
         outputs = forward()
         has_loss = getattr(outputs, "loss", None) is not None
         if has_loss and run.setup.has_stock_forward and "loss_taken" not in run.state:
@@ -89,10 +79,26 @@ class ShardLoss:
         return loss
 
 
+def _check_changed_together(labels: Any, shifted: Any, run: ShardRun) -> None:
+    """The loss reads `shift_labels`, and so would ignore a change to `labels` alone."""
+    if torch.compiler.is_compiling() or not isinstance(labels, Tensor):
+        return
+    sharded = notes_of(run.ring).labels
+    if len(sharded) < len(LABELS) or not sharded["shift_labels"].is_still(shifted):
+        return
+    if labels.device == shifted.device and not sharded["labels"].is_still(labels):
+        raise ValueError(
+            "The shard's labels were changed, but the loss reads its shift_labels, which were not. "
+            "Change labels before hf.shard_batch, or change shift_labels too."
+        )
+
+
 def _check_labels(labels: Any, shifted: Any, run: ShardRun) -> None:
     """The shard's `shift_labels` would take the place of other labels in a user's `forward`."""
     is_other = labels is not None and labels is not run.inputs.get("labels")
     is_shards = shifted is None or shifted is run.inputs.get("shift_labels")
+    if is_shards and not is_other:  # They may have been changed in place.
+        _check_changed_together(labels, run.inputs.get("shift_labels"), run)
     if is_other and is_shards and run.setup.has_users_forward:
         raise ValueError(
             "While a shard runs, loss_function got other labels than the shard's, and they cannot "
@@ -111,7 +117,16 @@ def _with_the_shards_keywords(kwargs: dict[str, Any], run: ShardRun) -> dict[str
         kwargs = kwargs | {"shift_labels": run.inputs["shift_labels"]}
     if run.inputs.get("num_items_in_batch") is not None:
         kwargs = {"num_items_in_batch": run.inputs["num_items_in_batch"]} | kwargs
+    elif kwargs.get("num_items_in_batch") is None and run.ring.size > 1:
+        kwargs = kwargs | {"num_items_in_batch": _labels_a_rank(kwargs, run.ring)}
     return kwargs
+
+
+@untraced
+def _labels_a_rank(kwargs: dict[str, Any], ring: Ring) -> Tensor:
+    """The divisor of a shard that came without one. Its own count would weigh ranks equally."""
+    count = (kwargs["shift_labels"] != kwargs.get("ignore_index", IGNORE)).sum()
+    return sum_over_ring(count, ring).clamp(min=1) / ring.size
 
 
 @torch.compiler.disable

@@ -50,7 +50,7 @@ def _placeholders(config: Any) -> list[Any]:
 
 def _check_labels(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
     head, ignored = head_of(model), IGNORE
-    if inputs.get("labels") is None or inputs.get("logits_to_keep") is not None:
+    if inputs.get("labels") is None:
         return
     if head is Head.CAUSAL and getattr(model.loss_function, "stock", None) is ForCausalLMLoss:
         name, ignored = "shift_labels", inputs.get("ignore_index", IGNORE)

@@ -15,7 +15,9 @@ from ring_attention.hf.features.feature import Feature
 from ring_attention.hf.model.guards import check_ring_is_optional, not_enabled
 from ring_attention.hf.model.masks import (
     MaskFunction,
+    has_causal_term,
     is_causal,
+    sees_ahead,
     whole_mask,
     window_of,
     without_empty_blocks,
@@ -30,7 +32,7 @@ _UNSUPPORTED = ("position_bias", "indices", "block_indices")
 
 @dataclass(frozen=True)
 class LayerMask:
-    """What layers get in place of a dense mask. Without `pattern` or `dense`, it is causal.
+    """What layers get in place of a dense mask. By default, it is causal.
 
     A `device_map` does not move its tensors to each layer's device, so `attend` does.
     """
@@ -92,10 +94,14 @@ def describe_mask(
             local_size = window_of(mask_function)
             causal = is_causal(mask_function, local_size)
         on_ring = LayerMask(keys, key_mask, ring=run.ring, features=run.setup.features)
+        if causal and sees_ahead(run.ring, local_size, is_plain=True):
+            return replace(on_ring, pattern=run.ring.mask)
         if causal:
             return replace(on_ring, window=local_size)
         pattern = torch.compiler.disable(whole_mask)(mask_function, run.ring, key_mask)
         if run.ring.mask is not None:  # A call's mask would replace it.
+            if torch.compiler.disable(has_causal_term)(mask_function):
+                sees_ahead(run.ring, local_size, is_plain=False)
             pattern &= run.ring.mask
         return replace(on_ring, pattern=pattern)
     check_ring_is_optional(options["config"])

@@ -23,6 +23,7 @@ def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     # A ring of one holds the whole sequence, so a model may have its stock attention back.
     if ring is None or (ring.size == 1 and not guards.has_our_attention(model)):
         guards.check_ring_is_optional(model.config.get_text_config())
+        guards.check_no_shard(model, (*args, *kwargs.values()))
         return within(setup, stock, *args, **kwargs)
 
     if setup.takes_use_cache:

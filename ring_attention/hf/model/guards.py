@@ -1,16 +1,19 @@
 """The calls that any model refuses, since it would take a shard for the whole, or the reverse."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from ring_attention.hf.batch import PER_IMAGE, notes_of
 from ring_attention.hf.context import ShardRun, current_run
-from ring_attention.hf.model.supported import check_adapters, check_takes_shards
+from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches
 from ring_attention.hf.structure import tokens_in
 from ring_attention.patching import attention_name, is_wrapped, source_of
-from ring_attention.ring import Ring
+from ring_attention.ring import Ring, is_shard
+from ring_attention.torch_helpers import untraced
 
 # The names avoid the word "flash", which transformers reserves for its own implementations.
 IMPLEMENTATION = "ring_attention"
@@ -35,12 +38,28 @@ def check_ring_is_optional(config: Any) -> None:
         )
 
 
-def check_any_model(model: PreTrainedModel, keywords: dict[str, Any]) -> None:
+def check_no_shard(model: PreTrainedModel, arguments: Iterable[Any]) -> None:
+    """Refuse any part of a shard among the arguments of a call that has no ring."""
+    if any(isinstance(x, torch.Tensor) and is_shard(x) for x in arguments):
+        raise ValueError(
+            f"{type(model).__name__} got a shard without its ring, and would take it for the whole "
+            "sequence. Call hf.enable() on the model, and pass all that hf.shard_batch returned: "
+            "model(**shard). If the shard alone is meant, pass clones of its tensors."
+        )
+
+
+def check_any_model(
+    model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> None:
     """Refuse a shard for a model that was not enabled, which would ignore the keyword `ring`."""
+    if is_wrapped(model, "forward"):
+        return
     ring = keywords.get("ring")
-    is_shard = isinstance(ring, Ring) and ring.size > 1
-    if is_shard and not is_wrapped(model, "forward") and _ignores_the_ring(model):
+    if isinstance(ring, Ring) and ring.size > 1 and _ignores_the_ring(model):
         raise not_enabled(model)
+    # An attention function from elsewhere may know the ring by other means.
+    if ring is None and current_run() is None and _has_attention_from(model, "transformers"):
+        check_no_shard(model, (*args, *keywords.values()))
 
 
 def _ignores_the_ring(model: PreTrainedModel) -> bool:
@@ -50,9 +69,14 @@ def _ignores_the_ring(model: PreTrainedModel) -> bool:
     if has_our_attention(model):
         # Outside a run, it was unpickled or made from an enabled model's configuration.
         return current_run() is None
+    return _has_attention_from(model, "transformers", "ring_attention")
+
+
+def _has_attention_from(model: PreTrainedModel, *packages: str) -> bool:
+    """Whether `model` is one of transformers', with an attention function from those packages."""
     attention = AttentionInterface().get(attention_name(model.config) or "eager")
-    is_users = attention and not attention.__module__.startswith(("transformers", "ring_attention"))
-    return not is_users and source_of(model).__name__.startswith("transformers")
+    is_theirs = attention is None or attention.__module__.startswith(packages)
+    return is_theirs and source_of(model).__name__.startswith("transformers")
 
 
 def not_enabled(part: torch.nn.Module) -> ValueError:
@@ -85,15 +109,19 @@ def check_shard(model: Any, run: ShardRun) -> None:
             "The shard has no input_ids. Pass all that hf.shard_batch returned, by keyword."
         )
     _check_media(model, run)
+    if ring.mask is not None:
+        _check_branches(model, run)
     if ring.size == 1:
         return
     check_takes_shards(model)
     check_adapters(model)
-    if not torch.compiler.is_compiling() and tokens.shape[1] != len(ring.positions):
+    if not torch.compiler.is_compiling():
+        _check_tokens(tokens, ring)
+    if isinstance(kept := inputs.get("logits_to_keep"), torch.Tensor) or kept:
         raise ValueError(
-            f"The model got {tokens.shape[1]} tokens, but rank {ring.rank} holds "
-            f"{len(ring.positions)}. Tokens that are added to a shard, as by peft's prompt tuning, "
-            "would be added on every rank. Use LoRA, or add them before hf.shard_batch."
+            "logits_to_keep would count within each shard. Remove it, and index "
+            "shard['ring'].unshard(logits). To do without whole logits, use hf.loss, hf.log_probs "
+            "or hf.generate."
         )
     if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
         raise ValueError(
@@ -108,6 +136,30 @@ def check_shard(model: Any, run: ShardRun) -> None:
         )
     for feature in run.setup.features:
         feature.check(model, run)
+
+
+def _check_tokens(tokens: torch.Tensor, ring: Ring) -> None:
+    if tokens.shape[1] != (held := ring.shards.counts[ring.rank]):
+        raise ValueError(
+            f"The model got {tokens.shape[1]} tokens, but rank {ring.rank} holds {held}. Tokens "
+            "that are added to a shard, as by peft's prompt tuning, would be added on every rank. "
+            "Use LoRA, or add them before hf.shard_batch."
+        )
+    ring.check_own_shard("input_ids", tokens)
+    ring.check_layout_is_known()
+
+
+@untraced
+def _check_branches(model: Any, run: ShardRun) -> None:
+    span = notes_of(run.ring).branch_span
+    has_images = any(run.inputs.get(name) is not None for name in PER_IMAGE)
+    if span and (has_images or not follows_branches(model, span)):
+        raise ValueError(
+            f"The mask branches, and a window, an image, a convolution or the positions of this "
+            f"{type(model).__name__} would run through other branches. Give each branch its own "
+            "copy of what it continues, as a document of cu_seq_lens_q, or use "
+            "hf.completion_log_probs."
+        )
 
 
 def _check_media(model: Any, run: ShardRun) -> None:

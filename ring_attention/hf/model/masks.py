@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.masking_utils import and_masks
 
 from ring_attention import masks
+from ring_attention.masks.pattern import causal_default
 from ring_attention.nn.shards import document_starts
 from ring_attention.patching import mask_term
 from ring_attention.ring import Ring
@@ -26,6 +27,32 @@ def is_causal(function: MaskFunction, window: int | None) -> bool:
     """Whether `function` is no more than causality within `window` and within documents."""
     names = {name for name, _ in _terms(function)}
     return "causal_mask_function" in names and names <= _CAUSAL and window_of(function) == window
+
+
+def sees_ahead(ring: Ring, window: int | None, is_plain: bool) -> bool:
+    """Whether the ring's mask shows later tokens to a causal layer, which must not narrow it.
+
+    The layer `is_plain` if its own mask is no more than causality within `window`.
+    """
+    try:
+        if ring.mask is None or causal_default(ring.mask):
+            return False
+    except ValueError:
+        fix = "To keep that, pass mask | masks.causal()"
+    else:
+        if is_plain and (window is None or window >= ring.seq_len):
+            return True
+        fix = "Use a model without windows, chunks or blocks for images"
+    raise ValueError(
+        "The ring's mask lets some queries see ahead, and this model's own mask would narrow it. "
+        f"{fix}, or to narrow it, pass mask & masks.causal()."
+    )
+
+
+def has_causal_term(function: MaskFunction) -> bool:
+    name, given = mask_term(function)
+    parts = [given["mask_function"]] if name == _REMAP else given.get("mask_functions", ())
+    return name == "causal_mask_function" or any(map(has_causal_term, parts))
 
 
 def window_of(function: MaskFunction) -> int | None:
@@ -99,7 +126,7 @@ def _counts(function: MaskFunction) -> bool:
 def _chunks(size: int, batch: int, ring: Ring, key_mask: Tensor | None) -> masks.Pattern:
     """Chunks count from each document's first token, and so not over padding on the left."""
     index = torch.arange(ring.seq_len, device="cpu")
-    starts = document_starts(ring.documents, index)
+    starts = document_starts(ring.unbranched_documents(), index)
     if key_mask is not None:
         starts = starts.maximum(ring.unshard(key_mask.byte()).cpu().argmax(1, keepdim=True))
     return masks.blocks(((index - starts) // size + 1).clamp(min=0))

@@ -11,8 +11,8 @@ from ring_attention.hf.features.feature import ELSEWHERE
 from ring_attention.hf.features.positions import scales_by_length
 from ring_attention.hf.structure import head_of, language_model
 
-# A model with rotary positions and only these layers is taken at its word. Any other may count or
-# mix tokens in ways that its configuration does not tell, so a feature must list its type.
+# A model with rotary positions and only these layers has been compared, or stands a trial. Any
+# other may count or mix tokens in ways that no trial shows, so a feature must list its type.
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 # What follows cannot be read from a model's configuration either.
@@ -97,6 +97,23 @@ def needs_only_attention(model: PreTrainedModel) -> bool:
         and config.model_type not in _DROPS_KEYWORDS
         and config.get_text_config() is config
         and not (unsupported_reason(model) or _unsupported_on_shards(model))
+    )
+
+
+def follows_branches(model: PreTrainedModel, span: int) -> bool:
+    """Whether the model's tokens meet only in causal attention, and go by `position_ids` alone.
+
+    A window counts along the row and not along a branch, so it must cover all `span` tokens that
+    descend from one root.
+    """
+    config = model.config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides else None
+    return (
+        needs_only_attention(language_model(model))
+        and span <= (window or span)
+        and getattr(config, "is_causal", True)
+        and getattr(config, "use_bidirectional_attention", None) not in (True, "all")
     )
 
 
