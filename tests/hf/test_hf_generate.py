@@ -229,7 +229,7 @@ def _one_rank_errs():
     for message, ids, options in [
         ("num_beams=2", tokens(1, 6), {"num_beams": 2}),
         ("tokens outside", tokens(1, 6) + 50, {}),
-        ("differ in input_ids", tokens(1, 6, seed=1), {}),
+        ("disagree on input_ids", tokens(1, 6, seed=1), {}),
         ("max_new_tokens", tokens(1, 6), {"max_new_tokens": 4}),
         ("closed", tokens(1, 6), {"streamer": breaks}),
     ]:

@@ -198,7 +198,7 @@ def _given_positions_and_packing():
     fewer = {"pixel_values": row["pixel_values"][:16], "position_ids": positions}
     with pytest.raises(ValueError, match="8 image tokens, but its images give 4"):
         model(**hf.shard_batch(row | fewer | {"image_grid_thw": row["image_grid_thw"][:1]}))
-    with pytest.raises(ValueError, match="differ in pixel_values"):
+    with pytest.raises(ValueError, match="disagree on pixel_values"):
         hf.shard_batch({**row, "pixel_values": row["pixel_values"] + dist.get_rank()})
 
 

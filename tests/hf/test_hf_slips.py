@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 from unittest import mock
 
 import pytest
@@ -536,17 +537,37 @@ def test_a_ring_along_pytorchs_tensor_parallelism_is_refused(ranks):
     ranks.run(4, _pytorchs_tensor_parallel)
 
 
+def _checks_in_a_step():
+    model, ranks = _enabled(), Ring(0).group
+    model(**hf.shard_batch(plain())).loss.backward()
+    before = ranks.checks
+    model(**hf.shard_batch(plain())).loss.backward()
+    return ranks.checks - before
+
+
+def test_the_comparisons_add_no_round_trip(ranks):
+    """`shard_batch` makes two checks, and each of two layers one in each direction."""
+    assert ranks.run(2, _checks_in_a_step) == [6, 6]
+
+
 def _warm_steps_on_a_gpu():
     model = make_model(head_dim=64).to("cuda", torch.bfloat16)
     hf.enable(model)
     shard = hf.shard_batch({name: x.cuda() for name, x in _answer_only(256).items()})
-    for mode in ("default", "default", "error", "error"):
-        torch.cuda.set_sync_debug_mode(mode)
+    for _ in range(2):
+        model(**shard).loss.backward()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
         try:
             loss = model(**shard).loss
             loss.backward()
+            loss.item()
         finally:
             torch.cuda.set_sync_debug_mode("default")
+    # transformers itself waits for the GPU when it looks for packed documents.
+    places = [x.filename for x in seen if "called a synchronizing" in str(x.message)]
+    assert [x for x in places if "transformers" not in x] == [__file__]
     assert len(set(shard["ring"].gather(loss.item()))) == 1
 
     model.lm_head.weight.data *= 1 + dist.get_rank()
