@@ -23,9 +23,7 @@ from ring_attention import Ring, hf
 from ring_attention.hf.context import ShardRun, within
 from ring_attention.hf.features import hybrids
 from ring_attention.hf.verify.tiny_models import tiny_model
-from ring_attention.transport.base import Messages
-from ring_attention.transport.check.agreement import Wait
-from support.emulation import Emulated, Loopback, checking_peers
+from support.emulation import ByteLoopback, Emulated, checking_peers
 from support.model_steps import distance
 from support.runner import Run, benchmark, count, switch
 
@@ -77,17 +75,6 @@ def make_model(width: int, small: bool, device: torch.device) -> Any:
         if name.endswith("A_log"):
             weight.detach().copy_(torch.linspace(-9, 0, len(weight)))
     return model
-
-
-class ByteLoopback(Loopback):
-    """A `Loopback` for messages of any shape and dtype, some of them empty."""
-
-    def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
-        sends, receives = (
-            [(peer, x.view(-1).view(torch.uint8)) for peer, x in side if x.numel()]
-            for side in (sends, receives)
-        )
-        return super().exchange(sends, receives, blocks)
 
 
 def time_linear_layers(run: Run, model: Any, size: int, tokens: int) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ring_attention import hf
 from ring_attention.runtime.offload import PIECE_BYTES
-from support.emulation import Emulated, Loopback, Moment
+from support.emulation import ByteLoopback, Emulated, Moment
 from support.model_steps import (
     GIB,
     GRADIENT_LIMIT,
@@ -146,7 +146,7 @@ def emulate_ring(run: Run, bench: Bench) -> None:
     # The largest message is a shard's dK and dV in fp32.
     numbers = 4 * tokens // RANKS * shape.num_key_value_heads * shape.head_dim
     noise = torch.randn(numbers, dtype=torch.bfloat16, device=bench.device)
-    with closing(Loopback(noise)) as loopback:
+    with closing(ByteLoopback(noise)) as loopback:
         rank = Emulated(RANKS // 2, RANKS, loopback)
         take_step(model, bench.shard(model, RANKS * WARM_UP_TOKENS, rank))
         pin(bench, FEW_LAYERS * bench.pinned_bytes(shape, tokens // RANKS))

@@ -91,6 +91,17 @@ class Loopback:
         return self._communicators[channels]
 
 
+class ByteLoopback(Loopback):
+    """A `Loopback` for messages of any shape and dtype, some of them empty."""
+
+    def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
+        sends, receives = (
+            [(peer, x.view(-1).view(torch.uint8)) for peer, x in side if x.numel()]
+            for side in (sends, receives)
+        )
+        return super().exchange(sends, receives, blocks)
+
+
 def _waiter(work: dist.Work) -> Wait:
     def wait() -> None:
         work.wait()

@@ -40,7 +40,7 @@ class RouterLoss(Feature):
         # that for the labels.
         divisor = inputs.get("num_items_in_batch")
         weight = 1 if divisor is None else notes.router_weight
-        if weight != 1:
+        if divisor is not None and weight != 1:
             inputs["num_items_in_batch"] = divisor * weight
         outputs = forward()
         has_aux_loss = isinstance(outputs.get("aux_loss"), Tensor)
