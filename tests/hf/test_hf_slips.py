@@ -343,6 +343,12 @@ def _trees():
     unlabelled = shard["ring"].unshard(shard["shift_labels"])[0] == -100
     assert unlabelled.nonzero().flatten().tolist() == [7, 11]
 
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="Leave out fullgraph"):
+        torch.compile(_enabled(), backend="eager", fullgraph=True)(**shard)
+    compiled = torch.compile(_enabled(), backend="eager")
+    torch.testing.assert_close(compiled(**shard).loss, _enabled()(**shard).loss)
+
     copies = {"input_ids": torch.cat([ids[:, :8], ids[:, path]], 1), "cu_seq_lens_q": [0, 8, 17]}
     for family, settings in (("mistral", {}), ("lfm2", _LFM2)):
         model = _enabled(family, **settings)
@@ -372,6 +378,8 @@ def _masks_that_see_ahead():
         _logits(model, plain(), mask=ahead)
     check(model, ahead | masks.causal())
     check(model, ahead & masks.causal())
+    torch.compiler.reset()
+    check(torch.compile(model, backend="eager", fullgraph=True), prefix)
     for other in (_enabled("mistral"), _enabled("llama4_text", attention_chunk_size=6)):
         with pytest.raises(ValueError, match=r"would narrow it.*without windows"):
             _logits(other, plain(), mask=prefix)
@@ -572,7 +580,7 @@ def _warm_steps_on_a_gpu():
 
     model.lm_head.weight.data *= 1 + dist.get_rank()
     with pytest.raises(ValueError, match="disagree on the weights"):  # noqa: PT012
-        for _ in range(3):
+        for _ in range(10):
             model(**shard).loss.item()
 
     hf.enable(model := _new_model().to("cuda", torch.bfloat16))

@@ -293,6 +293,12 @@ def test_a_trainer_without_a_private_method_is_refused_by_name(tmp_path, monkeyp
         _make(hf.RingTrainer, tmp_path, 1)
 
 
+def test_a_tensor_parallel_model_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "get_tp_size", lambda _: 2)
+    with pytest.raises(ValueError, match=r"tensor parallelism.*hf.shard_batch"):
+        _make(hf.RingTrainer, tmp_path, 1)
+
+
 def _reduced(kind, folder, batch_size, **options):
     def reduce(logits, labels):
         return logits[:, :-1].logsumexp(-1) * (labels[:, 1:] > 0), logits.argmax(-1) * (labels > 0)

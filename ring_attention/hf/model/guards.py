@@ -13,7 +13,6 @@ from ring_attention.hf.model.supported import check_adapters, check_takes_shards
 from ring_attention.hf.structure import tokens_in
 from ring_attention.patching import attention_name, is_wrapped, source_of
 from ring_attention.ring import Ring, is_shard
-from ring_attention.torch_helpers import untraced
 
 # The names avoid the word "flash", which transformers reserves for its own implementations.
 IMPLEMENTATION = "ring_attention"
@@ -109,7 +108,7 @@ def check_shard(model: Any, run: ShardRun) -> None:
             "The shard has no input_ids. Pass all that hf.shard_batch returned, by keyword."
         )
     _check_media(model, run)
-    if ring.mask is not None:
+    if ring.mask is not None and notes_of(ring).branch_span:
         _check_branches(model, run)
     if ring.size == 1:
         return
@@ -149,11 +148,11 @@ def _check_tokens(tokens: torch.Tensor, ring: Ring) -> None:
     ring.check_layout_is_known()
 
 
-@untraced
+@torch.compiler.disable(reason="A mask that branches is checked first. Leave out fullgraph.")
 def _check_branches(model: Any, run: ShardRun) -> None:
     span = notes_of(run.ring).branch_span
     has_images = any(run.inputs.get(name) is not None for name in PER_IMAGE)
-    if span and (has_images or not follows_branches(model, span)):
+    if has_images or not follows_branches(model, span):
         raise ValueError(
             f"The mask branches, and a window, an image, a convolution or the positions of this "
             f"{type(model).__name__} would run through other branches. Give each branch its own "
