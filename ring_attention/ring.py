@@ -30,7 +30,7 @@ from ring_attention.masks.mask import checked_length, make_mask
 from ring_attention.masks.pattern import Pattern, check_pattern
 from ring_attention.masks.rules import bind, has_window
 from ring_attention.planning.layouts import deal, deal_for
-from ring_attention.planning.schedule import STRATEGIES
+from ring_attention.planning.schedule import STRATEGIES, Schedule
 from ring_attention.planning.shards import Shards
 from ring_attention.runtime import expectations
 from ring_attention.runtime.collectives import Pieces, Unshard, exchange_pieces
@@ -43,7 +43,6 @@ from ring_attention.transport.check.comparison import read_now
 from ring_attention.transport.check.fingerprints import COPIED
 from ring_attention.transport.distributed import GroupAddress, address_of, find_group, world_ranks
 from ring_attention.transport.dtensors import is_dtensor, ranks_in_common
-from ring_attention.transport.peer import SharesMemory
 
 Group = ProcessGroups | Transport  # What names the ranks of a ring. `Ring.group` is one.
 
@@ -87,11 +86,11 @@ class Ring:
         cu_seqlens: The boundaries of packed documents, `[0, ..., seq_len]`, or one such for each
             batch row. They are `attention()`'s default.
         strategy: `"ring"` passes keys from neighbour to neighbour, one shard at a time. `"gather"`
-            fetches them straight from their owners, up to eight shards at a time. `"auto"` chooses
-            for each mask and shape from the bytes and the work of both.
-        head_split: Groups of this many neighbouring ranks trade tokens for heads, as in
-            Ulysses, and the ring runs across the groups. It must divide the number of ranks and of
-            K/V heads.
+            fetches them straight from their owners, a few K/V heads at a time. `"auto"` chooses for
+            each mask and shape from the bytes and the work of both.
+        head_split: Groups of this many neighbouring ranks exchange tokens for heads, as in Ulysses,
+            and the ring runs across the groups. It must divide the number of ranks and of query
+            heads. `"auto"` chooses for each call from its heads and the nodes.
         check: Before each pass and each `unshard`, make sure over the host that all ranks make the
             same call on the same data, and raise on all of them if they do not.
         peer_memory: Let the GPUs of a node copy into each other's memory, which takes no
@@ -108,7 +107,7 @@ class Ring:
         mask: Pattern | None = None,
         cu_seqlens: Boundaries | None = None,
         strategy: str = "auto",
-        head_split: int = 1,
+        head_split: int | str = "auto",
         check: bool = True,
         peer_memory: bool = False,
     ) -> None:
@@ -224,6 +223,11 @@ class Ring:
     def group(self) -> Group:
         """The ring's ranks, as the `group` of another ring or of `decode()`."""
         return self._sharding.transport
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        """What the planner chose for the calls so far: each strategy, head split and chunks."""
+        return tuple(self._sharding.schedules)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -481,19 +485,17 @@ def _checked_peer_memory(peer_memory: bool, transport: Transport) -> bool:
         raise TypeError(f"peer_memory is {peer_memory!r}. Pass True or False.")
     if transport.size == 1:  # Nothing travels.
         return False
-    if peer_memory and not isinstance(transport, SharesMemory):
-        raise ValueError(
-            f"peer_memory is True, but a {type(transport).__name__} has none. Pass a ProcessGroup "
-            "as the group, or peer_memory=False."
-        )
+    transport.check_network(peer_memory)
     return peer_memory
 
 
-def _checked_head_split(head_split: int, size: int) -> int:
+def _checked_head_split(head_split: Any, size: int) -> int | str:
+    if isinstance(head_split, str) and head_split == "auto":
+        return head_split
     try:
         split = operator.index(head_split)
     except TypeError:
-        raise TypeError(f"head_split is {head_split!r}. Pass an integer.") from None
+        raise TypeError(f"head_split is {head_split!r}. Pass an integer, or 'auto'.") from None
     if split < 1 or size % split:
         raise ValueError(f"head_split is {split}. Pass a divisor of the group's {size} ranks.")
     return split

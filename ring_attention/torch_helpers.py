@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -45,3 +46,13 @@ def own_generator(device: torch.device, rank: int) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+def bytes_at(address: int, nbytes: int, device: torch.device) -> Tensor:
+    """A tensor over a GPU's memory that does not own it."""
+    array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    with torch.inference_mode(False), torch.cuda.device(device):
+        found = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
+    if found.data_ptr() != address:
+        raise RuntimeError("PyTorch copied the driver's memory, where it should share it")
+    return found

@@ -20,7 +20,7 @@ from ring_attention import diffusion
 from ring_attention.transport import Alone
 from ring_attention.transport.check.agreement import Wait
 from support.emulation import Emulated, checking_peers
-from support.ring_measures import Bench, emulate_calls
+from support.ring_measures import LOOPBACK_SHARDS, Bench, emulate_calls
 from support.runner import Run, benchmark, count, seconds_option, switch
 
 LEAST_SPEEDUP = 1.0  # Of a ring of one, over stock diffusers on its fastest backend.
@@ -109,17 +109,14 @@ def against_stock(run: Run, block: Block, training: bool) -> None:
 
 
 def on_a_ring(run: Run, block: Block, training: bool, size: int, check: Wait) -> None:
-    setups: dict[str, dict[str, Any]] = {"defaults": {}, "gather": {"strategy": "gather"}}
-    if block.tokens % size == 0:  # An emulated all-to-all needs equal shards.
-        setups["head split"] = {"head_split": math.gcd(block.bench.heads, size)}
-    if run.on_gpu:
-        setups |= {f"{name}, peer": x | {"peer_memory": True} for name, x in setups.items()}
+    setups = {"NCCL": False, "peer memory": True} if run.on_gpu else {"the group": False}
     whole, kept = block.step(training, Alone()), []
-    widest = max(options.get("head_split", 1) for options in setups.values())
-    with closing(block.bench.loopback(math.ceil(block.tokens / size) * widest)) as loopback:
-        for name, options in setups.items():
+    with closing(
+        block.bench.loopback(math.ceil(block.tokens / size) * LOOPBACK_SHARDS)
+    ) as loopback:
+        for name, peer_memory in setups.items():
             ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
-            calls = [block.step(training, rank, **options) for rank in ranks]
+            calls = [block.step(training, rank, peer_memory=peer_memory) for rank in ranks]
             found = emulate_calls(block.bench, ranks, calls, whole)
             run.row(f"ring of {size}, {name}", **found.figures())
             kept.append(found.ideal / found.ring)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ring_attention import Ring, attention
 from support.runner import Run, benchmark, count
 
-STRATEGIES = ("ring", "gather")
+STRATEGIES = ("auto", "ring", "gather")
 
 
 def host(run: Run, tokens: int, calls: int) -> None:

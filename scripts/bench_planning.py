@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from ring_attention import Ring
 from ring_attention.local_ranks import LocalRanks
 from ring_attention.masks import make_mask
-from ring_attention.planning.cost import make_load
-from ring_attention.planning.planner import plan_rank
+from ring_attention.planning.machine import NODE_SIZE, machine_of
+from ring_attention.planning.planner import Problem, choose, plan_rank
+from ring_attention.planning.schedule import Load
 from ring_attention.planning.workloads import draw_documents
 from ring_attention.transport import Alone
 from support.runner import Run, benchmark
@@ -77,12 +78,13 @@ def _new_ring_and_plan(case: PlanningCase, repeat: int) -> Planned:
     began = time.process_time()
     sharding = Ring(length, transport, cu_seqlens=boundaries, check=False)._sharding
     mask = make_mask(length, length, True, (None, None), sharding.documents, None)
-    held, load = sharding.positions, make_load(case.rows, *SHAPES)
-    plan = plan_rank(mask, held, held, rank=rank, head_split=1, strategy="auto", load=load)
+    held, machine = sharding.positions, machine_of(r // NODE_SIZE for r in range(case.ranks))
+    choice = choose(Problem(mask, held, held, Load(case.rows, *SHAPES), machine))
+    plan = plan_rank(choice, rank).plan
     peak_bytes = _peak_bytes()
-    for part in (part for step in plan.steps for part in step.parts):
+    for part in (part for block in plan.blocks for part in block.parts):
         assert part.band.ranges.is_cpu  # This builds the band.
-    return Planned(time.process_time() - began, peak_bytes, plan.strategy)
+    return Planned(time.process_time() - began, peak_bytes, choice.schedule.strategy)
 
 
 def _peak_bytes() -> int:

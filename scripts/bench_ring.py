@@ -57,6 +57,7 @@ class Setup(NamedTuple):
 # The rings whose speed is measured. Documents have one for each draw.
 SPEEDS: dict[str, Callable[[Setup], list[RingCase]]] = {
     "causal": lambda x: [RingCase(x.tokens)],
+    "medium": lambda x: [RingCase(x.tokens // 2)],
     "small": lambda x: [RingCase(x.tokens // 4)],
     "long": lambda x: x.documents("long"),
     "short": lambda x: x.documents("short"),
@@ -76,9 +77,10 @@ def speed(run: Run, setup: Setup, transport: str, cases: Sequence[RingCase]) -> 
             shares = measure.work_shares(bench, case, size)
             run.say(f"  work from {min(shares):.3f} to {max(shares):.3f} of the mean")
         picked = measure.planning(bench, case, 0, size)[1]
-        efficiencies.append(time_case(run, setup, f"{label}, {picked}*", case, draw == 0))
-        if draw == 0 and case.head_split < size and not setup.auto_only:
-            other = "gather" if picked == "ring" else "ring"
+        efficiencies.append(time_case(run, setup, f"{label}, {picked.strategy}*", case, draw == 0))
+        run.say(f"  {picked}")
+        if draw == 0 and picked.head_split < size and not setup.auto_only:
+            other = "gather" if picked.strategy == "ring" else "ring"
             time_case(run, setup, f"{label}, {other}", case._replace(strategy=other), True)
     if len(cases) > 1:
         run.row(transport, mean_efficiency=statistics.mean(efficiencies))
@@ -123,7 +125,7 @@ def error(run: Run, setup: Setup) -> None:
     """The error against float64, on a sequence of one rank's tokens."""
     bench = setup.bench._replace(heads=2 * setup.bench.heads // setup.bench.kv_heads, kv_heads=2)
     tensors = bench.tensors(setup.tokens)
-    rings = {"one device": (1, "ring"), "ring of 32": (32, "ring"), "gather of 32": (32, "gather")}
+    rings = {"one device": (1, "ring"), "ring of 64": (64, "ring"), "gather of 64": (64, "gather")}
     rows = {label: measure.errors(bench, tensors, *ring) for label, ring in rings.items()}
     for label, (out, dq, dk, dv) in rows.items():
         worst = max(x / alone for x, alone in zip(rows[label], rows["one device"], strict=True))
@@ -139,7 +141,15 @@ def planning(run: Run, setup: Setup) -> None:
             run.row(f"{size} ranks, {kind} documents", plan_ms=statistics.median(times) * 1e3)
 
 
-EMULATED_ONLY = {"memory": memory, "error": error, "planning": planning}
+def batch(run: Run, setup: Setup) -> None:
+    """The host's time for a new batch of long documents, on one device and on an emulated rank."""
+    for size, tokens in ((1, 4 * setup.tokens), (8, setup.tokens), (64, setup.tokens)):
+        cases = setup._replace(size=size, tokens=tokens, draws=PLANS).documents("long")
+        new, again = measure.new_batch_seconds(setup.bench, cases, size)
+        run.row(f"{size} ranks", tokens=tokens, new_ms=new * 1e3, again_ms=again * 1e3)
+
+
+EMULATED_ONLY = {"memory": memory, "error": error, "planning": planning, "batch": batch}
 
 
 @benchmark(__doc__, [*SPEEDS, *EMULATED_ONLY], distributed=True)
@@ -152,7 +162,12 @@ EMULATED_ONLY = {"memory": memory, "error": error, "planning": planning}
     help="The group's own, which on GPUs is NCCL, or peer memory. Repeat it to compare them.",
 )
 @switch("--auto-only", help="Leave out the strategy that 'auto' does not pick.")
-@count("--tokens", default=8192, least=32, help="On each rank. Small and split take a quarter.")
+@count(
+    "--tokens",
+    default=8192,
+    least=32,
+    help="On each rank. Medium takes half, small and split a quarter.",
+)
 @count("--draws", default=5, help="Of each kind of documents.")
 @count("--heads", default=32, help="Query heads.")
 @count("--kv-heads", default=8, help="K/V heads.")

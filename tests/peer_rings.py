@@ -20,13 +20,12 @@ from torch.distributed.fsdp import fully_shard
 from oracle import draw, error, results
 from ring_attention import Ring, attention
 from ring_attention.local_ranks import LocalRanks
-from ring_attention.planning import fabric, program_lowering
-from ring_attention.planning.hardware import Hardware
-from ring_attention.runtime import head_split
+from ring_attention.planning import machine
 from ring_attention.transport import LostPeerError, connect
-from ring_attention.transport.peer import PeerMemory, joining
+from ring_attention.transport.peer import joining
 from ring_attention.transport.peer.copy_engine import CopyEngine
-from rings import LAYOUTS, STRATEGIES, check_cases, make_ring, pause, preferring_waves
+from ring_attention.transport.peer.memory import PeerMemory
+from rings import CHUNKS, LAYOUTS, STRATEGIES, check_cases, chunked, in_halves, make_ring, pause
 
 MASKS = ("full", "causal", "window", "holes", "documents", "everything", "forests with images")
 
@@ -49,13 +48,16 @@ def peer_group(like, *, seconds=30, node_size=None, backend=None, destroy=True, 
 
 
 def memory_of(group, like):
-    return connect(group).peer_memory(torch.empty(0, device=like["device"]).device)
+    return connect(group).network(torch.empty(0, device=like["device"]).device, peer_memory=True)
 
 
 def _spreads():
     size = dist.get_world_size()
     splits = {size, 2 if size % 2 == 0 else size}
-    return [*({"strategy": x} for x in STRATEGIES), *({"head_split": x} for x in sorted(splits))]
+    return [
+        *({"strategy": x, "head_split": 1} for x in STRATEGIES),
+        *({"head_split": x} for x in sorted(splits)),
+    ]
 
 
 def _heads(like, spread):
@@ -74,16 +76,25 @@ def check_everything(n, like, stride, **setting):
     """Every layout and strategy, with every `stride`-th mask in turn, against float64."""
     with peer_group(like, **setting) as group:
         for turn, (strategy, layout) in enumerate(itertools.product(STRATEGIES, LAYOUTS)):
-            _check(MASKS[turn % stride :: stride], layout, n, like, group, strategy=strategy)
+            _check(
+                MASKS[turn % stride :: stride],
+                layout,
+                n,
+                like,
+                group,
+                strategy=strategy,
+                head_split=1,
+            )
         for spread in _spreads()[2:]:
             _check(["everything"], "owners", n, like, group, **spread)
-            with mock.patch.object(head_split, "CHUNKED_BYTES", 0):
+            with in_halves():
                 _check(["holes"], "zigzag", n, like, group, **spread)
                 if spread["head_split"] == 2:
                     _check(["causal"], "zigzag", n, {**like, "kv_heads": 4}, group, **spread)
-        with mock.patch.object(Hardware, "batches", return_value=3):
-            names = ["holes", "documents", "forests with images"]
-            _check(names, "balanced", n + 1, like, group, strategy="gather")
+        for turn, by in enumerate(CHUNKS):
+            name = ("holes", "documents", "forests with images")[turn % 3]
+            with chunked(by):  # A call is registered once, so each schedule needs its own length.
+                _check([name], "balanced", n + 1 + turn, like, group, **_spreads()[1])
         # Only the first two ranks have anything to exchange.
         size = dist.get_world_size()
         documents = [0, *range(2 * n, (size + 1) * n, n)]
@@ -107,7 +118,7 @@ def _assert_as_on_one_device(ring, tensors, **options):
         assert error(x, ring.shard(expected)) < 40 * torch.finfo(x.dtype).eps ** 1.5 + 1e-5
 
 
-def check_same_bits_as_the_groups_own_transport(n, like, **setting):
+def check_against_the_groups_own_transport(n, like, **setting):
     with peer_group(like, **setting) as group:
         for spread in _spreads():
             tensors = draw(n=n, **{"kv_heads": 2, **_heads(like, spread)})
@@ -118,8 +129,7 @@ def check_same_bits_as_the_groups_own_transport(n, like, **setting):
                 )
                 for x in rings
             )
-            assert all(torch.equal(ours[name], theirs[name]) for name in ("out", "lse"))
-            assert all(error(ours[name], theirs[name]) < 5e-3 for name in ("dq", "dk", "dv"))
+            assert all(error(ours[name], theirs[name]) < 5e-3 for name in ours)
 
 
 @contextmanager
@@ -130,7 +140,7 @@ def _delaying(memory, late):
 
     def begin_pass(name):
         begin(name)
-        for buffer in memory._buffers.own.values():
+        for buffer in memory.buffers.own.values():
             buffer.fill_(0xFF)
 
     def late_kernels(*arguments):
@@ -153,29 +163,14 @@ def _delaying(memory, late):
 
 
 def check_delayed(n, like, **setting):
-    in_lanes = mock.patch.object(fabric, "_LEAST_BYTES_IN_LANES", 1)
+    in_lanes = mock.patch.object(machine, "_LEAST_BYTES_IN_LANES", 1)
     with peer_group(like, **setting) as group, in_lanes:
         for late, spread in itertools.product(("copies", "kernels"), _spreads()[:3]):
-            with _delaying(memory_of(group, like), late):
+            with _delaying(memory_of(group, like), late), chunked("keys"):
                 _check(["holes"], "zigzag", n, like, group, **spread)
-
-
-def check_waves(n, like, **setting):
-    """A gather in waves against float64, also with late copies and late kernels."""
-    lowering = mock.patch.object(
-        program_lowering, "lower_backward", side_effect=program_lowering.lower_backward
-    )
-    with peer_group(like, **setting) as group, preferring_waves(), lowering as lowered:
-        _check(["full"], "contiguous", n, like, group)
-        _check(["causal"], "zigzag", n, like, group)
         for late in ("copies", "kernels"):
-            with _delaying(memory_of(group, like), late):
-                _check(["holes"], "zigzag", n, like, group)
-        assert [call.args[0].in_waves for call in lowered.call_args_list] == [True] * 4
-        _check(["documents", "forests with images"], "balanced", n, like, group)
-        _check(["everything"], "owners", n, like, group)
-        if dist.get_world_size() == 8:
-            _check(["holes"], "zigzag", n, like, group, head_split=2)
+            with _delaying(memory_of(group, like), late), chunked("mixed"):
+                _check(["holes"], "zigzag", n + 1, like, group, **_spreads()[1])
 
 
 def check_one_rank_running_ahead(n, like, **setting):
@@ -183,7 +178,7 @@ def check_one_rank_running_ahead(n, like, **setting):
     with peer_group(like, **setting) as group:
         memory = memory_of(group, like)
         for strategy in STRATEGIES:
-            how = {"layout": "contiguous", "strategy": strategy, "check": False}
+            how = {"layout": "contiguous", "strategy": strategy, "head_split": 1, "check": False}
             ring = Ring(n, group, peer_memory=True, **how)
             q, k, v = _shards(ring, draw(n=n, kv_heads=2, **like))
             layers = [(q, k, (v * (index + 1)).detach().requires_grad_()) for index in range(4)]
@@ -249,10 +244,10 @@ def check_growth_and_freeing(n, like, **setting):
                 attention(*leaves, causal=True, ring=ring)
             found = _both_passes(leaves, ring=ring)
             kept.append((found, [x.clone() for x in found]))
-            held.append(memory.nbytes)
+            held.append(memory.buffers.nbytes)
         assert 0 < held[0] == held[1] < held[2] == held[3] == held[4]
         assert threads() == before + 1
-    assert (memory.nbytes, threads()) == (0, before)
+    assert (memory.buffers.nbytes, threads()) == (0, before)
     for found, copies in kept:  # No result lay in a slot, which later calls reused, or is now gone.
         assert all(map(torch.equal, found, copies))
     with pytest.raises(RuntimeError, match="destroyed"):

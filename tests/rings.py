@@ -1,6 +1,6 @@
 """What each rank of a real ring runs, on any device: the bodies of the CPU and the GPU tests."""
 
-import math
+import itertools
 import time
 from unittest import mock
 
@@ -10,7 +10,9 @@ import torch.distributed as dist
 from cases import make_case
 from oracle import check_ring, draw, error
 from ring_attention import Ring, attention
-from ring_attention.planning import strategy
+from ring_attention.planning import planner, schedule
+from ring_attention.planning.schedule import Chunks, Schedule
+from ring_attention.transport import hardware
 from ring_attention.transport.distributed import Distributed
 from support.stand_ins import run_threads
 
@@ -28,9 +30,36 @@ def make_ring(length, layout, group=None, **options):
     return Ring(length, group, layout=layout, **options)
 
 
-def preferring_waves():
-    """With peer memory in one node, `"auto"` then gathers in waves wherever it can."""
-    return mock.patch.multiple(strategy, _WAVES_MARGIN=math.inf, _PEER_GATHER_MARGIN=math.inf)
+CHUNKS = ("heads", "keys", "peers", "own", "mixed")
+
+
+def chunked(by):
+    """Short shards would be gathered whole. This cuts them in one of the ways of `CHUNKS`."""
+
+    def choose(model):
+        heads = Chunks("heads", (1,) * model.load.kv_heads)
+        keys, peers = Chunks("keys", (1, 2, 1)), Chunks("keys", (1,) * 9)
+        passes = {
+            "heads": (heads, heads),
+            "keys": (keys, keys),
+            "peers": (peers, peers),
+            "own": (Chunks("keys", (0, 1)), Chunks("keys", (0, 1, 0))),
+            "mixed": (heads, Chunks("keys", (0, 1, 1, 0))),
+        }
+        return Schedule("gather", model.width, *passes[by])
+
+    return mock.patch.object(planner, "_choose_chunks", choose)
+
+
+def in_halves():
+    """A head split then runs as two halves of the heads wherever they divide."""
+    return mock.patch.object(schedule, "HALVED_BYTES", 0)
+
+
+def in_nodes_of(size):
+    """A group that first meets inside has such nodes, even if its ranks share one GPU."""
+    describe, node = hardware.describe, f"node {dist.get_rank() // size}"
+    return mock.patch.object(hardware, "describe", lambda gpu: describe(gpu)._replace(node=node))
 
 
 def check_cases(names, layout, n, like, *, backend="auto", group=None, drop=(), **spread):
@@ -52,15 +81,15 @@ class Delayed(Distributed):
 
     def __init__(self, late):
         super().__init__(dist.group.WORLD)
-        self.late = late
+        self.late, self.unposted = late, []
 
-    def exchange(self, sends, receives, *width):
+    def _catch_up(self, post):
+        while post in self.unposted:
+            self.unposted.pop(0)()()
+
+    def exchange(self, sends, receives, *manner):
         post = super().exchange
-        return self._delay(lambda: post(sends, receives, *width), [x for _, x in receives], sends)
-
-    def trade(self, trade):
-        post = super().trade
-        return self._delay(lambda: post(trade), [trade.received], [])
+        return self._delay(lambda: post(sends, receives, *manner), [x for _, x in receives], sends)
 
     def _delay(self, post, buffers, sends):
         for x in buffers:
@@ -70,8 +99,9 @@ class Delayed(Distributed):
             wait = post()
             pause(on_gpu, 1 + self.rank)
             return wait
-        if not on_gpu:
-            return lambda: post()()
+        if not on_gpu:  # Messages match in order, so a wait first posts all that came before it.
+            self.unposted.append(post)
+            return lambda: self._catch_up(post)
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # NCCL starts behind the stream that posts.
@@ -89,8 +119,10 @@ def pause(on_gpu, milliseconds):
 def check_delayed(n, like, backend="auto"):
     for late in ("transfers", "kernels"):
         how = {"backend": backend, "group": Delayed(late)}
-        check_cases(["holes"], "zigzag", n, like, strategy="ring", **how)
-        check_cases(["documents"], "balanced", n, like, strategy="gather", **how)
+        check_cases(["holes"], "zigzag", n, like, strategy="ring", head_split=1, **how)
+        for by, name in zip(CHUNKS, itertools.cycle(("documents", "holes", "causal"))):
+            with chunked(by):
+                check_cases([name], "balanced", n, like, strategy="gather", head_split=1, **how)
         check_cases(["causal"], "zigzag", n, like, head_split=2, **how)
         how["group"].close()
 

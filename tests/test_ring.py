@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from cases import CASES, MASK_CASES, MODIFIED_CASES, make_case
 from oracle import check_ring, dense, draw, error
 from ring_attention import Ring, attention
-from rings import LAYOUTS, STRATEGIES, check_cases, check_delayed, make_ring
+from rings import CHUNKS, LAYOUTS, STRATEGIES, check_cases, check_delayed, chunked, make_ring
 
 FP64 = {"dtype": torch.float64}
 SPREADS = ({"strategy": "ring"}, {"strategy": "gather"}, {"head_split": 2})
@@ -22,6 +22,19 @@ def test_every_option_in_every_layout_and_strategy(ranks, size, layout):
         ranks.run(size, check_cases, [*CASES, *MASK_CASES], layout, 37, FP64, strategy=strategy)
 
 
+def _in_chunks(layout):
+    names = [*CASES, *MASK_CASES, *MODIFIED_CASES]
+    for index, by in enumerate(CHUNKS):  # The layouts share out every case in every kind of chunk.
+        own = names[(index + LAYOUTS.index(layout)) % 4 :: 4]
+        with chunked(by):
+            check_cases(own, layout, 37, FP64, strategy="gather")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_option_in_chunks_of_heads_and_of_keys(ranks, layout):
+    ranks.run(4, _in_chunks, layout)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_option_with_a_head_split(ranks, layout):
     names = [name for name in CASES | MASK_CASES if name != "one kv head"]
@@ -29,6 +42,13 @@ def test_every_option_with_a_head_split(ranks, layout):
     ranks.run(4, check_cases, names[::2], layout, 37, like, head_split=2, strategy="ring")
     ranks.run(4, check_cases, names[1::2], layout, 37, like, head_split=2, strategy="gather")
     ranks.run(4, check_cases, ["everything"], layout, 37, {**like, "kv_heads": 4}, head_split=4)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 1, 2), (4, 2, 4), (12, 6, 4)])
+def test_a_head_split_may_exceed_the_kv_heads_or_not_divide_them(ranks, heads, kv_heads, width):
+    like = {**FP64, "heads": heads, "kv_heads": kv_heads}
+    names = ["holes", "documents", *(["modified everything"] * (heads == 4))]
+    ranks.run(4, check_cases, names, "zigzag", 37, like, head_split=width)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -140,8 +160,8 @@ def test_rings_on_subgroups_and_on_a_mesh(ranks):
 
 def _refusals():
     q = torch.zeros(1, 2, 4, 8)
-    with pytest.raises(ValueError, match="head_split is 4, which does not divide k's 2 heads"):
-        attention(q, q[:, :, :2], q[:, :, :2], ring=Ring(8, head_split=4))
+    with pytest.raises(ValueError, match="head_split is 4, which does not divide q's 2 heads"):
+        attention(q[:, :, :2], q[:, :, :2], q[:, :, :2], ring=Ring(8, head_split=4))
     with pytest.raises(ValueError, match="head_split is 3"):
         Ring(8, head_split=3)
     with pytest.raises(ValueError, match="strategy='all' is unknown"):

@@ -1,6 +1,7 @@
 """Rings on a GPU. One dtype and head size, and no softcap, keep the kernels to compile few."""
 
 import itertools
+import math
 from contextlib import closing
 from unittest import mock
 
@@ -9,18 +10,20 @@ import torch
 
 from gpu_backends import require
 from oracle import check_ring, draw
-from ring_attention import Ring
-from ring_attention.planning.fabric import WIDE_CHANNELS
-from ring_attention.planning.hardware import Hardware
-from ring_attention.runtime import head_split, preparation
+from ring_attention import Ring, attention
+from ring_attention.planning import cost, ring_program
 from ring_kernels.choice import BACKENDS
 from rings import (
+    CHUNKS,
     LAYOUTS,
     STRATEGIES,
     check_cases,
     check_delayed,
     check_no_synchronisation,
     check_sampled_rows,
+    chunked,
+    in_halves,
+    in_nodes_of,
 )
 from support import ring_measures as measure
 from support.emulation import Emulated
@@ -47,10 +50,15 @@ def _half_of_everything(backend, half):
     how = {"backend": backend, "drop": ["softcap"]}
     for turn, (strategy, layout) in enumerate(itertools.product(STRATEGIES, LAYOUTS)):
         check_cases(MASKS[(turn + half) % 2 :: 2], layout, N, LIKE, strategy=strategy, **how)
+    for by, name in zip(
+        CHUNKS, itertools.cycle(("everything", "documents", "forests with images"))
+    ):
+        with chunked(by):
+            check_cases([name], LAYOUTS[1 + half], N, LIKE, strategy="gather", **how)
     check_cases(MASKS[half::2], "balanced", N, LIKE, head_split=2, **how)
     many_bands = ["forests with images", "first keys"]
     check_cases(many_bands, "auto", N, LIKE, strategy=STRATEGIES[half], **how)
-    with mock.patch.object(head_split, "CHUNKED_BYTES", 0):
+    with in_halves():
         check_cases(["holes", "everything"], "zigzag", N, LIKE, head_split=2, **how)
         check_cases(["holes"], "zigzag", N, {**LIKE, "kv_heads": 4}, head_split=2, **how)
 
@@ -71,23 +79,45 @@ def test_nothing_synchronises_the_host(nccl_ranks, backend):
     nccl_ranks.run(4, check_no_synchronisation, N, LIKE, backend)
 
 
-def _wide_communicator_and_split_launches(backend):
-    """Ranks that share a GPU count as different nodes, so the planner would choose neither."""
-    plan_rank = preparation.plan_rank
+def _in_nodes(backend, node_size):
+    """Ranks that share a GPU count as different nodes, so this gives their group larger ones."""
+    group = torch.distributed.new_group()
+    how = {"backend": backend, "group": group}
+    with in_nodes_of(node_size):
+        with mock.patch.object(ring_program, "work_beside", lambda kernels, *_: kernels / 3):
+            check_cases(
+                ["causal", "holes"], "zigzag", N, LIKE, strategy="ring", head_split=1, **how
+            )
+        for most in (0, math.inf):  # NCCL must take its SMs, or every launch spares them.
+            with chunked("heads"), mock.patch.object(cost, "MOST_SPARING", most):
+                check_cases(["holes"], "zigzag", N, LIKE, strategy="gather", head_split=1, **how)
+        for width in ("auto", 2, 4):
+            check_cases(["documents"], "balanced", N, LIKE, head_split=width, **how)
+    torch.distributed.destroy_process_group(group)
 
-    def wide(*arguments, **options):
-        return plan_rank(*arguments, **options)._replace(width=WIDE_CHANNELS)
 
-    with (
-        mock.patch.object(preparation, "plan_rank", wide),
-        mock.patch.object(Hardware, "work_beside", lambda self, kernels, *_: kernels / 3),
-    ):
-        for strategy in STRATEGIES:
-            check_cases(["causal", "holes"], "zigzag", N, LIKE, backend=backend, strategy=strategy)
+@pytest.mark.parametrize("node_size", [2, 4])
+def test_nodes_with_communicators_of_their_own_and_launches_that_spare_sms(
+    nccl_ranks, backend, node_size
+):
+    nccl_ranks.run(4, _in_nodes, backend, node_size)
 
 
-def test_the_wide_communicator_and_split_launches(nccl_ranks, backend):
-    nccl_ranks.run(4, _wide_communicator_and_split_launches, backend)
+def _twice_deterministically():
+    ring = Ring(N, cu_seqlens=[0, 400, N], strategy="gather", head_split=1)
+    *leaves, dout = (
+        ring.shard(x).requires_grad_() for x in [*draw(n=N, **LIKE), draw(n=N, **LIKE)[0]]
+    )
+    found = []
+    with chunked("heads"):
+        for _ in range(5):
+            out = attention(*leaves, causal=True, ring=ring, deterministic=True)
+            found.append([out, *torch.autograd.grad(out, leaves, dout)])
+    assert all(torch.equal(x, y) for rerun in found for x, y in zip(rerun, found[0], strict=True))
+
+
+def test_a_deterministic_gather_gives_the_same_bits_again(nccl_ranks):
+    nccl_ranks.run(4, _twice_deterministically)
 
 
 def _first_exchange_between_two_ranks_only():
@@ -116,6 +146,10 @@ def test_error_does_not_grow_with_the_ring(backend, gain):
     alone, *rings = (measure.errors(bench, tensors, size, "ring") for size in (1, 2, 8, 32))
     for ring in rings:
         assert all(0 < x <= 1.1 * limit for x, limit in zip(ring, alone, strict=True))
+    # A gather rounds each rank's share of dK and dV once, however many ranks there are. Under a
+    # softmax so sharp that the last rounding is nearly all the error, that makes two like it.
+    gathered, most = measure.errors(bench, tensors, 16, "gather"), 1.25 if gain == 1 else 2**0.5
+    assert all(0 < x <= most * limit for x, limit in zip(gathered, alone, strict=True))
 
 
 @pytest.fixture
@@ -128,13 +162,13 @@ def backward_on_this_thread():
 def test_memory_grows_with_neither_ranks_nor_steps(backend, backward_on_this_thread):
     bench, tokens = _bench(backend, 16, 16), 4096
     for layout in ("striped", "zigzag"):
-        case = measure.RingCase(tokens, layout, strategy="ring")
+        case = measure.RingCase(tokens, layout, strategy="ring", head_split=1)
         four, *peaks = [measure.peak_bytes(bench, case, size) for size in (4, 8, 16)]
         assert max(four, *peaks) <= 1.15 * min(peaks)
         # A striped ring of four has not yet reached the bound: it needs one gradient slot fewer.
         assert layout == "striped" or max(peaks) <= 1.15 * four
 
-    with closing(bench.loopback(tokens)) as loopback:
+    with closing(bench.loopback(tokens * measure.LOOPBACK_SHARDS)) as loopback:
         tensors, transport, held = bench.tensors(tokens), Emulated(1, 4, loopback), []
         for _ in range(20):
             bench.step(tensors, ring=Ring(4 * tokens, transport, layout="zigzag"))
@@ -142,10 +176,11 @@ def test_memory_grows_with_neither_ranks_nor_steps(backend, backward_on_this_thr
     assert max(held[1:]) <= held[0]
 
 
-def test_a_host_that_runs_ahead_reserves_no_more_memory(backend, backward_on_this_thread):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_host_that_runs_ahead_reserves_no_more_memory(backend, strategy, backward_on_this_thread):
     bench = _bench(backend, 16, 16)
-    with closing(bench.loopback(4096)) as loopback:
-        call = measure.RingCase(4096, strategy="ring").call(bench, Emulated(1, 4, loopback))
+    with closing(bench.loopback(4096 * measure.LOOPBACK_SHARDS)) as loopback:
+        call = measure.RingCase(4096, strategy=strategy).call(bench, Emulated(1, 4, loopback))
         for _ in range(2):
             call()
             torch.cuda.synchronize()
@@ -175,20 +210,20 @@ def transfers_beside_kernels(call):
 
 
 @pytest.mark.parametrize(
-    ("spread", "hidden"),
+    ("spread", "channels", "hidden"),
     [
-        ({"strategy": "ring"}, 7 + 9),
-        ({"strategy": "gather"}, 1 + 2),
-        ({"head_split": 8}, 2 + 2),  # The first trade of a pass and its last have no kernel.
+        ({"strategy": "ring"}, 2, 7 + 9),
+        ({"strategy": "gather"}, 4, 2 + 3),  # All but a pass's first fetch, and the last return.
+        ({"head_split": 8}, 2, 2 + 2),  # A pass's first all-to-all and its last have no kernel.
     ],
 )
-def test_transfers_run_beside_the_kernels(backend, spread, hidden):
+def test_transfers_run_beside_the_kernels(backend, spread, channels, hidden):
     """With NCCL's usual clusters the CUDA backend fails this, and without priority Triton does."""
     bench = _bench(backend, 32, 8)._replace(head_size=128)
-    with closing(bench.loopback(8192)) as loopback:
-        # On all its channels, a trade with oneself would be over before the next kernel starts.
-        trade = loopback.trade
-        loopback.trade = lambda bytes_, blocks: trade(bytes_, 2)
+    with closing(bench.loopback(8192 * measure.LOOPBACK_SHARDS)) as loopback:
+        # On all its channels, a message to oneself would be over before the next kernel starts.
+        start = loopback.all_to_alls
+        loopback.all_to_alls = lambda out, into, _, *rest: start(out, into, channels, *rest)
         call = measure.RingCase(8192, **spread).call(bench, Emulated(3, 8, loopback))
         runs = []
         for _ in range(5):  # Another process can interrupt a run, but cannot make one overlap.

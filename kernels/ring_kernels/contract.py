@@ -107,10 +107,18 @@ class Block(NamedTuple):
     # ALiBi's slopes, or `None` for no ALiBi: fp32 `(batch or 1, all of the call's query heads)` on
     # K's device, with any strides. They stay whole under a head split.
     alibi_slopes: Tensor | None = None
-    first_head: int = 0  # Head `h` of this step's Q is the call's query head `first_head + h`.
-    # Of `spare_sms`, so many are free after all. A kernel runs on them, but splits its work as if
-    # it did not, so that its result has the same bits.
-    borrowed_sms: int = 0
+    first_head: int = 0  # Head `h` of Q is the call's query head `first_head + h`.
+    # The heads of Q that these K/V heads serve, if not all. The step leaves the others alone.
+    heads: range | None = None
+
+    def of_heads(self, x: Tensor, dim: int = 2) -> Tensor:
+        """The part of `x`, which has all heads of Q along `dim`, that this block serves."""
+        return x if self.heads is None else x.narrow(dim, self.heads.start, len(self.heads))
+
+    @property
+    def first_served(self) -> int:
+        """The call's query head that is the first to be served."""
+        return self.first_head + (0 if self.heads is None else self.heads.start)
 
 
 class Partial(NamedTuple):
@@ -148,6 +156,13 @@ class Gradients(NamedTuple):
     add: bool  # Whether to add to what is there, in fp32 only. If not, every element is written.
 
 
+class Rows(NamedTuple):
+    """K and V, or dK and dV: `(batch, rows, heads, size)`, with any strides."""
+
+    k: Tensor
+    v: Tensor
+
+
 class Backward(Protocol):
     """One backward pass, which keeps an fp32 dQ between its steps."""
 
@@ -161,11 +176,12 @@ class Backward(Protocol):
         """Add `block`'s share to dQ, and return its dK and dV in `dtype`.
 
         They are the tensors of `into`, or else new and contiguous. `dtype` is fp32 or the input's.
-        `last` promises that no step follows.
+        `last` promises that no step follows on the block's heads. Two steps have the same heads, or
+        none in common.
         """
 
     def finish(self) -> Tensor:
-        """Contiguous dQ in the input's dtype, after the step marked `last`."""
+        """Contiguous dQ in the input's dtype, once every head has had a step marked `last`."""
 
 
 class LoadFailure(str):
@@ -192,6 +208,14 @@ class Backend(Protocol):
 
     @property
     def Backward(self) -> Callable[[Saved, Settings], Backward]: ...
+
+    def sum_rows(self, source: Rows, target: Rows, table: DeviceTable, carry: Rows | None) -> None:
+        """Write sums of rows of `source`, which has the input's dtype, to rows of `target`.
+
+        Each column of `table` has a row of `target`, and then its rows of `source`, or -1 for none.
+        They are summed in fp32, in that order, and the same row of an fp32 `carry` is added.
+        `target` is fp32 or has the input's dtype. It may be `carry`, or other rows of `source`.
+        """
 
 
 def new_gradients(block: Block, dtype: torch.dtype) -> Gradients:

@@ -14,11 +14,13 @@ from ring_kernels.contract import (
     Features,
     Gradients,
     Partial,
+    Rows,
     Saved,
     Settings,
     accumulator_dtype,
     deliver,
 )
+from ring_kernels.tables import DeviceTable
 
 DEFAULT_BUCKET_SIZE = 256
 
@@ -38,6 +40,14 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
+    q, result = (
+        block.of_heads(q),
+        Partial(block.of_heads(result.out), block.of_heads(result.lse, 1)),
+    )
+    carry = Carry(
+        None if carry.out is None else block.of_heads(carry.out),
+        None if carry.lse is None else result.lse,
+    )
     modifiers = _StepModifiers(q, block, settings)
     with _without_autocast(q.device):
         for rows, tiles in _buckets(block, settings):
@@ -85,12 +95,14 @@ class Backward:
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
         saved, settings = self._saved, self._settings
+        queries, douts, dq = map(block.of_heads, (saved.q, saved.dout, self._dq))
+        lses, deltas = block.of_heads(saved.lse, 1), block.of_heads(self.delta, 1)
         dk, dv = self._dq.new_zeros(block.k.shape), self._dq.new_zeros(block.v.shape)
-        modifiers = _StepModifiers(saved.q, block, settings)
+        modifiers = _StepModifiers(queries, block, settings)
         with _without_autocast(dk.device):
             for rows, tiles in _buckets(block, settings):
-                q, dout = _heads_first(saved.q[:, rows]), _heads_first(saved.dout[:, rows])
-                lse, delta = _finite(saved.lse[..., rows, None]), self.delta[..., rows, None]
+                q, dout = _heads_first(queries[:, rows]), _heads_first(douts[:, rows])
+                lse, delta = _finite(lses[..., rows, None]), deltas[..., rows, None]
 
                 for columns, hidden in tiles:
                     k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
@@ -101,13 +113,28 @@ class Backward:
                     dscores = weights * (dweights - delta) * settings.scale
                     if settings.softcap is not None:
                         dscores = dscores * (1 - (scores / settings.softcap).square())
-                    self._dq[:, rows] += _grouped_product(dscores, k).transpose(1, 2)
+                    dq[:, rows] += _grouped_product(dscores, k).transpose(1, 2)
                     dk[:, columns] += _sum_over_group(dscores, q, k.shape[1]).transpose(1, 2)
                     dv[:, columns] += _sum_over_group(kept, dout, k.shape[1]).transpose(1, 2)
         return (dk.to(dtype), dv.to(dtype)) if into is None else deliver(dk, dv, into)
 
     def finish(self) -> Tensor:
         return self._dq.to(self._saved.q.dtype)
+
+
+def sum_rows(source: Rows, target: Rows, table: DeviceTable, carry: Rows | None) -> None:
+    targets, *lines = table.on(source.k.device).long()
+    is_copy = len(lines) == 1 and carry is None and bool((table.table >= 0).all())
+    for index, (x, into) in enumerate(zip(source, target, strict=True)):
+        if is_copy:
+            into.index_copy_(1, targets, x.index_select(1, lines[0]).to(into.dtype))
+            continue
+        sums = x.new_zeros(len(x), len(targets), *x.shape[2:], dtype=accumulator_dtype(x.dtype))
+        for rows in lines:
+            sums += x.index_select(1, rows.clamp(min=0)).masked_fill_((rows < 0)[:, None, None], 0)
+        if carry is not None:
+            sums += carry[index].index_select(1, targets)
+        into.index_copy_(1, targets, sums.to(into.dtype))
 
 
 def dropout_words(
@@ -161,7 +188,7 @@ class _StepModifiers:
         if block.alibi_slopes is None and not settings.dropout:
             return
         assert block.positions is not None
-        heads = range(block.first_head, block.first_head + q.shape[2])
+        heads = range(block.first_served, block.first_served + q.shape[2])
         self._keys = block.positions.keys.on(q.device)
         if block.alibi_slopes is not None:
             self._slopes = block.alibi_slopes[:, heads.start : heads.stop, None, None]

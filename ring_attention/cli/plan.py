@@ -11,20 +11,18 @@ from ring_attention import masks
 from ring_attention.cli.arguments import tokens
 from ring_attention.masks.mask import MAX_LENGTH, make_mask
 from ring_attention.masks.rules import bind
-from ring_attention.planning.cost import Split
-from ring_attention.planning.fabric import Rates
-from ring_attention.planning.forecast import MAX_SHARD, Forecast, Setup, forecast
-from ring_attention.planning.hardware import NODE_SIZE, Hardware
+from ring_attention.planning.forecast import MAX_SHARD, Forecast, forecast
 from ring_attention.planning.layouts import LAYOUTS
+from ring_attention.planning.machine import NODE_SIZE, Gpu, Links, machine_of
+from ring_attention.planning.schedule import Load
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents, shared_prompt
-from ring_attention.runtime.head_split import choose_chunks
 
 _NAMED = tuple(layout for layout in LAYOUTS if layout != "auto")
 _COUNT = click.IntRange(min=1)
 _RANKS = click.IntRange(1, 2**14)
 _SIZE = click.IntRange(1, 2**16)
 _SPEED = click.FloatRange(1e-6, 1e9)
-_H100 = Hardware()
+_H100 = Gpu()
 _ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _LABELLED_RANKS = 16
 _COMPLETIONS = 8
@@ -50,7 +48,7 @@ _COMPLETIONS = 8
     "--completions", type=_SIZE, help=f"Of the shared prompt. The default is {_COMPLETIONS}."
 )
 @click.option("--seed", default=0, help="For drawn documents.")
-@click.option("--head-split", type=_COUNT, default=1)
+@click.option("--head-split", default="auto", metavar="auto|RANKS", help="As in Ring.")
 @click.option("--layout", "layouts", type=click.Choice(_NAMED), multiple=True, default=_NAMED)
 @click.option(
     "--tflops",
@@ -84,7 +82,7 @@ def plan(
     prompt: int | None,
     completions: int | None,
     seed: int,
-    head_split: int,
+    head_split: str,
     layouts: Sequence[str],
     tflops: float,
     node_size: int,
@@ -101,11 +99,9 @@ def plan(
             raise click.UsageError(f"{name} is {speed}. Use a finite speed.")
     if heads % kv_heads:
         raise click.UsageError(f"--kv-heads {kv_heads} must divide --heads {heads}.")
-    if ranks % head_split or kv_heads % head_split:
-        raise click.UsageError(
-            f"--head-split {head_split} must divide --ranks {ranks} and --kv-heads {kv_heads}."
-        )
-    if (shard := seq_len * head_split // ranks) > MAX_SHARD:
+    split = _head_split(head_split, ranks, heads)
+    widest = math.gcd(ranks, heads, node_size) if isinstance(split, str) else split
+    if (shard := seq_len * widest // ranks) > MAX_SHARD:
         raise click.UsageError(
             f"A rank would attend with {shard:,} queries, and the model takes up to {MAX_SHARD:,}. "
             "Use more --ranks, or a smaller --seq-len or --head-split."
@@ -121,40 +117,46 @@ def plan(
     if prompt is not None:
         tree = _shared_prompt(prompt, completions or _COMPLETIONS, seq_len)._rule
     mask = bind(tree, make_mask(seq_len, seq_len, causal, (window, window), packed, None))
-    itemsize, split = _ITEMSIZES[dtype], Split()
-    if head_split > 1:
-        q_bytes, in_ring = seq_len // ranks * heads * head_size * itemsize, head_split < ranks
-        chunks = choose_chunks(heads // head_split, kv_heads // head_split, q_bytes, in_ring)
-        split = Split(head_split, len(chunks))
-    machines = node_size, _rates(link, network), _hardware(tflops)
-    setup = Setup(mask, ranks, heads, kv_heads, head_size, itemsize, split, *machines, peer_memory)
-    forecasts = [found for layout in layouts for found in forecast(setup, layout)]
+    load = Load(1, heads, kv_heads, head_size, head_size, _ITEMSIZES[dtype])
+    machine = machine_of(rank // node_size for rank in range(ranks))._replace(
+        gpu=_H100.scaled(tflops * 1e12 / _H100.forward_flops),
+        links=_links(link, network),
+        copy_engines=peer_memory,
+    )
+    forecasts = [row for layout in layouts for row in forecast(mask, load, machine, layout, split)]
 
     click.echo(
         f"Modelled, not measured: {seq_len:,} tokens on {ranks:,} ranks, forward and backward"
     )
-    click.echo("layout      strategy  steps  balance   sent MB  memory MB    time ms  efficiency")
+    click.echo(
+        "layout      strategy  steps  split  balance   sent MB  memory MB   NCCL MB    time ms"
+        "  efficiency"
+    )
     for row in forecasts:
-        strategy = row.schedule.strategy + "*" * row.automatic
+        strategy, (sent, memory, nccl) = row.schedule.strategy + "*" * row.automatic, row.footprint
         click.echo(
-            f"{row.layout:<12}{strategy:<8}{len(row.schedule.hops):>7}{row.balance:>9.2f}"
-            f"{row.bytes_sent / 1e6:>10,.0f}{row.memory / 1e6:>11,.0f}"
-            f"{row.prediction.seconds * 1e3:>11,.2f}{row.prediction.efficiency:>12.2f}"
+            f"{row.layout:<12}{strategy:<8}{row.steps:>7}{row.schedule.head_split:>7}"
+            f"{row.balance:>9.2f}{sent / 1e6:>10,.0f}{memory / 1e6:>11,.0f}{nccl / 1e6:>10,.0f}"
+            f"{row.seconds * 1e3:>11,.2f}{row.efficiency:>12.2f}"
         )
     click.echo("* The choice of strategy='auto'. Bytes and memory are those of the busiest rank.")
     if plot is not None:
         _draw(forecasts, plot)
 
 
-def _rates(link: float | None, network: float | None) -> Rates:
-    rates = Rates() if link is None else Rates(nvlink=link * 1e9, network=link * 1e9)
-    return rates if network is None else rates._replace(network=network * 1e9)
+def _head_split(given: str, ranks: int, heads: int) -> int | str:
+    if given == "auto":
+        return given
+    if not given.isdecimal() or not int(given) or ranks % int(given) or heads % int(given):
+        raise click.UsageError(
+            f"--head-split {given} must divide --ranks {ranks} and --heads {heads}, or be 'auto'."
+        )
+    return int(given)
 
 
-def _hardware(tflops: float) -> Hardware:
-    forward = tflops * 1e12
-    backward = forward * _H100.backward_flops / _H100.forward_flops
-    return Hardware(forward_flops=forward, backward_flops=backward)
+def _links(link: float | None, network: float | None) -> Links:
+    links = Links() if link is None else Links(local=link * 1e9, network=link * 1e9)
+    return links if network is None else links._replace(network=network * 1e9)
 
 
 def _boundaries(documents: str, length: int, seed: int) -> list[int]:
@@ -178,6 +180,19 @@ def _shared_prompt(prompt: int, completions: int, length: int) -> masks.Pattern:
     return masks.tree(*shared_prompt(prompt, completions, length))
 
 
+def _steps(row: Forecast) -> list[dict[int, float]]:
+    """For each step or backward chunk, its share of the work with the keys from each hop."""
+    if row.schedule.strategy == "ring":
+        return [{hop: 1.0} for hop in range(row.steps)]
+    steps, others = [], range(1, len(row.samples[0].pairs))
+    for chunk in row.schedule.chunks("backward"):
+        shares = {0: chunk.heads.fraction * chunk.own.fraction} | dict.fromkeys(
+            others, chunk.traffic
+        )
+        steps.append({hop: share for hop, share in shares.items() if share})
+    return steps
+
+
 def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
     try:
         from matplotlib.figure import Figure
@@ -187,13 +202,16 @@ def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
     figure = Figure(figsize=(11, 1.7 * len(forecasts)), layout="constrained")
     panels = figure.subplots(len(forecasts) // 2, 2, squeeze=False)
     for panel, row in zip(panels.flat, forecasts, strict=True):
-        steps, samples = row.schedule.hops, row.samples
-        work = [[sum(sample.pairs[hop] for hop in hops) for hops in steps] for sample in samples]
+        samples, steps = row.samples, _steps(row)
+        work = [
+            [sum(share * sample.pairs[hop] for hop, share in step.items()) for step in steps]
+            for sample in samples
+        ]
         mean = max(sum(map(sum, work)) / len(work), 1)
         shares = [[pairs / mean for pairs in by_step] for by_step in work]
         image = panel.imshow(shares, cmap="Blues", aspect="auto", vmin=0)
         figure.colorbar(image, label="work / a rank's mean total")
-        efficiency = row.prediction.efficiency
+        efficiency = row.efficiency
         title = f"{row.layout}, {row.schedule.strategy}: modelled efficiency {efficiency:.2f}"
         panel.set(title=title, xlabel="step (in the cells: whose keys)", ylabel="rank")
         panel.locator_params(integer=True, min_n_ticks=1)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 
 from ring_attention.launch import World
-from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.program import Manner
 from ring_attention.transport import Transport, connect
-from ring_attention.transport.base import Messages, Trade
+from ring_attention.transport.base import PLAIN, Messages
 from ring_attention.transport.check.agreement import Collect, Wait, no_wait
 
 _GOOD_EFFICIENCY = 0.85
@@ -57,23 +58,16 @@ class _Tapped(Transport):
         self.recorded: list[Callable[[], Wait]] | None = None
         self.linked = True
 
-    def open(
-        self, device: torch.device, members: range | None = None, width: int = CHANNELS
-    ) -> Fabric | None:
-        return self._transport.open(device, members, width)
+    def open(self, device: torch.device, within_nodes: bool = False) -> Machine:
+        return self._transport.open(device, within_nodes)
 
     def announce(self, message: bytes) -> Collect:
         if self.linked:
             return self._transport.announce(message)
         return lambda: [message] * self.size
 
-    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
-        return self._start(partial(self._transport.exchange, sends, receives, width))
-
-    def trade(self, trade: Trade) -> Wait:
-        return self._start(partial(self._transport.trade, trade))
-
-    def _start(self, transfer: Callable[[], Wait]) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, manner: Manner = PLAIN) -> Wait:
+        transfer = partial(self._transport.exchange, sends, receives, manner)
         if self.recorded is not None:
             self.recorded.append(transfer)
         return transfer() if self.linked else no_wait

@@ -20,7 +20,7 @@ def enable(
     group: Group = None,
     *,
     strategy: str = "auto",
-    head_split: int = 1,
+    head_split: int | str = "auto",
     check: bool = True,
     peer_memory: bool = False,
 ) -> Model:

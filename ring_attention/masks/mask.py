@@ -174,6 +174,9 @@ def band(intervals: Tensor, key_positions: Tensor) -> Band:
 
 def band_of_runs(intervals: Tensor, runs: Sequence[range]) -> Band:
     """`band`, for keys that are one or more ascending `runs` of positions."""
+    if len(runs) > _FEW_RUNS:
+        positions = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
+        return Band(torch.searchsorted(positions, intervals.long(), out_int32=True), len(positions))
     first, *others = runs
     ranges = intervals.clamp(first.start, first.stop).sub_(first.start)
     for run in others:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import band
-from ring_attention.planning.steps import Part
+from ring_attention.planning.plan import Part
 from ring_kernels.band import Band, query_ranges
 
 _KEY_TILE = 128  # Many keys are split where a kernel's tile ends.
@@ -27,13 +27,6 @@ def first_keys(parts: Sequence[Part], keys: int, share: float) -> int:
     for part in parts:
         pairs[part.span.start : part.span.stop] += _pairs_by_key(part.band)
     return _reaching(pairs, round(share * _SHARES))
-
-
-def equal_runs(keys: int, count: int) -> list[range]:
-    """A block of `keys` in at most `count` runs of about the same length."""
-    tile = _tile(keys)
-    length = -(-keys // (count * tile)) * tile
-    return [range(start, min(start + length, keys)) for start in range(0, keys, length)]
 
 
 def parts_within(parts: Sequence[Part], keys: range) -> list[Part]:
@@ -61,12 +54,8 @@ def _keys_with_share(whole: Band, parts: int) -> int:
 def _reaching(pairs_by_key: Tensor, parts: int) -> int:
     pairs = pairs_by_key.cumsum(0)
     keys = int(torch.searchsorted(pairs, max(parts, 1) * int(pairs[-1]) // _SHARES)) + 1
-    tile = _tile(len(pairs))
+    tile = _KEY_TILE if len(pairs) >= 8 * _KEY_TILE else 1
     return min(max(round(keys / tile), 1) * tile, len(pairs))
-
-
-def _tile(keys: int) -> int:
-    return _KEY_TILE if keys >= 8 * _KEY_TILE else 1
 
 
 def _band_of(whole: Band, keys: range) -> Band:

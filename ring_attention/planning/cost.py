@@ -1,282 +1,284 @@
-"""A model of a forward and a backward pass's time, by which `strategy="auto"` chooses."""
+"""A coarse model of a pass's time, by which the planner chooses and `ring-attention plan` predicts.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+It follows the busiest of a sample of ranks. Nothing is measured, so all ranks get the same answer.
+A call takes as long as the slower of the GPU and its host.
+"""
 
-from ring_attention.planning.fabric import Fabric, Transfer, fabric_of
-from ring_attention.planning.hardware import Hardware
-from ring_attention.planning.schedule import Schedule
-from ring_attention.planning.stages import Flow, Stage, Traffic, Work, blocks_lent, make_stages
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ring_attention.planning.demand import Demand
+from ring_attention.planning.machine import DIRECTIONS, LATENCY, Direction, Machine, Transfer
+from ring_attention.planning.program import Manner
+from ring_attention.planning.ring_program import work_beside
+from ring_attention.planning.schedule import Chunks, HeadShare, Load, Schedule
 from ring_attention.planning.survey import Sample
 
-_IDLE = Stage(())  # Before the first step, and after the last.
-
-
-class Load(NamedTuple):
-    """What a call's shapes make of a visible pair, a key and a query, over the whole batch."""
-
-    pair_flops: int  # Forward.
-    key_bytes: int  # K and V.
-    gradient_bytes: int  # dK and dV, in fp32.
-    query_bytes: int
-    output_bytes: int
-    sum_bytes: int  # A query's running output, in fp32. Its running dQ is taken to be as large.
-
-
-def make_load(batch: int, heads: int, kv_heads: int, d: int, dv: int, itemsize: int) -> Load:
-    """The load of a call with these shapes, whose elements have `itemsize` bytes."""
-    numbers, rows, sum_size = batch * kv_heads * (d + dv), batch * heads, max(itemsize, 4)
-    return Load(
-        pair_flops=2 * rows * (d + dv),
-        key_bytes=numbers * itemsize,
-        gradient_bytes=numbers * sum_size,
-        query_bytes=rows * d * itemsize,
-        output_bytes=rows * dv * itemsize,
-        sum_bytes=rows * dv * sum_size,
-    )
-
-
-class Split(NamedTuple):
-    """A head split among `width` ranks, each of which runs its heads in so many `chunks`."""
-
-    width: int = 1
-    chunks: int = 1
+_EDGE_KEYS = 128  # Partly masked tiles cost each query that a launch serves so many keys.
+_CARRY_SPEEDUP = 2  # A launch partly hides the traffic of its fp32 sums.
+# The GPU's seconds to start a launch and to drain it, and for a chunk with its small kernels.
+_LAUNCH_SECONDS, _CHUNK_SECONDS = 10e-6, {"forward": 35e-6, "backward": 60e-6}
+_STEP_SECONDS = 20e-6  # What a step of a ring takes beyond its launch and its sums.
+# A gather's launch spares SMs if it takes at most so many times as long as the exchange beside it.
+MOST_SPARING = 3.0
+# The host's seconds: for a pass with autograd and the ranks' check, for a step or a chunk without
+# its messages, for an exchange with its copies, and for an all-to-all of a head split with its own.
+_HOST_PASS, _HOST_STEP = 500e-6, {"forward": 150e-6, "backward": 210e-6}
+_HOST_EXCHANGE, _HOST_ALL_TO_ALL = 210e-6, 500e-6
+_HOST_MESSAGE, _HOST_COPY = 20e-6, 8e-6  # For a message that NCCL is given singly, and for a copy.
 
 
 class Cost(NamedTuple):
-    """The seconds that one pass keeps the slowest GPU busy, and its host."""
+    """The seconds that some work keeps the slowest GPU busy, and its host."""
 
     device: float
     host: float
-    waiting: float = 0.0  # The most that a GPU may spend waiting for transfers.
 
     @property
     def seconds(self) -> float:
         return max(self.device, self.host)
+
+    def then(self, other: "Cost") -> "Cost":
+        return Cost(self.device + other.device, self.host + other.host)
 
 
 class _Price(NamedTuple):
     """What one exchange takes."""
 
     seconds: float
-    blocks: int  # The multiprocessors that NCCL needs meanwhile.
+    spared: float  # The share of the SMs that NCCL needs meanwhile.
     host: float
 
 
-_FREE = _Price(0.0, 0, 0.0)
+def is_all_to_all(demand: Demand, machine: Machine) -> bool:
+    """Whether a gather's ranks have so many peers that one call for all costs the host least."""
+    return machine.suits_all_to_alls and len(demand.hops) > 2
 
 
 class Model:
-    """Times passes of one `load`, which has the heads of one chunk of the `split`."""
+    """Times the passes of a `demand` among groups of ranks that each have this `share` of heads."""
 
-    def __init__(self, load: Load, fabric: Fabric, split: Split, hardware: Hardware) -> None:
-        self.load, self.fabric, self.split, self.hardware = load, fabric, split, hardware
-        self._prices: dict[tuple[Traffic, Traffic], _Price] = {}
+    def __init__(
+        self, demand: Demand, samples: Sequence[Sample], share: HeadShare, machine: Machine
+    ) -> None:
+        self.demand, self.samples, self.share, self.machine = demand, samples, share, machine
+        self.load, self.width = share.load, machine.size // demand.size
+        self._queries = max(sample.queries for sample in samples)
+        self._pairs = max(sum(sample.pairs) for sample in samples)
+        self._keys = max(sample.keys for sample in samples)
 
-    def seconds(self, schedule: Schedule, samples: Sequence[Sample]) -> float:
-        """Both passes. Each takes as long as the slower of the GPUs and their hosts."""
-        return sum(cost.seconds for cost in self.passes(schedule, samples))
+    def seconds(self, schedule: Schedule) -> float:
+        """Both passes."""
+        forward = self.cost("forward", schedule.forward)
+        return forward.then(self.cost("backward", schedule.backward)).seconds
 
-    def passes(self, schedule: Schedule, samples: Sequence[Sample]) -> tuple[Cost, Cost]:
-        """The forward and the backward pass."""
-        model = self.with_fabric(width=schedule.width)
-        return model.passes_of(make_stages(schedule, samples), samples)
+    def cost(self, direction: Direction, chunks: Chunks | None) -> Cost:
+        """One pass of a gather in these `chunks`, or else of a ring."""
+        if chunks is not None and self.demand.hops:
+            device, host = self._gather(direction, chunks)
+        else:
+            device, host = self._ring(direction)
+        if direction == "backward":
+            device += around_backward(self.load, self.machine, self._queries)
+        if self.width > 1:
+            device, host = self._with_head_split(Cost(device, host), direction)
+        return Cost(device, _HOST_PASS + host)
 
-    def with_fabric(self, **fields: Any) -> "Model":
-        """This model, on a fabric with these `fields`."""
-        fabric = self.fabric._replace(**fields)
-        return (
-            self if fabric == self.fabric else Model(self.load, fabric, self.split, self.hardware)
+    def least_ring_seconds(self) -> float:
+        """A quick lower bound on both passes of the ring strategy: what its steps cost the host."""
+        steps = 1 + max(self.demand.hops, default=0)
+        return 2 * _HOST_PASS + steps * (sum(_HOST_STEP.values()) + 2 * _HOST_EXCHANGE)
+
+    @property
+    def manner(self) -> Manner:
+        """Of the head split's all-to-alls. Copies need no communicator within a node."""
+        machine, within = self.machine, self.machine.keeps_within_nodes(self.width)
+        together = (machine.node_of(0) if within else machine).suits_all_to_alls
+        return Manner(int(together), within and not machine.copy_engines)
+
+    @cached_property
+    def block_keys(self) -> int:
+        """The most keys that a rank gathers, or that it serves, with its own."""
+        sides = (side for sample in self.samples for side in (sample.fetched, sample.served))
+        return self._keys + max(
+            sum(len(span) for spans in side for span in spans) for side in sides
         )
 
-    def passes_of(self, stages: Sequence[Stage], samples: Sequence[Sample]) -> tuple[Cost, Cost]:
-        """`passes`, for a schedule's `stages`."""
-        queries = [sample.queries for sample in samples]
-        forward, backward = self._forward(stages, queries), self._backward(stages, queries)
-        if self.split.width == 1:
-            return forward, backward
-        load, tokens, keys = self.load, max(queries), max(sample.keys for sample in samples)
-        inputs = tokens * load.query_bytes + keys * load.key_bytes
-        output = tokens * load.output_bytes
-        forward = self._traded(forward, inputs, output)
-        return forward, self._traded(backward, inputs + output, inputs)
+    def _gather(self, direction: Direction, chunks: Chunks) -> Cost:
+        """Each chunk runs beside the fetch of the next, and the return of the one before."""
+        each, backward, whole = chunks.each(), direction == "backward", self._fetch
+        shares = [chunk.traffic for chunk in each]
+        kernels = kernel_seconds(self.load, self.machine, direction, self._pairs, self._queries)
+        # Own keys are packed and placed. Backward, the gradients that come home are also summed.
+        moved = (2 + 2 * all(shares)) * self._keys + backward * (self.block_keys + self._keys)
+        device = (shares[0] + backward * shares[-1]) * whole.seconds + (1 + backward) * LATENCY
+        device += self._moving(moved * self._key_bytes) + len(each) * _CHUNK_SECONDS[direction]
+        for before, chunk, after in zip([0, *shares], each, [*shares[1:], 0], strict=False):
+            transfer = (after + backward * before) * whole.seconds
+            keys = self._own_work * chunk.own.fraction
+            keys += (1 - self._own_work) * chunk.messages.fraction
+            kernel = kernels * chunk.heads.fraction * keys
+            spares = kernel <= MOST_SPARING * transfer or not chunk.messages.fraction
+            slowed = kernel / (1 - whole.spared) if spares else transfer
+            device += max(kernel + whole.spared * slowed, transfer)
+        if chunks.by == "keys":  # Each launch reads all queries. Forward, it carries their output.
+            again = kernel_seconds(self.load, self.machine, direction, 0, self._queries)
+            carry = 0 if backward else self._moving(2 * self._queries * self.load.sum_bytes)
+            device += (len(each) - 1) * (again + carry)
+        exchanges = (1 + backward) * sum(map(bool, shares))
+        return Cost(device, len(each) * _HOST_STEP[direction] + exchanges * whole.host)
 
-    def least_ring_seconds(self, schedule: Schedule, samples: Sequence[Sample]) -> float:
-        """A quick lower bound on the ring's `seconds`: one block's keys and gradients under way."""
-        blocks = max((blocks_lent(sample, len(schedule.hops)) for sample in samples), key=sum)
-        if not (longest := max(blocks)):
-            return 0.0
-        # No message is faster, byte for byte, than the longest one.
-        message = (Flow(1, 0, longest),)
-        forward, backward = self._price_on_rank(message, ()), self._price_on_rank((), message)
-        return (forward.seconds + backward.seconds) * sum(blocks) / longest
+    @cached_property
+    def _own_work(self) -> float:
+        """The share of the work that is with own keys."""
+        return sum(x.pairs[0] for x in self.samples) / max(
+            sum(sum(x.pairs) for x in self.samples), 1
+        )
 
-    def seconds_alone(self, pairs: float, queries: int) -> float:
-        """The GPU's time for both passes over a whole sequence, without a ring."""
-        work = [Work(pairs, queries, 0, 1)]
-        kernels = self._forward_kernels(work)[0] + self._backward_kernels(work)[0]
-        return kernels + self._around_backward(queries)
+    @cached_property
+    def _fetch(self) -> _Price:
+        """The fetch of all chunks, each of which is taken to be a quarter, on the slowest rank."""
+        prices, size = [], self.demand.size
+        for sample in self.samples:
+            own, transfers = sample.rank * self.width, []
+            for hop in self.demand.hops:
+                owner, reader = ((sample.rank + way * hop) % size * self.width for way in (-1, 1))
+                for spans, ends in (
+                    (sample.fetched[hop], (owner, own)),
+                    (sample.served[hop], (own, reader)),
+                ):
+                    if spans:
+                        nbytes = sum(map(len, spans)) * self._key_bytes
+                        transfers.append(Transfer(*ends, -(-nbytes // 4)))
+            prices.append(self._price(transfers, own, is_all_to_all(self.demand, self.machine)))
+        seconds, spared, host = map(max, zip(*prices, strict=True))
+        return _Price(4 * max(seconds - LATENCY, 0), spared, host)
 
-    def _forward(self, stages: Sequence[Stage], queries: Sequence[int]) -> Cost:
-        """Each step runs beside the fetch of the next."""
-        load, hardware = self.load, self.hardware
-        clocks = _Clocks(hardware, len(queries))
-        if len(stages) > 1:
-            clocks.spend([self._moving(2 * own.keys * load.key_bytes) for own in stages[0].work])
-        # Between two launches, the fp32 sums of all queries are written and read again.
-        carries = [2 * count * load.sum_bytes / hardware.carry_rate for count in queries]
-        for stage, coming in zip(stages, [*stages[1:], _IDLE], strict=True):
-            seconds = self._forward_kernels(stage.work)
-            if stage is not stages[0]:
-                each = zip(seconds, stage.work, carries, strict=True)
-                seconds = [kernel + work.launches * carry for kernel, work, carry in each]
-            clocks.overlap(seconds, stage, self._price(coming, _IDLE))
-        return clocks.cost()
+    def _ring(self, direction: Direction) -> Cost:
+        """Each step runs beside the fetch of the next, and the gradients of the one before."""
+        load, backward = self.load, direction == "backward"
+        count = 1 + max(self.demand.hops, default=0)
+        lent = [max(each) for each in zip(*(_blocks_lent(x, count) for x in self.samples))]  # noqa: B905
+        work = list(self._steps(direction, count))
+        if count == 1:
+            return Cost(work[0], _HOST_STEP[direction])
+        if backward:  # A third of own keys run first, and the others last.
+            work = [work[0] / 3, *work[1:], 2 * work[0] / 3]
+        wide, prices = load.gradient_row(wide=True).nbytes, dict[tuple[int, int], _Price]()
+        # Own keys are packed. Backward, their two chains of sums are added, and then rounded.
+        device = self._moving(self._keys * (2 * self._key_bytes + backward * 7 * wide))
+        host = 0.0
+        for index, kernel in enumerate(work):
+            sizes = lent[index + 1] * self._key_bytes, (backward and index > 1) * lent[index - 1]
+            if sizes not in prices:
+                hops = ((self.width, sizes[0]), (2 * self.width, sizes[1] * wide))
+                prices[sizes] = self._price(_both_ways(hops, self.machine.size), rank=0)
+            seconds, spared, posting = prices[sizes]
+            slowed = spared / (1 - spared) * work_beside(kernel, seconds, spared)
+            device += max(kernel + slowed, seconds)
+            host += _HOST_STEP["forward"] + posting
+        return Cost(device, host)
 
-    def _backward(self, stages: Sequence[Stage], queries: Sequence[int]) -> Cost:
-        """Each step runs beside the fetch of the next, and the gradients of the one before.
+    def _steps(self, direction: Direction, count: int) -> Iterator[float]:
+        """The seconds of the longest kernel of each step of a ring, with the sums it carries."""
+        load = self.load
+        carried = 2 * self._queries * load.sum_bytes
+        if direction == "backward":
+            carried = self._keys * load.gradient_row(wide=True).nbytes
+        carry = (count > 1) * (self._moving(carried) / _CARRY_SPEEDUP + _STEP_SECONDS)
+        for hop in range(count):
+            pairs = max(sample.pairs[hop] for sample in self.samples)
+            queries = self._queries if hop == 0 else 0
+            yield carry + kernel_seconds(load, self.machine, direction, pairs, queries)
 
-        Some own keys run first, beside the first fetch, and the others last.
+    def _with_head_split(self, half: Cost, direction: Direction) -> Cost:
+        """A pass in which each half of the heads has an all-to-all before it and one after.
+
+        The first arrival and the last return have no kernel beside them. The others do, and take
+        their SMs from it while they last.
         """
-        load, hardware, (own, *remote) = self.load, self.hardware, stages
-        clocks = _Clocks(hardware, len(queries))
-        clocks.spend([self._around_backward(count) for count in queries])
-        if not remote:  # The kernel writes its results itself, and keeps no fp32 sums.
-            seconds = self._backward_kernels([work._replace(keys=0) for work in own.work])
-            clocks.overlap(seconds, own, _FREE)
-            return clocks.cost()
+        halves, (bare, taken, copies) = self.share.halves, self._all_to_alls[direction]
+        kernels = max(halves * half.device + (halves - 1) * taken, (halves - 1) * bare)
+        return Cost(bare + kernels + halves * copies, halves * (half.host + 2 * _HOST_ALL_TO_ALL))
 
-        # Own keys are packed at the start, and their fp32 gradients are cast at the end.
-        each_key = 3 * load.key_bytes + load.gradient_bytes
-        clocks.spend([self._moving(work.keys * each_key) for work in own.work])
-        own_seconds = self._backward_kernels(own.work)
-        share, batches = hardware.early_share, 1
-        if self.fabric.returns_in_batches(len(stages)):
-            returning = self._price(_IDLE, remote[0]).seconds
-            batches = hardware.batches(returning)
-            share /= share + (1 - share) * hardware.share_left(returning)
-        early = [share * seconds for seconds in own_seconds]
-        clocks.overlap(early, own, self._price(remote[0], _IDLE))
-        order = [_IDLE, *remote, own, _IDLE]
-        for done, stage, coming in zip(order, order[1:], order[2:], strict=False):
-            price = self._price(coming, done)
-            if stage is own:
-                seconds = [whole - part for whole, part in zip(own_seconds, early, strict=True)]
-                price = price if batches == 1 else self._last_batch(price, done, batches)
-            else:
-                seconds = self._backward_kernels(stage.work)
-            clocks.overlap(seconds, stage, price)
-            if done is not _IDLE:
-                clocks.spend([self._moving(w.adding * load.gradient_bytes) for w in done.work])
-        return clocks.cost()
+    @cached_property
+    def _all_to_alls(self) -> dict[Direction, tuple[float, float, float]]:
+        """The seconds of a half's two: on the links, taken from a kernel, and in their copies."""
+        load, machine, found = self.load, self.machine, {}
+        machine = machine.node_of(0) if machine.keeps_within_nodes(self.width) else machine
+        pairs = [pair for peer in range(1, self.width) for pair in ((0, peer), (peer, 0))]
+        inputs = self._queries * load.query_bytes + self._keys * self._key_bytes
+        output = self._queries * load.output_bytes
+        for direction, sizes in zip(DIRECTIONS, ((inputs, output), (inputs + output, inputs))):  # noqa: B905
+            bare = taken = 0.0
+            for nbytes in sizes:
+                transfers = [Transfer(*pair, nbytes // self.width) for pair in pairs]
+                bare += (seconds := machine.seconds(transfers, 0))
+                taken += seconds * machine.blocks(transfers) / machine.gpu.multiprocessors
+            # Packing and unpacking each read and write.
+            found[direction] = bare, taken, self._moving(4 * sum(sizes))
+        return found
 
-    def _last_batch(self, whole: _Price, made: Stage, batches: int) -> _Price:
-        """What is left of the return of the gradients that were `made`, after their kernels."""
-        hardware, earlier = self.hardware, batches - 1
-        gone = min(whole.seconds, max(self._backward_kernels(made.work))) * earlier / batches
-        host = earlier * (hardware.host_launch_seconds + hardware.host_crossing_seconds)
-        return _Price(
-            whole.seconds - gone + earlier * hardware.launch_seconds, 0, whole.host + host
-        )
+    def _price(self, transfers: Sequence[Transfer], rank: int, all_to_all: bool = False) -> _Price:
+        machine = self.machine
+        copies = [x for x in transfers if machine.is_copy(x.sender, x.receiver)]
+        host = _HOST_EXCHANGE * bool(transfers) + _HOST_COPY * sum(x.sender == rank for x in copies)
+        if not all_to_all:
+            host += _HOST_MESSAGE * (len(transfers) - len(copies))
+        spared = min(machine.blocks(transfers) / machine.gpu.multiprocessors, 0.5)
+        return _Price(machine.seconds(transfers, rank), spared, host)
 
-    def _forward_kernels(self, work: Sequence[Work]) -> list[float]:
-        return self._kernels(work, self.hardware.pair_seconds(self.load.pair_flops, "forward"), 0.0)
-
-    def _backward_kernels(self, work: Sequence[Work]) -> list[float]:
-        pair = self.hardware.pair_seconds(self.load.pair_flops, "backward")
-        return self._kernels(work, pair, self.load.gradient_bytes / self.hardware.carry_rate)
-
-    def _kernels(self, work: Sequence[Work], pair: float, key: float) -> list[float]:
-        """The seconds of each rank's `work`, from those of one `pair` and of one `key`'s sums."""
-        query, launch = pair * self.hardware.edge_keys, self.hardware.launch_seconds
-        return [
-            w.pairs * pair + w.queries * query + w.keys * key + w.launches * launch for w in work
-        ]
-
-    def _around_backward(self, queries: int) -> float:
-        """Reading the output and its gradient, and clearing and rounding the sums of dQ."""
-        return self._moving(2 * queries * (self.load.output_bytes + self.load.sum_bytes))
+    @cached_property
+    def _key_bytes(self) -> int:
+        return self.load.key_row().nbytes
 
     def _moving(self, nbytes: float) -> float:
-        return nbytes / self.hardware.memory_rate
-
-    def _price(self, coming: Stage, done: Stage) -> _Price:
-        """The exchange of the keys of one stage, and the gradients of another."""
-        longest, busiest = map(self._price_on_rank, coming.keys, done.gradients)
-        return longest if longest is busiest else _Price._make(map(max, longest, busiest))
-
-    def _price_on_rank(self, keys: Traffic, gradients: Traffic) -> _Price:
-        price = self._prices.get((keys, gradients))
-        if price is None:
-            # Rank 0 stands for all. It has its own node ahead, and any other node behind it.
-            transfers, size, load = [], self.fabric.size, self.load
-            for flows, row in ((keys, load.key_bytes), (gradients, load.gradient_bytes)):
-                for distance, received, sent in flows:
-                    ahead = distance * self.split.width % size
-                    transfers += [Transfer(-ahead % size, 0, received * row)] if received else []
-                    transfers += [Transfer(0, ahead, sent * row)] if sent else []
-            price = self._prices[keys, gradients] = self._price_of(transfers, self.fabric)
-        return price
-
-    def _price_of(self, transfers: Sequence[Transfer], fabric: Fabric) -> _Price:
-        if not transfers:
-            return _FREE
-        hardware, host = self.hardware, 0.0
-        copies = [x for x in transfers if fabric.is_copy(x.sender, x.receiver)]
-        if copies:
-            sent = sum(x.sender == 0 for x in copies)
-            host += hardware.host_crossing_seconds + hardware.host_copy_seconds * sent
-        if messages := len(transfers) - len(copies):
-            host += hardware.host_exchange_seconds + hardware.host_message_seconds * (messages - 1)
-        return _Price(fabric.seconds(transfers, 0), fabric.blocks(transfers), host)
-
-    def _traded(self, ring: Cost, inward: int, outward: int) -> Cost:
-        """A pass in which each chunk of heads has so many bytes to come and to go.
-
-        The first chunk's arrival and the last one's return have no kernel beside them. The other
-        all-to-alls do, and take their multiprocessors from it while they last.
-        """
-        hardware, (width, chunks), nodes = self.hardware, self.split, self.fabric.nodes
-        members = fabric_of(nodes[:width] if nodes else [0] * width)
-        group = members._replace(rates=self.fabric.rates, copy_engines=self.fabric.copy_engines)
-        pairs = [pair for peer in range(1, width) for pair in ((0, peer), (peer, 0))]
-        trades = [
-            self._price_of([Transfer(*pair, nbytes // width) for pair in pairs], group)
-            for nbytes in (inward, outward)
-        ]
-        bare = sum(trade.seconds for trade in trades)
-        taken = sum(trade.seconds * trade.blocks for trade in trades) / hardware.multiprocessors
-        kernels = max(chunks * ring.device + (chunks - 1) * taken, (chunks - 1) * bare)
-        copies = self._moving(4 * (inward + outward))  # Packing and unpacking each read and write.
-        ring_host = ring.host - hardware.host_pass_seconds
-        trade_host = len(trades) * hardware.host_trade_seconds
-        host = hardware.host_pass_seconds + chunks * (ring_host + trade_host)
-        return Cost(bare + kernels + chunks * copies, host, chunks * ring.waiting)
+        return nbytes / self.machine.gpu.memory_rate
 
 
-class _Clocks:
-    """When each sampled rank's GPU is free again, and the host time so far."""
+def least_network_seconds(demand: Demand, load: Load, machine: Machine) -> float:
+    """A quick lower bound on both passes without a head split: each fetches from other nodes."""
+    if machine.nodes is None or demand.reads is None:
+        return 0.0
+    (readers, owners, keys), nodes = demand.reads, demand.reads.keys.new_tensor(machine.nodes)
+    far = keys.new_zeros(demand.size).index_add_(
+        0, readers, keys * (nodes[readers] != nodes[owners])
+    )
+    return 2 * int(far.max()) * load.key_row().nbytes / machine.links.network
 
-    def __init__(self, hardware: Hardware, count: int) -> None:
-        self._hardware, self._clocks = hardware, [0.0] * count
-        self._host, self._waiting = hardware.host_pass_seconds, 0.0
 
-    def spend(self, seconds: Sequence[float]) -> None:
-        self._clocks = [clock + more for clock, more in zip(self._clocks, seconds, strict=True)]
+def kernel_seconds(
+    load: Load, machine: Machine, direction: Direction, pairs: float, queries: int
+) -> float:
+    """One launch on so many visible `pairs` of a batch row, which so many `queries` have."""
+    pair = machine.gpu.pair_seconds(load.pair_flops, direction)
+    return (pairs + queries * _EDGE_KEYS) * pair + _LAUNCH_SECONDS
 
-    def overlap(self, seconds: Sequence[float], stage: Stage, exchange: _Price) -> None:
-        """Run kernels of so many `seconds` beside an exchange, which starts with the last rank."""
-        hardware, blocks = self._hardware, exchange.blocks
-        slower = blocks / (hardware.multiprocessors - blocks)
-        over = max(self._clocks) + exchange.seconds if exchange.seconds else 0.0
-        done = [
-            clock + kernel + slower * hardware.work_beside(kernel, exchange.seconds, blocks)
-            for clock, kernel in zip(self._clocks, seconds, strict=True)
-        ]
-        self._waiting += max(over - min(done), 0.0)
-        self._clocks = [max(clock, over) for clock in done]
-        launches = max(work.launches for work in stage.work)
-        self._host += exchange.host + launches * hardware.host_launch_seconds
 
-    def cost(self) -> Cost:
-        return Cost(max(self._clocks), self._host, self._waiting)
+def around_backward(load: Load, machine: Machine, queries: int) -> float:
+    """Reading the output and its gradient, and clearing and rounding the sums of dQ."""
+    return 2 * queries * (load.output_bytes + load.sum_bytes) / machine.gpu.memory_rate
+
+
+def _blocks_lent(sample: Sample, count: int) -> list[int]:
+    """How many of the rank's keys travel as far as each hop of a ring, or further."""
+    lengths, start, stop = [0] * (count + 2), sample.keys, 0
+    for hop in reversed(range(1, count)):
+        if spans := sample.served[hop]:
+            start, stop = min(start, spans[0].start), max(stop, spans[-1].stop)
+        lengths[hop] = stop - start if stop else 0
+    return lengths
+
+
+def _both_ways(messages: Iterable[tuple[int, int]], size: int) -> list[Transfer]:
+    """Rank 0's transfers, when all ranks send so many bytes so far ahead.
+
+    It stands for all, since it has its own node ahead of it, and any other node behind.
+    """
+    return [
+        Transfer(*ends, nbytes)
+        for ahead, nbytes in messages
+        for ends in ((0, ahead % size), (-ahead % size, 0))
+        if nbytes and ahead % size
+    ]

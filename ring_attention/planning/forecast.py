@@ -3,21 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ring_attention.masks.mask import BoundMask, WindowMask
-from ring_attention.planning.cost import Cost, Model, Split, make_load
-from ring_attention.planning.demand import Demand
-from ring_attention.planning.fabric import Rates, fabric_of
-from ring_attention.planning.hardware import NODE_SIZE, Hardware
-from ring_attention.planning.layouts import deal, deal_for, join
-from ring_attention.planning.program import Program, RowBytes
-from ring_attention.planning.program_builder import Target
-from ring_attention.planning.program_lowering import Programs
-from ring_attention.planning.routes import make_plan
-from ring_attention.planning.schedule import Schedule
-from ring_attention.planning.strategy import choose_schedule
-from ring_attention.planning.survey import Sample, sample_ranks, survey, total_pairs
+from ring_attention.planning.cost import around_backward, kernel_seconds
+from ring_attention.planning.layouts import deal, deal_for
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.planner import Choice, Problem, choose, make_model, plan_rank
+from ring_attention.planning.schedule import Load, Schedule
+from ring_attention.planning.survey import Sample, sample_ranks, total_pairs
 
 MAX_SHARD = 2**24  # A forecast makes real plans, which take memory in proportion to a shard.
 _WHOLE_RING = 64  # A forecast samples all of so many ranks, and a quarter as many of more.
@@ -26,127 +18,100 @@ _PLANNED_RANKS = 8
 _PLANNED_QUERIES = 2**22  # Fewer ranks are planned if they would have more than this in all.
 
 
-class Setup(NamedTuple):
-    """Self-attention over one sequence, and the machines that run it."""
+class Footprint(NamedTuple):
+    """Bytes, on the rank that has most of each."""
 
-    mask: BoundMask
-    ranks: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    itemsize: int
-    split: Split = Split()
-    node_size: int = NODE_SIZE
-    rates: Rates = Rates()
-    hardware: Hardware = Hardware()
-    peer_memory: bool = False
-
-
-class Prediction(NamedTuple):
-    """The modelled time of a forward and a backward pass."""
-
-    strategy: str
-    seconds: float
-    efficiency: float  # One device's time for the whole sequence, over the ranks and `seconds`.
-    forward: Cost
-    backward: Cost
+    sent: int
+    memory: int  # With inputs, results and gradients.
+    nccl: int  # NCCL's own buffers, outside PyTorch's allocator.
 
 
 class Forecast(NamedTuple):
-    """A prediction for one layout and one strategy, with what else there is to know of them."""
+    """The modelled forward and backward pass of one layout and one strategy."""
 
     layout: str
     schedule: Schedule
-    samples: Sequence[Sample]
-    prediction: Prediction
     automatic: bool  # `strategy="auto"` picks it.
+    steps: int
+    samples: Sequence[Sample]
+    seconds: float
+    efficiency: float  # One device's time for the whole sequence, over the ranks and `seconds`.
     balance: float  # The mean work of a rank over the most.
-    bytes_sent: int  # By the rank that sends most.
-    memory: int  # Bytes on the rank that needs most, with inputs, results and gradients.
+    footprint: Footprint
 
 
-def predict(setup: Setup, layout: str, strategy: str = "auto") -> Prediction:
-    """The time and the efficiency of `setup` in `layout`."""
-    study = _Study(setup, layout)
-    return study.predict(choose_schedule(study.demand, strategy, study.model))
-
-
-def forecast(setup: Setup, layout: str) -> Iterator[Forecast]:
-    """The forecast of each strategy in `layout`. The one that `"auto"` picks is as it runs it."""
-    study = _Study(setup, layout)
-    choice, most = choose_schedule(study.demand, "auto", study.model), max(study.pairs)
-    balance = sum(study.pairs) / len(study.pairs) / most if most else 1.0
+def forecast(
+    mask: BoundMask, load: Load, machine: Machine, layout: str, head_split: int | str = "auto"
+) -> Iterator[Forecast]:
+    """Self-attention in `layout` with each strategy, at the head split that `"auto"` would have."""
+    if isinstance(mask, WindowMask):  # Its ring knows only the documents.
+        shards = deal(layout, mask.length, machine.size, mask.documents)
+    else:
+        shards = deal_for(layout, mask, machine.size)
+    problem = Problem(mask, shards, shards, load, machine)
+    automatic = choose(problem, "auto", head_split).schedule
+    width = automatic.head_split
+    ranks = _WHOLE_RING if machine.size <= _WHOLE_RING * width else _WHOLE_RING // 4
+    model = make_model(problem, width, ranks, _SAMPLED_QUERIES)
+    pairs = total_pairs(model.demand, _SAMPLED_QUERIES)
+    balance = sum(pairs) / len(pairs) / max(pairs) if max(pairs) else 1.0
+    alone = around_backward(load, machine, mask.length)
+    alone += kernel_seconds(load, machine, "forward", sum(pairs), mask.length)
+    alone += kernel_seconds(load, machine, "backward", sum(pairs), mask.length)
     for strategy in ("ring", "gather"):
-        automatic = strategy == choice.strategy
-        schedule = choice if automatic else choose_schedule(study.demand, strategy, study.model)
-        bytes_sent, memory = study.footprint(schedule)
+        choice = Choice(choose(problem, strategy, width).schedule, model)
+        steps = len(choice.schedule.chunks("backward")) or 1 + max(model.demand.hops, default=0)
         yield Forecast(
             layout=layout,
-            schedule=schedule,
-            samples=study.samples,
-            prediction=study.predict(schedule),
-            automatic=automatic,
+            schedule=choice.schedule,
+            automatic=strategy == automatic.strategy,
+            steps=steps,
+            samples=model.samples,
+            seconds=choice.seconds,
+            efficiency=alone / machine.size / choice.seconds,
             balance=balance,
-            bytes_sent=bytes_sent,
-            memory=memory,
+            footprint=_footprint(choice),
         )
 
 
-class _Study:
-    """What the forecasts of one layout share."""
+def _footprint(choice: Choice) -> Footprint:
+    """From the real programs of a few ranks."""
+    model = choice.model
+    load, machine, width, halves = model.load, model.machine, model.width, model.share.halves
+    shard = max(model.demand.keys.counts)
+    count = max(2, min(_PLANNED_RANKS, _PLANNED_QUERIES // max(shard, 1)))
+    sent = workspace = nccl = 0
+    for rank in (shard * width for shard in sample_ranks(model.demand, count)):
+        programs = plan_rank(choice, rank)
+        passes = programs.forward.traffic, programs.backward.traffic
+        exchanges = [exchange for traffic in passes for exchange in traffic.exchanges]
+        sent = max(sent, sum(x.nbytes for exchange in exchanges for x in exchange.sends))
+        workspace = max(workspace, *(traffic.nbytes for traffic in passes))
+        peers = {x.peer for exchange in exchanges for x in (*exchange.sends, *exchange.receives)}
+        if any(exchange.manner.all_to_alls for exchange in exchanges):
+            peers = set(range(machine.size))
+        nccl = max(nccl, _nccl_bytes(machine, rank, peers, width))
 
-    def __init__(self, setup: Setup, layout: str) -> None:
-        mask, (width, chunks), d = setup.mask, setup.split, setup.head_size
-        if isinstance(mask, WindowMask):  # Its ring knows only the documents.
-            shards = join(deal(layout, mask.length, setup.ranks, mask.documents), width)
-        else:
-            shards = join(deal_for(layout, mask, setup.ranks), width)
-        heads, kv_heads = setup.heads // (width * chunks), setup.kv_heads // (width * chunks)
-        # Chunks may share a single K/V head.
-        load = make_load(mask.rows, heads, max(kv_heads, 1), d, d, setup.itemsize)
-        nodes = fabric_of(rank // setup.node_size for rank in range(setup.ranks))
-        fabric = nodes._replace(rates=setup.rates)
-        fabric = fabric.with_peer_memory() if setup.peer_memory else fabric
-        self.model = Model(load, fabric, setup.split, setup.hardware)
-        self.demand = Demand(mask, shards, shards)
-        self.pairs = total_pairs(self.demand, _SAMPLED_QUERIES)
-        count = _WHOLE_RING if len(shards) <= _WHOLE_RING else _WHOLE_RING // 4
-        ranks = {*sample_ranks(self.demand, count), self.pairs.index(max(self.pairs))}
-        self.samples = survey(self.demand, sorted(ranks), _SAMPLED_QUERIES)
-
-        whole = make_load(mask.rows, setup.heads, setup.kv_heads, d, d, setup.itemsize)
-        alone = Model(whole, fabric_of([0]), Split(), setup.hardware)
-        self._ideal = alone.seconds_alone(sum(self.pairs), sum(shards.counts)) / setup.ranks
-
-    def predict(self, schedule: Schedule) -> Prediction:
-        forward, backward = self.model.passes(schedule, self.samples)
-        seconds = forward.seconds + backward.seconds
-        return Prediction(schedule.strategy, seconds, self._ideal / seconds, forward, backward)
-
-    @torch.inference_mode()
-    def footprint(self, schedule: Schedule) -> tuple[int, int]:
-        """The most bytes that a rank sends and that one holds, from the programs of a few."""
-        load, (width, chunks) = self.model.load, self.model.split
-        shard = max(self.demand.keys.counts)
-        rows, size = RowBytes(load.key_bytes, load.gradient_bytes), self.model.fabric.size
-        count = max(2, min(_PLANNED_RANKS, _PLANNED_QUERIES // max(shard, 1)))
-        sent = workspace = 0
-        for rank in sample_ranks(self.demand, count):
-            plan = make_plan(self.demand, schedule, rank, range(0, size, width))
-            programs = Programs(plan, Target(rank * width, size, rows))
-            passes = programs.forward, programs.backward
-            sent = max(sent, sum(map(_bytes_sent, passes)))
-            workspace = max(workspace, *(program.workspace_bytes for program in passes))
-
-        # A chunk's q, K, V and output. Their gradients are as large, and dQ is summed in fp32.
-        tensors = shard * (load.query_bytes + load.key_bytes + load.output_bytes)
-        memory = 2 * chunks * tensors + shard * load.sum_bytes + workspace
-        if width == 1:
-            return sent, memory
-        # Forward, a head split trades those tensors. Backward, it trades them and dQ, dK and dV.
-        traded = (3 * tensors - shard * load.output_bytes) * (width - 1) // width
-        return chunks * (sent + traded), memory + 2 * tensors
+    # A half's q, K, V and output. Their gradients are as large, and dQ is summed in fp32.
+    tensors = shard * (load.query_bytes + load.key_row().nbytes + load.output_bytes)
+    memory = 2 * halves * tensors + shard * load.sum_bytes + workspace
+    if width == 1:
+        return Footprint(sent, memory, nccl)
+    # Forward, a head split moves those tensors. Backward, it moves them and dQ, dK and dV.
+    moved = (3 * tensors - shard * load.output_bytes) * (width - 1) // width
+    return Footprint(halves * (sent + moved), memory + 2 * tensors, nccl)
 
 
-def _bytes_sent(program: Program) -> int:
-    return sum(parcel.region.nbytes for post in program.posts() for parcel in post.sends)
+def _nccl_bytes(machine: Machine, rank: int, peers: set[int], width: int) -> int:
+    """NCCL's buffers for `peers` and for a head split, on the communicators that carry each."""
+    nbytes = 0
+    if width > 1 and machine.keeps_within_nodes(width):
+        node = machine.node_of(rank)
+        if machine.nodes is None:
+            peers = set(range(machine.size))
+        elif not machine.copy_engines:
+            nbytes = node.buffer_bytes(node.size - 1)
+    else:
+        peers = peers | set(range(rank, rank + width))
+    by_nccl = [peer for peer in peers if peer != rank and not machine.is_copy(rank, peer)]
+    return nbytes + machine.buffer_bytes(len(by_nccl))

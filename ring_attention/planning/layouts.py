@@ -1,21 +1,23 @@
 """The layouts: which rank holds which token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
 from operator import add, sub
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.masks.boundaries import Rows, as_documents
+from ring_attention.masks.boundaries import Documents, Rows, as_documents
 from ring_attention.masks.mask import BoundMask, WindowMask
+from ring_attention.planning.machine import NODE_SIZE
 from ring_attention.planning.shards import Shards, StripedShards, run_shards, shards_of
 
 LAYOUTS = ("auto", "contiguous", "striped", "zigzag", "balanced")
 _CHUNKS_A_RANK = 64  # The balanced layout's grain: a kernel's tile when a shard has 8,192 tokens.
 _SLIDES = 4  # The most places at which it looks for an arc.
-_ONE_AT_A_TIME = 8  # Up to so many ranks take their arcs in turn. More are halved first.
+_ONE_AT_A_TIME = 8  # Up to so many ranks, or nodes, take their arcs in turn. More are halved first.
 # "auto" keeps shards contiguous while the busiest has at most so many times the mean work. Under a
 # window only the first ranks have less, and each further run would need another window of keys.
 _EXCESS, _WINDOW_EXCESS = 1.02, 1.15
@@ -34,7 +36,7 @@ def deal_for(layout: str | Tensor, mask: BoundMask, size: int, windowed: bool = 
         shards = work.view(size, -1).sum(1).double()
         if shards.max() <= shards.mean() * (_WINDOW_EXCESS if windowed else _EXCESS):
             return deal("contiguous", length, size)
-    return _balanced(length, work)
+    return run_shards(_balanced(length, work))
 
 
 def deal(layout: str | Tensor, length: int, size: int, documents: Rows | None = None) -> Shards:
@@ -49,8 +51,7 @@ def deal(layout: str | Tensor, length: int, size: int, documents: Rows | None = 
     if layout == "contiguous" or (size == 1 and layout in LAYOUTS):
         return run_shards([chunk] for chunk in _chunks(length, size))
     if layout == "balanced":
-        edges, rows = _chunk_edges(length, size), as_documents(documents or ((0, length),)).tensor
-        return _balanced(length, reduce(add, (_causal_work(edges, row) for row in rows)))
+        return _balanced_documents(as_documents(documents or ((0, length),)), length, size)
     if layout == "striped":
         return StripedShards(1, tuple(map(len, _chunks(length, size))))
     if layout == "zigzag":
@@ -73,35 +74,57 @@ def _chunk_edges(length: int, size: int) -> Tensor:
     return torch.arange(chunks + 1, device="cpu") * length // chunks
 
 
-def _balanced(length: int, work: Tensor) -> Shards:
+def _balanced_documents(documents: Documents, length: int, size: int) -> Shards:
+    """Equal tokens and equal causal work, with few documents cut."""
+    edges = _chunk_edges(length, size)
+    work = reduce(add, (_causal_pairs_before(edges, row) for row in documents.tensor))
+    return run_shards(_balanced(length, work.diff()))
+
+
+def _balanced(length: int, work: Tensor) -> list[list[range]]:
     """Equal tokens and equal shares of the chunks' `work`, in about two runs a rank.
 
     Close the sequence into a circle. The arcs of one length hold their share of the work on
     average, and sliding an arc changes its work gradually, so some arc holds just its share. Cut
-    that arc out, close both it and the rest into circles, and go on until each is one shard.
+    that arc out, close both it and the rest into circles, and go on until each is one shard. Nodes
+    take their arcs first, so that a document lies on as few of them as its work allows.
     """
-    chunks = len(work)
-    held = _share_out([range(chunks)], work.tolist())
-    # Ranks are in the order of their tokens, so that neighbours tend to share documents.
-    return run_shards(
-        [range(run.start * length // chunks, run.stop * length // chunks) for run in runs]
-        for runs in sorted(held, key=lambda runs: min(run.start for run in runs))
-    )
+    chunks, node = len(work), NODE_SIZE * _CHUNKS_A_RANK
+    whole = _Circle([range(chunks)], work.tolist())
+    nodes = _in_order(_share_out(whole, node)) if chunks % node == 0 else [whole]
+    held = (shard for circle in nodes for shard in _in_order(_share_out(circle, _CHUNKS_A_RANK)))
+    return [
+        [range(run.start * length // chunks, run.stop * length // chunks) for run in shard.runs]
+        for shard in held
+    ]
 
 
-def _share_out(circle: list[range], work: list[int]) -> Iterator[list[range]]:
-    """Each rank's runs of chunks, from a `circle` of such runs whose chunks have this `work`."""
-    ranks = len(work) // _CHUNKS_A_RANK
-    if ranks == 1:
+class _Circle(NamedTuple):
+    """Runs of chunks, and the work of each chunk."""
+
+    runs: list[range]
+    work: list[int]
+
+
+def _in_order(circles: Iterable[_Circle]) -> list[_Circle]:
+    """In the order of their tokens, so that neighbours tend to share documents."""
+    return sorted(circles, key=lambda circle: min(run.start for run in circle.runs))
+
+
+def _share_out(circle: _Circle, width: int) -> Iterator[_Circle]:
+    """`circle` in equal shares of `width` chunks."""
+    runs, work = circle
+    shares = len(work) // width
+    if shares == 1:
         yield circle
         return
-    takers = 1 if ranks <= _ONE_AT_A_TIME else ranks // 2
-    first, count = _fair_arc(work, takers) % len(work), takers * _CHUNKS_A_RANK
-    behind, ahead = _split(circle, first)
+    takers = 1 if shares <= _ONE_AT_A_TIME else shares // 2
+    first, count = _fair_arc(work, takers, width) % len(work), takers * width
+    behind, ahead = _split(runs, first)
     arc, rest = _split(ahead + behind, count)
     work = work[first:] + work[:first]
-    yield from _share_out(arc, work[:count])
-    yield from _share_out(rest, work[count:])
+    yield from _share_out(_Circle(arc, work[:count]), width)
+    yield from _share_out(_Circle(rest, work[count:]), width)
 
 
 def _split(runs: list[range], count: int) -> tuple[list[range], list[range]]:
@@ -114,9 +137,8 @@ def _split(runs: list[range], count: int) -> tuple[list[range], list[range]]:
     return list(filter(None, head)), list(filter(None, tail))
 
 
-def _fair_arc(work: list[int], takers: int) -> int:
-    """Where an arc of `takers` shards begins that holds about its share of the circle's `work`."""
-    width = _CHUNKS_A_RANK
+def _fair_arc(work: list[int], takers: int, width: int) -> int:
+    """Where an arc of `takers` times `width` chunks begins that holds its share of `work`."""
     shards = [work[first : first + width] for first in range(0, len(work), width)]
     count = len(shards)
     totals = list(accumulate(list(map(sum, shards)) * 2, initial=0))  # Twice round the circle.
@@ -133,12 +155,12 @@ def _fair_arc(work: list[int], takers: int) -> int:
     return min(found)[1]
 
 
-def _causal_work(edges: Tensor, boundaries: Tensor) -> Tensor:
-    """The visible pairs of the queries between each two of `edges`."""
+def _causal_pairs_before(edges: Tensor, boundaries: Tensor) -> Tensor:
+    """The visible pairs of the queries before each of `edges`."""
     lengths = boundaries.diff(prepend=boundaries[:1])
     document = torch.searchsorted(boundaries, edges, right=True) - 1
     begun = edges - boundaries[document]
-    return ((lengths * (lengths + 1)).cumsum(0)[document] + begun * (begun + 1)).diff() // 2
+    return ((lengths * (lengths + 1)).cumsum(0)[document] + begun * (begun + 1)) // 2
 
 
 def _checked_owners(owners: Tensor, length: int, size: int) -> Tensor:

@@ -1,35 +1,18 @@
 """A pass as a program: a flat list of instructions over the slots of one workspace.
 
-`program_lowering` writes them, and `runtime.interpreter` runs them. The workspace stores a block
-key by key, so that any run of its keys is one contiguous message:
-
-    a row of K/V:        (batch, kv_heads, d + dv) in the input's dtype, then the key mask, if any
-    a row of gradients:  (batch, kv_heads, d + dv) in fp32
+`ring_program` and `gather_program` write them, and `runtime.interpreter` runs them. The workspace
+stores a block key by key, in the rows of `schedule.Row`, so that any run of its keys is one
+contiguous message.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from ring_attention.planning.machine import Direction
+from ring_attention.planning.schedule import Row
 from ring_kernels.band import Band
-
-ROW_ALIGNMENT = 128  # Bytes. A row that carries a key mask is padded to whole cache lines.
-FEWEST_SUMMED = 3  # From so many messages for the same keys, a `Sum` moves less than their `Add`s.
-
-
-class RowBytes(NamedTuple):
-    """The size of one key's row in the workspace and on the wire."""
-
-    keys: int
-    gradients: int
-
-
-def row_bytes(batch: int, kv_heads: int, d: int, dv: int, itemsize: int, masked: bool) -> RowBytes:
-    """The rows of a call with these shapes, whose elements have `itemsize` bytes."""
-    numbers = batch * kv_heads * (d + dv)
-    keys = numbers * itemsize
-    if masked:
-        keys = -(-(keys + batch) // ROW_ALIGNMENT) * ROW_ALIGNMENT
-    return RowBytes(keys, numbers * max(itemsize, 4))
+from ring_kernels.tables import DeviceTable
 
 
 class Region(NamedTuple):
@@ -38,26 +21,56 @@ class Region(NamedTuple):
     slot: int
     first: int
     rows: int
-    row_bytes: int
+    row: Row
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        return self.rows * self.row.nbytes
 
     def start(self, offsets: Sequence[int]) -> int:
         """Its first byte in a workspace whose slots begin at `offsets`."""
-        return offsets[self.slot] + self.first * self.row_bytes
+        return offsets[self.slot] + self.first * self.row.nbytes
 
     def cut(self, span: range) -> "Region":
         """The rows in `span`, which counts from this region's first."""
-        return Region(self.slot, self.first + span.start, len(span), self.row_bytes)
+        return Region(self.slot, self.first + span.start, len(span), self.row)
 
 
-class Parcel(NamedTuple):
-    """The rows that go to one peer in an exchange, or that come from it."""
+class Bytes(NamedTuple):
+    """A message in a workspace, and the rank that it goes to or comes from."""
 
     peer: int
-    region: Region
+    offset: int
+    nbytes: int
+
+
+class Manner(NamedTuple):
+    """What is known of an exchange, by which a transport may carry it more cheaply."""
+
+    # If not 0, every rank posts the exchange, and has at most so many messages for each peer.
+    all_to_alls: int = 0
+    within_nodes: bool = False  # Whether no rank has a message for another node.
+    spared: bool = False  # Whether this rank's kernels leave SMs to it. Other ranks' may not.
+
+
+class Exchange(NamedTuple):
+    """Messages that start together. Those between two ranks match in order."""
+
+    sends: Sequence[Bytes]
+    receives: Sequence[Bytes]
+    manner: Manner = Manner()
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """A workspace of `nbytes`, and its exchanges, which all ranks count alike.
+
+    Workspaces that a pass uses at the same time have different names.
+    """
+
+    name: str
+    nbytes: int
+    exchanges: Sequence[Exchange]
 
 
 class Pack(NamedTuple):
@@ -67,11 +80,12 @@ class Pack(NamedTuple):
     target: Region
 
 
-class Join(NamedTuple):
-    """Copy `sources` end to end, so that they travel as one message."""
+class CopyRows(NamedTuple):
+    """Copy the rows that `table` names, with any key mask. A range is those heads of own keys."""
 
-    sources: Sequence[Region]
+    source: Region | range
     target: Region
+    table: DeviceTable
 
 
 class Mark(NamedTuple):
@@ -83,13 +97,15 @@ class AwaitCheck(NamedTuple):
 
 
 class Post(NamedTuple):
-    """Start an exchange, or send a further batch of its messages."""
+    """Start one of the program's exchanges."""
 
-    sends: Sequence[Parcel]
-    receives: Sequence[Parcel]
-    width: int  # The channels of the communicator that carries it.
-    exchange: int = 0  # Its index among those of the pass, which all ranks count alike.
-    batch: int = 0  # Only peer memory takes several. The first has all the receives.
+    exchange: int
+
+
+class AwaitExchange(NamedTuple):
+    """Make all that follows wait for an exchange that was posted."""
+
+    exchange: int
 
 
 class Launch(NamedTuple):
@@ -97,15 +113,21 @@ class Launch(NamedTuple):
 
     keys: Region | range  # A range stands for the rank's own keys, which are read where they lie.
     band: Band
+    block: int = 0  # Of the plan.
+    heads: range | None = None  # The query heads that it serves, if not all.
     spare_sms: int = 0
-    last: bool = False  # No launch follows in this pass.
+    first: bool = False  # No launch on these heads came before it in this pass,
+    last: bool = False  # or follows it.
     sums: Region | None = None  # Where dK and dV go. `None` is the result of the backward pass.
     add: bool = False  # Whether `sums` already holds gradients.
-    borrowed_sms: int = 0  # As for a `Block`.
 
 
-class AwaitExchange(NamedTuple):
-    """Make all that follows wait for the exchange that was posted."""
+class StartQueries(NamedTuple):
+    """Start the backend's backward pass, before its first launch."""
+
+
+class FinishQueries(NamedTuple):
+    """Round dQ, after the last launch."""
 
 
 class Zero(NamedTuple):
@@ -115,17 +137,29 @@ class Zero(NamedTuple):
 
 
 class Add(NamedTuple):
-    """Add gradients that came home."""
+    """Add fp32 gradients that came home."""
 
     source: Region
     target: Region
 
 
-class Sum(NamedTuple):
-    """Write the sum of several messages of gradients, which lie end to end in `source`."""
+class Round(NamedTuple):
+    """Round fp32 gradients to the input's dtype."""
 
     source: Region
     target: Region
+
+
+class SumRows(NamedTuple):
+    """Sum each own key's gradients, as `table` names them, and any fp32 `carry`, in fp32.
+
+    A range as the target stands for those K/V heads of the result.
+    """
+
+    source: Region
+    target: Region | range
+    table: DeviceTable
+    carry: Region | None = None
 
 
 class Finish(NamedTuple):
@@ -136,12 +170,25 @@ class Finish(NamedTuple):
 
 
 Instruction = (
-    Pack | Join | Mark | AwaitCheck | Post | Launch | AwaitExchange | Zero | Add | Sum | Finish
+    Pack
+    | CopyRows
+    | Mark
+    | AwaitCheck
+    | Post
+    | AwaitExchange
+    | Launch
+    | StartQueries
+    | FinishQueries
+    | Zero
+    | Add
+    | Round
+    | SumRows
+    | Finish
 )
 
 
 class Turn(NamedTuple):
-    """The instructions around one step of the plan. Profiles and errors name that step."""
+    """The instructions around one step, or one chunk. Profiles and errors name that step."""
 
     step: int
     instructions: Sequence[Instruction]
@@ -150,15 +197,11 @@ class Turn(NamedTuple):
 class Program(NamedTuple):
     """One pass on one rank."""
 
-    direction: str  # "forward" or "backward".
+    direction: Direction
     turns: Sequence[Turn]
     launches: int
-    offsets: Sequence[int]  # Where each slot begins in the workspace, in bytes.
-    workspace_bytes: int
+    offsets: tuple[int, ...]  # Where each slot begins in the workspace, in bytes.
+    traffic: Traffic
     # Set if all that the program does is one launch on all own keys, as on one device. A call that
     # short is bound by the host, so the passes make that launch without the interpreter.
     only_band: Band | None
-    exchanges: int  # With those in which this rank has no message.
-
-    def posts(self) -> Iterator[Post]:
-        return (x for turn in self.turns for x in turn.instructions if isinstance(x, Post))

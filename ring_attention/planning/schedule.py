@@ -1,78 +1,157 @@
-"""The strategies: which hops each step serves. This is all that the ranks must agree on.
+"""A call's schedule: its strategy, its head split and its chunks. All ranks must agree on it."""
 
-Rank `r` is `hop` hops after rank `r - hop`. Step 0 is a rank's own keys, and each later step serves
-a set of hops that is the same on every rank, so that sends and receives always pair up.
-"""
-
-from collections.abc import Sequence
+import functools
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import torch
-
-from ring_attention.planning.demand import KEYS_PER_UNREAD_KEY, Demand
-from ring_attention.planning.fabric import CHANNELS
+from ring_attention.planning.machine import Direction
 
 STRATEGIES = ("auto", "ring", "gather")
-GATHER_SHARDS = 8  # The most that a rank fetches, or serves, in one step.
-# The first and the last of three waves each have this share of the hops. They are the short ones,
-# since only own keys hide the first fetch and the last return.
-_OUTER_WAVE_SHARE = 2 / 7
+_ROW_ALIGNMENT = 128  # Bytes. A row that carries a key mask is padded to whole cache lines.
+# The bytes of a rank's q from which a head split's second half saves more than it costs the host.
+HALVED_BYTES = 32 * 2**20
+
+
+class Share(NamedTuple):
+    """The parts from `start` to `stop`, of so many equal parts."""
+
+    start: int
+    stop: int
+    of: int
+
+    @property
+    def fraction(self) -> float:
+        return (self.stop - self.start) / self.of
+
+
+ALL, NONE = Share(0, 1, 1), Share(0, 0, 1)
+
+
+class Chunk(NamedTuple):
+    """What one launch of a gather has: of the K/V heads, of own keys, and of those that travel."""
+
+    heads: Share
+    own: Share
+    messages: Share
+
+    @property
+    def traffic(self) -> float:
+        """Its share of all that travels."""
+        return self.heads.fraction * self.messages.fraction
+
+
+class Chunks(NamedTuple):
+    """How one pass of a gather is cut.
+
+    By `"heads"`, each chunk has so many K/V heads. By `"keys"`, it has so many parts of every
+    message. Own keys need not be waited for, so they go to the chunks of size 0, if there are any.
+    """
+
+    by: str
+    sizes: tuple[int, ...]
+
+    @functools.cache  # noqa: B019
+    def each(self) -> tuple[Chunk, ...]:
+        total, empty = sum(self.sizes), self.sizes.count(0)
+        shares = [Share(*ends, total) for ends in pairwise(accumulate(self.sizes, initial=0))]
+        if self.by == "heads":
+            return tuple(Chunk(share, ALL, ALL) for share in shares)
+        if not empty:
+            return tuple(Chunk(ALL, share, share) for share in shares)
+        own = (Share(index, index + 1, empty) for index in range(empty))
+        return tuple(
+            Chunk(ALL, NONE, share) if share.fraction else Chunk(ALL, next(own), NONE)
+            for share in shares
+        )
 
 
 class Schedule(NamedTuple):
-    """The hops of each step. A step may be empty on some ranks, or even on all."""
+    """What the planner chose for a call. `Ring.schedules` shows these."""
 
-    strategy: str
-    hops: Sequence[Sequence[int]]
-    width: int = CHANNELS  # Of the communicator that carries it.
-    in_waves: bool = False  # Whether its steps are the parts of a gather that would fit in one.
+    strategy: str  # "ring" or "gather".
+    head_split: int = 1
+    forward: Chunks | None = None  # Only a gather has these.
+    backward: Chunks | None = None
 
-
-def make_schedule(demand: Demand, strategy: str) -> Schedule:
-    """The schedule of `strategy`, which is `"ring"` or `"gather"`."""
-    size, used = demand.size, demand.hops
-    if strategy == "ring":
-        return Schedule(strategy, [range(hop, hop + 1) for hop in range(max(used, default=0) + 1)])
-
-    # A rank's work comes mostly from a stretch of neighbouring owners. Taking the hops in turn
-    # spreads it over all steps, where stretches of hops would leave ranks waiting for each other.
-    count = _gather_steps(demand)
-    steps = [range(first, size, count) for first in range(1, count + 1)]
-    # Keys go out over a step's hops while the gradients of two steps before go home. Steps with
-    # opposite hops become neighbours, so that those two never go to the same peer.
-    steps.sort(key=lambda step: min(step[0], size - step[-1]))
-    return Schedule(strategy, [range(1), *(s for s in steps if any(hop in used for hop in s))])
+    def chunks(self, direction: Direction) -> tuple[Chunk, ...]:
+        chunks = self.forward if direction == "forward" else self.backward
+        return () if chunks is None else chunks.each()
 
 
-def make_waves(demand: Demand) -> Schedule:
-    """A gather that would fit in one step, in up to three. Each hides the others' transfers."""
-    # As in any gather, opposite hops must lie in one step or in neighbouring ones.
-    hops = sorted(demand.hops, key=lambda hop: (min(hop, demand.size - hop), hop))
-    middle = round(_OUTER_WAVE_SHARE * len(hops))
-    last = len(hops) - middle
-    waves = [wave for wave in (hops[:middle], hops[middle:last], hops[last:]) if wave]
-    return Schedule("gather", [range(1), *waves], in_waves=len(waves) > 1)
+class Row(NamedTuple):
+    """One key in a workspace or a message: `(batch, heads, d + dv)`, and any key mask after it."""
+
+    heads: int
+    nbytes: int
+    holds: str  # "keys" or "gradients", in the input's dtype, or "sums" of gradients in fp32.
+
+    @property
+    def wide(self) -> bool:
+        return self.holds == "sums"
 
 
-def _gather_steps(demand: Demand) -> int:
-    """A number of steps, near the least, in which no rank moves more than `GATHER_SHARDS`."""
-    size = demand.size
-    if demand.tiling is None:  # Interleaved shards laid end to end would form no band.
-        return size - 1
-    enough = -(-(size - 1) // GATHER_SHARDS)  # Then no step has more peers than that.
-    if enough <= 1 or demand.reads is None or not demand.hops:
-        return enough
+class Load(NamedTuple):
+    """The sizes of a call, other than its tokens."""
 
-    shard = max(demand.keys.counts)
-    limit = GATHER_SHARDS * shard * KEYS_PER_UNREAD_KEY // (KEYS_PER_UNREAD_KEY + 1)
-    readers, owners, keys = demand.reads
-    hops, count = (readers - owners) % size, 1
-    while count < enough:
-        most = 0
-        for ranks in (readers, owners):
-            turns, turn = (ranks * count + hops % count).unique(return_inverse=True)
-            most = max(most, int(torch.zeros_like(turns).index_add_(0, turn, keys).max()))
-        if most <= limit:
-            return count
-        count = max(count + 1, count * most // limit)
-    return enough
+    batch: int
+    heads: int
+    kv_heads: int
+    d: int
+    dv: int
+    itemsize: int
+    masked: bool = False  # Whether there is a key mask.
+
+    @property
+    def pair_flops(self) -> int:
+        """Of a visible pair in the forward pass, over the whole batch."""
+        return 2 * self.batch * self.heads * (self.d + self.dv)
+
+    @property
+    def query_bytes(self) -> int:
+        return self.batch * self.heads * self.d * self.itemsize
+
+    @property
+    def output_bytes(self) -> int:
+        return self.batch * self.heads * self.dv * self.itemsize
+
+    @property
+    def sum_bytes(self) -> int:
+        """Of a query's running output in fp32. Its running dQ is taken to be as large."""
+        return self.batch * self.heads * self.dv * max(self.itemsize, 4)
+
+    def key_row(self, heads: int | None = None) -> Row:
+        """K, V and the key mask, for so many K/V heads or for all."""
+        row = self.gradient_row(heads)._replace(holds="keys")
+        if not self.masked:
+            return row
+        return row._replace(nbytes=-(-(row.nbytes + self.batch) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT)
+
+    def gradient_row(self, heads: int | None = None, wide: bool = False) -> Row:
+        """dK and dV, likewise."""
+        heads, itemsize = heads or self.kv_heads, max(self.itemsize, 4 * wide)
+        return Row(
+            heads,
+            self.batch * heads * (self.d + self.dv) * itemsize,
+            "sums" if wide else "gradients",
+        )
+
+
+class HeadShare(NamedTuple):
+    """A member's heads under a head split, which run as one or two equal halves."""
+
+    load: Load  # Of each half.
+    halves: int
+    copies: int  # Each K/V head is repeated so many times, so that the members can share them out.
+    shares_keys: bool = False  # Whether both halves read the same single K/V head.
+
+
+def share_heads(load: Load, width: int, size: int, tokens: int) -> HeadShare:
+    """The share of one among `width` members, in a ring of `size` ranks and `tokens` queries."""
+    copies = next(count for count in range(1, width + 1) if count * load.kv_heads % width == 0)
+    heads, kv_heads = load.heads // width, copies * load.kv_heads // width
+    if width > 1 and tokens // size * load.query_bytes >= HALVED_BYTES:
+        if kv_heads % 2 == 0:
+            return HeadShare(load._replace(heads=heads // 2, kv_heads=kv_heads // 2), 2, copies)
+        if kv_heads == 1 and heads % 2 == 0 and width == size:  # No key travels on, so none twice.
+            return HeadShare(load._replace(heads=heads // 2, kv_heads=1), 2, copies, True)
+    return HeadShare(load._replace(heads=heads, kv_heads=kv_heads), 1, copies)

@@ -85,7 +85,6 @@ class _AllToAll(torch.autograd.Function):
         transport = ring.transport
         with transport.taking_part(operation, terms, [ring]) as announced:
             announced.await_check()
-            transport.open(pieces[0].device)  # A rank may have nothing to send or to receive.
             ctx.transport, ctx.operation, ctx.terms = transport, operation, terms
             ctx.call_id, ctx.shapes = announced.call_id, [piece.shape for piece in pieces]
             return _send(transport, pieces, shapes)

@@ -1,6 +1,5 @@
-"""Runs the program of a pass, forward or backward."""
+"""Runs the program of a pass, forward or backward, on any network."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -10,78 +9,133 @@ from ring_attention.planning.program import (
     Add,
     AwaitCheck,
     AwaitExchange,
+    CopyRows,
     Finish,
-    Join,
+    FinishQueries,
     Launch,
     Mark,
     Pack,
     Post,
     Program,
-    Sum,
+    Round,
+    StartQueries,
+    SumRows,
     Zero,
 )
-from ring_attention.runtime.carriers import GroupCarrier, PeerCarrier
 from ring_attention.runtime.modifiers import Modifying
-from ring_attention.runtime.workspace import KeyGradients, Keys
+from ring_attention.runtime.workspace import Keys, Views, cut_rows
 from ring_attention.transport import LostPeerError
-from ring_kernels.contract import Block
+from ring_attention.transport.base import Workspace
+from ring_attention.transport.check.agreement import Wait
+from ring_kernels.contract import Backend, Block, Rows
 
 _NOTHING = nullcontext()
 
 
-RunLaunch = Callable[[Launch, Block, KeyGradients | None], None]
-RunFinish = Callable[[range, KeyGradients | None], None]
+class Kernels:
+    """What a pass does at its launches. Only the backward pass has the other members."""
+
+    gradients: Rows  # dK and dV of own keys.
+
+    def launch(self, launch: Launch, block: Block, sums: Rows | None) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        raise NotImplementedError
 
 
 def run(
     program: Program,
     own: Keys,
-    carrier: GroupCarrier | PeerCarrier,
-    launch: RunLaunch,
-    finish: RunFinish | None = None,
-    modifying: Modifying | None = None,
+    workspace: Workspace,
+    backend: Backend,
+    kernels: Kernels,
+    modifying: Modifying | None,
 ) -> None:
     """Queue all of `program` on the current stream. On a GPU, only the ranks' check blocks."""
-    space, profiling, step = carrier.space, torch_internals.profiler_is_on(), 0
+    (batch, _, _, d), dv = own.k.shape, own.v.shape[3]
+    views: Views = workspace.memory.view(Views, Views, program.offsets, own.k.dtype, batch, d, dv)
+    profiling, step, waits = torch_internals.profiler_is_on(), 0, dict[int, Wait]()
     try:
         for step, instructions in program.turns:
             with _label(program, step) if profiling else _NOTHING:
                 for instruction in instructions:
                     match instruction:
-                        case Launch(keys, band, spare_sms, _, sums, _, borrowed_sms):
-                            read = own.cut(keys) if isinstance(keys, range) else space.keys(keys)
-                            block = Block(*read, band, spare_sms, borrowed_sms=borrowed_sms)
-                            if modifying is not None:
-                                block = modifying.apply(block, step, keys)
-                            into = None if sums is None else space.gradients(sums)
-                            launch(instruction, block, into)
-                        case Post():
-                            wait = carrier.post(instruction)
-                        case AwaitExchange():
-                            wait()
-                        case Add(source, target):
-                            space.sums(target).add_(space.sums(source))
-                        case Sum(source, target):
-                            messages = space.sums(source).view(source.rows // target.rows, -1)
-                            torch.sum(messages, 0, out=space.sums(target))
-                        case Zero(target):
-                            space.sums(target).zero_()
-                        case Finish(keys, sums):
-                            assert finish is not None
-                            finish(keys, None if sums is None else space.gradients(sums))
-                        case Pack(keys, target):
-                            space.pack(own.cut(keys), target)
-                        case Join(sources, target):
-                            torch.cat([space.bytes(x) for x in sources], out=space.bytes(target))
-                        case Mark():
-                            carrier.mark()
+                        case CopyRows():
+                            _copy_rows(instruction, own, views, backend)
+                        case Launch(sums=sums):
+                            block = _block(instruction, own, views, modifying)
+                            kernels.launch(instruction, block, sums and views.rows(sums))
+                        case Post(exchange):
+                            waits[exchange] = workspace.post(exchange)
+                        case AwaitExchange(exchange):
+                            waits.pop(exchange)()
+                        case SumRows(source, target, table, carry):
+                            if isinstance(target, range):
+                                into = cut_rows(*kernels.gradients, 2, target)
+                            else:
+                                into = views.rows(target)
+                            carried = carry and views.rows(carry)
+                            backend.sum_rows(views.rows(source), into, table, carried)
                         case AwaitCheck():
-                            carrier.await_check()
+                            workspace.await_check()
+                        case StartQueries():
+                            kernels.start()
+                        case FinishQueries():
+                            kernels.finish()
+                        case Add(source, target):
+                            views.numbers(target).add_(views.numbers(source))
+                        case Round(source, target):
+                            views.numbers(target).copy_(views.numbers(source))
+                        case Zero(target):
+                            views.numbers(target).zero_()
+                        case Finish(keys, sums):
+                            _finish(
+                                cut_rows(*kernels.gradients, 1, keys), sums and views.rows(sums)
+                            )
+                        case Pack(keys, target):
+                            k, v, mask = own.cut(keys)
+                            torch.cat([k, v], dim=3, out=views.numbers(target))
+                            if mask is not None:
+                                views.mask(target).copy_(mask)
+                        case Mark():
+                            workspace.mark()
     except LostPeerError as error:
         if isinstance(instruction, AwaitCheck):  # Its error already says where it happened.
             raise
         where = f"At step {step} of the {program.direction} pass"
         raise LostPeerError(f"{where}: {error}") from error.__cause__
+
+
+def _block(launch: Launch, own: Keys, views: Views, modifying: Modifying | None) -> Block:
+    keys = launch.keys
+    if isinstance(keys, range):
+        k, v, mask = own.cut(keys)
+    else:
+        (k, v), mask = views.rows(keys), None if own.mask is None else views.mask(keys)
+    block = Block(k, v, mask, launch.band, launch.spare_sms, heads=launch.heads)
+    return block if modifying is None else modifying.apply(block, launch)
+
+
+def _copy_rows(copy: CopyRows, own: Keys, views: Views, backend: Backend) -> None:
+    source, target, table = copy
+    rows = cut_rows(own.k, own.v, 2, source) if isinstance(source, range) else views.rows(source)
+    backend.sum_rows(rows, views.rows(target), table, None)
+    if own.mask is not None and target.row.holds == "keys":
+        mask = own.mask if isinstance(source, range) else views.mask(source)
+        targets, sources = table.on(mask.device).long()
+        views.mask(target).index_copy_(1, targets, mask.index_select(1, sources))
+
+
+def _finish(gradients: Rows, sums: Rows | None) -> None:
+    for index, x in enumerate(gradients):
+        if sums is None:
+            x.zero_()
+        else:
+            x.copy_(sums[index])
 
 
 def _label(program: Program, step: int) -> AbstractContextManager[object]:

@@ -73,7 +73,7 @@ def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -
     """Find the job of `call`, announce the call to the other ranks, and give both to `run_pass`.
 
     With `forward_id` it is a backward pass. If any rank's call contradicts its ring or another
-    rank's call, all ranks raise: here, or in the announced's `await_check`.
+    rank's call, all ranks raise: here, or in the announced call's `await_check`.
     """
     if call.handles.ring is None:
         key = _key(call)
@@ -82,19 +82,13 @@ def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -
     ring: Sharding = resolve(call.handles.ring)
     with Checked(ring.transport if ring.check else None):
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
-        if ring.peer_memory and call.tensors.q.is_cuda and _is_capturing():
-            raise RuntimeError(
-                "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
-                "would not advance the ranks' counters. Leave attention() out of the graph."
-            )
+        ring.transport.check_network(ring.peer_memory, call.tensors.q.device)
         key = _key(call)
         prepared = ring.jobs.get(key)
         if prepared is None:
             rings, signature = Rings(queries=ring, keys=kv_ring), _Signature(*key)
             mask, backend = _ring_mask(call, rings, signature), backend_for(call)
-            named = (
-                _terms(call, rings, signature, backend) if ring.check or ring.peer_memory else None
-            )
+            named = _terms(call, rings, signature)
             terms = named if ring.check else None
         else:
             terms = prepared.terms
@@ -108,16 +102,9 @@ def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -
             announced.await_check()  # Preparing may connect the ranks, which all must join.
             announced = Announced(announced.call_id)
             job = _prepare(call, mask, rings, backend, ring.plans)
-            prepared = _Prepared(job if named is None else job._replace(name=named.digest), terms)
+            prepared = _Prepared(job._replace(name=named.digest), terms)
             ring.jobs.put(key, prepared, prepared.job.nbytes)
         return run_pass(call, prepared.job, announced)
-
-
-def _is_capturing() -> bool:
-    try:
-        return torch.cuda.is_current_stream_capturing()
-    except RuntimeError:  # A lost peer has ended the use of the GPU, which the pass will report.
-        return False
 
 
 def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
@@ -196,7 +183,7 @@ def _prepare(call: Call, mask: _Masks, rings: Rings | None, backend: Backend, pl
         return with_places(job, mask.keywords, rings) if _modifiers(call) else job
 
 
-def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) -> Terms:
+def _terms(call: Call, rings: Rings, signature: _Signature) -> Terms:
     ring = rings.queries
     fields = {
         **ring.placement(),
@@ -211,8 +198,6 @@ def _terms(call: Call, rings: Rings, signature: _Signature, backend: Backend) ->
         "whether there is a key_mask": signature.has_key_mask,
         "whether there are alibi_slopes": signature.has_alibi,
     }
-    if ring.head_split > 1:  # Only then do outputs travel. Otherwise backends may differ.
-        fields["the backend's output dtype"] = backend.output_dtype(signature.dtype)
     return Terms(fields)
 
 
@@ -256,20 +241,25 @@ def _mask(call: Call, n: int, m: int, signature: _Signature) -> _Masks:
 def _check_rings(call: Call, rings: Rings) -> None:
     ring, kv_ring = rings
     rank, size = ring.transport.rank, ring.transport.size
-    n, (_, m, kv_heads, _) = call.tensors.q.shape[1], call.tensors.k.shape
+    (_, n, heads, _), m = call.tensors.q.shape, call.tensors.k.shape[1]
     if (kv_ring.transport.rank, kv_ring.transport.size) != (rank, size):
         raise ValueError("ring and kv_ring are over different groups. Make both on one group.")
-    defaults = {"strategy": "auto", "head_split": 1, "mask": None, "peer_memory": False}
-    for name, default in defaults.items():
-        if getattr(kv_ring, name) not in (default, getattr(ring, name)):
+    neutral: dict[str, list[object]] = {
+        "strategy": ["auto"],
+        "head_split": ["auto", 1],
+        "mask": [None],
+        "peer_memory": [False],
+    }
+    for name, values in neutral.items():
+        if getattr(kv_ring, name) not in (*values, getattr(ring, name)):
             raise ValueError(
                 f"kv_ring has {name}={getattr(kv_ring, name)!r}, but ring, which decides, has "
                 f"{getattr(ring, name)!r}. Give it to ring."
             )
-    if kv_heads % ring.head_split:
+    if isinstance(ring.head_split, int) and heads % ring.head_split:
         raise ValueError(
-            f"head_split is {ring.head_split}, which does not divide k's {kv_heads} heads. "
-            "Make the Ring with a head_split that does."
+            f"head_split is {ring.head_split}, which does not divide q's {heads} heads. "
+            "Make the Ring with a head_split that does, or with 'auto'."
         )
     held, kv_held = ring.positions.counts[rank], kv_ring.positions.counts[rank]
     if n != held:

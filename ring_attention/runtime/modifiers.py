@@ -7,40 +7,40 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import WindowMask
-from ring_attention.planning.program import Region
+from ring_attention.planning.plan import PlannedBlock
+from ring_attention.planning.program import Launch
 from ring_attention.planning.shards import Shards
-from ring_attention.planning.steps import OwnedKeys, Step
 from ring_kernels.contract import Block, Positions
 from ring_kernels.tables import DeviceTable
 
 
 class Places:
-    """The positions of the launches of a plan's `steps`, for the queries of shard `rank`.
+    """The positions of the launches on a plan's `blocks`, for the queries at the positions `own`.
 
-    Steps share their bands but not their keys, so these tables hold every key that a rank reads.
+    Blocks share their bands but not their keys, so these tables hold every key that a rank reads.
     """
 
     def __init__(
-        self, steps: Sequence[Step], keywords: WindowMask, queries: Shards, keys: Shards, rank: int
+        self, blocks: Sequence[PlannedBlock], keywords: WindowMask, own: Tensor, keys: Shards
     ) -> None:
-        own = queries[rank]
         self._queries, self._aligned = DeviceTable(own), DeviceTable(keywords.diagonal(own))
-        self._cuts = [
-            [OwnedKeys(rank, range(keys.counts[rank]))],
-            *(step.cuts for step in steps[1:]),
-        ]
-        self._keys = keys
+        self._blocks, self._keys = blocks, keys
         self._found: dict[tuple[int, range], Positions] = {}
-        self.nbytes = 4 * (sum(step.keys for step in steps) + len(own) * (1 + keywords.rows))
+        self.nbytes = 4 * (sum(block.keys for block in blocks) + len(own) * (1 + keywords.rows))
 
-    def of_launch(self, step: int, keys: Region | range) -> Positions:
-        """The positions of a launch on `keys`, which count from the first of the step's block."""
+    def of_launch(self, launch: Launch) -> Positions:
+        keys, cuts = launch.keys, self._blocks[launch.block].cuts
         span = keys if isinstance(keys, range) else range(keys.first, keys.first + keys.rows)
-        if (step, span) not in self._found:
-            block = torch.cat([self._keys.positions(*cut) for cut in self._cuts[step]])
-            table = DeviceTable(block[span.start : span.stop])
-            self._found[step, span] = Positions(self._queries, table, self._aligned)
-        return self._found[step, span]
+        if (launch.block, span) not in self._found:
+            if isinstance(keys, range):
+                positions = self._keys.positions(cuts[0].owner, keys)
+            else:
+                block = torch.cat([self._keys.positions(*x) for x in cuts])
+                block = block.sort().values if self._keys.interleaved else block
+                positions = block[span.start : span.stop]
+            table = DeviceTable(positions)
+            self._found[launch.block, span] = Positions(self._queries, table, self._aligned)
+        return self._found[launch.block, span]
 
 
 class Modifying(NamedTuple):
@@ -51,10 +51,10 @@ class Modifying(NamedTuple):
     alibi_slopes: Tensor | None = None
     first_head: int = 0
 
-    def apply(self, block: Block, step: int, keys: Region | range) -> Block:
-        """`block`, as the launch on `keys` of `step` gets it."""
+    def apply(self, block: Block, launch: Launch) -> Block:
+        """`block`, as `launch` gets it."""
         return block._replace(
-            positions=self.places.of_launch(step, keys),
+            positions=self.places.of_launch(launch),
             seed=self.seed,
             alibi_slopes=self.alibi_slopes,
             first_head=self.first_head,

@@ -1,23 +1,20 @@
 """The forward and the backward pass: their results, and what their programs' launches do."""
 
 import math
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ring_attention.planning.planner import Programs
 from ring_attention.planning.program import Launch, Program
-from ring_attention.planning.program_lowering import Programs
-from ring_attention.runtime.carriers import GroupCarrier, PeerCarrier
 from ring_attention.runtime.head_split import HeadSplit
-from ring_attention.runtime.interpreter import run
+from ring_attention.runtime.interpreter import Kernels, run
 from ring_attention.runtime.modifiers import Modifying
-from ring_attention.runtime.workspace import KeyGradients, Keys
-from ring_attention.transport.base import Transport
+from ring_attention.runtime.workspace import Keys, cut_rows
+from ring_attention.transport.base import Network
 from ring_attention.transport.check.agreement import Wait, no_wait
-from ring_attention.transport.peer import PeerMemory
 from ring_kernels.contract import (
     Backend,
     Backward,
@@ -25,36 +22,26 @@ from ring_kernels.contract import (
     Carry,
     Gradients,
     Partial,
+    Rows,
     Saved,
     Settings,
 )
 
-_NO_CARRY, _NOTHING = Carry(), nullcontext()
+_NO_CARRY = Carry()
 
 
 class Job(NamedTuple):
     """How one kind of call runs."""
 
     programs: Programs
-    transport: Transport
+    network: Network
     backend: Backend
     settings: Settings
     split: HeadSplit | None
     out_dtype: torch.dtype  # In which the backend keeps the output.
     sum_dtype: torch.dtype
     modifying: Modifying | None = None
-    peers: PeerMemory | None = None
-    name: str = ""  # With `peers`: the same on all ranks, and for all calls that have this job.
-
-    @property
-    def ring_peers(self) -> PeerMemory | None:
-        """`peers` if the ring has steps. Then even a rank with no message must keep count."""
-        return self.peers if self.peers is not None and len(self.programs.plan.steps) > 1 else None
-
-    def carrier(self, program: Program, own: Keys, await_check: Wait) -> GroupCarrier | PeerCarrier:
-        if (peers := self.ring_peers) is None:
-            return GroupCarrier(program, own, self.transport, await_check)
-        return PeerCarrier(program, own, self.transport, await_check, peers)
+    name: str = ""  # The same on all ranks, and for all calls that have this job.
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +70,7 @@ def forward(
     `await_check` is called once, before anything is sent. It raises if the ranks disagree.
     """
     own, result = _own_keys(k, v, key_mask), _new_result(job, q, v)
-    with _NOTHING if job.peers is None else job.peers.running(f"the forward pass {job.name}"):
+    with job.network.running(job.name, "forward"):
         if job.split is None:
             _forward(job, q, own, sinks, result, await_check)
         else:
@@ -101,7 +88,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
     own = _own_keys(k, v, key_mask)
-    with _NOTHING if job.peers is None else job.peers.running(f"the backward pass {job.name}"):
+    with job.network.running(job.name, "backward"):
         if job.split is None:
             return _backward(job, saved, own, k.dtype, await_check)
         delta = job.backend.Backward(saved, job.settings).delta if saved.q.numel() else saved.lse
@@ -120,9 +107,9 @@ def _forward_chunk(
 
 def _backward_chunk(
     job: Job, saved: Saved, own: Keys, dtype: torch.dtype, first_head: int
-) -> tuple[Tensor, KeyGradients]:
+) -> tuple[Tensor, Rows]:
     dq, dk, dv, _ = _backward(job.with_modifiers(first_head=first_head), saved, own, dtype, no_wait)
-    return dq, KeyGradients(dk, dv)
+    return dq, Rows(dk, dv)
 
 
 def _own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
@@ -143,12 +130,11 @@ def _forward(
 ) -> None:
     program = job.programs.forward
     carry = _NO_CARRY if sinks is None else Carry(lse=result.lse.copy_(sinks[:, None]))
-    if program.only_band is not None and job.modifying is None and job.ring_peers is None:
+    if program.only_band is not None and job.modifying is None:
         job.backend.forward(q, Block(*own, program.only_band), job.settings, carry, result)
         await_check()
         return
-    kernels = _ForwardKernels(job, q, carry, result)
-    run(program, own, job.carrier(program, own, await_check), kernels.launch, None, job.modifying)
+    _run(job, program, own, _ForwardKernels(job, q, carry.lse, result), await_check)
     if not program.launches:
         result.out.zero_()
         if sinks is None:
@@ -160,18 +146,16 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As `backward`, with dK and dV in `dtype`."""
     program = job.programs.backward
-    work = job.backend.Backward(saved, job.settings) if program.launches else None
-    direct = job.modifying is None and job.ring_peers is None
-    if work is not None and program.only_band is not None and direct:
+    if program.only_band is not None and job.modifying is None:
+        work = job.backend.Backward(saved, job.settings)
         dk, dv = work.step(Block(*own, program.only_band), dtype, True)
         await_check()
         return work.finish(), dk, dv, work.delta
-    dk, dv = result = KeyGradients(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
-    kernels = _BackwardKernels(work, result)
-    carrier = job.carrier(program, own, await_check)
-    run(program, own, carrier, kernels.launch, kernels.finish, job.modifying)
-    if work is not None:
-        return kernels.dq, dk, dv, work.delta
+    dk, dv = gradients = Rows(_empty_like(own.k, dtype), _empty_like(own.v, dtype))
+    kernels = _BackwardKernels(job, saved, gradients)
+    _run(job, program, own, kernels, await_check)
+    if program.launches:
+        return kernels.dq, dk, dv, kernels.delta
     # No query sees a key, so the output is zero.
     delta = torch.zeros_like(saved.lse) if saved.dlse is None else -saved.dlse
     return saved.q.new_zeros(saved.q.shape), dk, dv, delta
@@ -181,45 +165,48 @@ def _empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-class _ForwardKernels:
+def _run(job: Job, program: Program, own: Keys, kernels: Kernels, await_check: Wait) -> None:
+    workspace = job.network.workspace(program.traffic, await_check)
+    run(program, own, workspace, job.backend, kernels, job.modifying)
+
+
+class _ForwardKernels(Kernels):
     """The online softmax across launches: each goes on from the fp32 result of the one before."""
 
-    def __init__(self, job: Job, q: Tensor, carry: Carry, result: Partial) -> None:
-        self._job, self._q, self._carry, self._result = job, q, carry, result
+    def __init__(self, job: Job, q: Tensor, sinks: Tensor | None, result: Partial) -> None:
+        self._job, self._q, self._result = job, q, result
+        self._from_sinks = Carry(lse=sinks)
+        self._running = result if result.out.dtype == result.lse.dtype else None
 
-    def launch(self, launch: Launch, block: Block, sums: KeyGradients | None) -> None:
-        carry, result = self._carry, self._result
-        if not launch.last:
-            out, lse = result
-            running = carry.out
-            if running is None:
-                running = out if out.dtype == lse.dtype else torch.empty_like(out, dtype=lse.dtype)
-            result, self._carry = Partial(running, lse), Carry(running, lse)
+    def launch(self, launch: Launch, block: Block, sums: Rows | None) -> None:
+        carry, result = self._from_sinks, self._result
+        if not (launch.first and launch.last):
+            if self._running is None:
+                out, lse = result
+                self._running = Partial(torch.empty_like(out, dtype=lse.dtype), lse)
+            carry = carry if launch.first else Carry(*self._running)
+            result = result if launch.last else self._running
         self._job.backend.forward(self._q, block, self._job.settings, carry, result)
 
 
-class _BackwardKernels:
+class _BackwardKernels(Kernels):
     """The backend's backward pass, and the dK and dV of own keys that it ends in."""
 
-    dq: Tensor  # After the last launch.
+    _work: Backward
+    dq: Tensor  # These two are there once it has finished.
+    delta: Tensor
 
-    def __init__(self, work: Backward | None, result: KeyGradients) -> None:
-        self.work, self.result = work, result
+    def __init__(self, job: Job, saved: Saved, gradients: Rows) -> None:
+        self._job, self._saved, self.gradients = job, saved, gradients
 
-    def launch(self, launch: Launch, block: Block, sums: KeyGradients | None) -> None:
-        assert self.work is not None
+    def start(self) -> None:
+        self._work = self._job.backend.Backward(self._saved, self._job.settings)
+
+    def launch(self, launch: Launch, block: Block, sums: Rows | None) -> None:
         if sums is None:
             assert isinstance(launch.keys, range)
-            sums = self.result.cut(launch.keys)
-        self.work.step(block, sums.dk.dtype, launch.last, Gradients(*sums, launch.add))
-        if launch.last:  # Rounding dQ helps to hide the return of the last gradients.
-            self.dq = self.work.finish()
+            sums = cut_rows(*self.gradients, 1, launch.keys)
+        self._work.step(block, sums.k.dtype, launch.last, Gradients(*sums, launch.add))
 
-    def finish(self, keys: range, sums: KeyGradients | None) -> None:
-        dk, dv = self.result.cut(keys)
-        if sums is None:
-            dk.zero_()
-            dv.zero_()
-        else:
-            dk.copy_(sums.dk)
-            dv.copy_(sums.dv)
+    def finish(self) -> None:
+        self.dq, self.delta = self._work.finish(), self._work.delta

@@ -1,27 +1,24 @@
-"""All that the first call of its kind works out: its plan, and the job that runs the plan."""
+"""All that the first call of its kind works out: its programs, and the job that runs them."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
 from ring_attention.masks.mask import BoundMask, WindowMask
-from ring_attention.planning.cost import Load, make_load
-from ring_attention.planning.fabric import Fabric
 from ring_attention.planning.layouts import deal, join
-from ring_attention.planning.planner import plan_device, plan_rank
-from ring_attention.planning.program import row_bytes
-from ring_attention.planning.program_builder import Target
-from ring_attention.planning.program_lowering import Programs
-from ring_attention.planning.steps import Plan, Step
-from ring_attention.runtime.head_split import Chunk, HeadSplit, choose_chunks
+from ring_attention.planning.planner import Problem, Programs, choose, plan_device, plan_rank
+from ring_attention.planning.schedule import Load
+from ring_attention.runtime.all_to_all import Tokens
+from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.modifiers import Modifying, Places
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.ring_state import Sharding
-from ring_attention.runtime.trades import Tokens
-from ring_attention.transport import Alone, Transport
-from ring_attention.transport.peer import PeerMemory, SharesMemory
+from ring_attention.transport import Alone
+from ring_attention.transport.base import Network
 from ring_kernels.cache import Cache
 from ring_kernels.contract import Backend, Settings, accumulator_dtype
+
+_ALONE = Alone()
 
 
 class Shapes(NamedTuple):
@@ -38,12 +35,22 @@ class Shapes(NamedTuple):
     device: torch.device
     key_mask: bool
 
+    @property
+    def load(self) -> Load:
+        sizes = self.batch, self.heads, self.kv_heads, self.d, self.dv
+        return Load(*sizes, self.dtype.itemsize, self.key_mask)
+
 
 class Rings(NamedTuple):
     """How the queries and the keys are spread. The queries' ring decides all else."""
 
     queries: Sharding
     keys: Sharding
+
+
+class _Planned(NamedTuple):
+    programs: Programs
+    split: HeadSplit | None = None
 
 
 def prepare(
@@ -55,36 +62,26 @@ def prepare(
     plans: Cache,
 ) -> Job:
     """The job of a call. In a ring this may connect the ranks, so they must have agreed on it."""
-    dtypes = backend.output_dtype(shapes.dtype), accumulator_dtype(shapes.dtype)
-    if rings is None:
+    key: tuple[object, ...]
+    if rings is None or rings.queries.transport.size == 1 or not shapes.batch:
         # One band needs no workspace, and then no other size matters.
-        key = mask, bool(shapes.batch) if mask.band_count == 1 else shapes
-        programs = plans.get(key)
-        if programs is None:
-            plan = plan_device(mask, shapes.queries, shapes.keys)
-            programs = _lower(plan, shapes, Alone(), None)
-            plans.put(key, programs, plan.nbytes)
-        settings = _with_reach(settings, programs.plan, shapes.queries)
-        return Job(programs, Alone(), backend, settings, None, *dtypes)
-
-    transport, peers = rings.queries.transport, None
-    if rings.queries.peer_memory:
-        peers = cast(SharesMemory, transport).peer_memory(shapes.device)
-    fabric = transport.open(shapes.device) if peers is None else peers.fabric
-    ring_key = mask, shapes, None if rings.keys is rings.queries else rings.keys
-    prepared = plans.get(ring_key)
-    if prepared is None:
-        prepared = _prepare_ring(shapes, mask, rings, fabric, peers)
-        plans.put(ring_key, prepared, prepared.programs.plan.nbytes)
-    queries = shapes.queries * rings.queries.head_split
-    settings = _with_reach(settings, prepared.programs.plan, queries)
-    return Job(
-        prepared.programs, transport, backend, settings, prepared.split, *dtypes, peers=peers
-    )
-
-
-def _with_reach(settings: Settings, plan: Plan, queries: int) -> Settings:
-    return settings._replace(keys_per_query=plan.pairs / max(1, queries))
+        rings, network = None, _ALONE.network(shapes.device)
+        key = mask, None if mask.band_count == 1 and shapes.batch else shapes
+    else:
+        network = rings.queries.transport.network(shapes.device, rings.queries.peer_memory)
+        key = mask, shapes, None if rings.keys is rings.queries else rings.keys
+    planned = plans.get(key)
+    if planned is None:
+        if rings is None:
+            planned = _Planned(plan_device(mask, shapes.queries, shapes.keys, shapes.load))
+        else:
+            planned = _plan_ring(shapes, mask, rings, network)
+        plans.put(key, planned, planned.programs.plan.nbytes)
+    programs, split = planned
+    queries = shapes.queries if split is None else split.queries.total
+    settings = settings._replace(keys_per_query=programs.plan.pairs / max(1, queries))
+    dtypes = backend.output_dtype(shapes.dtype), accumulator_dtype(shapes.dtype)
+    return Job(programs, network, backend, settings, split, *dtypes)
 
 
 def with_places(job: Job, keywords: WindowMask, rings: Rings | None) -> Job:
@@ -93,73 +90,28 @@ def with_places(job: Job, keywords: WindowMask, rings: Rings | None) -> Job:
         sides = [deal("contiguous", length, 1) for length in (keywords.length, keywords.kv_length)]
         shard = 0
     else:
-        width = rings.queries.head_split
-        sides, shard = [join(side.positions, width) for side in rings], job.transport.rank // width
+        width = 1 if job.split is None else job.split.width
+        sides = [join(side.positions, width) for side in rings]
+        shard = rings.queries.transport.rank // width
     queries, keys = sides
-    places = Places(job.programs.plan.steps, keywords, queries, keys, shard)
+    places = Places(job.programs.plan.blocks, keywords, queries[shard], keys)
     return job._replace(modifying=Modifying(places))
 
 
-class _RingPrograms(NamedTuple):
-    programs: Programs
-    split: HeadSplit | None
+def _plan_ring(shapes: Shapes, mask: BoundMask, rings: Rings, network: Network) -> _Planned:
+    ring, machine = rings.queries, network.machine
+    problem = Problem(mask, ring.positions, rings.keys.positions, shapes.load, machine)
+    choice = choose(problem, ring.strategy, ring.head_split)
+    ring.schedules[choice.schedule] = None
+    rank, width = ring.transport.rank, choice.schedule.head_split
+    programs = plan_rank(choice, rank)
+    if width == 1:
+        return _Planned(programs)
 
-
-def _prepare_ring(
-    shapes: Shapes, mask: BoundMask, rings: Rings, fabric: Fabric | None, peers: PeerMemory | None
-) -> _RingPrograms:
-    ring, split = rings.queries, None
-    if ring.head_split > 1 and shapes.batch:
-        split, chunk = _split_heads(shapes, rings, peers)
-        shapes = shapes._replace(heads=len(chunk.heads), kv_heads=len(chunk.kv_heads))
-    plan = plan_rank(
-        mask,
-        ring.positions,
-        rings.keys.positions,
-        rank=ring.transport.rank,
-        head_split=ring.head_split,
-        strategy=ring.strategy,
-        load=_load(shapes),
-        fabric=fabric,
-    )
-    if peers is not None:
-        fabric = peers.fabric._replace(width=plan.width)
-    elif fabric is not None:
-        fabric = ring.transport.open(shapes.device, width=plan.width)
-    return _RingPrograms(_lower(plan, shapes, ring.transport, fabric), split)
-
-
-def _split_heads(shapes: Shapes, rings: Rings, peers: PeerMemory | None) -> tuple[HeadSplit, Chunk]:
-    """The head split of this rank, and one of its equal chunks."""
-    ring = rings.queries
-    transport, width = ring.transport, ring.head_split
-    first = transport.rank // width * width
-    members = range(first, first + width)
-    if peers is None:
-        transport.open(shapes.device, members)
-
-    def tokens(side: Sharding) -> Tokens:
-        return Tokens(transport, peers, members, [side.positions[rank] for rank in members])
-
-    # All ranks must chunk alike, so this counts an average shard.
-    token_bytes = shapes.batch * shapes.heads * shapes.d * shapes.dtype.itemsize
-    q_bytes = ring.length // transport.size * token_bytes
-    in_ring = width < transport.size
-    chunks = choose_chunks(shapes.heads // width, shapes.kv_heads // width, q_bytes, in_ring)
-    queries = tokens(ring)
-    keys = queries if rings.keys is ring else tokens(rings.keys)
-    return HeadSplit(members, transport.rank, queries, keys, chunks), chunks[0]
-
-
-def _load(shapes: Shapes) -> Load:
-    sizes = shapes.batch, shapes.heads, shapes.kv_heads, shapes.d, shapes.dv
-    return make_load(*sizes, shapes.dtype.itemsize)
-
-
-def _lower(plan: Plan, shapes: Shapes, transport: Transport, fabric: Fabric | None) -> Programs:
-    if not shapes.batch:  # There is nothing to compute or to send.
-        plan = Plan(plan.strategy, [Step(shapes.keys)])
-    sizes = shapes.batch, shapes.kv_heads, shapes.d, shapes.dv
-    rows = row_bytes(*sizes, shapes.dtype.itemsize, shapes.key_mask)
-    target = Target(transport.rank, transport.size, rows, fabric, _load(shapes).pair_flops)
-    return Programs(plan, target)
+    members, manner = range(rank - rank % width, rank - rank % width + width), choice.model.manner
+    if manner.within_nodes:
+        ring.transport.open(shapes.device, within_nodes=True)
+    queries = keys = Tokens(network, rank, members, ring.positions, manner)
+    if rings.keys is not ring:
+        keys = Tokens(network, rank, members, rings.keys.positions, manner)
+    return _Planned(programs, HeadSplit(members.index(rank), queries, keys, choice.model.share))

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from ring_attention.masks.boundaries import Documents
 from ring_attention.masks.rules import Rule
+from ring_attention.planning.schedule import Schedule
 from ring_attention.planning.shards import Shards
 from ring_attention.transport import Transport
 from ring_attention.transport.check.comparison import Left
@@ -26,7 +27,7 @@ class Sharding:
     positions: Shards
     documents: Documents | None
     strategy: str
-    head_split: int
+    head_split: int | str
     layout: str  # Its name, or a tensor's checksum.
     check: bool
     mask: Rule | None = None
@@ -38,6 +39,7 @@ class Sharding:
     # What this process has done with the ring. A pickle leaves these behind.
     jobs: Cache = field(default_factory=Cache, init=False)
     plans: Cache = field(default_factory=Cache, init=False)
+    schedules: dict[Schedule, None] = field(default_factory=dict, init=False)  # An ordered set.
     last_call_id: int | None = field(default=None, init=False)  # See `transport.check.calls`.
 
     @cached_property

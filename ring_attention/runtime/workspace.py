@@ -1,15 +1,13 @@
-"""The memory of one pass: a single allocation, and the tensors that a program's regions name."""
+"""The tensors that a program's regions name, as views of its workspace."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ring_attention.planning.program import Parcel, Program, Region
-from ring_attention.transport.base import Messages
-from ring_kernels.contract import accumulator_dtype
+from ring_attention.planning.program import Region
+from ring_kernels.contract import Rows, accumulator_dtype
 
 
 class Keys(NamedTuple):
@@ -26,102 +24,46 @@ class Keys(NamedTuple):
         return Keys(k, v, mask)  # type: ignore[arg-type]
 
 
-class KeyGradients(NamedTuple):
-    """dK and dV of a run of keys."""
-
-    dk: Tensor
-    dv: Tensor
-
-    def cut(self, span: range) -> "KeyGradients":
-        if len(span) == self.dk.shape[1]:
-            return self
-        return KeyGradients(*(x.narrow(1, span.start, len(span)) for x in self))
+def cut_rows(k: Tensor, v: Tensor, dim: int, span: range) -> Rows:
+    """The keys, or the heads, `span` of `k` and `v`, or of their gradients."""
+    if len(span) == k.shape[dim]:
+        return Rows(k, v)
+    return Rows(k.narrow(dim, span.start, len(span)), v.narrow(dim, span.start, len(span)))
 
 
-def allocate(nbytes: int, device: torch.device) -> Tensor:
-    """Bytes for messages, which the allocator may reuse as soon as they are let go.
+class Views:
+    """Slots that begin at `offsets` of `data`, for keys of these sizes. Their views are kept."""
 
-    PyTorch's NCCL backend marks what it sends and receives as in use on its own stream, and the
-    allocator then withholds that memory until the GPU gets there. With the host many layers ahead,
-    each would take new memory. The mark does not reach through DLPack, and is not needed: a pass
-    makes its own stream wait for every transfer before it lets go.
-    """
-    memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
-    return from_dlpack(to_dlpack(memory)) if memory.is_cuda and nbytes else memory
+    def __init__(
+        self, data: Tensor, offsets: Sequence[int], dtype: torch.dtype, batch: int, d: int, dv: int
+    ) -> None:
+        self._offsets, self._batch, self._d, self._dv = offsets, batch, d, dv
+        with torch.inference_mode(False):  # They serve later calls in any mode.
+            self._flags, self._narrow = data.view(torch.bool), data.view(dtype)
+            self._wide = data.view(accumulator_dtype(dtype))
+        self._rows: dict[Region, Rows] = {}
+        self._numbers: dict[Region, Tensor] = {}
 
+    def rows(self, region: Region) -> Rows:
+        found = self._rows.get(region)
+        if found is None:
+            k, v = self.numbers(region).split_with_sizes([self._d, self._dv], 3)
+            found = self._rows[region] = Rows(k, v)
+        return found
 
-class Workspace:
-    """The slots of `program`, in `memory`, for blocks like `own`. Views recur, so they are kept."""
-
-    def __init__(self, program: Program, own: Keys, memory: Tensor) -> None:
-        self._offsets, self._masked = program.offsets, own.mask is not None
-        self._batch, _, self._heads, self._d = own.k.shape
-        self._dv = own.v.shape[3]
-        self._bytes = memory
-        self._narrow = self._bytes.view(own.k.dtype)
-        self._wide = self._bytes.view(accumulator_dtype(own.k.dtype))
-        self._byte_views: dict[Region, Tensor] = {}
-        self._sum_views: dict[Region, Tensor] = {}
-        self._packing_views: dict[Region, Tensor] = {}
-        self._key_views: dict[Region, Keys] = {}
-        self._gradient_views: dict[Region, KeyGradients] = {}
-
-    def messages(self, parcels: Sequence[Parcel]) -> Messages:
-        return [(peer, self.bytes(region)) for peer, region in parcels]
-
-    def bytes(self, region: Region) -> Tensor:
-        if region not in self._byte_views:
-            self._byte_views[region] = self._flat(self._bytes, region)
-        return self._byte_views[region]
-
-    def keys(self, region: Region) -> Keys:
-        if region not in self._key_views:
-            k = self._heads_of(self._narrow, region, 0, self._d)
-            v = self._heads_of(self._narrow, region, self._d, self._dv)
-            self._key_views[region] = Keys(k, v, self._mask(region) if self._masked else None)
-        return self._key_views[region]
-
-    def gradients(self, region: Region) -> KeyGradients:
-        if region not in self._gradient_views:
-            dk = self._heads_of(self._wide, region, 0, self._d)
-            dv = self._heads_of(self._wide, region, self._d, self._dv)
-            self._gradient_views[region] = KeyGradients(dk, dv)
-        return self._gradient_views[region]
-
-    def sums(self, region: Region) -> Tensor:
-        """dK and dV together, as one contiguous run of numbers."""
-        if region not in self._sum_views:
-            self._sum_views[region] = self._flat(self._wide, region)
-        return self._sum_views[region]
-
-    def pack(self, own: Keys, region: Region) -> None:
-        """Copy `own` into `region`."""
-        if region not in self._packing_views:
-            self._packing_views[region] = self._heads_of(
-                self._narrow, region, 0, self._d + self._dv
+    def numbers(self, region: Region) -> Tensor:
+        """K beside V, or dK beside dV: `(batch, keys, heads, d + dv)`."""
+        if region not in self._numbers:
+            base, heads = self._wide if region.row.wide else self._narrow, region.row.heads
+            unit, head = base.itemsize, self._d + self._dv
+            self._numbers[region] = base.as_strided(
+                (self._batch, region.rows, heads, head),
+                (heads * head, region.row.nbytes // unit, head, 1),
+                region.start(self._offsets) // unit,
             )
-        torch.cat([own.k, own.v], dim=3, out=self._packing_views[region])
-        if own.mask is not None:
-            self._mask(region).copy_(own.mask)
+        return self._numbers[region]
 
-    def _start(self, region: Region) -> int:
-        return region.start(self._offsets)
-
-    def _flat(self, base: Tensor, region: Region) -> Tensor:
-        unit = base.itemsize
-        return base.as_strided((region.nbytes // unit,), (1,), self._start(region) // unit)
-
-    def _heads_of(self, base: Tensor, region: Region, column: int, size: int) -> Tensor:
-        """`(batch, keys, kv_heads, size)`, from `column` on in each head's `d + dv` numbers."""
-        unit, head = base.itemsize, self._d + self._dv
-        return base.as_strided(
-            (self._batch, region.rows, self._heads, size),
-            (self._heads * head, region.row_bytes // unit, head, 1),
-            self._start(region) // unit + column,
-        )
-
-    def _mask(self, region: Region) -> Tensor:
-        numbers = self._batch * self._heads * (self._d + self._dv)
-        start = self._start(region) + numbers * self._narrow.itemsize
-        flags = self._bytes.view(torch.bool)
-        return flags.as_strided((self._batch, region.rows), (1, region.row_bytes), start)
+    def mask(self, region: Region) -> Tensor:
+        numbers = self._batch * region.row.heads * (self._d + self._dv)
+        start = region.start(self._offsets) + numbers * self._narrow.itemsize
+        return self._flags.as_strided((self._batch, region.rows), (1, region.row.nbytes), start)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group, per_group
-from ring_attention.planning.fabric import CHANNELS, Fabric
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.program import Manner
 from ring_attention.torch_internals import group_named, group_timeout
-from ring_attention.transport.base import Alone, Messages, Trade, Transport
+from ring_attention.transport.base import PLAIN, Alone, Messages, Network, Transport
 from ring_attention.transport.check.agreement import Collect, Wait
 from ring_attention.transport.check.hosts import Hosts
 from ring_attention.transport.links import Links
@@ -30,30 +32,34 @@ class Distributed(Transport):
         super().__init__(group.rank(), group.size())
         self.members = tuple(dist.get_process_group_ranks(group))
         self._hosts = Hosts(group)
-        self._links = Links(group)
+        self._links = Links(group, partial(self.gather, "connecting the ranks"))
         self._failed = False
         self._peer_memories: dict[torch.device, PeerMemory] = {}
         self._node_hosts: list[Hosts] = []
 
-    def open(
-        self, device: torch.device, members: range | None = None, width: int = CHANNELS
-    ) -> Fabric | None:
-        return self._links.open(device, members, width, self._gather)
+    def open(self, device: torch.device, within_nodes: bool = False) -> Machine:
+        return self._links.open(device, within_nodes)
 
-    def peer_memory(self, device: torch.device) -> PeerMemory:
+    def network(self, device: torch.device, peer_memory: bool = False) -> Network:
+        if not peer_memory:
+            return super().network(device)
         if device not in self._peer_memories:
-            replaced = self._links.describe(device, self._gather)
-            self._peer_memories[device] = join(self, device, self._meet_node, replaced)
+            machine = self._links.describe(device)
+            self._peer_memories[device] = join(self, device, self._meet_node, machine)
         memory = self._peer_memories[device]
-        if memory.fabric.nodes is not None:
+        if memory.machine.nodes is not None:
             self.open(device)
         return memory
 
-    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
-        return self._links.exchange(sends, receives, width)
+    def check_network(self, peer_memory: bool, device: torch.device | None = None) -> None:
+        if peer_memory and device is not None and device.type == "cuda" and _is_capturing():
+            raise RuntimeError(
+                "A ring with peer_memory=True cannot be captured in a CUDA graph, whose replays "
+                "would not advance the ranks' counters. Leave attention() out of the graph."
+            )
 
-    def trade(self, trade: Trade) -> Wait:
-        return self._links.trade(trade)
+    def exchange(self, sends: Messages, receives: Messages, manner: Manner = PLAIN) -> Wait:
+        return self._links.exchange(sends, receives, manner)
 
     def announce(self, message: bytes) -> Collect:
         return self._hosts.announce(message)
@@ -77,9 +83,6 @@ class Distributed(Transport):
         for hosts in (*self._node_hosts, self._hosts):
             hosts.close()
 
-    def _gather(self, value: str) -> list[str]:
-        return self.gather("connecting the ranks", value)
-
     def _meet_node(self, ranks: list[int]) -> Node:
         timeout = group_timeout(self.group).total_seconds()
         if len(ranks) == 1:
@@ -87,6 +90,13 @@ class Distributed(Transport):
         hosts = Hosts(self.group, f"node {ranks[0]}/{len(self._node_hosts)}", ranks)
         self._node_hosts.append(hosts)
         return Node(ranks, hosts, timeout)
+
+
+def _is_capturing() -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # A lost peer has ended the use of the GPU, which the pass will report.
+        return False
 
 
 def _cut_gloo(group: dist.ProcessGroup) -> None:

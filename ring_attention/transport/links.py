@@ -1,30 +1,48 @@
-"""Moving tensors between the ranks of a process group."""
+"""Moving tensors between the ranks of a process group.
 
-import os
+On NCCL, a group has one communicator of the ring's own. Once that spans nodes, NCCL gives every
+peer only the network's few channels, so a head split then has a second one within each node. There
+are no others, since each takes much memory for every peer that it reaches.
+"""
+
 import secrets
-import socket
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ring_attention.planning.fabric import CHANNELS, Fabric, fabric_of
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.program import Manner
 from ring_attention.torch_internals import group_timeout
-from ring_attention.transport.base import Messages, Trade
+from ring_attention.transport import hardware
+from ring_attention.transport.base import Messages
 from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_attention.transport.errors import lost_peer
 from ring_attention.transport.nccl import Communicator, can_make_communicator
 
-Gather = Callable[[str], list[str]]  # From this rank's value to those of all ranks.
+Gather = Callable[[Any], list[Any]]  # From this rank's value to those of all ranks.
+
+# The errors of NCCL that are this rank's own, such as a lack of memory, and no sign of a lost peer.
+_OWN_ERRORS = (
+    "ncclUnhandledCudaError",
+    "ncclInternalError",
+    "ncclInvalidArgument",
+    "ncclInvalidUsage",
+    "out of memory",
+)
 
 
-class _Key(NamedTuple):
-    """What tells one communicator of a group from another."""
+@dataclass
+class _Route:
+    """A communicator, and those of its ranks that it has not yet reached."""
 
-    members: range
-    width: int
+    communicator: Communicator
+    machine: Machine
+    places: dict[int, int]  # Each member's rank in it, by its rank in the group.
+    unconnected: set[int]
 
 
 class Links:
@@ -34,103 +52,105 @@ class Links:
     group itself, and go through the host if the group cannot send from their device.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-        self._rank, self._everyone = group.rank(), range(group.size())
+    def __init__(self, group: dist.ProcessGroup, gather: Gather) -> None:
+        self._group, self._gather, self._rank = group, gather, group.rank()
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
         self._on_nccl = backends.get("cuda") == "nccl"
-        self._token, self._nodes = "", list[str]()
-        self._fabrics: dict[tuple[torch.device, _Key], Fabric] = {}
-        self._communicators: dict[_Key, Communicator] = {}
+        self._token = ""  # A name that no earlier run has left in the store.
+        self._machine: Machine | None = None
+        self._opened: set[tuple[torch.device, bool]] = set()
+        self._routes: dict[bool, _Route] = {}  # By whether it stays within this node.
         # A pass that fails never waits, and its memory must not be reused while NCCL writes to it.
         self._in_flight: dict[int, object] = {}
 
-    def open(
-        self, device: torch.device, members: range | None, width: int, gather: Gather
-    ) -> Fabric | None:
-        if not self._sends_from(device):
-            return None
-        key = _Key(members or self._everyone, width)
-        if (device, key) not in self._fabrics:
-            self._meet(gather)
+    def describe(self, device: torch.device) -> Machine:
+        """The group's machine. All ranks first ask together. This connects nothing."""
+        if device.type == "cpu" or device.type not in self._direct:
+            return Machine(self._group.size(), on_host=True)
+        if self._machine is None:
+            answers = self._gather([secrets.token_hex(8), *hardware.describe(device)])
+            self._token = answers[0][0]
+            self._machine = hardware.machine_from([hardware.Description(*x[1:]) for x in answers])
+        return self._machine
+
+    def open(self, device: torch.device, within_nodes: bool) -> Machine:
+        machine = self.describe(device)
+        within_nodes = within_nodes and machine.nodes is not None
+        if not machine.on_host and (device, within_nodes) not in self._opened:
             if device.type == "cuda" and self._on_nccl and can_make_communicator():
-                self._communicator(key).connect(device)
-            elif key == (self._everyone, CHANNELS):
+                self._route(machine, within_nodes).communicator.connect(device)
+            elif not within_nodes:
                 # A backend may connect in the group's first operation, which all ranks must join.
                 dist.all_reduce(torch.zeros(1, device=device), group=self._group)
-            fabric = fabric_of(self._nodes[rank] for rank in key.members)
-            self._fabrics[device, key] = fabric._replace(width=width)
-        return self._fabrics[device, key]
+            self._opened.add((device, within_nodes))
+        return machine
 
-    def describe(self, device: torch.device, gather: Gather) -> Fabric | None:
-        """What `open` would return for all ranks. This connects nothing."""
-        if not self._sends_from(device):
-            return None
-        self._meet(gather)
-        return fabric_of(self._nodes)
-
-    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, manner: Manner) -> Wait:
+        route = self._routes.get(manner.within_nodes) or self._routes.get(False)
+        if route is not None and manner.all_to_alls:
+            return self._all_to_alls(route, sends, receives, manner.all_to_alls)
         sends = [(peer, x) for peer, x in sends if x.numel()]
         receives = [(peer, x) for peer, x in receives if x.numel()]
         if not sends and not receives:
             return no_wait
         _, first = (sends or receives)[0]
         peers = [peer for peer, _ in (*receives, *sends)]
-        own = self._communicators.get(_Key(self._everyone, width)) if first.is_cuda else None
-        if own is None:
+        if route is None or not first.is_cuda:
             return self._exchange_on_group(sends, receives, peers)
-        sends = [(peer, x.contiguous()) for peer, x in sends]
-        return self._start(lambda: own.exchange(sends, receives), (sends, receives), peers)
-
-    def trade(self, trade: Trade) -> Wait:
-        own = self._communicators.get(_Key(trade.members, CHANNELS)) if trade.sent.is_cuda else None
-        if own is None:
-            return trade.by_exchange(self._rank, self.exchange)
-        return self._start(lambda: own.trade(trade), trade, trade.members)
+        _make_room(route, peers)
+        sends = [(route.places[peer], x.contiguous()) for peer, x in sends]
+        receives = [(route.places[peer], x) for peer, x in receives]
+        buffers = sends, receives
+        return self._start(lambda: route.communicator.exchange(*buffers), buffers, peers)
 
     def close(self, failed: bool) -> None:
         """Free the communicators, in the same order on all ranks, which may wait for each other."""
-        while self._communicators:
-            _, communicator = self._communicators.popitem()
-            communicator.close(failed)
+        while self._routes:
+            _, route = self._routes.popitem()
+            route.communicator.close(failed)
 
-    def _sends_from(self, device: torch.device) -> bool:
-        """Whether the GPU carries its transfers, and not the host."""
-        return device.type != "cpu" and device.type in self._direct
+    def _all_to_alls(self, route: _Route, sends: Messages, receives: Messages, count: int) -> Wait:
+        peers, places = route.places.keys() - {self._rank}, route.places
+        _make_room(route, peers)
+        buffers = [(places[r], x) for r, x in sends], [(places[r], x) for r, x in receives]
+        return self._start(lambda: route.communicator.all_to_alls(*buffers, count), buffers, peers)
 
-    def _meet(self, gather: Gather) -> None:
-        """Learn each rank's node, and agree on a name that no earlier run has left in the store."""
-        if not self._nodes:
-            node = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-            answers = gather(f"{secrets.token_hex(8)} {node}")
-            tokens, nodes = zip(*(x.split(" ", 1) for x in answers), strict=True)
-            self._token, self._nodes = tokens[0], list(nodes)
-
-    def _communicator(self, key: _Key) -> Communicator:
-        if key not in self._communicators:
-            members, width = key
-            name = f"ring_attention/{self._token}/{members.start}-{members.stop}/{width}"
+    def _route(self, machine: Machine, within_node: bool) -> _Route:
+        if within_node not in self._routes:
+            ranks = machine.neighbours(self._rank) if within_node else list(range(machine.size))
+            name = f"ring_attention/{self._token}/{within_node}/{ranks[0]}"
             store = dist.PrefixStore(name, self._group.get_group_store())
-            rank, timeout = members.index(self._rank), group_timeout(self._group)
-            self._communicators[key] = Communicator(store, rank, len(members), timeout, width)
-        return self._communicators[key]
+            place, timeout = ranks.index(self._rank), group_timeout(self._group)
+            self._routes[within_node] = _Route(
+                Communicator(store, place, len(ranks), timeout),
+                machine.node_of(self._rank) if within_node else machine,
+                places={rank: place for place, rank in enumerate(ranks)},
+                unconnected=set(ranks) - {self._rank},
+            )
+        return self._routes[within_node]
 
-    def _start(self, start: Callable[[], dist.Work], buffers: object, peers: Sequence[int]) -> Wait:
+    def _start(self, start: Callable[[], dist.Work], buffers: object, peers: Iterable[int]) -> Wait:
         self._in_flight[id(buffers)] = buffers  # A start that raises may have posted some.
         try:
             work = start()
         except dist.DistError as error:
-            raise lost_peer(self._rank, peers, error) from error
+            raise self._explained(error, peers) from error
 
         def wait() -> None:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise lost_peer(self._rank, peers, error) from error
+                raise self._explained(error, peers) from error
             del self._in_flight[id(buffers)]
 
         return wait
+
+    def _explained(self, error: RuntimeError, peers: Iterable[int]) -> RuntimeError:
+        """A lost peer. An error of this rank's own is raised here, as it is."""
+        if any(sign in str(error) for sign in _OWN_ERRORS):
+            raise error
+        return lost_peer(self._rank, peers, error)
 
     def _exchange_on_group(self, sends: Messages, receives: Messages, peers: list[int]) -> Wait:
         group = self._group
@@ -143,7 +163,7 @@ class Links:
         try:
             works = dist.batch_isend_irecv(operations)
         except RuntimeError as error:
-            raise lost_peer(self._rank, peers, error) from error
+            raise self._explained(error, peers) from error
         self._in_flight[id(works)] = works, operations
 
         def wait() -> None:
@@ -152,7 +172,7 @@ class Links:
                     work.wait()
                 except RuntimeError as error:  # NCCL joins all operations into one work.
                     suspects = [peers[index]] if len(works) == len(peers) else peers
-                    raise lost_peer(self._rank, suspects, error) from error
+                    raise self._explained(error, suspects) from error
             del self._in_flight[id(works)]
             for (_, buffer), (_, landing) in zip(receives, incoming, strict=True):
                 if landing is not buffer:
@@ -165,3 +185,12 @@ class Links:
 
     def _landing(self, x: Tensor) -> Tensor:
         return x if x.device.type in self._direct else torch.empty_like(x, device="cpu")
+
+
+def _make_room(route: _Route, peers: Iterable[int]) -> None:
+    """NCCL allocates at a peer's first message, when PyTorch's cache may have filled the GPU."""
+    if route.unconnected and (new := route.unconnected.intersection(peers)):
+        route.unconnected -= new
+        device = route.communicator.device
+        if torch.cuda.mem_get_info(device)[0] < 2 * route.machine.buffer_bytes(len(new)):
+            torch.cuda.empty_cache()

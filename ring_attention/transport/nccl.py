@@ -5,9 +5,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ring_attention import torch_internals
-from ring_attention.transport.base import Messages, Trade
+from ring_attention.planning.machine import CHANNELS
+from ring_attention.transport.base import Messages
 
 
 def can_make_communicator() -> bool:
@@ -23,17 +25,18 @@ class Communicator:
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, channels: int
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, channels: int = CHANNELS
     ) -> None:
         # With priority, a transfer takes the first SMs that a kernel's blocks leave.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # By default NCCL launches clusters of four blocks, which need four free SMs in one GPC.
         # The SMs that a kernel leaves spare are scattered, so the transfer would wait for its end.
         options.config.cga_cluster_size = 1
-        # Planning must know how many SMs a transfer takes. See `planning.fabric`.
+        # Planning must know how many SMs a transfer takes. See `planning.machine`.
         options.config.min_ctas = options.config.max_ctas = channels
         torch_internals.set_timeout(options, timeout)
         self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        self._size = size
         self._devices: set[torch.device] = set()
 
     def connect(self, device: torch.device) -> None:
@@ -41,6 +44,7 @@ class Communicator:
         if device not in self._devices:
             self._backend.eager_connect_single_device(device)
             self._devices.add(device)
+            self.device, self._empty = device, torch.empty(0, dtype=torch.uint8, device=device)
 
     def exchange(self, sends: Messages, receives: Messages) -> dist.Work:
         """Start all the messages in one kernel, behind the work on the current stream."""
@@ -55,11 +59,30 @@ class Communicator:
             work = torch_internals.end_coalescing(backend)
         return work
 
-    def trade(self, trade: Trade) -> dist.Work:
-        """Start an all-to-all among all the ranks, behind the work on the current stream."""
-        return self._backend.alltoall_base(  # type: ignore[attr-defined]
-            trade.received, trade.sent, trade.received_sizes, trade.sent_sizes
-        )
+    def all_to_alls(self, sends: Messages, receives: Messages, count: int) -> dist.Work:
+        """`exchange`, as `count` all-to-alls that all ranks make. That costs the host far less.
+
+        The first message between two ranks goes in the first, and so on. Empty ones fill the gaps.
+        """
+        calls = list(zip(*(self._by_peer(x, count) for x in (receives, sends)), strict=True))
+        backend = self._backend
+        if count == 1:
+            return backend.alltoall(*calls[0])  # type: ignore[attr-defined]
+        torch_internals.start_coalescing(backend)  # A second kernel would find no SM free.
+        try:
+            for call in calls:
+                backend.alltoall(*call)  # type: ignore[attr-defined]
+        finally:
+            work = torch_internals.end_coalescing(backend)
+        return work
+
+    def _by_peer(self, messages: Messages, count: int) -> list[list[Tensor]]:
+        lists = [[self._empty] * self._size for _ in range(count)]
+        taken = [0] * self._size
+        for peer, x in messages:
+            lists[taken[peer]][peer] = x
+            taken[peer] += 1
+        return lists
 
     def close(self, failed: bool = False) -> None:
         """Free NCCL's memory and threads. If the group has `failed`, wait for no other rank."""

@@ -1,22 +1,23 @@
 """The time of a real ring, from the timelines of ranks that each ran alone."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ring_attention.planning.fabric import Transfer
-from ring_attention.planning.hardware import TRANSFER_MARGIN
+from ring_attention.planning.machine import Transfer
+from ring_attention.planning.ring_program import TRANSFER_MARGIN
 
 
 class Route(NamedTuple):
-    """What a real ring would make of one exchange or trade."""
+    """What a real ring would make of one exchange."""
 
     senders: Sequence[int]
     receivers: Sequence[int]
     seconds: float  # On real links.
     blocks: int  # The SMs that NCCL takes.
-    is_trade: bool = False  # Trades have their own communicator, and no SMs are spared for them.
+    spared: bool = True  # Whether the kernels beside it leave it those SMs.
+    in_node: bool = False  # Whether it has the communicator of its node.
 
 
 class Copies(NamedTuple):
@@ -24,7 +25,7 @@ class Copies(NamedTuple):
 
     number: int  # All ranks count their exchanges alike.
     senders: Sequence[int]
-    batches: Sequence[Sequence[Sequence[Transfer]]]  # Each has a post of its own, and its lanes.
+    lanes: Sequence[Sequence[Transfer]]
     rate: float  # Bytes a second that a GPU sends, and that it receives.
     gap: float  # Seconds before each copy.
     latency: float  # Seconds that the counters take.
@@ -36,7 +37,7 @@ class Copies(NamedTuple):
 
     @property
     def transfers(self) -> list[Transfer]:
-        return [copy for batch in self.batches for lane in batch for copy in lane]
+        return [copy for lane in self.lanes for copy in lane]
 
     @property
     def blocks(self) -> int:
@@ -47,7 +48,7 @@ class Copies(NamedTuple):
 
 
 class Event(NamedTuple):
-    """A rank posts a transfer or a batch of it, or goes on after waiting for it."""
+    """A rank posts a transfer, or goes on after waiting for it."""
 
     transfer: int  # Counted on this rank.
     posts: bool
@@ -61,7 +62,7 @@ class Timeline(NamedTuple):
     times: Sequence[float]  # Of each event since the call began, and then of its end.
 
 
-# One end of a message: if it is a trade's, its sender, its receiver, its number, and whose end.
+# One end of a message: its communicator, its sender, its receiver, its number, and whose end.
 _End = tuple[bool, int, int, int, int]
 
 
@@ -89,23 +90,20 @@ class _CopyEngines:
             for route in timeline.routes:
                 if isinstance(route, Copies):
                     self._members.setdefault(route.number, {})[rank] = route
-        self._posted: dict[tuple[int, int], list[float]] = {}  # Each batch's time, likewise.
+        self._posted: dict[tuple[int, int], float] = {}  # When each did so, likewise.
         self._landed: dict[int, dict[int, float]] = {}
         self._free = [0.0] * len(timelines)  # When each copy stream is past its last exchange.
         self.posts = 0
 
     def post(self, number: int, rank: int, time: float) -> None:
-        self._posted.setdefault((number, rank), []).append(time)
+        self._posted[number, rank] = time
         self.posts += 1
 
     def landing(self, number: int, rank: int) -> Generator[None, None, float]:
         """Yields until all ranks have posted, and returns when the exchange is over for `rank`."""
         for earlier in sorted(x for x in self._members if x <= number):
             while earlier not in self._landed:
-                members = self._members[earlier].items()
-                if all(
-                    len(self._posted.get((earlier, r), ())) == len(x.batches) for r, x in members
-                ):
+                if all((earlier, member) in self._posted for member in self._members[earlier]):
                     self._landed[earlier] = self._run(earlier)
                 else:
                     yield None
@@ -113,17 +111,12 @@ class _CopyEngines:
 
     def _run(self, number: int) -> dict[int, float]:
         members = self._members[number]
-        opened = {r: max(self._posted[number, r][0], self._free[r]) for r in members}
+        opened = {r: max(self._posted[number, r], self._free[r]) for r in members}
         queues = {}
         for rank, route in members.items():
             start = max(opened[r] for r in (rank, *(x.receiver for x in route.transfers)))
-            queues[rank] = deque(
-                _Batch(
-                    max(start, ready), [[_Copy(x, route.time(x)) for x in lane] for lane in lanes]
-                )
-                for ready, lanes in zip(self._posted[number, rank], route.batches, strict=True)
-                if any(lanes)
-            )
+            lanes = [[_Copy(x, route.time(x)) for x in lane] for lane in route.lanes]
+            queues[rank] = _Queue(start, lanes)
         sent = opened | _share_links(queues)
         for rank, route in members.items():
             self._free[rank] = max(sent[r] for r in (rank, *route.senders)) + route.latency
@@ -140,15 +133,15 @@ class _Copy:
         return [("from", self.transfer.sender), ("to", self.transfer.receiver)]
 
 
-class _Batch(NamedTuple):
+class _Queue(NamedTuple):
     ready: float
     lanes: list[list[_Copy]]
 
 
-def _share_links(queues: dict[int, deque[_Batch]]) -> dict[int, float]:
-    """When each sender has made its batches, one after another."""
+def _share_links(queues: dict[int, _Queue]) -> dict[int, float]:
+    """When each sender has made its copies."""
     now, ends = 0.0, {}
-    while heads := {sender: queue[0] for sender, queue in queues.items() if queue}:
+    while heads := {sender: queue for sender, queue in queues.items() if any(queue.lanes)}:
         lanes = [lane for x in heads.values() if x.ready <= now for lane in x.lanes if lane]
         shares = _fair_shares([lane[0] for lane in lanes])
         done = {copy: now + copy.left / share for copy, share in shares.items()}
@@ -157,9 +150,6 @@ def _share_links(queues: dict[int, deque[_Batch]]) -> dict[int, float]:
             lane[0].left -= (then - now) * shares[lane[0]]
             if done[lane[0]] <= then:
                 ends[lane.pop(0).transfer.sender] = then
-        for sender, batch in heads.items():
-            if not any(batch.lanes):
-                queues[sender].popleft()
         now = then
     return ends
 
@@ -199,8 +189,8 @@ def _replay(
                 delay = max(delay, (yield from engines.landing(route.number, rank)) - measured)
             continue
         if posts:
-            pairs = [(route.is_trade, sender, rank) for sender in route.senders]
-            pairs += [(route.is_trade, rank, receiver) for receiver in route.receivers]
+            pairs = [(route.in_node, sender, rank) for sender in route.senders]
+            pairs += [(route.in_node, rank, receiver) for receiver in route.receivers]
             counts.update(pairs)
             posted.update({(*pair, counts[pair], rank): measured + delay for pair in pairs})
             peers = [*route.senders, *route.receivers]
@@ -210,13 +200,15 @@ def _replay(
         began, other_ends = starts.pop(transfer)
         while not all(end in posted for end in other_ends):
             yield None
-        start = max(began, free[route.is_trade], *(posted[end] for end in other_ends))
-        landed = free[route.is_trade] = start + route.seconds
-        # A kernel that spared no SMs is without NCCL's for as long as the transfer lasts. None is
-        # spared for a trade, and for an exchange they may be spared only for its expected time.
-        held = route.seconds
-        if not route.is_trade:
-            held = max(min(landed, measured + delay) - began - TRANSFER_MARGIN * route.seconds, 0)
+        running = max(began, free[route.in_node])  # From then on, NCCL's kernel holds its SMs.
+        start = max([running, *(posted[end] for end in other_ends)])
+        landed = free[route.in_node] = start + route.seconds
+        # A kernel that spared no SMs is without NCCL's for as long as the transfer lasts, and while
+        # it waits for its peers. Those that are spared may be so only for its expected time.
+        ended = min(landed, measured + delay)
+        held = max(route.seconds, ended - running)
+        if route.spared:
+            held = max(ended - began - TRANSFER_MARGIN * route.seconds, 0)
         delay += held * route.blocks / multiprocessors
         delay = max(delay, landed - measured)
     yield timeline.times[-1] + delay

@@ -13,21 +13,27 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ring_attention.planning.fabric import CHANNELS, Fabric, Transfer, fabric_of
-from ring_attention.planning.hardware import NODE_SIZE
+from ring_attention.planning.machine import NODE_SIZE, Machine, Transfer, machine_of
+from ring_attention.planning.program import Manner
+from ring_attention.torch_helpers import bytes_at
 from ring_attention.transport import connect
-from ring_attention.transport.base import Messages, Trade, Transport
+from ring_attention.transport.base import PLAIN, Messages, Network, Transport
 from ring_attention.transport.check.agreement import Collect, Wait, no_wait
 from ring_attention.transport.nccl import Communicator
-from ring_attention.transport.peer import PeerMemory
+from ring_kernels.cache import Cache
 from support.critical_path import Copies, Event, Route
 from support.emulated_peers import EmulatedMemory, LinkEngine
 
+# What each further rank adds to the host's time for an all-to-all, among real processes.
+_SECONDS_A_PEER = 6e-6
+_ALL_TO_ALLS_KEPT = 64
 _TIMEOUT = timedelta(minutes=30)
 _SAME, _STOP = b"s" * 32, b"stop"
 
@@ -43,7 +49,7 @@ class Loopback:
         self._sink = functools.cache(lambda nbytes: sink[:nbytes])
         self._communicators: dict[int, Communicator] = {}
         self._engine: LinkEngine | None = None
-        self._memories: list[PeerMemory] = []
+        self._memories: list[EmulatedMemory] = []
 
     def exchange(self, sends: Messages, receives: Messages, blocks: int) -> Wait:
         """A send and a receive for each message of the busier direction, on up to `blocks` SMs."""
@@ -56,22 +62,32 @@ class Loopback:
             target.copy_(source)
         return no_wait
 
-    def trade(self, trade: Trade, blocks: int) -> Wait:
-        """The shards must be equal, so that what is sent can come back."""
-        if self.device.type != "cuda":
-            trade.received.copy_(trade.sent)
-            return no_wait
-        sizes = [len(trade.sent)]
-        alone = Trade(range(1), trade.sent, sizes, trade.received, sizes)
-        return _waiter(self._communicator(blocks).trade(alone))
+    def all_to_alls(
+        self, sends: Messages, receives: Messages, blocks: int, count: int, peers: int
+    ) -> Callable[[], Wait]:
+        """What starts `exchange` as `count` calls, whose one message covers its share of rows."""
+        ends = sorted((x.data_ptr(), x.data_ptr() + x.nbytes) for _, x in receives)
+        gaps = sorted(range(1, len(ends)), key=lambda index: ends[index - 1][1] - ends[index][0])
+        bounds = [0, *sorted(gaps[: count - 1]), len(ends)] if ends else []
+        spans = [(ends[first][0], ends[stop - 1][1]) for first, stop in pairwise(bounds)]
+        targets = [bytes_at(start, stop - start, self.device) for start, stop in spans]
+        targets = targets or [self._sink(sum(x.nbytes for _, x in sends))]
+        outgoing, incoming = [(0, self._noise(len(x))) for x in targets], [(0, x) for x in targets]
 
-    def peer_memory(
-        self, rank: int, fabric: Fabric, log: Callable[..., Wait], note_mark: Callable[[], None]
-    ) -> PeerMemory:
+        def start() -> Wait:
+            until = time.perf_counter() + count * peers * _SECONDS_A_PEER
+            while time.perf_counter() < until:
+                pass
+            return _waiter(self._communicator(blocks).all_to_alls(outgoing, incoming, count))
+
+        return start
+
+    def peer_memory(self, rank: "Emulated") -> EmulatedMemory:
         """One rank's end. All ranks share the GPU's copy streams."""
-        self._engine = self._engine or LinkEngine(self._noise(None), fabric.rates.nvlink)
-        self._memories.append(EmulatedMemory(self._engine, rank, fabric, log, note_mark))
-        return self._memories[-1]
+        self._engine = self._engine or LinkEngine(self._noise(None), rank.machine.links.local)
+        memory = EmulatedMemory(self._engine, rank, rank.machine, rank.logged, rank.note_mark)
+        self._memories.append(memory)
+        return memory
 
     def close(self) -> None:
         while self._memories:
@@ -84,7 +100,7 @@ class Loopback:
 
     def _communicator(self, blocks: int) -> Communicator:
         # A message to oneself takes all of a communicator's channels, which are a power of two.
-        channels = 2 ** (blocks.bit_length() - 1)
+        channels = 2 ** (max(blocks, 1).bit_length() - 1)
         if channels not in self._communicators:
             self._communicators[channels] = Communicator(dist.HashStore(), 0, 1, _TIMEOUT, channels)
             self._communicators[channels].connect(self.device)
@@ -125,6 +141,12 @@ class Moment:
         return earlier.event.elapsed_time(self.event) / 1e3
 
 
+class _AllToAlls(NamedTuple):
+    sends: Messages  # It is held, so that no other list gets its `id`.
+    route: Route
+    start: Callable[[], Wait]
+
+
 class Emulated(Transport):
     """One rank by itself. Pass it to `Ring` as its group.
 
@@ -134,67 +156,72 @@ class Emulated(Transport):
     def __init__(self, rank: int, size: int, loopback: Loopback, check: Wait = no_wait) -> None:
         super().__init__(rank, size)
         self._loopback, self._check = loopback, check
-        self._fabric = fabric_of(r // NODE_SIZE for r in range(size))
+        self.machine = machine_of(r // NODE_SIZE for r in range(size))
         self._routes: dict[object, Route] = {}
+        self._all_to_alls = Cache(budget=0, always_kept=_ALL_TO_ALLS_KEPT)
         self.recording = False
         self.routes: list[Route | Copies] = []
         self.events: list[tuple[Event, Moment]] = []
-        self.memory: PeerMemory | None = None
+        self.memory: EmulatedMemory | None = None
         self._mark: Moment | None = None
 
-    def peer_memory(self, device: torch.device) -> PeerMemory:
-        if self.memory is None:
-            self.memory = self._loopback.peer_memory(
-                self.rank, self._fabric, self._logged, self._note_mark
-            )
+    def open(self, device: torch.device, within_nodes: bool = False) -> Machine:
+        return self.machine if device.type == "cuda" else super().open(device)
+
+    def network(self, device: torch.device, peer_memory: bool = False) -> Network:
+        if not peer_memory:
+            return super().network(device)
+        self.memory = self.memory or self._loopback.peer_memory(self)
         return self.memory
 
-    def open(
-        self, device: torch.device, members: range | None = None, width: int = CHANNELS
-    ) -> Fabric | None:
-        if device.type != "cuda":
-            return None
-        return fabric_of(r // NODE_SIZE for r in members or range(self.size))._replace(width=width)
+    def check_network(self, peer_memory: bool, device: torch.device | None = None) -> None:
+        """It has both."""
 
     def announce(self, message: bytes) -> Collect:
         self._check()
         return lambda: [message] * self.size
 
-    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, manner: Manner = PLAIN) -> Wait:
+        # A workspace keeps its lists of messages. Working them out again would be no real cost.
+        if (known := self._all_to_alls.get(id(sends))) is not None:
+            return self.logged(known.route, known.start)
         transfers = (
             *((self.rank, peer, x.nbytes) for peer, x in sends),
             *((peer, self.rank, x.nbytes) for peer, x in receives),
         )
-        if (transfers, width) not in self._routes:
-            senders, receivers = ([peer for peer, _ in side] for side in (receives, sends))
-            fabric = self._fabric._replace(width=width)
-            seconds, blocks = _cost(fabric, self.rank, list(map(Transfer._make, transfers)))
-            self._routes[transfers, width] = Route(senders, receivers, seconds, blocks)
-        route = self._routes[transfers, width]
-        return self._logged(route, lambda: self._loopback.exchange(sends, receives, route.blocks))
+        if (transfers, manner) not in self._routes:
+            self._routes[transfers, manner] = self._route([*map(Transfer._make, transfers)], manner)
+        route = self._routes[transfers, manner]
+        if not manner.all_to_alls:
+            return self.logged(
+                route, lambda: self._loopback.exchange(sends, receives, route.blocks)
+            )
+        rest = route.blocks, manner.all_to_alls, len(route.senders)
+        known = _AllToAlls(sends, route, self._loopback.all_to_alls(sends, receives, *rest))
+        self._all_to_alls.put(id(sends), known)
+        return self.logged(route, known.start)
 
-    def trade(self, trade: Trade) -> Wait:
-        key = members, nbytes = trade.members, trade.sent_sizes[0]
-        if key not in self._routes:
-            fabric, own = fabric_of(r // NODE_SIZE for r in members), members.index(self.rank)
-            others = [index for index in range(len(members)) if index != own]
-            transfers = [Transfer(own, other, nbytes) for other in others]
-            transfers += [Transfer(other, own, nbytes) for other in others]
-            seconds, blocks = _cost(fabric, own, transfers)
-            blocks += fabric.channels(nbytes)  # NCCL copies the part that a rank keeps, too.
-            peers = [members[other] for other in others]
-            self._routes[key] = Route(peers, peers, seconds, min(blocks, CHANNELS), is_trade=True)
-        route = self._routes[key]
-        return self._logged(route, lambda: self._loopback.trade(trade, route.blocks))
+    def _route(self, transfers: Sequence[Transfer], manner: Manner) -> Route:
+        machine, ranks = self.machine, list(range(self.size))
+        in_node = manner.within_nodes and machine.nodes is not None
+        if in_node:
+            machine, ranks = machine.node_of(self.rank), machine.neighbours(self.rank)
+        senders = [x.sender for x in transfers if x.receiver == self.rank]
+        receivers = [x.receiver for x in transfers if x.sender == self.rank]
+        if manner.all_to_alls:  # Its empty messages also wait for their peers.
+            senders = receivers = [rank for rank in ranks if rank != self.rank]
+        placed = [Transfer(ranks.index(a), ranks.index(b), nbytes) for a, b, nbytes in transfers]
+        seconds, blocks = machine.seconds(placed, ranks.index(self.rank)), machine.blocks(placed)
+        return Route(senders, receivers, seconds, blocks, manner.spared, in_node)
 
-    def _note_mark(self) -> None:
+    def note_mark(self) -> None:
         self._mark = Moment(self._loopback.device) if self.recording else None
 
-    def _logged(self, route: Route | Copies, start: Callable[[], Wait], batch: int = 0) -> Wait:
+    def logged(self, route: Route | Copies, start: Callable[[], Wait]) -> Wait:
+        """`start` an exchange, and record when it is posted and when it is waited for."""
         if not self.recording:
             return start()
-        if batch == 0:
-            self.routes.append(route)
+        self.routes.append(route)
         number, device = len(self.routes) - 1, self._loopback.device
         # Copies may be queued after the kernel that they run beside, and start from its mark.
         mark = self._mark if isinstance(route, Copies) else None
@@ -208,10 +235,6 @@ class Emulated(Transport):
         return wait
 
 
-def _cost(fabric: Fabric, rank: int, transfers: Sequence[Transfer]) -> tuple[float, int]:
-    return fabric.seconds(transfers, rank), fabric.blocks(transfers)
-
-
 @contextmanager
 def checking_peers(size: int) -> Iterator[Wait]:
     """A ranks' check over the product's own channel, with `size - 1` processes that are on time.
@@ -220,7 +243,8 @@ def checking_peers(size: int) -> Iterator[Wait]:
     sleep while this process is busy, and the time that they take to wake is no part of a ring.
     """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # So that 63 peers import PyTorch only once.
     peers = [
         context.Process(target=_keep_checking, args=(store.port, rank, size), daemon=True)
         for rank in range(1, size)

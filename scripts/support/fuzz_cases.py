@@ -131,7 +131,8 @@ def draw_case(
         options.pop("window", None)
 
     size = rng.choice((0, 0, 0, 0, 1, 2, 2, 3, 4, 4, 5, 8))
-    head_split = rng.choice((1, math.gcd(size or 1, kv_heads)))
+    heads = rng.choice((kv_heads, kv_heads * variant.group))
+    head_split = rng.choice(("auto", 1, math.gcd(size or 1, heads)))
     return FuzzCase(
         seed=rng.getrandbits(32),
         dtype=variant.dtype,

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,18 +18,17 @@ from ring_attention.launch import World
 from ring_attention.masks import Pattern, make_mask
 from ring_attention.masks.boundaries import read_documents
 from ring_attention.masks.rules import bind, has_window
-from ring_attention.planning.cost import make_load
-from ring_attention.planning.fabric import fabric_of
-from ring_attention.planning.hardware import NODE_SIZE
 from ring_attention.planning.layouts import deal, deal_for
-from ring_attention.planning.planner import plan_rank
-from ring_attention.planning.steps import Plan
+from ring_attention.planning.machine import NODE_SIZE, machine_of
+from ring_attention.planning.planner import Choice, Problem, choose, plan_rank
+from ring_attention.planning.schedule import Load, Schedule
 from ring_attention.transport import Transport
 from ring_attention.transport.check.agreement import Wait, no_wait
 from support.critical_path import Timeline, critical_path
 from support.emulation import Emulated, Loopback, Moment
 from support.stand_ins import run_threads
 
+LOOPBACK_SHARDS = 8  # In fp32 shards of K and V: room for any one exchange of a rank.
 _HOST_SAMPLES = 5
 _HOST_MARGIN = 1.5  # Recording a call's events takes host time too.
 _CALLS_AHEAD = 20  # Memory is read after this many calls without a synchronisation.
@@ -76,7 +76,7 @@ class RingCase(NamedTuple):
     layout: str = "auto"
     window: tuple[int, int] | None = None
     cu_seqlens: list[int] | None = None
-    head_split: int = 1
+    head_split: int | str = "auto"
     strategy: str = "auto"
     mask: Pattern | None = None
     peer_memory: bool = False
@@ -129,17 +129,16 @@ class Emulation(NamedTuple):
         routes, events, times = self.busiest
         starts = [0, *times]
         text = "busiest rank, [while a transfer is in flight | its time on links, its SMs]: "
-        for index, (event, before, after) in enumerate(zip(events, starts, times, strict=False)):
+        for event, before, after in zip(events, starts, times, strict=False):
             route = routes[event.transfer]
             ending = f"|{route.seconds * 1e3:.2f},{route.blocks}] "
-            opening = "+" if event in events[:index] else "["  # A further batch of one transfer.
-            text += f"{(after - before) * 1e3:.2f}{opening if event.posts else ending}"
+            text += f"{(after - before) * 1e3:.2f}{'[' if event.posts else ending}"
         return text + f"{(times[-1] - starts[-2]) * 1e3:.2f}"
 
 
 def emulate(bench: Bench, case: RingCase, size: int, check: Wait = no_wait) -> Emulation:
     """Time each rank's call in turn, and follow the dependencies between them."""
-    with closing(bench.loopback(case.tokens * case.head_split)) as loopback:
+    with closing(bench.loopback(case.tokens * LOOPBACK_SHARDS)) as loopback:
         ranks = [Emulated(rank, size, loopback, check) for rank in range(size)]
         calls = [case.call(bench, rank) for rank in ranks]
         return emulate_calls(bench, ranks, calls, case.whole_call(bench, size))
@@ -232,7 +231,7 @@ def peak_bytes(bench: Bench, case: RingCase, size: int) -> int:
             before, call = torch.cuda.memory_reserved(), case.call(bench, transport)
             for _ in range(max(3, _CALLS_AHEAD * 8 // max(size, 8))):
                 call()
-            shared = 0 if transport.memory is None else transport.memory.nbytes
+            shared = 0 if transport.memory is None else transport.memory.buffers.nbytes
             return torch.cuda.max_memory_reserved() - before + shared
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             case.call(bench, transport)()
@@ -241,7 +240,7 @@ def peak_bytes(bench: Bench, case: RingCase, size: int) -> int:
         events.sort(key=lambda event: event.start_ns())
         return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
 
-    with closing(bench.loopback(case.tokens)) as loopback:
+    with closing(bench.loopback(case.tokens * LOOPBACK_SHARDS)) as loopback:
         return max(peak(Emulated(rank, size, loopback)) for rank in {0, size // 2, size - 1})
 
 
@@ -261,24 +260,39 @@ def errors(bench: Bench, tensors: Sequence[Tensor], size: int, strategy: str) ->
     return (torch.stack(run_threads(size, squares)).sum(0).sqrt() / norms).tolist()
 
 
-def planning(bench: Bench, case: RingCase, rank: int, size: int) -> tuple[float, str]:
-    """The seconds that a new layout and its plan take, and the strategy that the plan follows."""
+def planning(bench: Bench, case: RingCase, rank: int, size: int) -> tuple[float, Schedule]:
+    """The seconds that a new layout and its plan take, and the schedule that the plan follows."""
     began = time.perf_counter()
-    plan = _plan(bench, case, rank, size)
-    return time.perf_counter() - began, plan.strategy
+    choice = _choose(bench, case, size)
+    plan_rank(choice, rank)
+    return time.perf_counter() - began, choice.schedule
+
+
+def new_batch_seconds(bench: Bench, cases: Sequence[RingCase], size: int) -> tuple[float, float]:
+    """The host's median time for both passes on each case's new `Ring`, and for a repeat."""
+    tensors, new, again = bench.tensors(cases[0].tokens), [], []
+    with closing(bench.loopback(cases[0].tokens * LOOPBACK_SHARDS)) as loopback:
+        transport = Emulated(size // 2, size, loopback)
+        for case in [*cases, *cases]:  # The first round compiles the kernels.
+            bench.settle()
+            began = time.perf_counter()
+            ring = Ring(case.tokens * size, transport, cu_seqlens=case.cu_seqlens)
+            _ = ring.positions  # A trainer asks for them, and the ring then takes any shards.
+            bench.step(tensors, ring=ring)
+            new.append(time.perf_counter() - began)
+            again.append(_host_seconds(bench, partial(bench.step, tensors, ring=ring)))
+    return statistics.median(new[len(cases) :]), statistics.median(again)
 
 
 def work_shares(bench: Bench, case: RingCase, size: int) -> list[float]:
     """The visible pairs of each rank's launches, over their mean."""
-    plans = (_plan(bench, case, rank, size) for rank in range(size))
-    pairs = [sum(part.pairs for step in plan.steps for part in step.parts) for plan in plans]
+    choice = _choose(bench, case, size)
+    pairs = [plan_rank(choice, rank).plan.pairs for rank in range(size)]
     return [own / statistics.mean(pairs) for own in pairs]
 
 
-def _plan(bench: Bench, case: RingCase, rank: int, size: int) -> Plan:
-    length, width, d = case.tokens * size, case.head_split, bench.head_size
-    load = make_load(1, bench.heads // width, bench.kv_heads // width, d, d, bench.dtype.itemsize)
-    documents = None
+def _choose(bench: Bench, case: RingCase, size: int) -> Choice:
+    length, d, documents = case.tokens * size, bench.head_size, None
     if case.cu_seqlens is not None:
         documents = read_documents("cu_seqlens", torch.tensor(case.cu_seqlens))
     rule = None if case.mask is None else case.mask._rule
@@ -287,7 +301,10 @@ def _plan(bench: Bench, case: RingCase, rank: int, size: int) -> Plan:
         positions = deal(case.layout, length, size, documents)
     else:
         positions = deal_for(case.layout, mask, size, has_window(rule))
-    fabric = fabric_of(r // NODE_SIZE for r in range(size))
-    fabric = fabric.with_peer_memory() if case.peer_memory else fabric
-    how: dict[str, Any] = {"head_split": width, "strategy": case.strategy, "fabric": fabric}
-    return plan_rank(mask, positions, positions, rank=rank, load=load, **how)
+    machine = machine_of(r // NODE_SIZE for r in range(size))._replace(
+        copy_engines=case.peer_memory
+    )
+    load = Load(1, bench.heads, bench.kv_heads, d, d, bench.dtype.itemsize)
+    return choose(
+        Problem(mask, positions, positions, load, machine), case.strategy, case.head_split
+    )

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ring_attention.planning.fabric import CHANNELS
-from ring_attention.transport.base import Messages, Trade, Transport
+from ring_attention.planning.program import Manner
+from ring_attention.transport.base import PLAIN, Messages, Transport
 from ring_attention.transport.check.agreement import Collect, Wait
 
 Result = TypeVar("Result")
@@ -34,12 +34,7 @@ class Threaded(Transport):
         self._posted: list[Messages] = []  # Receives that have not been waited for.
         self.bytes_sent = 0
 
-    def open(
-        self, device: torch.device, members: range | None = None, width: int = CHANNELS
-    ) -> None:
-        return None
-
-    def exchange(self, sends: Messages, receives: Messages, width: int = CHANNELS) -> Wait:
+    def exchange(self, sends: Messages, receives: Messages, manner: Manner = PLAIN) -> Wait:
         for peer, x in sends:
             self._mail[self.rank][peer].put(x.clone())
             self.bytes_sent += x.nbytes
@@ -51,9 +46,6 @@ class Threaded(Transport):
                 self._receive(self._posted.pop(0))
 
         return wait
-
-    def trade(self, trade: Trade) -> Wait:
-        return trade.by_exchange(self.rank, self.exchange)
 
     def announce(self, message: bytes) -> Collect:
         for box in self._notes[self.rank]:

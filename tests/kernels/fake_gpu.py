@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as real
 
-from ring_kernels.cuda import driver, step, structs
+from ring_kernels.cuda import driver, rows, step, structs
 
 MULTIPROCESSORS = 132
 ARGUMENTS = {
@@ -17,6 +17,8 @@ ARGUMENTS = {
     "fold_queries": structs.BackwardArguments,
     "row_statistics": structs.StatisticsArguments,
     "round_dq": structs.RoundingArguments,
+    "sum_rows": structs.SumRowsArguments,
+    "copy_rows": structs.SumRowsArguments,
     "clip_band": structs.ClipArguments,
 }
 
@@ -93,6 +95,8 @@ def fake_cuda():
             (torch.cuda, "is_current_stream_capturing", lambda: fake.capturing),
             (step, "current_stream", lambda index: fake.stream),
             (step, "context_of", lambda index: context),
+            (rows, "current_stream", lambda index: fake.stream),
+            (rows, "context_of", lambda index: context),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
         context = driver.Context(0)

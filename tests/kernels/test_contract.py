@@ -1,5 +1,6 @@
 """The step contract as such, on every backend, against dense float64 attention."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import triton_interpreter
 from gpu_backends import require
 from ring_kernels.band import Band
 from ring_kernels.choice import STAND_INS, choose
-from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Saved, Settings
+from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Rows, Saved, Settings
+from ring_kernels.tables import DeviceTable
 
 interpreted = triton_interpreter.interpreted
 SETTINGS = Settings(0.2)
@@ -135,7 +137,59 @@ def into_is_overwritten_or_added_to_and_nothing_beside_it(problem):
         assert (beside == 3 if add else beside.isnan()).all()
 
 
+def a_step_serves_only_its_own_heads(problem):
+    case, kernels = problem.case, problem.kernels
+    group, backward = case.heads // case.kv_heads, problem.backward()
+    running = Partial(
+        *(torch.full(x.shape, math.nan).to(x.device) for x in (problem.out, problem.lse))
+    )
+    result = Partial(torch.full_like(running.out, math.nan, dtype=case.dtype), running.lse)
+    for kv_head in reversed(range(case.kv_heads)):
+        own, heads = slice(kv_head, kv_head + 1), range(kv_head * group, (kv_head + 1) * group)
+        first, second = blocks = [
+            x._replace(k=x.k[:, :, own], v=x.v[:, :, own], heads=heads) for x in problem.blocks
+        ]
+        kernels.forward(problem.q, first, SETTINGS, Carry(), running)
+        kernels.forward(problem.q, second, SETTINGS, Carry(*running), result)
+        assert result.out[:, :, : heads.start].isnan().all()
+        assert result.lse[:, : heads.start].isnan().all()
+        for block, part in zip(blocks, problem.parts, strict=True):
+            found = backward.step(block, case.dtype, last=block is second)
+            for x, exact in zip(found, (problem.dk, problem.dv), strict=True):
+                problem.assert_close(x, exact[:, part, own])
+    problem.assert_close(result.out, problem.out)
+    torch.testing.assert_close(result.lse, problem.lse.float(), atol=1e-3, rtol=0)
+    problem.assert_close(backward.finish(), problem.dq)
+
+
+def rows_are_summed_in_fp32_and_no_other_is_touched(problem):
+    n, dtype = problem.case.n, problem.case.dtype
+    source = Rows(*(x.normal_() for x in problem.packed(n + 1, dtype, 0)))
+    carry = Rows(*(x.normal_() for x in problem.packed(n, torch.float32, 0)))
+    for x in source:  # The table's -1 stands for these zeros, and no row names the NaN.
+        x[:, 0], x[:, n] = math.nan, 0
+    targets, lines = torch.randperm(n)[: n // 2], torch.randint(1, n, (5, n // 2))
+    gaps = lines.masked_fill(torch.rand(lines.shape) < 0.4, -1)
+    for rows, carried, kind in itertools.product(
+        (lines[:0], lines[:1], gaps[:1], gaps), (None, carry), (dtype, torch.float32)
+    ):
+        target = Rows(*problem.packed(n, kind, 3))
+        table = DeviceTable(torch.cat([targets[None], rows]))
+        problem.kernels.sum_rows(Rows(*(x[:, :n] for x in source)), target, table, carried)
+        for index, found in enumerate(target):
+            sums = sum(
+                (source[index][:, x].float() for x in rows),
+                torch.zeros_like(carry[index])[:, targets],
+            )
+            sums = sums if carried is None else sums + carry[index][:, targets]
+            assert torch.equal(found[:, targets], sums.to(kind))
+        assert (problem.buffer != 3).flatten(1).any(1).sum() == len(targets)
+        assert (problem.buffer[..., -8:] == 3).all()
+
+
 PROMISES = [
+    a_step_serves_only_its_own_heads,
+    rows_are_summed_in_fp32_and_no_other_is_touched,
     a_carry_merges_in_place_or_into_the_inputs_dtype,
     steps_return_their_dtype_and_the_last_completes_dq,
     into_is_overwritten_or_added_to_and_nothing_beside_it,

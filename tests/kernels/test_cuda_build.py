@@ -120,7 +120,8 @@ def test_a_tile_too_large_for_the_shared_memory_is_noticed():
 
 
 def test_the_small_kernels_need_nothing_of_hopper():
-    for variant in (clip_variant(ARCHITECTURES[0]), SM80[0].row_kernel(SMALL, "round_dq")):
+    by_rows = [SM80[0].row_kernel(SMALL, name) for name in ("round_dq", "copy_rows", "sum_rows")]
+    for variant in (clip_variant(ARCHITECTURES[0]), *by_rows):
         assert not faults(compiler.build(variant).log)
 
 
@@ -158,6 +159,7 @@ def build_with_checks(variant, struct):
         (HOPPER.backwards(SMALL)[0].variant, structs.BackwardArguments),
         (ROWS, structs.StatisticsArguments),
         (ROWS, structs.RoundingArguments),
+        (HOPPER.row_kernel(SMALL, "sum_rows"), structs.SumRowsArguments),
         (clip_variant(ARCHITECTURE), structs.ClipArguments),
         (SM80[0].row_kernel(SMALL, "round_dq"), StridedSource),
     ],

@@ -146,7 +146,6 @@ def test_a_backward_pass(gpu):
         (2, torch.float32, True, 0, Write.ADD_FLOAT, True, 3),
         (2, torch.float32, False, 0, Write.ADD_FLOAT, True, 0),
         (2, torch.float32, True, 1, Write.ADD_FLOAT, False, 3),
-        (2, torch.bfloat16, False, 0, Write.ADD_FLOAT, False, 0),
     ],
 )
 def test_where_gradients_go(gpu, kv_heads, dtype, add, offset, write, direct, left):
@@ -163,6 +162,18 @@ def test_where_gradients_go(gpu, kv_heads, dtype, add, offset, write, direct, le
         assert_points_to(arguments.dk, dk)
         assert_points_to(arguments.dv, dv)
     assert left is None or ((dk == left).all() and (dv == left).all())
+
+
+def test_shares_that_must_be_rounded_meet_in_zeros_and_are_rounded_by_one_launch(gpu):
+    call = Call(kv_heads=2)
+    into = Gradients(*call.packed(torch.bfloat16), add=False)
+    assert call.step(torch.bfloat16, into)[0] is into.dk
+    main, rounding = (launch.arguments for launch in gpu.launches[-2:])
+    assert main.write == Write.ADD_FLOAT
+    assert (rounding.carry.k.data, rounding.carry.v.data) == (main.dk.data, main.dv.data)
+    assert (rounding.sources, rounding.rows) == (0, into.dk.shape[1])
+    assert_points_to(rounding.target.k, into.dk)
+    assert_points_to(rounding.target.v, into.dv)
 
 
 @pytest.mark.parametrize(("kv_heads", "shares"), [(8, 1), (2, 4)])

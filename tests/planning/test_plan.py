@@ -15,13 +15,14 @@ from ring_attention.masks import band, make_mask
 from ring_attention.masks.mask import consecutive_runs
 from ring_attention.masks.rules import bind
 from ring_attention.planning import demand
-from ring_attention.planning.cost import make_load
+from ring_attention.planning.gather_plan import Gathered, GatherPlan, summing
 from ring_attention.planning.layouts import LAYOUTS, deal, deal_for, join
-from ring_attention.planning.planner import plan_rank
-from ring_attention.planning.schedule import GATHER_SHARDS, STRATEGIES
-from ring_attention.planning.steps import Step
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.planner import HELD_SHARDS, Problem, choose, plan_rank
+from ring_attention.planning.schedule import STRATEGIES, Load
 from ring_attention.planning.workloads import draw_documents, shared_prompt
 from ring_kernels.band import query_ranges
+from rings import CHUNKS, chunked
 from support.mask_recipes import draw_recipe
 
 
@@ -77,93 +78,132 @@ def _dense(ranges, keys):
     return (ranges[:, 0, :, None] <= index) & (index < ranges[:, 1, :, None])
 
 
-def _plan(mask, positions, kv_positions, rank, strategy, head_split=1):
-    load = make_load(1, 32, 8, 128, 128, 2)
-    options = {"rank": rank, "head_split": head_split, "strategy": strategy, "load": load}
-    return plan_rank(mask, positions, kv_positions, **options)
+def _choose(mask, positions, kv_positions, strategy, head_split=1):
+    load = Load(1, 24, 12, 128, 128, 2)
+    problem = Problem(mask, positions, kv_positions, load, Machine(len(positions)))
+    return choose(problem, strategy, head_split)
 
 
-def _plans(mask, positions, kv_positions, strategy, head_split=1, member=0):
-    """The steps of each group's `member`, with peers renumbered as groups."""
-
-    def renumbered(messages):
-        assert all(message.peer % head_split == member for message in messages)
-        return [message._replace(peer=message.peer // head_split) for message in messages]
-
-    def in_groups(step):
-        names = "kv_out", "kv_in", "grad_out", "grad_home"
-        step = step._replace(**{name: renumbered(getattr(step, name)) for name in names})
-        return step._replace(grad_in=renumbered([step.grad_in])[0]) if step.grad_in else step
-
+def _plans(mask, positions, kv_positions, strategy, head_split=1, member=0, direction="backward"):
+    """The blocks of each group's `member`, by its rank."""
+    choice = _choose(mask, positions, kv_positions, strategy, head_split)
     ranks = range(member, len(positions), head_split)
-    plans = [_plan(mask, positions, kv_positions, rank, strategy, head_split) for rank in ranks]
-    assert len({plan.strategy for plan in plans}) == 1
-    return [list(map(in_groups, plan.steps)) for plan in plans]
+    return {rank: _blocks(choice, rank, direction) for rank in ranks}
 
 
-def _cut(block, message):
-    assert all(0 <= span.start < span.stop <= len(block) for span in message.spans)
-    assert all(a.stop != b.start for a, b in itertools.pairwise(message.spans))
-    return torch.cat([block[span.start : span.stop] for span in message.spans])
+def _blocks(choice, rank, direction):
+    plan = plan_rank(choice, rank).plan
+    if not isinstance(plan, GatherPlan):
+        return plan.blocks
+    numbers = dict.fromkeys(map(plan.number, choice.schedule.chunks(direction)))
+    return [plan.blocks[number] for number in numbers]
 
 
-def _tile(messages, keys):
-    spans = [span for message in messages for span in message.spans]
-    return len(spans) == len(messages) and [*itertools.chain(*spans)] == [*range(keys)]
+def _cut(rows, span):
+    assert 0 <= span.start < span.stop <= len(rows)
+    return rows[span.start : span.stop]
+
+
+def _copy(table, source, target):
+    if table is not None:
+        targets, sources = table.table.long()
+        assert (target[targets] == -1).all()
+        target[targets] = source[sources]
+
+
+def _is_gather(plans):
+    return isinstance(next(iter(plans.values()))[0], Gathered)
 
 
 def _deliver(plans, kv_positions):
-    """Carry out the transfers on the keys' positions: for each step, every rank's block."""
-    blocks = [kv_positions]
-    for steps in list(zip(*plans, strict=True))[1:]:
-        mail = {}
-        for rank, step in enumerate(steps):
-            for message in step.kv_out:
-                mail[rank, message.peer] = _cut(blocks[-1 if step.relayed else 0][rank], message)
-        blocks.append([])
-        for rank, step in enumerate(steps):
-            assert _tile(step.kv_in, step.keys)
-            arrived = [mail.pop((message.peer, rank)) for message in step.kv_in]
-            blocks[-1].append(torch.cat([torch.arange(0), *arrived]))
+    """Carry out the transfers on the keys' positions: for each block, its keys on every rank."""
+    own = dict(zip(plans, kv_positions, strict=True))
+    by_block = [dict(zip(plans, x, strict=True)) for x in zip(*plans.values(), strict=True)]
+    if _is_gather(plans):
+        return [_gather(blocks, own) for blocks in by_block]
+    found = [own]
+    for steps in by_block[1:]:
+        leaving = {rank: step.kv_out for rank, step in steps.items() if step.kv_out}
+        mail = {(rank, x.peer): _cut(found[-1][rank], x.span) for rank, x in leaving.items()}
+        found.append({rank: torch.arange(0) for rank in plans})
+        for rank, step in steps.items():
+            if step.kv_in:
+                found[-1][rank] = mail.pop((step.kv_in.peer, rank))
+            assert len(found[-1][rank]) == step.keys
         assert not mail
-    return blocks
+    return found
 
 
-def _check_exchanges(plans):
-    """In each backward exchange, a peer has at most one message each way, of an agreed length."""
-    count, idle = len(plans[0]), Step(0)
-    for index in range(count + 1):
-        sends, receives = [], []
-        for rank, steps in enumerate(plans):
-            coming = steps[index + 1] if index + 1 < count else idle
-            done = steps[index - 1] if index > 1 else idle
-            running = [coming.grad_in] if coming.grad_in else []
-            sends += [(rank, m.peer, m.keys) for m in (*coming.kv_out, *done.grad_out)]
-            receives += [(m.peer, rank, m.keys) for m in (*coming.kv_in, *running, *done.grad_home)]
-        assert sorted(sends) == sorted(receives)
-        assert len({(sender, peer) for sender, peer, _ in sends if sender != peer}) == len(sends)
+def _gather(blocks, own):
+    slots, mail = {rank: torch.full((x.key_rows,), -1) for rank, x in blocks.items()}, {}
+    for rank, block in blocks.items():
+        _copy(block.filling, own[rank], slots[rank])
+        assert len({peer for peer, _ in block.serves}) == len(block.serves)
+        mail |= {(rank, peer): _cut(slots[rank], span) for peer, span in block.serves}
+    for rank, block in blocks.items():
+        for peer, span in block.fetches:
+            assert (_cut(slots[rank], span) == -1).all()
+            assert len(mail[peer, rank]) == len(span)
+            _cut(slots[rank], span).copy_(mail.pop((peer, rank)))
+        _copy(block.copying_in, slots[rank], slots[rank])
+        assert (slots[rank] >= 0).all()
+    assert not mail
+    return {
+        rank: _cut(own[rank], block.in_place) if block.in_place else slots[rank][: block.keys]
+        for rank, block in blocks.items()
+    }
+
+
+def _readers(block):
+    """How many queries see each key of `block`."""
+    counts = torch.zeros(block.keys, dtype=torch.int64)
+    for seen, start, _ in block.parts:
+        counts[start : start + seen.keys] += _dense(seen.ranges, seen.keys).sum((0, 1))
+    return counts
 
 
 def _gradients(plans):
     """Carry out the backward pass, with each key's number of readers in place of its gradient."""
-    totals = [torch.zeros(steps[0].keys, dtype=torch.int64) for steps in plans]
-    mail = {}
-    for index, steps in enumerate(zip(*plans, strict=True)):
-        for rank, step in enumerate(steps):
-            grads = totals[rank] if index == 0 else torch.zeros(step.keys, dtype=torch.int64)
-            if step.grad_in:
-                assert step.grad_in.spans == (range(step.keys),)
-                grads = mail.pop((index - 2, step.grad_in.peer, rank))
-            for seen, start, _ in step.parts:
-                grads[start : start + seen.keys] += _dense(seen.ranges, seen.keys).sum((0, 1))
-            assert _tile(step.grad_out, step.keys if index else 0)
-            mail |= {(index, rank, m.peer): _cut(grads, m) for m in step.grad_out}
-        for rank, step in enumerate(steps):
-            for message in step.grad_home:
-                keys = _cut(torch.arange(len(totals[rank])), message)
-                totals[rank][keys] += mail.pop((index, message.peer, rank))
+    return (_gathered_gradients if _is_gather(plans) else _ring_gradients)(plans)
+
+
+def _gathered_gradients(plans):
+    slots, mail, totals = {}, {}, []
+    for rank, blocks in plans.items():
+        for index, block in enumerate(blocks):
+            slot = slots[rank, index] = torch.full((block.gradient_rows,), -1)
+            slot[: block.keys] = _readers(block)
+            _copy(block.copying_out, slot, slot)
+            mail |= {(index, rank, peer): _cut(slot, span) for peer, span in block.fetches}
+    for rank, blocks in plans.items():
+        for index, block in enumerate(blocks):
+            for peer, span in block.returns:
+                _cut(slots[rank, index], span).copy_(mail.pop((index, peer, rank)))
+        rows = torch.cat([*(slots[rank, index] for index in range(len(blocks))), torch.tensor([0])])
+        assert (rows >= 0).all()
+        targets, *lines = summing(blocks).table.long()
+        assert torch.equal(targets, torch.arange(blocks[0].own_keys))
+        totals.append(sum((rows[line] for line in lines), torch.zeros_like(targets)))
     assert not mail
     return totals
+
+
+def _ring_gradients(plans):
+    totals, mail = {rank: _readers(steps[0]) for rank, steps in plans.items()}, {}
+    for index in range(1, len(next(iter(plans.values())))):
+        for rank, steps in plans.items():
+            step, grads = steps[index], _readers(steps[index])
+            if step.grad_in:
+                assert step.grad_in.span == range(step.keys)
+                grads += mail.pop((index - 2, step.grad_in.peer, rank))
+            if step.keys:
+                assert step.grad_out.span == range(step.keys)
+                mail[index, rank, step.grad_out.peer] = grads
+        for rank, steps in plans.items():
+            if home := steps[index].grad_home:
+                _cut(totals[rank], home.span).add_(mail.pop((index, home.peer, rank)))
+    assert not mail
+    return list(totals.values())
 
 
 @given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 200)), max_size=8), st.integers(0, 8))
@@ -191,6 +231,13 @@ def test_a_plan_covers_each_visible_pair_once(problem, strategy):
     _check_plans(*problem, strategy)
 
 
+@settings(max_examples=100)
+@given(problems() | problems_of_many_bands(), st.sampled_from(CHUNKS[1:]), st.booleans())
+def test_so_do_chunks_of_keys(problem, by, forward):
+    with chunked(by):
+        _check_plans(*problem, "gather", direction="forward" if forward else "backward")
+
+
 @settings(max_examples=120)
 @given(problems_of_many_bands(), st.sampled_from(STRATEGIES))
 def test_a_plan_of_many_bands_covers_each_visible_pair_once(problem, strategy):
@@ -211,32 +258,29 @@ def test_large_rings_agree_whether_or_not_their_reads_are_listed(problem, strate
         _check_plans(*problem, strategy)
 
 
-def _check_plans(mask, dense, positions, kv_positions, strategy, head_split=1, member=0):
-    plans = _plans(mask, positions, kv_positions, strategy, head_split, member)
-    positions, kv_positions = (list(join(x, head_split)) for x in (positions, kv_positions))
-    _check_exchanges(plans)
-    blocks = _deliver(plans, kv_positions)
+def _check_plans(mask, dense, positions, kv_positions, strategy, width=1, member=0, **which):
+    plans = _plans(mask, positions, kv_positions, strategy, width, member, **which)
+    shards = join(kv_positions, width)
+    positions, kv_positions = list(join(positions, width)), list(shards)
+    held = _deliver(plans, kv_positions)
     covered = torch.zeros(dense.shape, dtype=torch.int64)
-    shard = max(map(len, kv_positions))
-    for rank, steps in enumerate(plans):
-        if mask.band_count == 1:
-            assert [part.span for part in steps[0].parts] in ([], [range(steps[0].keys)])
-            pairs = (pair for step in steps for pair in itertools.pairwise(step.parts))
-            assert all(a.span.stop <= b.start for a, b in pairs)
-        for index, step in enumerate(steps):
-            assert step.keys <= shard * (1 if strategy == "ring" else GATHER_SHARDS)
-            assert sum(message.keys for message in step.kv_out) <= shard * GATHER_SHARDS
-            assert all(0 <= part.start < part.span.stop <= step.keys for part in step.parts)
-            for seen, start, estimate in step.parts:
-                keys = blocks[index][rank][start:][: seen.keys]
+    for queries, (rank, blocks) in zip(positions, plans.items(), strict=True):
+        for block, by_rank in zip(blocks, held, strict=True):
+            assert _is_gather(plans) or block.keys <= max(shards.counts)
+            assert len(block.parts) <= mask.band_count
+            assert all(0 <= part.start < part.span.stop <= block.keys for part in block.parts)
+            named = torch.cat([torch.arange(0), *(shards.positions(*cut) for cut in block.cuts)])
+            assert torch.equal(named.sort().values if shards.interleaved else named, by_rank[rank])
+            for seen, start, estimate in block.parts:
+                keys = by_rank[rank][start:][: seen.keys]
                 pairs = _dense(seen.ranges, seen.keys)
                 assert pairs.any()
                 assert estimate == pytest.approx(int(pairs.sum()) / len(pairs))
                 assert (seen.ranges.diff() >= 0).all()
-                covered[:, positions[rank][:, None], keys] += pairs
+                covered[:, queries[:, None], keys] += pairs
     assert torch.equal(covered, dense.long())
-    for total, held in zip(_gradients(plans), kv_positions, strict=True):
-        assert torch.equal(total, dense.sum((0, 1))[held])
+    for total, own in zip(_gradients(plans), kv_positions, strict=True):
+        assert torch.equal(total, dense.sum((0, 1))[own])
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag", "balanced"])
@@ -281,39 +325,39 @@ def test_a_small_window_moves_only_the_window(strategy):
     positions = deal("contiguous", 8000, 8)
     mask = make_mask(8000, 8000, True, (300, None), None, None)
     plans = _plans(mask, positions, positions, strategy)
-    assert [[step.keys for step in steps[1:]] for steps in plans] == [[0]] + [[300]] * 7
+    assert [sum(x.keys for x in blocks) for blocks in plans.values()] == [1000] + [1300] * 7
 
 
-def test_causal_zigzag_gathers_one_band_and_sends_gradients_home_once_a_chain():
+def test_causal_zigzag_gathers_one_band_in_place_and_sends_gradients_home_once_a_chain():
     positions = deal("zigzag", 800, 8)
     mask = make_mask(800, 800, True, (None, None), None, None)
-    for steps in _plans(mask, positions, positions, "gather"):
-        assert [len(step.parts) for step in steps] == [1, 1]
-        assert all(len(message.spans) == 1 for message in steps[1].kv_out)
-    for steps in _plans(mask, positions, positions, "ring"):
-        assert [len(step.grad_home) for step in steps] == [0] * 6 + [1, 1]
+    for (block,) in _plans(mask, positions, positions, "gather").values():
+        assert (len(block.parts), block.copying_in) == (1, None)
+        assert block.key_rows <= block.keys + 100  # Own keys are packed once for all readers.
+    for steps in _plans(mask, positions, positions, "ring").values():
+        assert [step.grad_home is not None for step in steps] == [False] * 6 + [True, True]
 
 
-def test_sparse_reads_are_gathered_in_few_steps_of_bounded_size():
-    n, size = 8192 * 64, 64
-    documents = (tuple(draw_documents("short", n, seed=0)),)
-    mask, positions = (
-        make_mask(n, n, True, (None, None), documents, None),
-        deal("auto", n, size, documents),
-    )
-    plans = _plans(mask, positions, positions, "gather")
-    _check_exchanges(plans)
-    assert 2 < len(plans[0]) < 1 + 63 / GATHER_SHARDS
-    for step in itertools.chain(*plans):
-        assert max(step.keys, sum(m.keys for m in step.kv_out)) <= 8192 * GATHER_SHARDS
+@pytest.mark.parametrize(("size", "kind"), [(64, "short"), (64, "long"), (64, None), (256, None)])
+def test_a_gathers_chunks_stay_small_in_a_large_ring(size, kind):
+    n = 1024 * size
+    documents = None if kind is None else (tuple(draw_documents(kind, n, seed=0)),)
+    mask = make_mask(n, n, True, (None, None), documents, None)
+    positions = deal("auto", n, size, documents)
+    choice = _choose(mask, positions, positions, "gather")
+    share = max(chunk.heads.fraction for chunk in choice.schedule.chunks("backward"))
+    for rank in range(0, size, size // 8):
+        blocks = _blocks(choice, rank, "backward")
+        assert share * max(block.keys for block in blocks) <= HELD_SHARDS * 1024
+        assert sum(len(block.fetches) for block in blocks) <= 8 * size
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag", "striped"])
 def test_a_large_causal_ring_has_a_few_bands_of_its_own_queries(layout):
     n, size = 2**20, 256
     mask, positions = make_mask(n, n, True, (None, None), None, None), deal(layout, n, size)
-    plan = _plan(mask, positions, positions, 100, "ring")
-    assert len(plan.steps) == size
-    bands = {part.band for step in plan.steps for part in step.parts}
+    plan = plan_rank(_choose(mask, positions, positions, "ring"), 100).plan
+    assert len(plan.blocks) == size
+    bands = {part.band for step in plan.blocks for part in step.parts}
     assert len(bands) <= 4  # Own keys, earlier and later owners, and zigzag's middle run.
     assert sum(seen.ranges.nbytes for seen in bands) <= plan.nbytes < n

@@ -85,3 +85,23 @@ def test_balanced_work_is_even(kind, size, draws, excess):
         positions = deal("auto", 8192 * size, size, (tuple(boundaries),))
         work = torch.stack([cost[held].sum() for held in positions]).double()
         assert (work / work.mean() - 1).abs().max() <= excess
+
+
+def test_short_documents_stay_whole_but_for_one_at_each_end_of_a_run():
+    boundaries = (0, *range(1000, 20001, 1000), 52000, *range(53000, 64001, 1000))
+    owners = torch.empty(64000, dtype=torch.int64)
+    for rank, held in enumerate(deal("balanced", 64000, 8, (boundaries,))):
+        assert len(held) == 8000
+        owners[held] = rank
+    short = torch.cat([owners[:20000], owners[52000:]]).view(-1, 1000)
+    assert (short != short[:, :1]).any(1).sum() <= 8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_node_holds_a_few_runs_with_its_share_of_the_work(seed):
+    boundaries = draw_documents("short", 8192 * 64, seed)
+    cost = torch.cat([torch.arange(b - a) + 1 for a, b in itertools.pairwise(boundaries)])
+    nodes = deal("auto", 8192 * 64, 64, (tuple(boundaries),)).joined(8)
+    work = torch.stack([cost[held].sum() for held in nodes]).double()
+    assert (work / work.mean() - 1).abs().max() <= 0.02
+    assert sum(map(len, nodes.runs)) <= 8 * 4

@@ -9,13 +9,11 @@ import torch
 from cases import make_case
 from oracle import assert_matches, draw, expectations, results
 from ring_attention import Ring, attention
-from ring_attention.planning import planner
-from ring_attention.planning.fabric import CHANNELS, Fabric
-from ring_attention.planning.hardware import Hardware
-from ring_attention.planning.schedule import make_waves
-from ring_attention.runtime import head_split, preparation
+from ring_attention.planning import ring_program
+from ring_attention.planning.machine import Gpu, Links, Machine, machine_of
+from ring_attention.runtime import preparation
 from ring_kernels import reference
-from rings import STRATEGIES, check_sampled_rows
+from rings import STRATEGIES, check_sampled_rows, chunked, in_halves
 from support import ring_measures as measure
 from support.emulation import Emulated
 from support.stand_ins import Threaded, run_threads
@@ -33,12 +31,12 @@ CPU = measure.Bench(4, 2, 16, torch.bfloat16, torch.device("cpu"), "auto", 0.01)
         ("modified forests", "zigzag", {"strategy": "gather"}),
     ],
 )
-def test_a_ring_of_more_shards_than_one_step_gathers(name, layout, spread):
+def test_a_ring_of_more_shards_than_one_chunk_holds(name, layout, spread):
     _check_on_threads(20, name, layout, spread)
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "kv_heads", "chunks"),
+    ("name", "size", "kv_heads", "halves"),
     [
         ("everything", 4, 4, 2),  # Half of the K/V heads at a time, on a ring of two groups.
         ("sinks", 2, 2, 2),  # Half of the query heads at a time, on the same K/V head.
@@ -48,22 +46,23 @@ def test_a_ring_of_more_shards_than_one_step_gathers(name, layout, spread):
         ("holes", 4, 2, 1),  # That head would go round the ring twice.
     ],
 )
-def test_a_head_split_in_chunks(monkeypatch, name, size, kv_heads, chunks):
-    monkeypatch.setattr(head_split, "CHUNKED_BYTES", 0)
+def test_a_head_split_in_halves(monkeypatch, name, size, kv_heads, halves):
     heads, forward = set(), reference.forward
     monkeypatch.setattr(reference, "forward", lambda q, *x: (heads.add(q.shape[2]), forward(q, *x)))
-    _check_on_threads(size, name, "zigzag", {"head_split": 2}, kv_heads=kv_heads)
-    assert heads == {2 // chunks}
+    with in_halves():
+        _check_on_threads(
+            size, name, "zigzag", {"head_split": 2, "strategy": "ring"}, kv_heads=kv_heads
+        )
+    assert heads == {2 // halves}
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [("everything", "zigzag"), ("sinks", "contiguous"), ("modified forests", "zigzag")],
 )
-def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, layout, strategy):
-    monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: Fabric(self.size))
-    monkeypatch.setattr(Hardware, "work_beside", lambda self, kernels, *_: kernels / 3)
+def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, layout):
+    monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: Machine(self.size))
+    monkeypatch.setattr(ring_program, "work_beside", lambda kernels, *_: kernels / 3)
     spared, forward = [], reference.forward
 
     def watched(q, block, *rest):
@@ -71,32 +70,44 @@ def test_launches_that_spare_sms_only_for_their_first_keys(monkeypatch, name, la
         forward(q, block, *rest)
 
     monkeypatch.setattr(reference, "forward", watched)
-    _check_on_threads(4, name, layout, {"strategy": strategy})
+    _check_on_threads(4, name, layout, {"strategy": "ring"})
     assert 0 < sum(map(bool, spared)) <= spared.count(0)
 
 
 @pytest.mark.parametrize(
-    ("size", "name", "layout", "spread"),
+    ("size", "name", "layout", "by", "spread"),
     [
-        (8, "full", "contiguous", {}),
-        (8, "causal", "zigzag", {}),
-        (9, "modified everything", "zigzag", {}),
-        (6, "modified forests", "contiguous", {}),
-        (8, "holes", "zigzag", {"head_split": 2}),
+        (8, "causal", "zigzag", "heads", {}),
+        (9, "modified everything", "zigzag", "peers", {}),
+        (4, "modified everything", "balanced", "own", {}),
+        (5, "modified forests", "zigzag", "mixed", {}),
+        (6, "modified forests", "contiguous", "keys", {}),
+        (8, "holes", "zigzag", "keys", {"head_split": 2}),
     ],
 )
-def test_a_gather_in_waves(monkeypatch, size, name, layout, spread):
-    monkeypatch.setattr(planner, "choose_schedule", lambda demand, *_: make_waves(demand))
-    _check_on_threads(size, name, layout, spread)
+def test_a_gather_in_chunks_beside_nccl(monkeypatch, size, name, layout, by, spread):
+    slow = Gpu().scaled(1e-5)  # Some launches then spare SMs, and others do not.
+    monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: Machine(self.size, gpu=slow))
+    with chunked(by):
+        _check_on_threads(size, name, layout, {"strategy": "gather", **spread})
+
+
+def test_auto_splits_the_heads_within_nodes_and_says_so(monkeypatch):
+    nodes = machine_of(rank // 4 for rank in range(8))._replace(links=Links(network=1e6))
+    monkeypatch.setattr(Threaded, "open", lambda self, *_, **__: nodes)
+    for kv_heads, widths in ((4, {4}), (2, {2, 4})):  # Each rank then sends one head.
+        rings = _check_on_threads(8, "documents", "balanced", {}, kv_heads=kv_heads)
+        (width,) = {x.head_split for ring in rings for x in ring.schedules}
+        assert width in widths
 
 
 def _check_on_threads(size, name, layout, spread, **shapes):
     tensors, options = make_case(name, 83, dtype=torch.float64, **shapes)
-    m = tensors[1].shape[1]
+    m, rings = tensors[1].shape[1], []
 
     def on_rank(transport):
         ring = Ring(83, transport, layout=layout, cu_seqlens=options.get("cu_seqlens"), **spread)
-
+        rings.append(ring)
         kv_ring = ring if m == 83 else Ring(m, transport, layout=layout)
 
         def sharded(q, k, v, key_mask=None, **options):
@@ -110,6 +121,7 @@ def _check_on_threads(size, name, layout, spread, **shapes):
     ranks = run_threads(size, on_rank)
     mean = {name: torch.stack([found[name] for found in ranks]).mean(0) for name in ranks[0]}
     assert_matches(mean, expectations(*tensors, **options))
+    return rings
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -123,8 +135,9 @@ def test_bytes_follow_the_window_and_the_kv_heads(kv_heads, strategy):
         attention(*leaves, window=(5, 0), ring=ring).sum().backward()
         return transport.bytes_sent
 
-    numbers = 5 * kv_heads * (24 + 16)  # They go on in bf16 in each pass, and come back in fp32.
-    assert run_threads(3, on_rank) == [4 * numbers, 8 * numbers, 4 * numbers]
+    # They go on in bf16 in each pass. They come back in fp32 on a ring, and else in bf16.
+    numbers, back = 5 * kv_heads * (24 + 16), 4 if strategy == "ring" else 2
+    assert run_threads(3, on_rank) == [4 * numbers, (4 + back) * numbers, back * numbers]
 
 
 def test_the_first_kernel_precedes_the_check_and_transfers_surround_the_others(monkeypatch):
@@ -134,8 +147,8 @@ def test_the_first_kernel_precedes_the_check_and_transfers_surround_the_others(m
         return lambda *args: (events.append(event), function(*args))[1]
 
     class OnDevice(Emulated):
-        def open(self, device, members=None, width=CHANNELS):
-            return Fabric(self.size, width=width)
+        def open(self, device, within_nodes=False):
+            return Machine(self.size)
 
         def announce(self, message):
             return log("check", super().announce(message))
@@ -161,12 +174,12 @@ def test_layers_share_a_plan_that_dies_with_its_ring(monkeypatch):
     bands, plan_rank = [], preparation.plan_rank
 
     def watched(*args, **options):
-        plan = plan_rank(*args, **options)
-        bands.append(weakref.ref(plan.steps[0].parts[0].band))
-        return plan
+        programs = plan_rank(*args, **options)
+        bands.append(weakref.ref(programs.plan.blocks[0].parts[0].band))
+        return programs
 
     monkeypatch.setattr(preparation, "plan_rank", watched)
-    ring = Ring(64, Emulated(1, 4, CPU.loopback(16)), layout="zigzag")
+    ring = Ring(64, Emulated(1, 4, CPU.loopback(64)), layout="zigzag")
     for scale in (0.1, 0.1, 0.2):
         CPU.step(CPU.tensors(16), ring=ring, scale=scale)
     assert len(bands) == 1
@@ -182,7 +195,7 @@ def test_error_does_not_grow_with_the_ring():
     assert all(0 < x <= 1.1 * limit for x, limit in zip(ring, alone, strict=True))
 
 
-# Gathering reaches its bound once a full step has a full one on either side.
+# Gathering reaches its bound once its chunks are many and full.
 @pytest.mark.parametrize(("strategy", "sizes"), [("ring", (4, 24)), ("gather", (33, 65))])
 def test_memory_does_not_grow_with_the_ring(strategy, sizes):
     wide = CPU._replace(head_size=256)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import bench_host
 import bench_ring
-from ring_attention.planning.fabric import Transfer
+from ring_attention.planning.machine import Transfer
 from ring_kernels import reference
 from support import emulation
 from support import ring_measures as measure
@@ -28,11 +28,11 @@ def test_a_transfer_waits_for_its_slower_end_and_for_the_link():
 
 
 def test_a_transfer_that_a_kernel_hides_costs_nothing_unless_it_takes_that_kernels_sms():
-    def seconds(is_trade):
-        routes = ([Route([peer], [peer], 2, 33, is_trade)] for peer in (1, 0))
+    def seconds(spared):
+        routes = ([Route([peer], [peer], 2, 33, spared)] for peer in (1, 0))
         return critical_path([Timeline(x, ONCE, [0, 10, 11]) for x in routes], 132)
 
-    assert (seconds(is_trade=False), seconds(is_trade=True)) == (11, 11.5)
+    assert (seconds(spared=True), seconds(spared=False)) == (11, 11.5)
 
 
 def test_a_late_peer_costs_a_kernel_the_sms_that_were_spared_only_for_a_while():
@@ -41,11 +41,17 @@ def test_a_late_peer_costs_a_kernel_the_sms_that_were_spared_only_for_a_while():
     assert critical_path([early, late], 132) == 20 + (10 - 2) / 4
 
 
+def test_a_kernel_that_spared_none_also_loses_them_while_nccl_waits_for_a_late_peer():
+    early = Timeline([Route([1], [], 1, 33, spared=False)], ONCE, [0, 20, 20])
+    late = Timeline([Route([], [0], 1, 33)], ONCE, [9, 10, 10])
+    assert critical_path([early, late], 132) == 20 + 10 / 4
+
+
 def test_a_copy_to_a_busy_receiver_holds_up_only_its_own_lane():
     def seconds(lanes):
-        batches = {0: [lanes], 1: [[[Transfer(1, 2, 6)]]], 2: [], 3: []}
+        copies = {0: lanes, 1: [[Transfer(1, 2, 6)]], 2: [], 3: []}
         senders = {2: [0, 1], 3: [0]}
-        routes = [Copies(1, senders.get(r, []), x or [[]], 1, 0, 0) for r, x in batches.items()]
+        routes = [Copies(1, senders.get(r, []), x, 1, 0, 0) for r, x in copies.items()]
         return critical_path([Timeline([x], ONCE, [0, 0, 0]) for x in routes], 132)
 
     # Ranks 0 and 1 share rank 2's link for 12 seconds, while rank 0 has half its own to spare.
@@ -63,6 +69,10 @@ def test_an_emulated_copy_starts_before_the_kernel_that_hides_it(monkeypatch):
             super().__init__(noise.device)
             self.noise, self._copy = noise, lambda *_: (0,)
 
+        def mark(self):
+            self.on_mark()
+            super().mark()
+
     forward, began = reference.forward, []
 
     def timed_forward(*arguments):
@@ -75,7 +85,7 @@ def test_an_emulated_copy_starts_before_the_kernel_that_hides_it(monkeypatch):
     with closing(bench.loopback(32)) as loopback:
         rank = emulation.Emulated(1, 2, loopback)
         rank.recording = True
-        measure.RingCase(32, peer_memory=True).call(bench, rank)()
+        measure.RingCase(32, strategy="ring", peer_memory=True).call(bench, rank)()
     (_, posted), (_, landed), *_ = rank.events
     assert posted.since(began[0]) < 0 < landed.since(began[0])
 
@@ -115,4 +125,4 @@ def _real_benchmarks():
 def test_the_benchmarks_time_a_real_ring(ranks):
     output = ranks.run(2, _real_benchmarks)[0]
     assert "transfers alone" in output
-    assert re.findall(r"\| (\w+), ", output) == ["causal", "causal", "host", "host"]
+    assert re.findall(r"\| (\w+), ", output) == ["causal", "causal", "host", "host", "host"]

@@ -9,8 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ring_attention.planning.fabric import CHANNELS, WIDE_CHANNELS
-from ring_attention.transport import LostPeerError, Transport, connect
+from ring_attention.planning.machine import CHANNELS, Machine
+from ring_attention.planning.program import Manner
+from ring_attention.transport import LostPeerError, Transport, connect, hardware
+from ring_attention.transport import nccl as nccl_module
+from rings import in_nodes_of
 
 GPU = torch.device("cuda", 0)
 
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTo
 
 
 @contextmanager
-def _mock_nccl():
+def _mock_nccl(node_size=4):
     """A new group that seems to be on NCCL, and the list of the backends that are made for it."""
     group, made = dist.new_group(timeout=timedelta(seconds=37)), []
     real = dist.ProcessGroupNCCL  # The mocks have only its members, and take its real options.
@@ -32,31 +35,34 @@ def _mock_nccl():
         mock.patch.object(dist, "ProcessGroupNCCL", nccl),
         mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
         mock.patch.object(torch.cuda, "synchronize"),
+        mock.patch.object(torch.cuda, "mem_get_info", return_value=(2**40, 2**40)),
+        mock.patch.object(
+            nccl_module, "torch", mock.Mock(wraps=torch, empty=lambda *_, **__: "nothing")
+        ),
+        in_nodes_of(node_size),
     ):
         yield group, made
 
 
 def _opened_and_destroyed(failed):
-    with _mock_nccl() as (group, made):
+    with _mock_nccl(node_size=2) as (group, made):
         transport, rank = connect(group), dist.get_rank()
-        pair = range(rank & 2, (rank & 2) + 2)
         for _ in range(2):
-            transport.open(GPU)
-            transport.open(GPU, pair)
-            transport.open(GPU, width=WIDE_CHANNELS)
-        assert [x.place for x in made] == [(rank, 4), (rank % 2, 2), (rank, 4)]
-        assert [x.options.config.max_ctas for x in made] == [CHANNELS, CHANNELS, WIDE_CHANNELS]
+            assert transport.open(GPU).nodes == (0, 0, 1, 1)
+            transport.open(GPU, within_nodes=True)
+        assert [x.place for x in made] == [(rank, 4), (rank % 2, 2)]
+        assert {x.options.config.max_ctas for x in made} == {CHANNELS}
         assert {x.options._timeout for x in made} == {timedelta(seconds=37)}
         for backend in made:  # Its members, and no others, meet in its store.
             backend.store.add("members", 1)
-        dist.barrier()
-        assert [x.store.add("members", 0) for x in made] == [4, 2, 4]
+        connect(None).agree("counting", {})
+        assert [x.store.add("members", 0) for x in made] == [4, 2]
 
         if failed:
             transport.fail(MemoryError())
         assert not any(x.abort.called or x.shutdown.called for x in made)
         dist.destroy_process_group(group)
-        assert [(x.abort.called, x.shutdown.called) for x in made] == [(failed, not failed)] * 3
+        assert [(x.abort.called, x.shutdown.called) for x in made] == [(failed, not failed)] * 2
 
 
 @pytest.mark.parametrize("failed", [False, True])
@@ -114,3 +120,61 @@ def _interrupted_exchange():
 
 def test_an_interrupted_exchange_keeps_its_buffers_and_leaves_nccl_usable(ranks):
     ranks.run(4, _interrupted_exchange)
+
+
+def _one_node():
+    with _mock_nccl() as (group, made):
+        transport, rank = connect(group), dist.get_rank()
+        transport.open(GPU)
+        transport.open(GPU, within_nodes=True)
+        (backend,) = made  # A head split shares it, since a second would take as much memory again.
+        ahead, behind = (rank + 1) % 4, (rank - 1) % 4
+        sends, receives = [(ahead, "keys"), (ahead, "dK")], [(behind, "theirs")]
+        transport.exchange(sends, receives, Manner(all_to_alls=2, within_nodes=True))()
+
+        def dense(peer, x):
+            return [x if other == peer else "nothing" for other in range(4)]
+
+        assert [call.args for call in backend.alltoall.call_args_list] == [
+            (dense(behind, "theirs"), dense(ahead, "keys")),
+            (dense(None, None), dense(ahead, "dK")),
+        ]
+        assert backend._start_coalescing.call_count == backend._end_coalescing.call_count == 1
+        dist.destroy_process_group(group)
+
+
+def test_one_node_has_one_communicator_and_its_exchanges_can_be_all_to_alls(ranks):
+    ranks.run(4, _one_node)
+
+
+def _short_of_memory():
+    with _mock_nccl() as (group, made), mock.patch.object(torch.cuda, "empty_cache") as emptied:
+        transport, peer = connect(group), (dist.get_rank() + 1) % 4
+        transport.open(GPU)
+        torch.cuda.mem_get_info.return_value = 2**20, 2**40
+        for _ in range(2):  # NCCL allocates only at a peer's first message.
+            transport.exchange([], [(peer, _Buffer())])()
+        assert emptied.call_count == 1
+
+        full = dist.DistBackendError("ncclUnhandledCudaError: Cuda failure 2 'out of memory'")
+        made[0]._end_coalescing.side_effect = full
+        with pytest.raises(dist.DistBackendError) as found:
+            transport.exchange([], [(peer, _Buffer())])
+        assert found.value is full
+        made[0]._end_coalescing.side_effect = dist.DistBackendError("ncclRemoteError")
+        with pytest.raises(LostPeerError, match=f"waited in vain for rank {peer}"):
+            transport.exchange([], [(peer, _Buffer())])
+        dist.destroy_process_group(group)
+
+
+def test_nccl_gets_room_for_a_new_peer_and_its_own_errors_stay_its_own(ranks):
+    ranks.run(4, _short_of_memory)
+
+
+def test_the_machine_is_that_of_its_weakest_rank():
+    h100, l4 = hardware.Description("a", 132, 1.0, 18, 4), hardware.Description("b", 58, 0.33, 0, 2)
+    assert hardware.machine_from([h100] * 2) == Machine(2)
+    machine = hardware.machine_from([h100, h100, l4])
+    assert (machine.nodes, machine.gpu.multiprocessors) == ((0, 0, 1), 58)
+    assert (machine.node_of(0).channels(2**30), machine.channels(2**30)) == (2, 2)
+    assert machine.gpu.forward_flops < Machine(1).gpu.forward_flops / 6

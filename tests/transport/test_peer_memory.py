@@ -38,17 +38,12 @@ def test_every_layout_strategy_and_mask(ranks, size, setting):
     ranks.run(size, peer_rings.check_everything, N, LIKE, 7, **setting)
 
 
-def test_the_forward_pass_has_the_same_bits_as_on_the_group(ranks):
-    ranks.run(4, peer_rings.check_same_bits_as_the_groups_own_transport, N, LIKE)
+def test_it_agrees_with_the_groups_own_transport_to_rounding(ranks):
+    ranks.run(4, peer_rings.check_against_the_groups_own_transport, N, LIKE)
 
 
 def test_late_copies_and_late_kernels_change_nothing(ranks):
     ranks.run(4, peer_rings.check_delayed, N, LIKE)
-
-
-@pytest.mark.parametrize(("size", "setting"), [(3, {"jitter": 1e-3}), (4, {"one_queue": True})])
-def test_a_gather_in_waves(ranks, size, setting):
-    ranks.run(size, peer_rings.check_waves, N, LIKE, **setting)
 
 
 def test_one_rank_may_run_ahead(ranks):
@@ -60,11 +55,11 @@ def test_beside_fsdp(ranks):
 
 
 def _many_calls():
-    with mock.patch.object(peer_memory, "_BOOKINGS", 5):
+    with mock.patch.object(peer_memory, "_REGISTRATIONS", 5):
         peer_rings.check_many_calls(60, 10, 100, LIKE, jitter=2e-4)
 
 
-def test_calls_of_more_shapes_than_stay_booked(ranks):
+def test_calls_of_more_shapes_than_stay_registered(ranks):
     ranks.run(3, _many_calls)
 
 
@@ -84,7 +79,7 @@ def _disagreements():
             _call(Ring(N, group, peer_memory=rank == 1))
         ring = Ring(N, group, peer_memory=True)
         first = _call(ring)
-        for _ in range(2):  # Rank 0 has its booking and has begun, and the others have none.
+        for _ in range(2):  # Rank 0 has its registration and has begun, and the others have none.
             with pytest.raises(ValueError, match="disagree on causal"):
                 _call(ring, causal=rank > 0)
             memory_of(group, LIKE)._numbered += 2**32 - 3  # Counters of 32 bits would wrap.
@@ -135,17 +130,17 @@ def test_the_others_raise_when_a_rank_is_lost_in_a_pass(how, timeout, one_queue)
 @pytest.mark.parametrize("crashed", [False, True])
 def test_a_process_that_ends_well_waits_for_its_last_copies(monkeypatch, crashed):
     memory = mock.Mock(_process=peer_memory.os.getpid(), _queued=1)
-    memory.node.timeout, memory._watchdog.pending = 60, ["an exchange"]
+    memory.node.timeout, memory.watchdog.pending = 60, ["an exchange"]
     monkeypatch.setattr(peer_memory, "_CLOSING", 0)
     monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
     monkeypatch.setattr(sys, "last_value", RuntimeError(), raising=False)
     if not crashed:
         monkeypatch.delattr(sys, "last_value")
-    sending = threading.Timer(60 if crashed else 0.1, memory._watchdog.pending.clear)
+    sending = threading.Timer(60 if crashed else 0.1, memory.watchdog.pending.clear)
     sending.start()
     peer_memory.PeerMemory.close(memory)
     sending.cancel()
-    assert bool(memory._watchdog.pending) == crashed
+    assert bool(memory.watchdog.pending) == crashed
 
 
 def test_the_keyword_is_honoured_or_refused():

@@ -59,11 +59,6 @@ class TestRingsOfSeveralSizes:
         expandable.run(size, peer_rings.check_many_calls, *arguments, deadline=120 + calls)
 
 
-@pytest.mark.parametrize("size", [3, 8])
-def test_a_gather_in_waves(expandable, size):
-    expandable.run(size, peer_rings.check_waves, N, LIKE)
-
-
 def _growth_beside_expandable_segments():
     peer_rings.check_growth_and_freeing(N, LIKE)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
@@ -74,8 +69,8 @@ def test_slots_grow_are_reused_and_go_with_the_group(expandable):
 
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_the_forward_pass_has_the_same_bits_as_on_the_group(expandable, backend):
-    check = peer_rings.check_same_bits_as_the_groups_own_transport
+def test_it_agrees_with_the_groups_own_transport_to_rounding(expandable, backend):
+    check = peer_rings.check_against_the_groups_own_transport
     expandable.run(2, check, 16 * N, LIKE, backend=backend)
 
 

@@ -15,14 +15,16 @@ from ring_kernels.contract import (
     Features,
     LoadFailure,
     Partial,
+    Rows,
     Saved,
     Settings,
 )
-from ring_kernels.cuda import bindings, compiler, step, trial
+from ring_kernels.cuda import bindings, compiler, rows, step, trial
 from ring_kernels.cuda.compiler import Architecture
 from ring_kernels.cuda.family import Family
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family
 from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER
+from ring_kernels.tables import DeviceTable
 
 FAMILIES = {x.architecture.capability: x for x in (HOPPER, *map(Sm80Family, ARCHITECTURES))}
 
@@ -65,6 +67,9 @@ class CudaBackend:
     def Backward(self, saved: Saved, settings: Settings) -> contract.Backward:
         return step.Backward(_family(saved.q.get_device(), self._target), saved, settings)
 
+    def sum_rows(self, source: Rows, target: Rows, table: DeviceTable, carry: Rows | None) -> None:
+        rows.sum_rows(_family(source.k.get_device(), self._target), source, target, table, carry)
+
     def _wrong_gpu(self, device: torch.device) -> str | None:
         capability = torch.cuda.get_device_capability(device)
         has = f"and this GPU has {_dotted(capability)}"
@@ -84,7 +89,7 @@ class CudaBackend:
 
 _OWN = CudaBackend()
 unsupported_reason, output_dtype = _OWN.unsupported_reason, _OWN.output_dtype
-forward, Backward = _OWN.forward, _OWN.Backward
+forward, Backward, sum_rows = _OWN.forward, _OWN.Backward, _OWN.sum_rows
 
 
 @functools.cache

@@ -15,6 +15,12 @@ from ring_kernels.cuda.structs import Source
 # The queries in one tile of the backward pass's workspace. `kQueryTile` in `work_item.cuh`.
 QUERY_TILE = 64
 WARP_ROWS = 16  # A warp's rows of a tile of 64.
+_ROW_KERNELS = {  # The file of each, and the threads of its blocks.
+    "row_statistics": ("backward_rows.cu", 512),
+    "round_dq": ("backward_rows.cu", 128),
+    "copy_rows": ("sum_rows.cu", 256),
+    "sum_rows": ("sum_rows.cu", 256),
+}
 
 
 class PaddedSizes(NamedTuple):
@@ -99,10 +105,9 @@ class Family(abc.ABC):
         return tuple(f"-D{name.upper()}={int(value)}" for name, value in values.items())
 
     def row_kernel(self, features: Features, name: str) -> Variant:
-        """`row_statistics` or `round_dq`, which run before and after a backward pass."""
-        options = self.macros(features)
-        threads = {"row_statistics": 512, "round_dq": 128}[name]
-        return Variant(self.architecture, "backward_rows.cu", name, options, threads)
+        """One of the small kernels, which each make one pass over some rows."""
+        file, threads = _ROW_KERNELS[name]
+        return Variant(self.architecture, file, name, self.macros(features), threads)
 
     def persistent(self, file: str, name: str, options: tuple[str, ...], threads: int) -> Variant:
         """A main kernel. It takes all the shared memory, so each block has its own SM."""

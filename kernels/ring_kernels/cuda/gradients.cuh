@@ -66,7 +66,7 @@ struct BackwardItem {
 
   // Which tile of the statistics and of dQ an iteration has.
   DEVICE int place(const BackwardArguments& args, int query, int head) const {
-    return (batch * args.inputs.heads + head) * (u32(args.padded_n) / kQueryTile) +
+    return (batch * args.inputs.all_heads + head) * (u32(args.padded_n) / kQueryTile) +
            u32(query) / kQueryTile;
   }
 };

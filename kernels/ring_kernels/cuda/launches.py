@@ -63,7 +63,7 @@ class LaunchKey(NamedTuple):
     settings: Settings
     masked: bool
     spare_sms: int
-    borrowed_sms: int
+    all_heads: int  # `q_shape` has only the heads that the launch serves.
     write: Write  # What the caller asks for.
 
     @property
@@ -95,8 +95,7 @@ class BoundLaunch:
         ranges = band.table(context.device, query_ranges if by_key else key_ranges)
         counter = context.counter(key.stream)
         self._kernel, self._stream = context.kernel(main.variant), stream_handle(key.stream)
-        usable = min(key.multiprocessors + key.borrowed_sms, context.multiprocessors)
-        self._blocks = min(len(order), usable // main.cluster) * main.cluster
+        self._blocks = min(len(order), key.multiprocessors // main.cluster) * main.cluster
         self._describe, self._keys_per_copy = key.family.describe, main.keys_per_copy
         self._clipper = None
         if key.masked:
@@ -114,6 +113,7 @@ class BoundLaunch:
             m=m,
             heads=heads,
             group=heads // kv_heads,
+            all_heads=key.all_heads,
             logit_scale=logit_scale,
             tanh_scale=tanh_scale,
             splits=None if splits is None else splits.data_ptr(),

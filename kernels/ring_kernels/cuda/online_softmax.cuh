@@ -149,7 +149,8 @@ struct QuerySlab {
   DEVICE void merge(const ForwardArguments& args, const OnlineSoftmax& softmax, Output& o) const {
     const Inputs& inputs = args.inputs;
     const GlobalRows<DV> rows = output_rows(inputs);
-    float* lse = args.lse + (i64(batch) * inputs.heads + head) * inputs.n + first + fragment_row();
+    float* lse =
+        args.lse + (i64(batch) * inputs.all_heads + head) * inputs.n + first + fragment_row();
     float share[2], old_share[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
@@ -188,6 +189,6 @@ struct QuerySlab {
 
  private:
   DEVICE GlobalRows<DV> output_rows(const Inputs& inputs) const {
-    return {batch, first, head, inputs.n, inputs.heads};
+    return {batch, first, head, inputs.n, inputs.all_heads};
   }
 };

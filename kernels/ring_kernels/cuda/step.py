@@ -12,6 +12,7 @@ from ring_kernels.contract import (
     Features,
     Gradients,
     Partial,
+    Rows,
     Saved,
     Settings,
     deliver,
@@ -26,6 +27,7 @@ from ring_kernels.cuda.family import (
     padded_queries,
 )
 from ring_kernels.cuda.launches import BoundLaunch, LaunchKey, prepare_backward, prepare_forward
+from ring_kernels.cuda.rows import round_rows
 from ring_kernels.cuda.structs import (
     BackwardArguments,
     DqSums,
@@ -45,14 +47,16 @@ def forward(
     family: Family, q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial
 ) -> None:
     write = Write.ROUNDED if result.out.dtype == q.dtype else Write.FLOAT
+    all_heads, q, out = q.shape[2], block.of_heads(q), block.of_heads(result.out)
     with context_of(q.get_device()) as context:
-        launch = _forward_launches.get(block.band, _key(family, context, q, block, settings, write))
+        key = _key(family, context, q, all_heads, block, settings, write)
+        launch = _forward_launches.get(block.band, key)
         arguments, _copies = launch.fill(q, block)
-        arguments.out, arguments.lse = result.out.data_ptr(), result.lse.data_ptr()
+        arguments.out, arguments.lse = out.data_ptr(), _address(result.lse, block, 1)
         if launch.stages_out:
-            arguments.staged_out = family.describe(result.out, WARP_ROWS)
+            arguments.staged_out = family.describe(out, WARP_ROWS)
         if carry.out is not None:
-            arguments.carry = carry.out.data_ptr()
+            arguments.carry = _address(carry.out, block, 2)
         arguments.carries_lse = carry.lse is not None
         if launch.partial_floats:
             partials = result.lse.new_empty(launch.partial_floats)
@@ -73,7 +77,8 @@ class Backward:
         self._dq_sums = DqSums(data=self._sums.data_ptr(), n=n, padded_n=padded_n, heads=heads)
         self._next_stamp = _FIRST_STAMP
         if family.dq_writes(settings) != DqWrites.ADD_TO_ZEROS:
-            self._stamps = saved.lse.new_empty(self._row_blocks, dtype=torch.int32)
+            tiles = padded_n // QUERY_TILE
+            self._stamps = saved.lse.new_empty(batch, heads, tiles, dtype=torch.int32)
             self._dq_sums.stamps = self._stamps.data_ptr()
         self.delta = saved.lse.new_empty(batch, heads, n)
 
@@ -90,26 +95,29 @@ class Backward:
             logit_scale=settings.base_two_scales()[0],
         )
         with self._context:
-            self._dout_source = family.describe(self._dout, QUERY_TILE)
             self._launch_by_rows("row_statistics", arguments)
 
     def step(
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
-        q, direct = self._q, into is not None and _writable(into.dk) and _writable(into.dv)
+        q, all_heads = block.of_heads(self._q), self._q.shape[2]
+        direct = into is not None and _writable(into.dk) and _writable(into.dv)
         write = Write.ROUNDED if dtype == q.dtype else Write.FLOAT
         if into is not None and direct and into.add:
             write = Write.ADD_FLOAT
         with self._context as context:
-            key = _key(self._family, context, q, block, self._settings, write)
+            key = _key(self._family, context, q, all_heads, block, self._settings, write)
             launch = _backward_launches.get(block.band, key)
             arguments, _copies = launch.fill(q, block)
-            if launch.rounds_dq and last and self._next_stamp == _FIRST_STAMP:
+            is_only = last and self._next_stamp == _FIRST_STAMP and block.heads is None
+            if launch.rounds_dq and is_only:
                 arguments.rounded_dq = self._dq.data_ptr()
             if self._settings.deterministic and arguments.heads_per_item < arguments.inputs.group:
                 return self._step_in_shares(launch, arguments, block, dtype, into)
             # The launch may have to add where a store was asked for, and then needs fp32 zeros.
             needs_zeros = arguments.write != write
+            if needs_zeros and into is not None and write == Write.ROUNDED:
+                return self._step_through_sums(launch, arguments, block, into)
             sum_dtype = torch.float32 if needs_zeros else dtype
             direct = direct and sum_dtype == dtype
             dk, dv, _ = into if into is not None and direct else new_gradients(block, sum_dtype)
@@ -123,6 +131,18 @@ class Backward:
             dk = dk.to(dtype)  # Round one at a time, so that the first fp32 copy is freed early.
             dv = dv.to(dtype)
         return dk, dv
+
+    def _step_through_sums(
+        self, launch: BoundLaunch, arguments: BackwardArguments, block: Block, into: Gradients
+    ) -> tuple[Tensor, Tensor]:
+        """A gather's small launches come this way, so one kernel clears, and one rounds."""
+        d, dv = block.k.shape[3], block.v.shape[3]
+        first_value = -(-d // 8) * 8
+        sums = self._sums.new_zeros(*block.k.shape[:3], first_value + -(-dv // 8) * 8)
+        found = Rows(sums.narrow(3, 0, d), sums.narrow(3, first_value, dv))
+        self._start(launch, arguments, block, *found)
+        round_rows(self._family, self._context, found, Rows(into.dk, into.dv))
+        return into.dk, into.dv
 
     def _step_in_shares(
         self,
@@ -151,8 +171,11 @@ class Backward:
         dv: Tensor,
     ) -> None:
         arguments.dk, arguments.dv = _strided(dk), _strided(dv)
-        arguments.dout, arguments.statistics = self._dout_source, self._statistics.data_ptr()
-        arguments.dq, arguments.stamps = self._dq_sums.data, self._dq_sums.stamps
+        arguments.dout = self._family.describe(block.of_heads(self._dout), QUERY_TILE)
+        arguments.statistics = _address(self._statistics, block, 1)
+        arguments.dq = _address(self._sums, block, 1)
+        if self._dq_sums.stamps:
+            arguments.stamps = _address(self._stamps, block, 1)
         arguments.first_stamp = self._next_stamp
         self._next_stamp += -(-block.band.keys // QUERY_TILE)  # No tile of keys is smaller.
         launch.start(arguments, block.key_mask)
@@ -182,7 +205,13 @@ def _load_row_kernel(family: Family, context: Context, features: Features, name:
 
 
 def _key(
-    family: Family, context: Context, q: Tensor, block: Block, settings: Settings, write: Write
+    family: Family,
+    context: Context,
+    q: Tensor,
+    all_heads: int,
+    block: Block,
+    settings: Settings,
+    write: Write,
 ) -> LaunchKey:
     stream, masked = current_stream(context.index), block.key_mask is not None
     return LaunchKey(
@@ -195,9 +224,16 @@ def _key(
         settings,
         masked,
         block.spare_sms,
-        block.borrowed_sms,
+        all_heads,
         write,
     )
+
+
+def _address(x: Tensor, block: Block, dim: int) -> int:
+    """Where the part of `x` begins that `block.of_heads` would give, without making that view."""
+    if block.heads is None:
+        return x.data_ptr()
+    return x.data_ptr() + block.heads.start * x.stride(dim) * x.itemsize
 
 
 def _strided(x: Tensor) -> tuple[int, tuple[int, ...]]:

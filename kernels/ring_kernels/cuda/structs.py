@@ -73,6 +73,7 @@ class Inputs(Struct):
         m=c_int32,
         heads=c_int32,
         group=c_int32,
+        all_heads=c_int32,
         logit_scale=c_float,
         tanh_scale=c_float,
         splits=c_void_p,
@@ -149,3 +150,29 @@ class StatisticsArguments(Struct):
 class RoundingArguments(Struct):
     __slots__ = ()
     _fields_ = fields(dq_sums=DqSums, dq=c_void_p, scale=c_float)
+
+
+class RowTensor(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class RowPair(Struct):
+    __slots__ = ()
+    _fields_ = fields(k=RowTensor, v=RowTensor)
+
+
+class SumRowsArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        8,
+        source=RowPair,
+        target=RowPair,
+        carry=RowPair,
+        table=c_void_p,
+        rows=c_int32,
+        sources=c_int32,
+        batch=c_int32,
+        heads=c_int32,
+        wide=c_int32,
+    )

@@ -32,6 +32,7 @@ struct Inputs {
   u32* counter;        // The next index into `order`. It is zero before and after each launch.
   i64 band_stride;     // Between the ranges of two batch rows.
   int items, n, m, heads, group;  // There are n queries, m keys, and `group` heads to a K/V head.
+  int all_heads;  // Of the results and the sums of dQ, of which this launch may serve only some.
   float logit_scale;  // A base-2 logit is this times q.k, or times tanh(tanh_scale * q.k).
   float tanh_scale;
   const Split* splits;  // One for each entry of `order`, or null if all items are whole.

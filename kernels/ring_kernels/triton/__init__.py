@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ring_kernels import reference
 from ring_kernels.contract import (
     Block,
     Carry,
@@ -29,6 +30,9 @@ from ring_kernels.triton.launches import (
 from ring_kernels.triton.tiles import HEAD_SIZES, LARGEST_TILE
 
 _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
+
+
+sum_rows = reference.sum_rows
 
 
 def unsupported_reason(device: torch.device, features: Features) -> str | None:
@@ -64,14 +68,14 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         **scalars,
     )
     # Without a carry, the kernel still needs an fp32 pointer, which it does not read.
-    carried = result.lse if carry.out is None else carry.out
+    carried = result.lse if carry.out is None else block.of_heads(carry.out)
     launch.start(
         aligned(q),
         _aligned_block(block),
         None,
         carry=carried,
-        out=result.out,
-        lse=result.lse,
+        out=block.of_heads(result.out),
+        lse=block.of_heads(result.lse, 1),
         **pointers,
     )
 
@@ -79,7 +83,8 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
 class Backward:
     def __init__(self, saved: Saved, settings: Settings) -> None:
         self._q, self._settings = aligned(saved.q), settings
-        self._dq: Tensor | None = None
+        self._dq: dict[torch.dtype, Tensor] = {}  # The result, and the fp32 sums between steps.
+        self._begun: set[range | None] = set()  # The heads that have had a step.
         out, dout = aligned(saved.out), aligned(saved.dout)
         batch, heads, n = saved.lse.shape
         padded_n = -(-n // LARGEST_TILE) * LARGEST_TILE
@@ -108,27 +113,28 @@ class Backward:
         for to_dk, to_dv in ((dk, None), (None, dv)) if launch.apart else ((dk, dv),):
             launch.start(q, block, self._per_query, dk=to_dk, dv=to_dv, **pointers)
 
-        carry, dq_dtype = self._dq, q.dtype if last else torch.float32
-        in_place = carry is not None and carry.dtype == dq_dtype
-        dq = self._dq = (
-            carry if carry is not None and in_place else q.new_empty(q.shape, dtype=dq_dtype)
-        )
+        carry = self._dq[torch.float32] if block.heads in self._begun else None
+        dq_dtype = q.dtype if last else torch.float32
+        if dq_dtype not in self._dq:
+            self._dq[dq_dtype] = q.new_empty(q.shape, dtype=dq_dtype)
+        dq = self._dq[dq_dtype]
+        self._begun.add(block.heads)
         launch = find_launch(
             "dq",
             q,
             block,
             settings,
             carries=int(carry is not None),
-            in_place=int(in_place),
+            in_place=int(carry is dq),
             **scalars,
         )
-        carried = self._per_query.shifts if carry is None else carry
-        launch.start(q, block, self._per_query, carry=carried, dq=dq, **pointers)
+        carried = self._per_query.shifts if carry is None else block.of_heads(carry)
+        launch.start(q, block, self._per_query, carry=carried, dq=block.of_heads(dq), **pointers)
         return dk, dv
 
     def finish(self) -> Tensor:
-        assert self._dq is not None
-        return self._dq
+        self._dq = {self._q.dtype: self._dq[self._q.dtype]}  # That frees the sums.
+        return self._dq[self._q.dtype]
 
 
 @functools.lru_cache(maxsize=256)

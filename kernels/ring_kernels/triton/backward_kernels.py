@@ -92,6 +92,7 @@ def query_gradients(
     n: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
+    all_heads: tl.tensor,
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
@@ -132,8 +133,8 @@ def query_gradients(
     q, dout = load_tile(Qs, batch, first, head), load_tile(DOuts, batch, first, head)
     if HOLD:
         q, dout = in_registers(q, rows, n), in_registers(dout, rows, n)
-    shift = load_statistic(Shifts, bases[4], batch * heads + head, first)[:, None]
-    delta = load_statistic(Deltas, bases[5], batch * heads + head, first)[:, None]
+    shift = load_statistic(Shifts, bases[4], batch * all_heads + head, first)[:, None]
+    delta = load_statistic(Deltas, bases[5], batch * all_heads + head, first)[:, None]
     dropout = Dropout(query_words, key_words, threshold)
     alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
@@ -160,7 +161,7 @@ def query_gradients(
             acc = tl.dot(ds.to(k.dtype), k, acc, input_precision=MATH.precision)
 
     acc *= scale
-    offsets, exists = tile_offsets(batch, rows, head, n, heads, D, PADDED_D)
+    offsets, exists = tile_offsets(batch, rows, head, n, all_heads, D, PADDED_D)
     if carries:
         acc += tl.load(carry + offsets, exists)
         tl.debug_barrier()  # Several threads may hold one element; all read before any writes.
@@ -204,6 +205,7 @@ def key_gradients(
     n: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
+    all_heads: tl.tensor,
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
@@ -267,8 +269,8 @@ def key_gradients(
             queries = query + tl.arange(0, COLUMNS)
             head = kv_head * GROUP + index % GROUP
             q, dout = load_tile(Qs, batch, query, head), load_tile(DOuts, batch, query, head)
-            shift = load_statistic(Shifts, bases[4], batch * heads + head, query)
-            delta = load_statistic(Deltas, bases[5], batch * heads + head, query)
+            shift = load_statistic(Shifts, bases[4], batch * all_heads + head, query)
+            delta = load_statistic(Deltas, bases[5], batch * all_heads + head, query)
 
             s = scores(k, q, tanh_scale, MATH)
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)

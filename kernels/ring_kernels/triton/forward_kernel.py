@@ -168,6 +168,7 @@ def fold_keys(
     n: tl.tensor,
     m: tl.tensor,
     heads: tl.tensor,
+    all_heads: tl.tensor,
     band_stride: tl.tensor,
     logit_scale: tl.tensor,
     tanh_scale: tl.tensor,
@@ -236,7 +237,7 @@ def fold_keys(
     acc, row_max, row_sum = fold_online(acc, row_max, row_sum, operands, tiles, True, MATH)
 
     # Merge the carry in, as if it were one more logit.
-    lse += (batch * heads + head).to(tl.int64) * n + rows
+    lse += (batch * all_heads + head).to(tl.int64) * n + rows
     old = tl.load(lse, (rows < n) & (carries_lse != 0), other=-INF) * LOG2_E
     new_max = tl.maximum(row_max, old)
     share, old_share = tl.exp2(row_max - finite(new_max)), tl.exp2(old - finite(new_max))
@@ -245,7 +246,7 @@ def fold_keys(
     if gain is not None:
         share *= gain
     acc *= (share / row_sum)[:, None]
-    offsets, exists = tile_offsets(batch, rows, head, n, heads, DV, PADDED_DV)
+    offsets, exists = tile_offsets(batch, rows, head, n, all_heads, DV, PADDED_DV)
     if carries_out:
         acc += tl.load(carry + offsets, exists) * (old_share / row_sum)[:, None]
     tl.debug_barrier()  # Several threads may hold one element; all read before any writes.

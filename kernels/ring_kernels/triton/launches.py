@@ -87,7 +87,8 @@ class StepKey(NamedTuple):
     device: torch.device
     stream: int
     dtype: torch.dtype
-    q_shape: torch.Size
+    q_shape: torch.Size  # Of the heads that the launch serves.
+    all_heads: int
     v_shape: torch.Size
     settings: Settings
     has_modifiers: bool
@@ -102,6 +103,13 @@ class PerQuery(NamedTuple):
     dout: Tensor
     shifts: Tensor  # This and `deltas` are `(batch * heads, padded queries)`.
     deltas: Tensor
+
+    def of_heads(self, block: Block) -> "PerQuery":
+        """These from the first head that `block` serves. The statistics keep their strides."""
+        if block.heads is None:
+            return self
+        first = block.heads.start
+        return PerQuery(block.of_heads(self.dout), self.shifts[first:], self.deltas[first:])
 
 
 class StepLaunch:
@@ -146,6 +154,7 @@ class StepLaunch:
             n=n,
             m=m,
             heads=heads,
+            all_heads=key.all_heads,
             band_stride=stride,
             logit_scale=logit_scale,
             tanh_scale=None if key.settings.softcap is None else tanh_scale,
@@ -160,7 +169,7 @@ class StepLaunch:
         self, q: Tensor, block: Block, per_query: PerQuery | None, **pointers: Tensor | None
     ) -> None:
         """Launch on aligned tensors. Only the backward kernels have `per_query`."""
-        queries, keys = self._queries, self._keys
+        queries, keys, q = self._queries, self._keys, block.of_heads(q)
         sources: dict[str, Any] = {
             "Q": describe(q, queries),
             "K": describe(block.k, keys),
@@ -168,6 +177,7 @@ class StepLaunch:
         }
         bases = [q, block.k, block.v]
         if per_query is not None:
+            per_query = per_query.of_heads(block)
             bases += per_query
             sources["DOut"] = describe(per_query.dout, queries)
             for name, x in (("Shifts", per_query.shifts), ("Deltas", per_query.deltas)):
@@ -194,7 +204,8 @@ def find_launch(
         device=device,
         stream=current_stream(device.index) if on_gpu else 0,
         dtype=dtype,
-        q_shape=q.shape,
+        q_shape=block.of_heads(q).shape,
+        all_heads=q.shape[2],
         v_shape=block.v.shape,
         settings=settings,
         has_modifiers=settings.dropout > 0 or block.alibi_slopes is not None,
@@ -252,12 +263,12 @@ def modifier_arguments(q: Tensor, block: Block, settings: Settings) -> ModifierA
     if block.alibi_slopes is None and not settings.dropout:
         return _NONE
     assert block.positions is not None
-    (batch, n, heads, _), device = q.shape, q.device
+    (batch, n, heads, _), device = block.of_heads(q).shape, q.device
     key_positions = block.positions.keys.on(device)
     scalars, pointers = arguments = ModifierArguments({}, {})
 
     if block.alibi_slopes is not None:
-        slopes = block.alibi_slopes.contiguous()[:, block.first_head :]
+        slopes = block.alibi_slopes.contiguous()[:, block.first_served :]
         aligned = block.positions.aligned.on(device)
         scalars.update(slopes_stride=_batch_stride(slopes), aligned_stride=_batch_stride(aligned))
         pointers.update(slopes=slopes, aligned=aligned, key_positions=key_positions)
@@ -265,7 +276,7 @@ def modifier_arguments(q: Tensor, block: Block, settings: Settings) -> ModifierA
     if settings.dropout:
         assert block.seed is not None
         target, m = targets.target_of(device), block.k.shape[1]
-        draw = _bind_draw(device, target, batch, n, m, heads, block.first_head)
+        draw = _bind_draw(device, target, batch, n, m, heads, block.first_served)
         words = q.new_empty(draw.query_words + draw.key_words, dtype=torch.int64)
         draw.kernel.start(
             {},

@@ -9,7 +9,16 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 INF = tl.constexpr(math.inf)
 
 # The arguments of all three main kernels for which Triton must not compile special cases.
-ANY_VALUE = ("n", "m", "heads", "band_stride", "threshold", "slopes_stride", "aligned_stride")
+ANY_VALUE = (
+    "n",
+    "m",
+    "heads",
+    "all_heads",
+    "band_stride",
+    "threshold",
+    "slopes_stride",
+    "aligned_stride",
+)
 ANY_ALIGNMENT = ("key_mask", "slopes")
 
 

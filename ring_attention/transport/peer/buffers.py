@@ -1,12 +1,15 @@
 """The memory that the ranks of a node write into, and how it grows."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ring_attention.planning.program import Exchange, Traffic
 from ring_attention.transport.check.agreement import Checker
 from ring_attention.transport.peer.copy_engine import CopyEngine
+from ring_attention.transport.peer.registration import Landing, Landings
 
 _GRANULE = 2 * 2**20  # Bytes. The driver shares memory in whole pages of this size.
 _HEADROOM = 1.25  # A buffer grows at least so many times, since growing waits for the GPUs.
@@ -16,16 +19,41 @@ class SharedBuffers:
     """This rank's buffers by name, and where its peers' buffers of the same names lie."""
 
     def __init__(self, engine: CopyEngine, node: Checker, ranks: Sequence[int]) -> None:
-        self._engine, self._node, self._ranks = engine, node, ranks
+        self.engine, self._node, self._ranks = engine, node, ranks
         self.own: dict[Hashable, Tensor] = {}
         self.addresses: dict[tuple[Hashable, int], int] = {}  # By name and the peer's place.
+        self.generations: Counter[Hashable] = Counter()  # How often any rank's has grown.
 
-    def holds(self, name: Hashable, nbytes: int) -> bool:
-        return name in self.own and len(self.own[name]) >= nbytes
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.own.values()))
 
-    def grow(self, name: Hashable, nbytes: int, growing: Sequence[int]) -> None:
+    def register(
+        self, purpose: str, traffic: Traffic, exchanges: Sequence[Exchange]
+    ) -> tuple[Tensor, list[Landings]]:
+        """This rank's buffer for `traffic`, and where peers expect its messages of `exchanges`.
+
+        This waits for the node's hosts, and if some rank's buffer must grow, for its GPUs too.
+        """
+        name, rank = traffic.name, self._ranks[self._node.rank]
+        grows = name not in self.own or len(self.own[name]) < traffic.nbytes
+        own = {"grows": grows, "receives": [exchange.receives for exchange in exchanges]}
+        notices = self._node.gather(f"registering {purpose}", own)
+        if growing := [place for place, notice in enumerate(notices) if notice["grows"]]:
+            self.generations[name] += 1
+            self._grow(name, traffic.nbytes, growing)
+        landings: list[dict[int, list[Landing]]] = [{} for _ in exchanges]
+        for place, notice in enumerate(notices):
+            for found, messages in zip(landings, notice["receives"], strict=True):
+                for peer, offset, nbytes in messages:
+                    if peer == rank:
+                        landing = Landing(self.addresses[name, place] + offset, nbytes)
+                        found.setdefault(self._ranks[place], []).append(landing)
+        return self.own[name][: traffic.nbytes], list(landings)
+
+    def _grow(self, name: Hashable, nbytes: int, growing: Sequence[int]) -> None:
         """Replace the buffers of the ranks at the places `growing`. The whole node calls this."""
-        engine, place = self._engine, self._node.rank
+        engine, place = self.engine, self._node.rank
         peers = [other for other in growing if other != place]
 
         def let_go() -> None:
@@ -54,11 +82,11 @@ class SharedBuffers:
 
     def detach_all(self) -> None:
         while self.addresses:
-            self._engine.detach(self.addresses.popitem()[1])
+            self.engine.detach(self.addresses.popitem()[1])
 
     def free_all(self) -> None:
         while self.own:
-            self._engine.free(self.own.popitem()[1])
+            self.engine.free(self.own.popitem()[1])
 
 
 class StepFailedError(RuntimeError):

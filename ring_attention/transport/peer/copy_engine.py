@@ -3,15 +3,15 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ring_attention.planning.fabric import COPY_LANES
+from ring_attention.planning.machine import COPY_LANES
+from ring_attention.torch_helpers import bytes_at
 from ring_attention.torch_internals import require
-from ring_attention.transport.check.agreement import Wait, no_wait
+from ring_attention.transport.check.agreement import Wait
 from ring_kernels.cache import current_stream
 
 _HANDLE_BYTES = 64
@@ -122,16 +122,15 @@ class CopyEngine:
     def transfer(
         self,
         number: int,
-        before: Handshake | None,
+        before: Handshake,
         source: int,
         lanes: Lanes,
-        after: Handshake | None,
+        after: Handshake,
     ) -> Wait:
         """Queue `lanes` behind the `mark`. The result makes the pass's stream wait for `after`."""
         driver, stream = self._driver, self._stream
         _checked(driver.cuStreamWaitEvent(stream, self._ready, 0), "cuStreamWaitEvent")
-        if before is not None:
-            self._shake(before, number)
+        self._shake(before, number)
         if sides := self._side_streams[: len(lanes) - 1]:
             self._follow(stream, sides)
         for lane, copies in zip((stream, *sides), lanes, strict=True):
@@ -139,8 +138,6 @@ class CopyEngine:
                 _checked(self._copy(target, source + offset, nbytes, lane), "cuMemcpyDtoDAsync")
         for side in sides:
             self._follow(side, [stream])
-        if after is None:
-            return no_wait
         self._shake(after, number)
         over = self._idle_events.pop() if self._idle_events else self._new_event()
         _checked(driver.cuEventRecord(over, stream), "cuEventRecord")
@@ -204,14 +201,7 @@ class CopyEngine:
         return current_stream(self.device.index)
 
     def _tensor(self, address: int, nbytes: int) -> Tensor:
-        array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-        with torch.inference_mode(False), torch.cuda.device(self.device):
-            found = torch.as_tensor(
-                SimpleNamespace(__cuda_array_interface__=array), device=self.device
-            )
-        if found.data_ptr() != address:
-            raise RuntimeError("PyTorch copied the driver's memory, where it should share it")
-        return found
+        return bytes_at(address, nbytes, self.device)
 
 
 def _checked(result: tuple[Any, ...], function: str) -> Any:

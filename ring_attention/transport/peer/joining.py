@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ring_attention.planning.fabric import Fabric, fabric_of
-from ring_attention.transport.check.agreement import Checker
+from ring_attention.planning.machine import Machine, machine_of
+from ring_attention.planning.program import Bytes, Exchange, Traffic
+from ring_attention.transport.base import Transport
+from ring_attention.transport.check.agreement import no_wait
 from ring_attention.transport.errors import DisagreementError
-from ring_attention.transport.peer.bookings import Exchange, Piece
-from ring_attention.transport.peer.buffers import StepFailedError, together
+from ring_attention.transport.peer.buffers import SharedBuffers, StepFailedError, together
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.counters import Counters, create_file
 from ring_attention.transport.peer.memory import Node, PeerMemory
@@ -27,12 +28,12 @@ def node_name() -> str:
 
 
 def join(
-    group: Checker,
+    group: Transport,
     device: torch.device,
     meet: Callable[[list[int]], Node],
-    replaced: Fabric | None,
+    machine: Machine,
 ) -> PeerMemory:
-    """This rank's peer memory, in place of the group's own fabric, which is `replaced`.
+    """This rank's peer memory, on the `machine` of the group's own links.
 
     `meet` connects the hosts of some ranks of `group`.
     """
@@ -62,8 +63,11 @@ def join(
             paths = step("open its GPU", open_gpu)
             step("share host memory with its node", share_counters)
             undo.pop_all()
-        fabric = fabric_of(names)._replace(copy_engines=True, replaces=replaced)
-        memory = PeerMemory(made["engine"], made["counters"], meet(ranks), fabric)
+        nodes, node = machine_of(names).nodes, meet(ranks)
+        on_host = machine.on_host and nodes is not None
+        machine = machine._replace(nodes=nodes, copy_engines=True, on_host=on_host)
+        buffers = SharedBuffers(made["engine"], node.hosts, ranks)
+        memory = PeerMemory(group, machine, node, made["counters"], buffers)
         with ExitStack() as undo:
             undo.callback(memory.close)
             step("pass known data to its peers", lambda: _try_out(memory))
@@ -79,20 +83,27 @@ def join(
 
 def _try_out(memory: PeerMemory) -> None:
     """Send each rank of the node its own pattern, and compare what arrives."""
-    rank, device = memory.rank, memory.engine.device
+    rank = memory.rank
     peers = [peer for peer in memory.node.ranks if peer != rank]
-    pieces = [Piece(peer, index * _TRIAL_BYTES, _TRIAL_BYTES) for index, peer in enumerate(peers)]
+    nbytes = len(peers) * _TRIAL_BYTES
+    sends, receives = (
+        [
+            Bytes(peer, start + index * _TRIAL_BYTES, _TRIAL_BYTES)
+            for index, peer in enumerate(peers)
+        ]
+        for start in (0, nbytes)
+    )
+    traffic, arrived = Traffic("blocks", 2 * nbytes, [Exchange(sends, receives)]), []
     try:
         with memory.engine.context:  # Not `running`, whose assertion would end the use of the GPU.
             memory.begin_pass("the trial")
-            nbytes = len(peers) * _TRIAL_BYTES
-            booking = memory.book("patterns", "workspace", nbytes, [Exchange(pieces, pieces)])
-            arrived = []
             for turn in range(_TRIAL_ROUNDS):
-                sent = _patterns([(rank, peer) for peer in peers], turn).to(device)
-                memory.mark()
-                memory.start(booking.crossings[0], memory.number(booking), sent)()
-                arrived.append(booking.buffer.to("cpu", copy=True))
+                workspace = memory.workspace(traffic, no_wait)
+                sent, received = workspace.memory.data.tensor_split([nbytes])
+                sent.copy_(_patterns([(rank, peer) for peer in peers], turn))
+                workspace.await_check()
+                workspace.post(0)()
+                arrived.append(received.to("cpu", copy=True))
     except Exception:
         memory.abort()  # So that no peer waits for it.
         raise

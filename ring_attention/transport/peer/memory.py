@@ -1,47 +1,54 @@
 """The protocol: the ranks of a node copy their messages straight into each other's slots.
 
-Each rank plans alone, so the first pass of its kind is *booked*: the hosts of the node tell each
-other where their messages are to land. Later passes of that kind need no word between hosts. For
-exchange `n`, a rank's copy stream does this, once the pass's own stream has reached the post:
+Each rank plans alone, so the first pass of its kind is *registered*: the hosts of the node tell
+each other where their messages are to land. Later passes of that kind need no word between hosts.
+For exchange `n`, a rank's copy stream does this, once the pass's own stream has reached the post:
 
     1. It sets its POSTED to n, which says that its slots are free.
     2. It waits until the POSTED of each receiver is at least n.
     3. It copies, and sets its SENT to n.
     4. It waits until the SENT of each sender is at least n.
 
-So no rank, however far ahead, writes to a slot that is still read. The copies may come in batches,
-each behind the kernel that makes its data. Each wait is queued after this rank's own write to that
-counter, so no wait depends on anything that is queued behind it: streams may share one queue.
+So no rank, however far ahead, writes to a slot that is still read. Each wait is queued after this
+rank's own write to that counter, so no wait depends on anything that is queued behind it: streams
+may share one queue.
 """
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ring_attention.planning.fabric import Fabric
+from ring_attention.planning.machine import Machine
+from ring_attention.planning.program import Exchange, Traffic
+from ring_attention.transport.base import (
+    Memory,
+    Transport,
+    Workspace,
+    behind,
+    mark_stream,
+    views_of,
+)
 from ring_attention.transport.check.agreement import Checker, Wait, no_wait
 from ring_attention.transport.errors import LostPeerError
-from ring_attention.transport.peer.bookings import (
-    Booking,
-    Crossing,
-    Exchange,
-    Landing,
-    Piece,
-    batches_of,
-)
 from ring_attention.transport.peer.buffers import SharedBuffers
-from ring_attention.transport.peer.copy_engine import CopyEngine, Handshake
+from ring_attention.transport.peer.copy_engine import Handshake
 from ring_attention.transport.peer.counters import Counter, Counters
+from ring_attention.transport.peer.registration import (
+    Landings,
+    LocalExchange,
+    Registration,
+    lanes_of,
+)
 from ring_attention.transport.peer.watchdog import Awaited, Watchdog
+from ring_kernels.cache import Cache
 
-_BOOKINGS = 256  # The most that are kept. The oldest goes first, on all ranks alike.
+_REGISTRATIONS = 256  # The most that are kept. All ranks use them, and so drop them, alike.
 _CLOSING, _CLOSING_TICK = 5.0, 0.002  # Seconds for which `close` waits, and between its looks.
 
 
@@ -54,41 +61,53 @@ class Node(NamedTuple):
 
 
 class PeerMemory:
-    """One rank's end, on one GPU. All ranks of its node make the same calls in the same order."""
+    """A `Network`: one rank's end, on one GPU. Other nodes are reached through `transport`.
 
-    def __init__(self, engine: CopyEngine, counters: Counters, node: Node, fabric: Fabric) -> None:
-        self.engine, self.counters, self.node, self.fabric = engine, counters, node, fabric
-        self.rank = node.ranks[node.hosts.rank]
+    All ranks of its node make the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        machine: Machine,
+        node: Node,
+        counters: Counters,
+        buffers: SharedBuffers,
+    ) -> None:
+        self.transport, self.machine, self.node = transport, machine, node
+        self.engine, self.counters, self.buffers = buffers.engine, counters, buffers
+        self.rank = transport.rank
         self._places = {rank: place for place, rank in enumerate(node.ranks)}
-        self._buffers = SharedBuffers(engine, node.hosts, node.ranks)
-        self._watchdog = Watchdog(counters, node.ranks, node.timeout)
-        self._bookings: dict[Hashable, Booking] = {}
+        self.watchdog = Watchdog(counters, node.ranks, node.timeout)
+        self._registrations = Cache(budget=0, always_kept=_REGISTRATIONS)
         self._numbered = 0  # How many exchanges the node has had.
-        self._queued = 0  # The latest that this rank has queued in full.
+        self._queued = 0  # The latest that this rank has queued.
         self._closed, self._process = False, os.getpid()
-        self.call = ""  # The name that all ranks have for the current pass.
-        self.trades = 0  # In that pass so far.
-        self.in_flight: dict[Hashable, Tensor] = {}  # Sources that lie outside the buffers.
-
-    @property
-    def nbytes(self) -> int:
-        """The GPU memory that this rank holds for its peers, outside PyTorch's allocator."""
-        return sum(map(len, self._buffers.own.values()))
+        self._pass = ""  # The name that all ranks have for the current pass.
 
     @contextmanager
-    def running(self, call: str) -> Iterator[None]:
-        """A pass, which all ranks name `call`. Exchanges are started and waited for only inside."""
+    def running(self, name: str, direction: str) -> Iterator[None]:
         self.raise_if_lost()  # The GPU would only say that an assertion failed.
         with self.engine.context:
-            self.begin_pass(call)
+            self.begin_pass(f"the {direction} pass {name}")
             yield
             self.require_intact()
 
-    def begin_pass(self, call: str) -> None:
+    def begin_pass(self, name: str) -> None:
         if self._closed:
             raise RuntimeError("This ring's process group has been destroyed. Make a new Ring.")
-        self.call, self.trades = call, 0
+        self._pass = name
         self.engine.begin_pass()
+
+    def workspace(self, traffic: Traffic, await_check: Wait) -> Workspace:
+        """A part of the buffer of that name, which no one else is using in this pass."""
+        key = self._pass, traffic.name
+        found = self._registrations.get(key)  # All ranks of the node find it, or none.
+        if found is None or found.generation != self.buffers.generations[traffic.name]:
+            await_check()
+            found, await_check = self._register(traffic), no_wait
+            self._registrations.put(key, found)
+        return _SharedWorkspace(self, found, await_check)
 
     def require_intact(self) -> None:
         """Let nothing use what the current stream has made so far, if a wait was cut short."""
@@ -96,55 +115,20 @@ class PeerMemory:
 
     def raise_if_lost(self) -> None:
         if not self.counters.intact:
-            raise LostPeerError(self._watchdog.reason)
+            raise LostPeerError(self.watchdog.reason)
 
-    def find(self, kind: Hashable) -> Booking | None:
-        """The booking of `kind` in the current call. All ranks of the node find it, or none."""
-        return self._bookings.get((self.call, kind))
+    def number(self, exchanges: int) -> int:
+        """The number of the first of so many `exchanges`, once the check has passed."""
+        self._numbered += exchanges
+        return self._numbered - exchanges + 1
 
-    def book(
-        self, kind: Hashable, buffer_name: Hashable, nbytes: int, exchanges: Sequence[Exchange]
-    ) -> Booking:
-        """Agree on `exchanges`, and on `nbytes` of a buffer that no one is using in this pass.
-
-        The ranks' check must have passed. This waits for the node's hosts, and if some rank's
-        buffer must grow, for its GPUs too.
-        """
-        local = [self._part(exchange, local=True) for exchange in exchanges]
-        buffer, landings = self._agree(kind, buffer_name, nbytes, local)
-        crossings = list(map(self._crossing, local, landings))
-        remote = [self._part(exchange, local=False) for exchange in exchanges]
-        booking = Booking(buffer_name, buffer, crossings, [x if any(x) else None for x in remote])
-        if len(self._bookings) == _BOOKINGS:
-            del self._bookings[next(iter(self._bookings))]
-        self._bookings[self.call, kind] = booking
-        return booking
-
-    def number(self, booking: Booking) -> int:
-        """The number of the first exchange in one use of `booking`, once the check has passed."""
-        first = self._numbered + 1
-        self._numbered += len(booking.crossings)
-        return first
-
-    def mark(self) -> None:
-        """Let the next `start` begin once the pass's stream has come this far."""
-        self.engine.mark()
-
-    def start(self, crossing: Crossing | None, number: int, source: Tensor, batch: int = 0) -> Wait:
-        """Queue a `batch` of `crossing`, which is exchange `number`, behind the `mark`.
-
-        The result of its last batch is the wait for the whole exchange.
-        """
-        if crossing is None:
-            return no_wait
-        before, batches, after, awaited = crossing
-        if batch == 0:
-            self._watchdog.pending.append((number, awaited))
-        opening, closing = None if batch else before, after if batch == len(batches) - 1 else None
-        wait = self.engine.transfer(number, opening, source.data_ptr(), batches[batch], closing)
-        if closing is not None:
-            self._queued = number
-        if self.fabric.nodes is None:
+    def start(self, exchange: LocalExchange, number: int, source: int) -> Wait:
+        """Queue the copies of exchange `number`, from the address `source`, behind the `mark`."""
+        before, lanes, after, awaited = exchange
+        self.watchdog.pending.append((number, awaited))
+        wait = self.engine.transfer(number, before, source, lanes, after)
+        self._queued = number
+        if self.machine.nodes is None:
             return wait
 
         def wait_and_assert() -> None:  # Other nodes would not know that a block is half-written.
@@ -163,18 +147,18 @@ class PeerMemory:
         if os.getpid() != self._process:  # A forked child shares the counters with its parent.
             return
         self._closed = True
-        self._bookings.clear()
+        self._registrations = Cache()
         self.counters.write(Counter.REFUSED, self.counters.place, self._queued + 1)
         if not threading.main_thread().is_alive():  # The process ends, which frees it all.
             # Peers need its last copies, which may be queued behind minutes of kernels.
             has_crashed = hasattr(sys, "last_value")
             patience = _CLOSING if has_crashed else self.node.timeout
-            _poll(lambda: not self._watchdog.pending or not self.counters.intact, patience)
+            _poll(lambda: not self.watchdog.pending or not self.counters.intact, patience)
             return
         with suppress(RuntimeError):  # After an assertion, the GPU takes no more calls.
             self.engine.synchronize()
-            self._buffers.detach_all()
-        self._watchdog.stop()
+            self.buffers.detach_all()
+        self.watchdog.stop()
         self.counters.write(Counter.DETACHED, self.counters.place, 1)
         freeing = threading.Thread(target=self._free, name="ring_attention peers", daemon=True)
         freeing.start()
@@ -188,57 +172,78 @@ class PeerMemory:
 
         if _poll(detached, self.node.timeout):
             with suppress(RuntimeError):
-                self._buffers.free_all()
+                self.buffers.free_all()
                 counters.close()
                 self.engine.close()
 
-    def _part(self, exchange: Exchange, local: bool) -> Exchange:
-        return Exchange._make(
-            [x for x in pieces if x.nbytes and (x.peer in self._places) == local]
-            for pieces in exchange
+    def _register(self, traffic: Traffic) -> Registration:
+        local = [self._part(exchange, local=True) for exchange in traffic.exchanges]
+        remote = [self._part(exchange, local=False) for exchange in traffic.exchanges]
+        buffer, landings = self.buffers.register(f"{traffic.name} of {self._pass}", traffic, local)
+        return Registration(
+            Memory(buffer),
+            self.buffers.generations[traffic.name],
+            list(map(self._queueable, local, landings)),
+            [x if x.sends or x.receives else None for x in remote],
         )
 
-    def _agree(
-        self, kind: Hashable, buffer_name: Hashable, nbytes: int, exchanges: Sequence[Exchange]
-    ) -> tuple[Tensor, list[dict[int, Landing]]]:
-        """This rank's buffer, and for each exchange where its peers expect its messages."""
-        buffers, receives = self._buffers, [exchange.receives for exchange in exchanges]
-        own = {"grows": not buffers.holds(buffer_name, nbytes), "receives": receives}
-        notices = self.node.hosts.gather(f"booking {kind} of {self.call}", own)
-        if growing := [place for place, notice in enumerate(notices) if notice["grows"]]:
-            kept = self._bookings.items()
-            self._bookings = {key: x for key, x in kept if x.buffer_name != buffer_name}
-            buffers.grow(buffer_name, nbytes, growing)
-        landings: list[dict[int, Landing]] = [{} for _ in exchanges]
-        for place, notice in enumerate(notices):
-            for found, pieces in zip(landings, notice["receives"], strict=True):
-                for piece in map(Piece._make, pieces):
-                    if piece.peer == self.rank:
-                        address = buffers.addresses[buffer_name, place] + piece.offset
-                        found[self.node.ranks[place]] = Landing(address, piece.nbytes)
-        return buffers.own[buffer_name][:nbytes], landings
+    def _part(self, exchange: Exchange, local: bool) -> Exchange:
+        sends, receives = (
+            [x for x in messages if x.nbytes and (x.peer in self._places) == local]
+            for messages in (exchange.sends, exchange.receives)
+        )
+        return Exchange(sends, receives, exchange.manner)
 
-    def _crossing(self, own: Exchange, landings: Mapping[int, Landing]) -> Crossing | None:
-        batches = batches_of(self.rank, own.sends, landings)
-        if not any(own):
+    def _queueable(self, own: Exchange, landings: Landings) -> LocalExchange | None:
+        lanes = lanes_of(self.rank, own.sends, landings)
+        if not (own.sends or own.receives):
             return None
         receivers = [self._places[peer] for peer in landings]
-        senders = [self._places[piece.peer] for piece in own.receives]
+        senders = sorted({self._places[x.peer] for x in own.receives})
         before = self._handshake(Counter.POSTED, receivers)
         after = self._handshake(Counter.SENT, senders)
-        return Crossing(before, batches, after, Awaited(receivers, senders))
+        return LocalExchange(before, lanes, after, Awaited(receivers, senders))
 
     def _handshake(self, counter: Counter, places: Sequence[int]) -> Handshake:
         own, *awaited = (self.counters.address(counter, x) for x in (self.counters.place, *places))
         return self.engine.handshake(own, awaited)
 
 
-@runtime_checkable
-class SharesMemory(Protocol):
-    """What a `Transport` needs besides, for `Ring(peer_memory=True)`."""
+class _SharedWorkspace:
+    def __init__(self, peers: PeerMemory, registration: Registration, await_check: Wait) -> None:
+        self._peers, self._registration, self._await_check = peers, registration, await_check
+        self.memory, self._first, self._marked = registration.memory, 0, False
+        self._mark: torch.Event | None = None
 
-    def peer_memory(self, device: torch.device) -> PeerMemory:
-        """The same for each call. All ranks make the first together."""
+    def await_check(self) -> None:
+        self._await_check()
+        self._first = self._peers.number(len(self._registration.local))
+
+    def mark(self) -> None:
+        engine, self._marked = self._peers.engine, True
+        engine.mark()
+        if self._peers.machine.nodes is not None:
+            self._mark = mark_stream(engine.device)
+
+    def post(self, exchange: int) -> Wait:
+        peers, (memory, _, local, remote) = self._peers, self._registration
+        if not self._marked:
+            peers.engine.mark()
+        mark, self._mark, self._marked = self._mark, None, False
+        await_local = await_remote = no_wait
+        # NCCL goes first on all ranks. Its kernel blocks no queue, as the copy stream's waits may.
+        if (far := remote[exchange]) is not None:
+            sends, receives = memory.view(exchange, views_of, far.sends, far.receives)
+            with behind(mark, peers.engine.device):
+                await_remote = peers.transport.exchange(sends, receives, far.manner)
+        if (near := local[exchange]) is not None:
+            await_local = peers.start(near, self._first + exchange, memory.data.data_ptr())
+
+        def wait() -> None:
+            await_local()
+            await_remote()
+
+        return wait
 
 
 def _poll(ready: Callable[[], bool], seconds: float) -> bool:
