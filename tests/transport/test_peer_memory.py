@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import peer_rings
-from oracle import draw
+from oracle import check_ring, draw
 from peer_rings import forked_ranks, memory_of, peer_group
 from ring_attention import Ring, attention
 from ring_attention.transport.peer import memory as peer_memory
@@ -54,6 +54,23 @@ def test_beside_fsdp(ranks):
     ranks.run(4, peer_rings.check_beside_fsdp, N, LIKE, one_queue=True)
 
 
+def _nothing_travels():
+    with peer_group(LIKE, seconds=5) as group:
+        # A rank with one launch needs no workspace. One with no token runs its program.
+        for counts, head_split in (((9, 0, 9, 9), 1), ((0, 0, 9, 9), 2)):
+            owners = torch.arange(4).repeat_interleave(torch.tensor(counts))
+            n = len(owners)
+            documents = list(range(0, n + 1, 9 * head_split))
+            options = {"layout": owners, "cu_seqlens": documents, "head_split": head_split}
+            ring = Ring(n, group, peer_memory=True, **options)
+            check_ring(ring, *draw(n=n, kv_heads=2, **LIKE), causal=True, cu_seqlens=documents)
+        _call(Ring(N, group, peer_memory=True))
+
+
+def test_a_call_in_which_no_key_travels(ranks):
+    ranks.run(4, _nothing_travels)
+
+
 def _many_calls():
     with mock.patch.object(peer_memory, "_REGISTRATIONS", 5):
         peer_rings.check_many_calls(60, 10, 100, LIKE, jitter=2e-4)
@@ -61,6 +78,20 @@ def _many_calls():
 
 def test_calls_of_more_shapes_than_stay_registered(ranks):
     ranks.run(3, _many_calls)
+
+
+def _refused_between_registered_calls():
+    with mock.patch.object(peer_memory, "_REGISTRATIONS", 2), peer_group(LIKE, seconds=5) as group:
+        ring = Ring(N, group, peer_memory=True)
+        first, _ = (_call(ring, scale=scale) for scale in (1, 2))
+        with pytest.raises(ValueError, match="disagree on scale"):
+            _call(ring, scale=1 + dist.get_rank())
+        _call(ring, scale=3)
+        assert torch.equal(_call(ring, scale=1), first)
+
+
+def test_ranks_drop_the_same_registration_after_a_refused_call(ranks):
+    ranks.run(2, _refused_between_registered_calls)
 
 
 def test_slots_grow_are_reused_and_go_with_the_group(ranks):

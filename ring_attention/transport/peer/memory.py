@@ -23,10 +23,12 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
+from cachetools import FIFOCache
 
 from ring_attention.planning.machine import Machine
 from ring_attention.planning.program import Exchange, Traffic
 from ring_attention.transport.base import (
+    Alone,
     Memory,
     Transport,
     Workspace,
@@ -46,9 +48,10 @@ from ring_attention.transport.peer.registration import (
     lanes_of,
 )
 from ring_attention.transport.peer.watchdog import Awaited, Watchdog
-from ring_kernels.cache import Cache
 
-_REGISTRATIONS = 256  # The most that are kept. All ranks use them, and so drop them, alike.
+# The most that are kept. The oldest goes first, and not the least used, so that all ranks drop the
+# same: they make them together, but look them up before they know that their calls agree.
+_REGISTRATIONS = 256
 _CLOSING, _CLOSING_TICK = 5.0, 0.002  # Seconds for which `close` waits, and between its looks.
 
 
@@ -79,7 +82,7 @@ class PeerMemory:
         self.rank = transport.rank
         self._places = {rank: place for place, rank in enumerate(node.ranks)}
         self.watchdog = Watchdog(counters, node.ranks, node.timeout)
-        self._registrations = Cache(budget=0, always_kept=_REGISTRATIONS)
+        self._registrations = FIFOCache[tuple[str, str], Registration](_REGISTRATIONS)
         self._numbered = 0  # How many exchanges the node has had.
         self._queued = 0  # The latest that this rank has queued.
         self._closed, self._process = False, os.getpid()
@@ -101,12 +104,14 @@ class PeerMemory:
 
     def workspace(self, traffic: Traffic, await_check: Wait) -> Workspace:
         """A part of the buffer of that name, which no one else is using in this pass."""
+        if not traffic.exchanges:  # Some ranks may then need no workspace, so none can register.
+            return Alone().network(self.engine.device).workspace(traffic, await_check)
         key = self._pass, traffic.name
         found = self._registrations.get(key)  # All ranks of the node find it, or none.
         if found is None or found.generation != self.buffers.generations[traffic.name]:
             await_check()
             found, await_check = self._register(traffic), no_wait
-            self._registrations.put(key, found)
+            self._registrations[key] = found
         return _SharedWorkspace(self, found, await_check)
 
     def require_intact(self) -> None:
@@ -147,7 +152,7 @@ class PeerMemory:
         if os.getpid() != self._process:  # A forked child shares the counters with its parent.
             return
         self._closed = True
-        self._registrations = Cache()
+        self._registrations.clear()
         self.counters.write(Counter.REFUSED, self.counters.place, self._queued + 1)
         if not threading.main_thread().is_alive():  # The process ends, which frees it all.
             # Peers need its last copies, which may be queued behind minutes of kernels.
