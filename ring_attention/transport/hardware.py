@@ -44,9 +44,11 @@ def describe(device: torch.device) -> Description:
 
 
 def _count_nvlinks(uuid: str) -> int:
-    """The GPU's active NVLinks. Where the driver does not say, it is taken to be an H100."""
-    import pynvml
-
+    """The GPU's active NVLinks. Where NVML does not say, it is taken to be an H100."""
+    try:
+        import pynvml
+    except ImportError:  # It is installed only on Linux, and no result depends on it.
+        return _H100_NVLINKS
     try:
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)

@@ -1,5 +1,6 @@
 """The life of the ring's own NCCL communicators, among real processes but with NCCL mocked."""
 
+import sys
 import weakref
 from contextlib import contextmanager
 from datetime import timedelta
@@ -178,3 +179,19 @@ def test_the_machine_is_that_of_its_weakest_rank():
     assert (machine.nodes, machine.gpu.multiprocessors) == ((0, 0, 1), 58)
     assert (machine.node_of(0).channels(2**30), machine.channels(2**30)) == (2, 2)
     assert machine.gpu.forward_flops < Machine(1).gpu.forward_flops / 6
+
+
+def test_nvlinks_are_counted_and_a_silent_nvml_stops_nothing(monkeypatch):
+    def state(handle, link):
+        if link >= 12:
+            raise OSError
+        return int(link != 3)
+
+    nvml = mock.Mock(NVMLError=OSError, NVML_NVLINK_MAX_LINKS=18, NVML_FEATURE_ENABLED=1)
+    nvml.nvmlDeviceGetNvLinkState = state
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    assert hardware._count_nvlinks("GPU-0") == 11
+    nvml.nvmlDeviceGetHandleByUUID.side_effect = OSError  # As for a part of a GPU under MIG.
+    assert hardware._count_nvlinks("GPU-0") == 18
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert hardware._count_nvlinks("GPU-0") == 18
