@@ -1,6 +1,6 @@
 """TCP connections from this host to the few that it exchanges announcements with.
 
-gloo would be the obvious carrier, but it takes several times as long (scripts/bench_check.py times
+gloo would be the obvious choice, but it takes several times as long (scripts/bench_check.py times
 both), since each of its messages needs a handshake and a hand-over between two threads. It also
 needs a network interface that an NCCL-only cluster may not have named.
 """
