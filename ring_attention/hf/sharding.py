@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group
 from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
+from ring_attention.hf.floats import differing_floats, float_entries
 from ring_attention.hf.model.guards import check_any_model
 from ring_attention.patching import before_any_model_runs
 from ring_attention.ring import Ring
@@ -31,6 +32,7 @@ class _Report(NamedTuple):
     type_error: str | None
     value_error: str | None
     disagreement: str | None  # How the batches of this rank's ring differ.
+    compares_floats: bool
     ring_size: int
     # What the whole ring's batches hold:
     batches: int
@@ -88,6 +90,7 @@ def shard_batches(
         type_error,
         value_error,
         _disagreement(wholes, ranks),
+        check and ranks.size > 1 and any(float_entries(wholes)),
         ranks.size,
         batches=len(wholes),
         predicted=sum(whole.count("shift_labels") for whole in wholes),
@@ -96,6 +99,10 @@ def shard_batches(
     )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
+    if any(report.compares_floats for report in reports):
+        found = differing_floats(wholes if check else [], ranks, _NAME)
+        if name := next(filter(None, _gather(found, loss_group)), None):
+            raise ValueError(f"The ranks of a ring disagree on {name}. {_SAME_BATCH}")
     if ranks.size > 1:
         before_any_model_runs(check_any_model)
 

@@ -82,6 +82,30 @@ def _different_data():
     assert model(**shard | {"labels": None}).loss is None
 
 
+def _floats_that_differ_in_one_token():
+    rank, generator = dist.get_rank(), torch.Generator().manual_seed(0)
+    ids, noise = torch.ones(2, 500, dtype=torch.long), torch.randn(2, 500, 8, generator=generator)
+    for name, same in {
+        "inputs_embeds": noise.bfloat16(),
+        "loss_weights": torch.ones(2, 500),
+        "teacher_logits": noise,
+        "pixel_values": noise.flatten(0, 1),
+        "labels": noise[..., 0].contiguous(),
+    }.items():
+        other = same.clone()
+        other[1, 3] -= 4 * rank
+        with pytest.raises(ValueError, match=f"disagree on {name}.*DistributedSampler"):
+            hf.shard_batches([{"input_ids": ids, name: x} for x in (same, other)])
+        hf.shard_batch({"input_ids": ids, name: other}, check=False)
+        rounded = same * (1 + rank * torch.finfo(same.dtype).eps)
+        rounded[0, 0] = -torch.inf
+        hf.shard_batch({"input_ids": ids, name: rounded})
+
+
+def test_floats_of_a_batch_are_compared_for_every_token(ranks):
+    ranks.run(2, _floats_that_differ_in_one_token)
+
+
 def _different_weights():
     model, shard = _enabled(), hf.shard_batch(plain())
     model.lm_head.weight.data *= 1 + dist.get_rank()
