@@ -12,6 +12,7 @@ from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.schedule import STRATEGIES
 from ring_kernels.choice import unsupported_reason
 from ring_kernels.contract import Features, Modifiers
+from support.fuzz_clusters import draw_cluster
 from support.mask_recipes import Recipe, draw_recipe
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -66,6 +67,7 @@ class FuzzCase(NamedTuple):
     mask: Recipe | None = None
     mask_in_ring: bool = False  # The `Ring` gets the mask, and the call does not.
     slope_rows: int | None = None  # ALiBi's slopes have so many rows. With 0 they are `(heads,)`.
+    cluster: dict[str, Any] | None = None  # The fields of a `Cluster`, or `None` for a host's ring.
 
 
 def draw_variant(rng: random.Random, backend: str, device: torch.device) -> FuzzVariant:
@@ -130,9 +132,9 @@ def draw_case(
         options["causal"] = False
         options.pop("window", None)
 
-    size = rng.choice((0, 0, 0, 0, 1, 2, 2, 3, 4, 4, 5, 8))
+    size = rng.choice((0, 0, 0, 0, 0, 1, 2, 2, 3, 4, 4, 5, 6, 8, 12))
     heads = rng.choice((kv_heads, kv_heads * variant.group))
-    head_split = rng.choice(("auto", 1, math.gcd(size or 1, heads)))
+    head_split = rng.choice(("auto", "auto", 1, math.gcd(size, heads, 2), math.gcd(size, heads)))
     return FuzzCase(
         seed=rng.getrandbits(32),
         dtype=variant.dtype,
@@ -151,6 +153,7 @@ def draw_case(
         mask=mask,
         mask_in_ring=bool(size) and rng.random() < 0.6,
         slope_rows=rng.choice((0, 1, batch)) if "alibi_slopes" in variant.modifiers else None,
+        cluster=draw_cluster(rng, size)._asdict() if size > 1 and rng.random() < 0.8 else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ from ring_attention.transport import Transport
 from ring_kernels.contract import Settings
 from ring_kernels.reference import dropout_keeps, dropout_words
 from support.fuzz_cases import VIEWS, FuzzCase
+from support.fuzz_clusters import Cluster, planned_for
 from support.mask_recipes import build_mask, dense_mask
 from support.rounding import exact_results, shares_of_limit
 from support.stand_ins import run_threads
@@ -22,7 +23,7 @@ from support.stand_ins import run_threads
 def run_case(case: FuzzCase, device: torch.device) -> dict[str, float]:
     """Each result's error as a share of what is allowed."""
     tensors, key_mask = _inputs(case, device)
-    with _poisoned():
+    with _poisoned(), planned_for(Cluster(**case.cluster)) if case.cluster else nullcontext():
         found = _whole_results(case, tensors, key_mask)
         if case.options.get("deterministic"):
             for name, x in _whole_results(case, tensors, key_mask).items():

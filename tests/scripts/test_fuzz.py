@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import fuzz
 from cases import make_case
 from oracle import dense, error, visible
+from ring_attention.runtime import preparation
 from ring_kernels import reference
 from support.fuzz_cases import FuzzVariant, draw_case, draw_variant
 from support.rounding import exact_results
@@ -35,6 +36,21 @@ def test_the_command_runs_and_replays():
     replay = json.dumps(next(_cases(1))._asdict())
     result = CliRunner().invoke(fuzz.main, ["--device", "cpu", "--replay", replay])
     assert (result.exit_code, result.output[:13]) == (0, "error / limit")
+
+
+def test_it_draws_every_kind_of_schedule(monkeypatch):
+    choices, choose = [], preparation.choose
+    monkeypatch.setattr(
+        preparation, "choose", lambda *x: (choices.append(choose(*x)), choices[-1])[1]
+    )
+    variant = FuzzVariant("reference", "float64", 4, 4, 2, True, False)
+    assert not _faults(case for case in _cases(120, variant, longest=30) if case.cluster)
+    schedules, models = zip(*choices, strict=True)
+    cuts = {(x.by, 0 in x.sizes) for each in schedules if (x := each.backward) and x.sizes[1:]}
+    assert cuts == {("heads", False), ("keys", False), ("keys", True)}
+    assert any(x.share.halves > 1 for x in models)
+    assert any(x.share.copies > 1 for x in models)
+    assert any(x.width > 1 and x.machine.nodes for x in models)
 
 
 def round_like_a_gpu(monkeypatch, dtype):
