@@ -131,6 +131,7 @@ def attention(
             refuse_shard("k", k)
         if isinstance(ring, Ring) and (causal or window is not None or mask is not None):
             ring.check_own_shard("q", q)
+            (kv_ring if isinstance(kv_ring, Ring) else ring).check_own_shard("k", k)
         spread = None
         if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
             if isinstance(ring, Ring):

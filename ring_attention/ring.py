@@ -265,7 +265,8 @@ class Ring:
             if marked and marked != (own := self._sharding.landmarks) and marked[:2] == own[:2]:
                 raise ValueError(
                     f"{name} was cut by a Ring of another layout than this call's, which is "
-                    f"{self._sharding.layout}. Cut it with this call's ring, or with an equal one."
+                    f"{self._sharding.layout}. Cut it with this call's ring, or with an equal one. "
+                    "Keys may have a ring of their own, as kv_ring."
                 )
 
     def check_layout_is_known(self) -> None:

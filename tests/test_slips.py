@@ -259,6 +259,19 @@ def test_a_calls_mask_never_joins_what_its_rings_mask_keeps_apart():
     run_threads(2, on_rank)
 
 
+def _keys_of_another_layout():
+    whole, ring, striped = drawn(0), Ring(N), Ring(N, layout="striped")
+    q, k = ring.shard(whole), striped.shard(whole)
+    with pytest.raises(ValueError, match=r"k was cut by a Ring of another layout.*kv_ring"):
+        attention(q, k, k, causal=True, ring=ring)
+    out = attention(q, k, k, causal=True, ring=ring, kv_ring=striped)
+    torch.testing.assert_close(out, ring.shard(attention(whole, whole, whole, causal=True)))
+
+
+def test_keys_that_another_ring_cut_need_it_as_kv_ring(ranks):
+    ranks.run(3, _keys_of_another_layout)
+
+
 def _other_libraries():
     rank, q, k = dist.get_rank(), drawn(0), drawn(1, 12)
     own_q, own_k = q.chunk(3, 1)[rank], k.chunk(3, 1)[rank]
