@@ -124,10 +124,9 @@ def test_the_llama3_preparation_returns_the_known_values(causal, expected):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("kind", ["zigzag_ring_flash_attn_varlen", "llama3_flash_attn_varlen"])
 def test_calls_reuse_their_plans(monkeypatch, kind, size):
-    plans, plan_rank = [], preparation.plan_rank
-    monkeypatch.setattr(
-        preparation, "plan_rank", lambda *a, **k: plans.append(1) or plan_rank(*a, **k)
-    )
+    name = "plan_rank" if size > 1 else "plan_device"
+    plans, plan = [], getattr(preparation, name)
+    monkeypatch.setattr(preparation, name, lambda *a, **k: plans.append(1) or plan(*a, **k))
 
     def run(group):
         for _ in range(3):
