@@ -1,5 +1,7 @@
 """The planner's choices, and its cost model against emulated rings."""
 
+import statistics
+
 import pytest
 
 from ring_attention.masks import make_mask
@@ -26,6 +28,30 @@ def _efficiency(problem, strategy=None):
     return next(
         x for x in rows if x.schedule.strategy == strategy or (x.automatic and not strategy)
     ).efficiency
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "documents", "draws", "on_nccl", "with_peer_memory"),
+    [  # The emulated efficiencies of `docs/performance.md`.
+        (8192, 8, None, 1, 0.92, 0.93),
+        (4096, 8, None, 1, 0.87, 0.82),
+        (2048, 8, None, 1, 0.60, 0.64),
+        (8192, 8, "long", 5, 0.85, 0.88),
+        (8192, 8, "short", 5, 0.72, 0.77),
+        (2048, 64, None, 1, 0.82, None),
+        (8192, 64, "long", 1, 0.68, None),
+        (8192, 64, "short", 3, 0.46, None),
+    ],
+)
+def test_the_model_is_near_what_was_measured(
+    tokens, ranks, documents, draws, on_nccl, with_peer_memory
+):
+    for copies, measured in ((False, on_nccl), (True, with_peer_memory)):
+        if measured is not None:
+            drawn = (
+                _problem(tokens, ranks, documents, x, copy_engines=copies) for x in range(draws)
+            )
+            assert statistics.mean(map(_efficiency, drawn)) == pytest.approx(measured, abs=0.1)
 
 
 def test_one_device_is_its_own_ideal():
