@@ -15,7 +15,8 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 from ring_attention import hf
-from ring_attention.checkpoint import RunFolder
+from ring_attention.checkpoint import RunFolder, base_model
+from ring_attention.checkpoint.export import Original, check_destination, export
 from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
 from ring_attention.cli.loop import Trainer
 from ring_attention.launch import World, launch
@@ -82,7 +83,9 @@ def finetune(world: World, args: SimpleNamespace) -> None:
     if batch_size % rings:
         raise ValueError(f"--batch-size is {batch_size}. Use a multiple of the {rings} rings.")
 
-    folder = RunFolder(world, args.out)
+    folder = RunFolder(world, args.out, base_model.comparable)
+    with world.together():
+        check_destination(args.out, args.name, folder.has_checkpoint)
     raw = args.raw or folder.has_single_file  # A run that wrote checkpoint.pt read no records.
     with world.together():
         tokenizer = AutoTokenizer.from_pretrained(args.name)
@@ -95,7 +98,11 @@ def finetune(world: World, args: SimpleNamespace) -> None:
     run = {"settings": settings, "text": rows.digest}
     world.agree(**run, steps=steps, lr=args.lr, warmup=args.warmup, save_every=args.save_every)
 
-    model = load_model(world, args)
+    with world.together():
+        model = load_model(args.name)
+        original = Original(args.name, model) if world.rank == 0 and not args.lora_rank else None
+    run["base"] = base_model.describe(world, args.name, model)
+    model = prepare(world, model, args)
 
     def batch(step: int) -> dict[str, torch.Tensor]:
         return rows.batch(range((step - 1) * batch_size, step * batch_size)[ring_index::rings])
@@ -125,29 +132,29 @@ def finetune(world: World, args: SimpleNamespace) -> None:
     bar = tqdm(reports, initial=done, total=steps, disable=world.rank > 0)
     for report in bar:
         bar.set_postfix(loss=f"{report.loss:.4f}")
-    export(world, model, tokenizer, args)
 
-
-def export(world: World, model: Any, tokenizer: Any, args: SimpleNamespace) -> None:
-    """Gather the weights on rank 0, which saves them for `from_pretrained`."""
     on_rank_0 = StateDictOptions(
         full_state_dict=True, cpu_offload=True, ignore_frozen_params=bool(args.lora_rank)
     )
     weights = get_model_state_dict(model, options=on_rank_0)
     if world.rank == 0:
-        model.save_pretrained(args.out, state_dict=weights)
-        tokenizer.save_pretrained(args.out)
+        export(args.out, original or model, weights, tokenizer)
     world.say(f"Saved the model in '{args.out}'.")
 
 
-def load_model(world: World, args: SimpleNamespace) -> Any:
-    """The model with ring attention, activation checkpointing and, on several ranks, FSDP2."""
-    model: Any = AutoModelForCausalLM.from_pretrained(args.name, dtype=torch.float32).train()
+def load_model(name: str) -> Any:
+    torch.manual_seed(0)  # A weight that the files lack must be the same at every start.
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     if hasattr(model, "peft_config"):
         raise ValueError(
-            f"'{args.name}' holds adapters. Merge them first, with peft's merge_and_unload. To "
+            f"'{name}' holds adapters. Merge them first, with peft's merge_and_unload. To "
             "resume their run, repeat its command with more --steps."
         )
+    return model
+
+
+def prepare(world: World, model: Any, args: SimpleNamespace) -> Any:
+    """The model with ring attention, activation checkpointing and, on several ranks, FSDP2."""
     hf.enable(model, require_ring=True)
     hf.save_memory(model, offload=args.save_memory, mlp_tiles=args.mlp_tiles)
     if args.lora_rank:

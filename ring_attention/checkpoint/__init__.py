@@ -9,7 +9,7 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,8 @@ from ring_attention.launch import World
 
 __all__ = ["RunFolder", "check_writable", "load", "save"]
 
+Run = dict[str, Any]
+
 VERSION = 2
 _INDEX_FIELDS = {"run": dict, "step": int, "files": dict}
 _ADVICE = "Restore it from a copy, or use another --out."
@@ -42,18 +44,24 @@ class RunFolder:
     `torch.distributed.checkpoint` writes `shards-STEP/`. Only then is `checkpoint.json` replaced,
     which names that step, so a kill or a full disk leaves the previous checkpoint whole. A step
     that is saved twice in a row goes to `shards-STEP-again/`, for the same reason.
+
+    A checkpoint resumes only a run that equals its own. Where two descriptions can mean one run,
+    `comparable(saved, run)` rewrites the saved one before they are compared.
     """
 
-    def __init__(self, world: World, path: Path) -> None:
-        self._world, self._path = world, path
+    def __init__(
+        self, world: World, path: Path, comparable: Callable[[Run, Run], Run] | None = None
+    ) -> None:
+        self._world, self._path, self._comparable = world, path, comparable
         self._index, self._single_file = path / "checkpoint.json", path / "checkpoint.pt"
         with world.together():
             if world.rank == 0:
                 check_writable(self._index)
         self.has_single_file = self._single_file.exists()
+        self.has_checkpoint = self.has_single_file or self._index.exists()
         world.agree(resuming=[self._index.exists(), self.has_single_file])
 
-    def resume(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
+    def resume(self, run: Run, model: nn.Module, optimizer: Optimizer) -> int:
         """Load the latest checkpoint, which must be one of `run`, and return its step, or 0."""
         if self._index.exists():
             return self._resume_shards(run, model, optimizer)
@@ -61,7 +69,7 @@ class RunFolder:
             return 0
         with self._world.together():
             state = load(self._single_file)
-            _check_run(self._single_file, {key: state.get(key) for key in run}, run)
+            self._check_run(self._single_file, {key: state.get(key) for key in run}, run)
         with single_file.restoring(optimizer, _ADVICE):
             # `set_state_dict` would silently leave such a weight as it is.
             if missing := get_model_state_dict(model).keys() - state["model"].keys():
@@ -75,7 +83,7 @@ class RunFolder:
             )
         return state["step"]
 
-    def save(self, run: dict[str, Any], step: int, model: nn.Module, optimizer: Optimizer) -> None:
+    def save(self, run: Run, step: int, model: nn.Module, optimizer: Optimizer) -> None:
         """Save the weights that train and their optimizer. `run` names them, and suits JSON."""
         world, index = self._world, {"version": VERSION, "run": run, "step": step}
         if world.gather(self._shards(index) == self._latest_shards())[0]:
@@ -101,11 +109,11 @@ class RunFolder:
                     if re.fullmatch(r"shards-\d+(-again)?", old.name) and old != shards:
                         shutil.rmtree(old, ignore_errors=True)
 
-    def _resume_shards(self, run: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> int:
+    def _resume_shards(self, run: Run, model: nn.Module, optimizer: Optimizer) -> int:
         world = self._world
         with world.together():
             index = self._read_index()
-            _check_run(self._index, index["run"], run)
+            self._check_run(self._index, index["run"], run)
             shards = self._shards(index)
             with _explained(f"'{shards}' cannot be read", _ADVICE):
                 for name in sorted(index["files"])[world.rank :: world.size]:
@@ -127,6 +135,14 @@ class RunFolder:
             options=StateDictOptions(strict=False),
         )
         return index["step"]
+
+    def _check_run(self, path: Path, saved: Run, run: Run) -> None:
+        if self._comparable:
+            saved = self._comparable(saved, run)
+        if saved != run:
+            theirs = {key: x for key, x in saved.items() if key not in run or run[key] != x}
+            ours = {key: x for key, x in run.items() if key not in saved or saved[key] != x}
+            raise ValueError(f"'{path}' continues {theirs}, but this is {ours}. Use another --out.")
 
     def _read_index(self) -> dict[str, Any]:
         try:
@@ -151,11 +167,6 @@ def _trained_state(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, An
     named = model.named_parameters(remove_duplicate=False)
     frozen = {name for name, weight in named if not weight.requires_grad}
     return {name: x for name, x in weights.items() if name not in frozen}, moments
-
-
-def _check_run(path: Path, saved: dict[str, Any], run: dict[str, Any]) -> None:
-    if saved != run:
-        raise ValueError(f"'{path}' continues {saved}, but this is {run}. Use another --out.")
 
 
 @contextmanager

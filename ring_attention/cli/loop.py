@@ -6,6 +6,7 @@ save first tries them on the next batch, which costs one forward and backward pa
 """
 
 import math
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -80,6 +81,8 @@ class Trainer:
 
     def _backpropagate(self) -> tuple[Tensor, Tensor]:
         """The next step's loss and gradient norm. The clipped gradients stay on the weights."""
+        # Dropout depends on the step and the rank alone, so neither a save nor a resume moves it.
+        torch.manual_seed(random.Random(f"{self.step + 1} {self.world.rank}").getrandbits(63))
         loss = self.loss(self.batch(self.step + 1))
         loss.backward()
         trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]

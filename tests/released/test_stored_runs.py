@@ -66,6 +66,16 @@ def test_finetune_resumes(expected):
     assert found == pytest.approx(expected["finetune"], abs=1.5e-4)
 
 
+def test_a_released_checkpoint_knows_its_model_by_any_spelling_of_its_path(expected):
+    pytest.importorskip("transformers")
+    script, options = ROOT / "scripts/finetune.py", [*FINETUNE[1:], "--out=tuned", "--steps=4"]
+    shutil.copytree("model", "other")
+    with pytest.raises(AssertionError, match="began with 'model', not 'other'"):
+        finetune_losses(script, "other", *options)
+    found = finetune_losses(script, "./model/", *options)
+    assert found == pytest.approx(expected["finetune"][:1], abs=1.5e-4)
+
+
 def test_finetune_goes_on_from_its_own_checkpoint_after_a_released_one(expected):
     pytest.importorskip("transformers")
     Path("text.txt").rename("text.jsonl")  # The release read any file as plain text.

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import runpy
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from click.testing import CliRunner
 pytest.importorskip("transformers")
 
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from gradients import assert_same
 from ring_attention import hf
@@ -93,6 +94,136 @@ def test_a_step_that_spoils_the_weights_is_not_saved(folder, rate):
     before = _files(folder / "out")
     assert "not finite" in _finetune(folder, "out", "--steps=2", f"--lr={rate}", exit_code=1)
     assert _files(folder / "out") == before
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora-rank=2"]])
+@pytest.mark.parametrize("out", ["model", "link", "other"])
+def test_no_model_is_overwritten(folder, out, lora):
+    (folder / "link").symlink_to(folder / "model")
+    make_model().save_pretrained(folder / "other")
+    before = _files(folder)
+    assert "would be overwritten" in _finetune(folder, out, "--steps=1", *lora, exit_code=1)
+    assert _files(folder) == before
+
+
+def test_a_tuned_model_is_not_tuned_into_its_own_folder(folder):
+    _finetune(folder, "out", "--steps=1")
+    again = folder / "out", folder / "my texts", "--seq-len=25", "--out", folder / "out"
+    assert "own folder" in _run("finetune.py", *again, exit_code=1)
+
+
+def _exported(folder):
+    return {p.name: p.read_bytes() for p in folder.glob("*.*") if p.name != "checkpoint.json"}
+
+
+@pytest.mark.parametrize(
+    "writer", ["modeling_utils.safe_save_file", "PreTrainedTokenizerFast.save_pretrained"]
+)
+def test_a_full_disk_leaves_the_earlier_export(folder, writer):
+    def fill_the_disk(_, path, **options):
+        path = Path(path)
+        (path / "tokenizer.json" if path.is_dir() else path).write_bytes(b"cut short")
+        raise Exception("No space left on device (os error 28)")
+
+    _finetune(folder, "straight", "--steps=2")
+    _finetune(folder, "out", "--steps=1")
+    before = _exported(folder / "out")
+    with mock.patch(f"transformers.{writer}", fill_the_disk):
+        assert "No space left" in _finetune(folder, "out", "--steps=2", exit_code=1)
+    assert _exported(folder / "out") == before
+
+    (folder / "out/export.partial").mkdir()  # A killed export leaves this.
+    for stale in ("export.partial/x.json", "model.safetensors.index.json"):
+        (folder / "out" / stale).write_text("{}")
+    _finetune(folder, "out", "--steps=2")
+    assert _exported(folder / "out") == _exported(folder / "straight") != before
+
+
+def _replace_weights(model, weights):
+    save_file(weights, model / "new", {"format": "pt"})
+    (model / "new").replace(model / "model.safetensors")
+
+
+def test_no_untrained_weight_is_exported_under_an_older_name(folder):
+    make_model("gpt2").save_pretrained(folder / "model")
+    weights = load_file(folder / "model/model.safetensors")
+    short = {key.removeprefix("transformer."): x for key, x in weights.items()}  # As on the Hub.
+    _replace_weights(folder / "model", short)
+    _finetune(folder, "out", "--steps=1")
+    assert len(load_file(folder / "out/model.safetensors")) == len(weights)
+
+
+def _qwen_with_a_tower():
+    text = make_model().config.to_diff_dict()
+    text = {key: x for key, x in text.items() if key not in ("model_type", "rope_parameters")}
+    text |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+    text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+    text["layer_types"] = ["linear_attention", "full_attention"]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 16}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("has_tower", [False, True])
+def test_the_export_has_the_dtype_and_the_parts_of_the_model(ranks, folder, has_tower):
+    base, out = folder / "model", folder / "out"
+    model = _qwen_with_a_tower() if has_tower else make_model(tie_word_embeddings=True)
+    model.bfloat16().save_pretrained(base)
+    before = load_file(base / "model.safetensors")
+    if has_tower:
+        before["mtp.fc.weight"] = torch.randn(4, 4).bfloat16()
+        before |= {key: x.float() for key, x in before.items() if key.endswith("A_log")}
+        _replace_weights(base, before)
+        (base / "preprocessor_config.json").write_text('{"patch_size": 2}')
+    ranks.run(2, _finetune, folder, "out", "--steps=2")
+
+    after = load_file(out / "model.safetensors")
+    assert {k: x.dtype for k, x in after.items()} == {k: x.dtype for k, x in before.items()}
+    assert _exported(out).keys() == _exported(base).keys()
+    assert _exported(out)["config.json"] == _exported(base)["config.json"]
+    untrained = [key for key in before if "visual" in key or "mtp" in key]
+    assert bool(untrained) == has_tower
+    assert all(after[key].equal(before[key]) for key in untrained)
+    found = _weights(out)
+    trained = {key: torch.empty_like(x, dtype=torch.float32) for key, x in found.items()}
+    dcp.load({"model": trained}, checkpoint_id=out / "shards-2", no_dist=True)
+    assert all(x.equal(trained[key].to(x.dtype)) for key, x in found.items())
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora-rank=2"]])
+def test_a_run_resumes_on_the_same_model_alone_whatever_its_name(folder, lora):
+    if lora:
+        pytest.importorskip("peft")
+    _finetune(folder, "out", "--steps=1", *lora)
+    moved, before = shutil.copytree(folder / "model", folder / "moved"), _files(folder / "out")
+
+    def resume(name, exit_code=0):
+        options = "--seq-len=25", "--batch-size=2", "--steps=2", "--out", folder / "out", *lora
+        return _run("finetune.py", name, folder / "my texts", *options, exit_code=exit_code)
+
+    model = make_model(tie_word_embeddings=True)
+    model.model.norm.weight.data[-1] += 1e-3
+    model.save_pretrained(folder / "model")
+    assert "has other weights" in resume(folder / "model", exit_code=1)
+    rope = {"rope_type": "default", "rope_theta": 5e5}
+    make_model(tie_word_embeddings=True, rope_parameters=rope).save_pretrained(folder / "model")
+    assert "rope_theta was 10000.0 and is 500000.0" in resume(folder / "model", exit_code=1)
+    assert _files(folder / "out") == before
+    assert "1 of 2 steps are done" in resume(f"{moved}/")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_resumed_run_with_dropout_equals_an_unbroken_one(ranks, folder, size):
+    def run(*arguments):
+        ranks.run(size, _finetune, folder, *arguments)
+
+    dropout = {"attention_dropout": 0.3, "resid_pdrop": 0.3}
+    make_model("phi3", **dropout).save_pretrained(folder / "model")
+    run("straight", "--steps=3")
+    run("resumed", "--steps=2", "--save-every=1")
+    run("resumed", "--steps=3")
+    assert _exported(folder / "resumed") == _exported(folder / "straight")
 
 
 def test_chats_give_the_loss_of_the_stock_model_on_the_answers(folder):

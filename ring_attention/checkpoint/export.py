@@ -1,0 +1,173 @@
+"""The export of a tuned model for `from_pretrained`: whole, in its own dtype, and atomic."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.utils import cached_file
+
+_MODEL_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "*.safetensors",
+    "pytorch_model*.bin",
+)
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ONE_FILE = 2**62  # One rename replaces one file, so several could be left half old and half new.
+
+
+def check_destination(out: Path, name: str, has_checkpoint: bool) -> None:
+    """Refuse a folder in which a run on the model `name` would overwrite what it did not make."""
+    if out.resolve() == Path(name).resolve():
+        raise ValueError(
+            f"--out '{out}' is the model's own folder, and the model would be overwritten. Use "
+            "another --out. To resume a run that began here, move its checkpoint.* and shards-* "
+            "there."
+        )
+    found = [file for pattern in _MODEL_FILES for file in out.glob(pattern)]
+    if found and not has_checkpoint:
+        raise ValueError(
+            f"--out '{out}' holds a model, with '{found[0].name}', and no checkpoint of this run. "
+            "It would be overwritten. Use another --out, or move that model away."
+        )
+
+
+class Original:
+    """The model `name` with its own dtype and all its parts, of which `trained` may be only one.
+
+    `AutoModelForCausalLM` leaves some models' encoders of images out, and no class of transformers
+    loads a head that predicts several tokens. This is made before the first step, so that a model
+    that cannot be exported costs no training.
+    """
+
+    def __init__(self, name: str, trained: Any) -> None:
+        is_whole = type(AutoConfig.from_pretrained(name)) is type(trained.config)
+        loader = AutoModelForCausalLM if is_whole else AutoModelForImageTextToText
+        self._model: Any = loader.from_pretrained(name, dtype="auto")
+        self._names = (
+            {key: key for key in trained.state_dict()}
+            if is_whole
+            else _names_within(self._model, trained)
+        )
+        if strays := set(self._names.values()) - self._model.state_dict().keys():
+            raise ValueError(
+                f"'{name}' cannot be exported whole: {type(self._model).__name__} has no "
+                f"{min(strays)}. Pass --lora-rank, or save its language model alone and tune that."
+            )
+        self._as_stored = dict(_lost_in_loading(name, self._model))
+        self._processor: dict[str, bytes] = {}
+        for file in _PROCESSOR_FILES:
+            with suppress(OSError):  # Most models have none of them.
+                self._processor[file] = Path(str(cached_file(name, file))).read_bytes()
+
+    def save_pretrained(self, folder: Path, state_dict: dict[str, Tensor]) -> None:
+        """Save it with the trained model's `state_dict` in the place of those weights."""
+        renamed = {self._names[key]: weight for key, weight in state_dict.items()}
+        self._model.load_state_dict(renamed, strict=False)
+        weights = self._model.state_dict()
+        weights |= {key: renamed.get(key, stored) for key, stored in self._as_stored.items()}
+        self._model.save_pretrained(folder, state_dict=weights, max_shard_size=_ONE_FILE)
+        for file, content in self._processor.items():
+            (folder / file).write_bytes(content)
+
+
+def export(out: Path, model: Any, weights: dict[str, Tensor], tokenizer: Any) -> None:
+    """Save `model`, an `Original` or peft's, with `weights`. On a failure, `out` is as it was."""
+    with _staged(out) as staging:
+        model.save_pretrained(staging, state_dict=weights)
+        tokenizer.save_pretrained(staging)
+        if (out / "README.md").exists():  # peft's blank card must not replace the user's.
+            (staging / "README.md").unlink(missing_ok=True)
+    if (out / _WEIGHTS).exists() and isinstance(model, Original):
+        for shard in [*out.glob(_INDEX), *out.glob("model-?????-of-?????.safetensors")]:
+            shard.unlink()  # They are of an earlier export, and some loaders would prefer them.
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder to write in, whose files move to `out` once all are whole and on the disk."""
+    staging = out / "export.partial"  # Its name is fixed, so that killed exports do not pile up.
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir()
+        yield staging
+        files = [path for path in staging.rglob("*") if path.is_file()]
+        for file in files:
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+            (out / file.relative_to(staging)).parent.mkdir(exist_ok=True)
+        # The configuration goes last, since without it a first export does not load at all.
+        for file in sorted(files, key=lambda f: f.name in ("config.json", "adapter_config.json")):
+            file.replace(out / file.relative_to(staging))
+    except MemoryError:
+        raise
+    except Exception as error:  # For a full disk, tokenizers raises a plain `Exception`.
+        raise ValueError(
+            f"The model cannot be saved in '{out}': {error}. The checkpoint is whole. If the disk "
+            "is full, free some space. Then run this again."
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _names_within(whole: Any, part: Any) -> dict[str, str]:
+    """What `whole` calls each weight of `part`, which is its language model with the head."""
+    old, new = _prefixes(part), _prefixes(whole)
+    names = {key: key for key in part.state_dict()}
+    for before, after in zip(old, new, strict=True):
+        names |= {key: after + key.removeprefix(before) for key in names if key.startswith(before)}
+    return names
+
+
+def _prefixes(model: Any) -> tuple[str, str]:
+    """How the names start in the module that holds the embedding, and in the head."""
+    names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
+    backbone, dot, _ = names[model.get_input_embeddings()].rpartition(".")
+    return backbone + dot, names[model.get_output_embeddings()] + "."
+
+
+def _lost_in_loading(name: str, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The stored tensors that `model` has no place for, and those in fp32 that it has rounded."""
+    own, tied = model.state_dict(), model.all_tied_weights_keys
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    for file in _weight_files(name):
+        for key in file.offset_keys():
+            if key in own:
+                is_rounded = file.get_slice(key).get_dtype() == "F32" and own[key].itemsize == 2
+                is_lost = is_rounded and key not in {*tied, *tied.values()}
+            else:
+                # Some files leave the backbone's prefix out, and a pattern may match too much.
+                is_loaded = f"{model.base_model_prefix}.{key}" in own
+                is_lost = not is_loaded and any(re.search(pattern, key) for pattern in ignored)
+            if is_lost:
+                yield key, file.get_tensor(key)
+
+
+def _weight_files(name: str) -> Iterator[Any]:
+    """The safetensors files of a model that has been loaded, and so is on this machine."""
+    folder = Path(str(cached_file(name, "config.json"))).parent
+    files = set()
+    if (folder / _WEIGHTS).exists():
+        files = {_WEIGHTS}
+    elif (folder / _INDEX).exists():
+        files = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    for file in sorted(files):
+        with safe_open(folder / file, "pt") as opened:
+            yield opened
