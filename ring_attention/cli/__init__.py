@@ -3,6 +3,7 @@
 import click
 
 from ring_attention.cli.check import check
+from ring_attention.cli.finetune import finetune
 from ring_attention.cli.plan import plan
 from ring_attention.cli.train import train
 
@@ -17,5 +18,6 @@ def main() -> None:
 
 
 main.add_command(check)
+main.add_command(finetune)
 main.add_command(plan)
 main.add_command(train)

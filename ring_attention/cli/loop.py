@@ -1,4 +1,4 @@
-"""The training loop that `ring-attention train` and `scripts/finetune.py` share.
+"""The training loop that `ring-attention train` and `ring-attention finetune` share.
 
 A step clips the gradient to norm 1, and warms the learning rate up. A loss or a gradient that is
 not finite stops every rank. Only the next loss shows whether a step has spoilt the weights, so each
