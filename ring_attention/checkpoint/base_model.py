@@ -61,7 +61,7 @@ def _check_unchanged(name: str, saved: dict[str, Any], base: dict[str, Any]) -> 
 
 
 def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}.")

@@ -88,7 +88,7 @@ class Original:
             (folder / file).write_bytes(content)
 
 
-def export(out: Path, model: Any, weights: dict[str, Tensor], tokenizer: Any) -> None:
+def export(out: Path, model: Any, weights: dict[str, Any], tokenizer: Any) -> None:
     """Save `model`, an `Original` or peft's, with `weights`. On a failure, `out` is as it was."""
     with _staged(out) as staging:
         model.save_pretrained(staging, state_dict=weights)
