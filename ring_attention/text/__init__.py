@@ -5,8 +5,6 @@ A `Corpus` tokenizes every file once, into a temporary file that takes 4 bytes a
 
 import functools
 import hashlib
-import json
-import re
 import tempfile
 import warnings
 import weakref
@@ -18,9 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ring_attention.text.chats import Chat, tokenize_chat, tokenize_completion
 from ring_attention.text.files import Note, UnreadableError, read_blocks, read_each, read_texts
-from ring_attention.text.records import read_records, record_format
-from ring_attention.text.tokenizing import Chat, tokenize_chat, tokenize_text
+from ring_attention.text.formats import Completion, Document, formats_for, read_document
+from ring_attention.text.records import is_bookkeeping, read_records, record_format
+from ring_attention.text.templates import ChatTemplate
+from ring_attention.text.tokenizing import tokenize_text
 
 __all__ = ["Corpus", "read_texts"]
 
@@ -28,19 +29,18 @@ __all__ = ["Corpus", "read_texts"]
 _STARTS_DOCUMENT, _LABELLED, _ID_SHIFT = 1, 2, 2
 _TOKEN_BYTES = 4
 _IGNORE = -100
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Corpus:
     """The documents in `paths`, end to end, in rows of `seq_len` tokens.
 
-    A text file is one document, and so is each record of a JSON or Parquet file. A text runs on
+    A text file is one document, and so is each record of a JSON file or a table. A text runs on
     into the next row, where it starts afresh, and what follows the last full row is dropped. A chat
     that does not fit starts a new row, so that no answer is parted from its question.
 
     Args:
-        column: A record's field with its text or its messages. The default is `"messages"`, and
-            otherwise `"text"`.
+        column: A record's field with its text or its messages. By default, the names of its
+            fields give its format.
         raw: Read every file as `read_texts` does, even one of records.
         note: Is told of what was skipped or cut.
 
@@ -59,7 +59,7 @@ class Corpus:
         note: Note = warnings.warn,
     ) -> None:
         self._tokenizer, self._seq_len, self._raw = tokenizer, seq_len, raw
-        self._columns = ["messages", "text"] if column is None else [column]
+        self._formats, self._template = formats_for(column), ChatTemplate(tokenizer, note)
         self._length, self._ends_in_chat = 0, False
         self._cut_chats, self._has_records = 0, False
         self._found_texts: list[Path] = []  # Plain text that was in a folder.
@@ -78,7 +78,7 @@ class Corpus:
         if column is not None and not self._has_records:
             raise ValueError(
                 f"No file was read as records, so none has the field {column!r}. Remove --column, "
-                "or pass *.jsonl or *.parquet files, with a new --out and without --raw."
+                "or pass *.jsonl, *.csv or *.parquet files, with a new --out and without --raw."
             )
         if self._has_records and self._found_texts:  # A data set's folder often has a README.
             note(
@@ -127,6 +127,8 @@ class Corpus:
         return digest.hexdigest()[:12]
 
     def _add_file(self, path: Path, named: bool, note: Note) -> bool:
+        if not (named or self._raw) and is_bookkeeping(path):
+            return False
         before, ended_in_chat = self._length, self._ends_in_chat
         kind = None if self._raw else record_format(path)
         try:
@@ -149,12 +151,17 @@ class Corpus:
 
     def _add_records(self, path: Path, note: Note) -> None:
         skipped, first = 0, None
-        for place, fields in read_records(path, [*self._columns, "tools"]):
+        columns = [name for row in self._formats for name in row.required + row.optional]
+        for place, fields in read_records(path, columns):
             before = self._length
             try:
-                self._add_record(fields)
+                document = read_document(fields, self._formats)
             except ValueError as error:
                 raise UnreadableError(f"{place} of '{path}' cannot be used. {error}") from None
+            try:
+                self._add_document(document)
+            except ValueError as error:  # This is data and not settings, so it is never skipped.
+                raise ValueError(f"{place} of '{path}' cannot be used. {error}") from None
             if self._length == before:
                 skipped, first = skipped + 1, first or place.lower()
         if skipped:
@@ -163,31 +170,14 @@ class Corpus:
                 f"answer from the role 'assistant'. The first is {first}."
             )
 
-    def _add_record(self, fields: Any) -> None:
-        if not isinstance(fields, dict):
-            raise ValueError('It is no object. Write, say: {"text": "..."}')
-        if not (values := [fields[name] for name in self._columns if name in fields]):
-            raise ValueError(
-                f"It has no {' or '.join(map(repr, self._columns))}, only {list(fields)}. Name a "
-                "field with --column, or read the file as plain text with --raw."
-            )
-        value = next((value for value in values if value is not None), "")
-        if found := _SURROGATE.search(json.dumps(value, ensure_ascii=False, default=str)):
-            raise ValueError(f"It holds {found[0]!r}, half of a surrogate pair. Remove that.")
-        if isinstance(value, str):
-            self._add_text([value])
-        elif isinstance(value, list) and all(map(_is_message, value)):
-            if not self._tokenizer.chat_template:
-                raise ValueError("It is a chat, and the tokenizer has no chat_template. Add one.")
-            tools = fields.get("tools")
-            tools = json.loads(tools) if tools and isinstance(tools, str) else tools
-            for chat in tokenize_chat(self._tokenizer, value, tools or None):
-                self._add_chat(chat)
+    def _add_document(self, document: Document) -> None:
+        if isinstance(document, str):
+            self._add_text([document])
+        elif isinstance(document, Completion):
+            self._add_chat(tokenize_completion(self._tokenizer, document))
         else:
-            raise ValueError(
-                f"It holds {value!r:.80}. Pass a string, or a list of messages such as "
-                '{"role": "user", "content": "..."}.'
-            )
+            for chat in tokenize_chat(self._template, document):
+                self._add_chat(chat)
 
     def _add_text(self, blocks: Iterable[str]) -> None:
         start, ended_in_chat, blank = self._length, self._ends_in_chat, True
@@ -228,13 +218,6 @@ class Corpus:
     def _rewind(self, length: int, ends_in_chat: bool) -> None:
         self._length, self._ends_in_chat = length, ends_in_chat
         self._file.seek(length * _TOKEN_BYTES)
-
-
-def _is_message(value: Any) -> bool:
-    """A template would write a null role or content as the word None."""
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
-        return False
-    return value.get("content") is not None or bool(value.get("tool_calls"))
 
 
 @functools.lru_cache(maxsize=2)

@@ -165,7 +165,7 @@ def read_blocks(path: Path, note: Note, decompress: bool = True) -> Iterator[str
         elif index == 0 and _TABLE.search(path.name):
             note(
                 f"'{path}' is a table, and is read as it stands, with all its columns and quotes. "
-                "For only one column, export that as text, or for finetune.py as JSON Lines."
+                "For only one column, export that as text."
             )
         yield block
 

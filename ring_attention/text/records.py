@@ -1,15 +1,20 @@
-"""The records of JSON and Parquet files, one at a time."""
+"""The records of JSON, CSV, Parquet and Arrow files, one at a time."""
 
+import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ring_attention.text.files import UnreadableError, decode
 
-_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|parquet)(\.(gz|bz2|xz|zst|zstd))?$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(\w+?)(\.(gz|bz2|xz|zst|zstd))?$", re.IGNORECASE)
+_NOT_BLANK = re.compile(r"\S")
+_DECODER = json.JSONDecoder(strict=False)
+_LONGEST_CELL = 2**31 - 1
 _PARQUET_BATCH = 256
 
 
@@ -19,18 +24,49 @@ class Record(NamedTuple):
 
 
 def record_format(path: Path) -> str | None:
-    """`"jsonl"`, `"ndjson"`, `"json"` or `"parquet"`, by the file's name; `None` for plain text."""
+    """The suffix of a file of records, such as `"jsonl"`, or `None` for plain text."""
     found = _SUFFIX.search(path.name)
-    return found[1].lower() if found else None
+    return found[1].lower() if found and found[1].lower() in _READERS else None
 
 
 def read_records(path: Path, columns: list[str]) -> Iterator[Record]:
     """The records of `path`. Of a Parquet file, only `columns` are read, if it has any of them."""
-    return _parquet(path, columns) if record_format(path) == "parquet" else _json(path)
+    return _READERS[str(record_format(path))](path, columns)
 
 
-def _json(path: Path) -> Iterator[Record]:
-    """JSON Lines or one JSON value.
+def is_bookkeeping(path: Path) -> bool:
+    """Whether `datasets` keeps this file beside the rows in a folder from `save_to_disk`.
+
+    Raises:
+        ValueError: The folder has several splits, or has lost some of its rows.
+    """
+    if path.name == "dataset_dict.json":
+        if len(splits := _listed(path, "splits")) > 1:
+            raise ValueError(
+                f"'{path.parent}' holds the splits {splits}. Name those to learn from, such as "
+                f"'{path.parent / splits[0]}'."
+            )
+        return True
+    state, info = path.with_name("state.json"), path.with_name("dataset_info.json")
+    if not (
+        (path in (state, info) or path.suffix == ".arrow") and state.exists() and info.exists()
+    ):
+        return False
+    shards = [path.with_name(entry["filename"]) for entry in _listed(state, "_data_files")]
+    if path == state and (lost := [shard for shard in shards if not shard.exists()]):
+        raise ValueError(f"'{lost[0]}' is missing from its data set. Copy the folder again.")
+    return path not in shards  # `map` and `filter` leave their caches there too.
+
+
+def _listed(path: Path, key: str) -> list[Any]:
+    try:
+        return json.loads(path.read_bytes())[key]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise ValueError(f"'{path}' lists no {key!r}. Save the data set again.") from None
+
+
+def _json(path: Path, columns: list[str]) -> Iterator[Record]:
+    """JSON Lines, or arrays and indented objects one after another, as `jq .` writes them.
 
     The JSON loader of `datasets` does not suit. It turns text that looks like a date or like JSON
     into another type, rounds numbers, and fails on a field that first appears late in a file.
@@ -38,25 +74,33 @@ def _json(path: Path) -> Iterator[Record]:
     lines = enumerate(_lines(decode(path)), 1)
     for number, line in lines:
         if line.lstrip().startswith("[") or line.strip() == "{":
-            whole = _parse(path, number, "\n".join(chain([line], (rest for _, rest in lines))))
-            for index, fields in enumerate(whole if isinstance(whole, list) else [whole], 1):
+            values = _parse(path, number, "\n".join(chain([line], (rest for _, rest in lines))))
+            records = chain.from_iterable(x if isinstance(x, list) else [x] for x in values)
+            for index, fields in enumerate(records, 1):
                 yield Record(f"Record {index}", fields)
-        elif line.strip():
-            yield Record(f"Line {number}", _parse(path, number, line))
+        else:
+            yield from (Record(f"Line {number}", x) for x in _parse(path, number, line))
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
     """`splitlines` would also split at characters that a JSON string may hold."""
-    unfinished = ""
+    unfinished: list[str] = []
     for block in blocks:
-        *lines, unfinished = (unfinished + block).split("\n")
+        *lines, rest = block.split("\n")
+        if lines:
+            lines[0], unfinished = "".join([*unfinished, lines[0]]), []
         yield from lines
-    yield unfinished
+        unfinished.append(rest)
+    yield "".join(unfinished)
 
 
-def _parse(path: Path, first_line: int, text: str) -> Any:
+def _parse(path: Path, first_line: int, text: str) -> Iterator[Any]:
+    """Each of the JSON values in `text`."""
+    end = 0
     try:
-        return json.loads(text, strict=False)
+        while found := _NOT_BLANK.search(text, end):
+            value, end = _DECODER.raw_decode(text, found.start())
+            yield value
     except json.JSONDecodeError as error:
         raise UnreadableError(
             f"Line {first_line + error.lineno - 1} of '{path}' is not JSON, at column "
@@ -69,27 +113,81 @@ def _parse(path: Path, first_line: int, text: str) -> Any:
         ) from None
 
 
-def _parquet(path: Path, columns: list[str]) -> Iterator[Record]:
+def _csv(path: Path, columns: list[str], delimiter: str) -> Iterator[Record]:
+    """The rows under a header. Every cell stays a string, even one such as `007` or `NA`."""
+    csv.field_size_limit(_LONGEST_CELL)  # The default would refuse a document of 128 KiB.
+    lines = (line + "\n" for line in _lines(decode(path)))
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    header, start = list[str](), 1
+    advice = (
+        f"Begin with a line of names, part the cells with {delimiter!r}, and quote those that hold "
+        "it, a quote or a line end. Or read the file as plain text with --raw."
+    )
+    try:
+        for cells in rows:
+            place, start = f"Line {start}", rows.line_num + 1
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = [name.strip() for name in cells]
+                if twice := [name for name in columns if header.count(name) > 1]:
+                    raise UnreadableError(f"'{path}' has two columns {twice[0]!r}. Rename one.")
+                if not set(header) & set(columns):
+                    raise UnreadableError(
+                        f"'{path}' has no column such as {columns[0]!r}, only {header!r:.200}. "
+                        f"Name one with --column. {advice}"
+                    )
+            elif len(cells) == len(header):
+                yield Record(place, dict(zip(header, cells, strict=True)))
+            else:
+                raise UnreadableError(
+                    f"{place} of '{path}' has {len(cells)} cells, and its header {len(header)}. "
+                    f"{advice}"
+                )
+    except csv.Error as error:
+        raise UnreadableError(f"Line {start} of '{path}' is no row: {error}. {advice}") from None
+
+
+def _columnar(
+    path: Path, columns: list[str], name: str, read: Callable[[BinaryIO, list[str]], Iterable[Any]]
+) -> Iterator[Record]:
     """The file is opened here, since the loader of `datasets` takes a path for a URL or a glob."""
     try:
         from datasets import Features
         from pyarrow import ArrowException
-        from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise ValueError(f"'{path}' is Parquet. Run: pip install 'ring-attention[data]'") from None
+        raise ValueError(f"'{path}' is {name}. Run: pip install 'ring-attention[data]'") from None
+    number = 0
     try:
         with path.open("rb") as file:
-            table = ParquetFile(file, pre_buffer=False)
-            features = Features.from_arrow_schema(table.schema_arrow)
-            present = [name for name in features if name in columns]
-            batches = table.iter_batches(_PARQUET_BATCH, columns=present or None)
-            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
-                fields = features.decode_example(row)  # `datasets` stores some fields as JSON.
-                yield Record(f"Row {number}", {name: _present(x) for name, x in fields.items()})
+            for batch in read(file, columns):
+                features = Features.from_arrow_schema(batch.schema)
+                for row in batch.to_pylist():
+                    number += 1
+                    fields = features.decode_example(row)  # `datasets` stores some fields as JSON.
+                    yield Record(f"Row {number}", {key: _present(x) for key, x in fields.items()})
     except (OSError, ArrowException) as error:
         raise UnreadableError(
-            f"'{path}' cannot be read as Parquet: {error} Check the path, or copy it again."
+            f"'{path}' cannot be read as {name}: {error} Check the path, or copy it again."
         ) from None
+
+
+def _parquet_batches(file: BinaryIO, columns: list[str]) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    table = ParquetFile(file, pre_buffer=False)
+    return table.iter_batches(_PARQUET_BATCH, columns=_wanted(table.schema_arrow.names, columns))
+
+
+def _arrow_batches(file: BinaryIO, columns: list[str]) -> Iterator[Any]:
+    from pyarrow.ipc import open_stream
+
+    return (batch.select(_wanted(batch.schema.names, columns)) for batch in open_stream(file))
+
+
+def _wanted(names: list[str], columns: list[str]) -> list[str]:
+    """With none of `columns`, all are read, so that an error can list them."""
+    return [name for name in names if name in columns] or names
 
 
 def _present(value: Any) -> Any:
@@ -97,3 +195,14 @@ def _present(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _present(x) for key, x in value.items() if x is not None}
     return [_present(x) for x in value] if isinstance(value, list) else value
+
+
+_READERS: dict[str, Callable[[Path, list[str]], Iterator[Record]]] = {
+    "json": _json,
+    "jsonl": _json,
+    "ndjson": _json,
+    "csv": partial(_csv, delimiter=","),
+    "tsv": partial(_csv, delimiter="\t"),
+    "parquet": partial(_columnar, name="Parquet", read=_parquet_batches),
+    "arrow": partial(_columnar, name="Arrow", read=_arrow_batches),
+}

@@ -1,5 +1,6 @@
 """Texts, records and chats become the right rows, in bounded memory."""
 
+import csv
 import gzip
 import json
 import random
@@ -15,7 +16,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from ring_attention.text import Corpus, tokenizing
+from ring_attention.text import Corpus, files, tokenizing
 
 SOURCE = Path(__file__).read_text(encoding="utf-8")
 # Text that JSON loaders and `splitlines` are apt to take for something else.
@@ -127,7 +128,7 @@ def test_a_column_is_not_ignored_where_there_are_no_records(tokenizer, tmp_path)
     (tmp_path / "a.csv").write_text("id,body\n1,ab\n")
     notes = []
     with pytest.raises(ValueError, match="none has the field 'body'"):
-        _rows(tokenizer, tmp_path, 4, column="body", note=notes.append)
+        _rows(tokenizer, tmp_path, 4, column="body", raw=True, note=notes.append)
     assert "a.csv' is a table" in notes[0]
 
 
@@ -157,7 +158,7 @@ def test_a_folder_skips_settings_and_empty_records_with_a_note(tokenizer, tmp_pa
         ('{"body": "a"}', r"only \['body'\].*--column"),
         ('{"text": 5}', "Pass a string"),
         ('{"text": "\\ud83d"}', "half of a surrogate pair"),
-        ('{"messages": [{"from": "human", "value": "a"}]}', '"role": "user"'),
+        ('{"messages": [{"speaker": "human", "value": "a"}]}', '"role": "user"'),
     ],
 )
 def test_a_bad_record_is_placed_even_in_a_folder(tokenizer, tmp_path, line, cause):
@@ -248,3 +249,149 @@ def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch, splitter):
     parts = tokenizing.tokenize_text(tokenizer, [text[:5], text[5:1500], "", text[1500:]])
     assert [token for part in parts for token in part] == backend.encode(text).ids
     assert max(len(call.args[0]) for call in tokenizer.call_args_list) < len(text) / 3
+
+
+def test_a_text_that_never_falls_into_step_takes_linear_work(monkeypatch):
+    monkeypatch.setattr(tokenizing, "PIECE", 100)
+    tokenizer = mock.Mock(side_effect=lambda text, verbose: mock.Mock(input_ids=[len(text)]))
+    monkeypatch.setattr(tokenizing, "OVERLAP", 10)
+    assert list(tokenizing.tokenize_text(tokenizer, [" " * 10**5])) == [[10**5]]
+    assert sum(len(call.args[0]) for call in tokenizer.call_args_list) < 5 * 10**5
+
+
+def _turns(*contents, **last):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(contents)]
+    return [*turns[:-1], {**turns[-1], **last}]
+
+
+def _sharegpt(**turns):
+    return [{"from": speaker, "value": value} for speaker, value in turns.items()]
+
+
+def _assert_row(tokenizer, path, text, labels, **options):
+    assert _rows(tokenizer, path, len(text), **options) == [text]
+    assert _rows(tokenizer, path, len(text), "labels", **options) == [labels]
+
+
+EXCHANGE = "<u>q$<a>a$", "________a$"
+WITH_SYSTEM = "<s>s$<u>q$<a>a$", "_____________a$"
+LAST_ANSWER = "<u>q$<a>a$<u>r$<a>b$", "__________________b$"
+RECORDS = [
+    ({"messages": json.dumps(_turns("q", "a"))}, EXCHANGE),
+    ({"messages": _turns([{"type": "text", "text": "q"}], "a", weight=1)}, EXCHANGE),
+    ({"messages": _turns("q", "a", weight=0) + _turns("r", "b")}, LAST_ANSWER),
+    ({"messages": _turns("q", "a", "r", "b", weight=0)}, EXCHANGE),
+    ({"conversations": _sharegpt(human="q", gpt="a")}, EXCHANGE),
+    ({"conversations": _sharegpt(system="s", human="q", gpt="a")}, WITH_SYSTEM),
+    ({"conversations": _turns("q", "a"), "system": "s"}, WITH_SYSTEM),
+    ({"instruction": "q", "input": "", "output": "a", "system": "s"}, WITH_SYSTEM),
+    ({"instruction": "q", "input": "i", "output": "a"}, ("<u>q\n\ni$<a>a$", "_" * 11 + "a$")),
+    (
+        {"instruction": "r", "output": "b", "history": [["q", "a"]]},
+        (LAST_ANSWER[0], "________a$________b$"),
+    ),
+    ({"instruction": "q", "output": "a", "text": "whole"}, ("whole$", "_hole$")),
+    ({"prompt": "1+1=", "completion": "2"}, ("1+1=2$", "____2$")),
+    ({"prompt": _turns("q", "a", "r"), "completion": _turns("r", "b")[1:]}, LAST_ANSWER),
+]
+
+
+@pytest.mark.parametrize("container", ["jsonl", "csv", "tsv", "parquet", "save_to_disk"])
+@pytest.mark.parametrize(("record", "expected"), RECORDS)
+def test_each_format_is_read_from_each_file(tokenizer, tmp_path, record, expected, container):
+    path = tmp_path / f"a.{container}"
+    if container == "jsonl":
+        path.write_text(_lines([record]))
+    elif container in ("csv", "tsv"):
+        cells = [x if isinstance(x, str) else json.dumps(x) for x in record.values()]
+        with path.open("w", newline="", encoding="utf-8-sig") as file:
+            csv.writer(file, "excel" if container == "csv" else "excel-tab").writerows(
+                [list(record), cells]
+            )
+    else:
+        data = pytest.importorskip("datasets").Dataset.from_list(
+            [record], on_mixed_types="use_json"
+        )
+        (data.to_parquet if container == "parquet" else data.save_to_disk)(path)
+    _assert_row(tokenizer, tmp_path, *expected)
+
+
+def test_a_named_column_may_hold_the_json_of_a_chat(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text(_lines({"x": json.dumps(x)} for x in ([1], _turns("q", "a"))))
+    _assert_row(tokenizer, tmp_path, "[1]$" + EXCHANGE[0], "_1]$" + EXCHANGE[1], column="x")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": str(_turns("q", "a"))}, "not JSON.*json.dumps"),
+        ({"messages": _turns("q", "a", weight=0.5)}, "weight 0.5"),
+        ({"conversations": _sharegpt(human="q", bot="a")}, "from 'bot'"),
+        ({"instruction": "q", "output": 4}, "output is 4"),
+        ({"prompt": "q", "completion": _turns("q", "a")}, "Make both alike"),
+    ],
+)
+def test_a_record_that_would_be_garbled_is_refused(tokenizer, tmp_path, record, cause):
+    (tmp_path / "a.jsonl").write_text(_lines([record]))
+    with pytest.raises(ValueError, match=f"Line 1 .*{cause}"):
+        _rows(tokenizer, tmp_path, 4)
+
+
+def test_a_template_with_no_stop_token_is_refused_or_pointed_out(tokenizer, tmp_path):
+    _chats(tmp_path, ["q", "a"])
+    tokenizer.chat_template = PLAIN.replace("$", " ")
+    with pytest.raises(ValueError, match="no stop token"):
+        _rows(tokenizer, tmp_path, 10)
+    tokenizer.chat_template, notes = PLAIN.replace("$", "#"), []
+    assert _rows(tokenizer, tmp_path, 10, "labels", note=notes.append) == ["________a#"]
+    assert ["'#', which holds no special token" in note for note in notes] == [True]
+
+
+def test_the_output_of_jq_is_read(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4)
+    text = "".join(json.dumps({"text": x}, indent=2) + "\n" for x in ("ab", "cd"))
+    (tmp_path / "a.jsonl").write_text(text)
+    assert _rows(tokenizer, tmp_path, 6) == ["ab$cd$"]
+    (tmp_path / "a.jsonl").write_text(text + '{\n  "text": }')
+    with pytest.raises(ValueError, match=r"Line 8 .* not JSON"):
+        _rows(tokenizer, tmp_path, 6)
+
+
+def test_cells_stay_text_at_any_length(tokenizer, tmp_path):
+    cells = ["007", "NA", 'a,"b"\n\nc', "x" * (2**17 + 1)]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "text"], [], *enumerate(cells), ["", ""]])
+    expected = "$".join(cells) + "$"
+    assert _rows(tokenizer, tmp_path, len(expected)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("text\na\nb, c\n", "Line 3 .* 2 cells"),
+        ('text\na\n"b\nc\n', "Line 3 .* no row"),
+        ("id;text\n1;a\n", r"only \['id;text'\].*part the cells with ','"),
+        ("text,text\na,b\n", "two columns 'text'"),
+    ],
+)
+def test_a_bad_table_is_placed(tokenizer, tmp_path, table, cause):
+    (tmp_path / "a.csv").write_text(table)
+    with pytest.raises(ValueError, match=cause):
+        _rows(tokenizer, tmp_path, 2)
+
+
+def test_a_saved_data_set_gives_its_own_rows_and_no_others(tokenizer, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    split = datasets.Dataset.from_dict({"text": ["ab", "cd"]})
+    datasets.DatasetDict(train=split, test=split).save_to_disk(
+        tmp_path, num_shards={"train": 2, "test": 1}
+    )
+    with pytest.raises(ValueError, match=r"splits \['train', 'test'\]"):
+        _rows(tokenizer, tmp_path, 3)
+    train = tmp_path / "train"
+    datasets.load_from_disk(train).map(lambda row: {"text": "cached"})
+    assert list(train.glob("cache-*.arrow"))
+    assert _rows(tokenizer, train, 3) == ["ab$", "cd$"]
+    min(train.glob("data-*")).unlink()
+    with pytest.raises(ValueError, match="is missing"):
+        _rows(tokenizer, train, 3)
