@@ -139,6 +139,12 @@ class RunFolder:
     def _check_run(self, path: Path, saved: Run, run: Run) -> None:
         if self._comparable:
             saved = self._comparable(saved, run)
+        if saved != run and {**saved, "text": run.get("text")} == run:
+            raise ValueError(
+                f"'{path}' was trained on other rows. Its files or its tokenizer have changed, or "
+                "version 0.1.0 garbled or skipped records that are now read, as CHANGELOG.md lists "
+                "under 'Data for finetune.py'. Pass the same files, or use another --out."
+            )
         if saved != run:
             theirs = {key: x for key, x in saved.items() if key not in run or run[key] != x}
             ours = {key: x for key, x in run.items() if key not in saved or saved[key] != x}

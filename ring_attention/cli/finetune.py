@@ -22,7 +22,7 @@ POSITIVE = click.IntRange(1, 2**31)
     required=True,
     help="The folder for the tuned model and its checkpoint.",
 )
-@click.option("--column", show_default="messages, or else text", help="The field of a record.")
+@click.option("--column", show_default="by its format", help="The field of a record.")
 @click.option("--raw", is_flag=True, help="Read every file as plain text, even JSON.")
 @click.option("--seq-len", type=TokenRange(min=2), default=32768, help="Tokens in a row, as 64k.")
 @click.option(
@@ -55,7 +55,7 @@ POSITIVE = click.IntRange(1, 2**31)
 def finetune(**options: Any) -> None:
     """Fine-tune the Hugging Face model NAME on texts or chats.
 
-    PATHS are files and folders of text, JSON Lines or Parquet. Run the same command again to
+    PATHS are files and folders of text, JSON, CSV or Parquet. Run the same command again to
     resume.
     """
     if find_spec("transformers") is None:

@@ -6,6 +6,7 @@ not at all. So each form is tried once, in a short chat whose texts are marks to
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -115,7 +116,7 @@ class ChatTemplate:
     def _content(self, role: str, content: Any) -> Any:
         if isinstance(content, str):
             return self._plain(content)
-        if not _is_parts(content):  # A tool's result, say.
+        if not _is_parts(content) or (role == "tool" and not content):  # A tool's result, say.
             text = self._try_content(role, {_KEY: _MARK})
             if isinstance(content, dict | list) and _MARK in text and repr(_KEY) not in text:
                 return content
@@ -210,10 +211,11 @@ class ChatTemplate:
         """What the template writes of `messages`, or nothing if it refuses them."""
         key = json.dumps(messages)
         if key not in self._trials:
-            try:
-                self._trials[key] = self.render(messages)
-            except ValueError:
-                self._trials[key] = ""
+            self._trials[key] = ""
+            for opening in ([], [{"role": "system", "content": "System"}]):  # Some require that.
+                with suppress(ValueError):
+                    self._trials[key] = self.render(opening + messages)
+                    break
         return self._trials[key]
 
 

@@ -347,6 +347,21 @@ def test_a_template_with_no_stop_token_is_refused_or_pointed_out(tokenizer, tmp_
     assert ["'#', which holds no special token" in note for note in notes] == [True]
 
 
+def test_a_template_may_require_a_system_message(tokenizer, tmp_path):
+    check = "{{ raise_exception('No system') if messages[0].role != 'system' else '' }}"
+    tokenizer.chat_template = check + PLAIN
+    (tmp_path / "a.jsonl").write_text(_lines([{"instruction": "q", "output": "a", "system": "s"}]))
+    _assert_row(tokenizer, tmp_path, *WITH_SYSTEM)
+
+
+@pytest.mark.parametrize("result", [{"a": None}, [], [1, "b"]])
+def test_a_result_of_a_tool_is_written_as_json(tokenizer, tmp_path, result):
+    messages = [{"role": "tool", "content": result}, {"role": "assistant", "content": "a"}]
+    (tmp_path / "a.jsonl").write_text(_lines([{"messages": messages}]))
+    expected = f"<t>{json.dumps(result)}$<a>a$"
+    assert _rows(tokenizer, tmp_path, len(expected)) == [expected]
+
+
 def test_the_output_of_jq_is_read(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "BLOCK_BYTES", 4)
     text = "".join(json.dumps({"text": x}, indent=2) + "\n" for x in ("ab", "cd"))
