@@ -129,7 +129,8 @@ def _csv(path: Path, columns: list[str], delimiter: str) -> Iterator[Record]:
             if not "".join(cells).strip():
                 continue
             if not header:
-                header = [name.strip() for name in cells]
+                spellings = {name.lower(): name for name in columns}
+                header = [spellings.get(name.strip().lower(), name) for name in cells]
                 if twice := [name for name in columns if header.count(name) > 1]:
                     raise UnreadableError(f"'{path}' has two columns {twice[0]!r}. Rename one.")
                 if not set(header) & set(columns):

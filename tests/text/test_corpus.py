@@ -375,7 +375,7 @@ def test_the_output_of_jq_is_read(tokenizer, tmp_path, monkeypatch):
 def test_cells_stay_text_at_any_length(tokenizer, tmp_path):
     cells = ["007", "NA", 'a,"b"\n\nc', "x" * (2**17 + 1)]
     with (tmp_path / "a.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([["id", "text"], [], *enumerate(cells), ["", ""]])
+        csv.writer(file).writerows([["id", " Text"], [], *enumerate(cells), ["", ""]])
     expected = "$".join(cells) + "$"
     assert _rows(tokenizer, tmp_path, len(expected)) == [expected]
 
