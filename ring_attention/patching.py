@@ -303,3 +303,8 @@ def attention_functions() -> dict[str, Function]:
 def replace_dispatch(source: ModuleType, dispatch: Function) -> None:
     """Give a model's file another `dispatch_attention_fn`. Backends' names are a closed set."""
     vars(source)["dispatch_attention_fn"] = dispatch
+
+
+def keys_ignored_in_loading(model: Any) -> Iterable[str]:
+    """Patterns of the stored tensors that transformers drops in silence. It has no public list."""
+    return model._keys_to_ignore_on_load_unexpected or ()

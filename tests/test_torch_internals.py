@@ -20,10 +20,12 @@ from ring_attention.runtime import operators
 
 ROOT = Path(__file__).parents[1]
 ADAPTERS = {"cli", "compat", "diffusion", "hf", "nn", "training"}
+# `patching.py` has the private names of the libraries that the adapters serve.
+HOMES = ("torch_internals.py", "patching.py")
 CORE = [
     path
     for path in (*ROOT.glob("ring_attention/**/*.py"), *ROOT.glob("kernels/**/*.py"))
-    if path.relative_to(ROOT).parts[1] not in ADAPTERS and path.name != "torch_internals.py"
+    if path.relative_to(ROOT).parts[1] not in ADAPTERS and path.name not in HOMES
 ]
 NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 

@@ -146,7 +146,7 @@ def _prefixes(model: Any) -> tuple[str, str]:
 def _lost_in_loading(name: str, model: Any) -> Iterator[tuple[str, Tensor]]:
     """The stored tensors that `model` has no place for, and those in fp32 that it has rounded."""
     own, tied = model.state_dict(), model.all_tied_weights_keys
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    ignored = keys_ignored_in_loading(model)
     for file in _weight_files(name):
         for key in file.offset_keys():
             if key in own:

@@ -1,8 +1,8 @@
 """The transport over a PyTorch process group."""
 
+import weakref
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,10 @@ class Distributed(Transport):
         super().__init__(group.rank(), group.size())
         self.members = tuple(dist.get_process_group_ranks(group))
         self._hosts = Hosts(group)
-        self._links = Links(group, partial(self.gather, "connecting the ranks"))
+        # A cycle would leave a destroyed group to the garbage collector, which a forked worker
+        # may be the first to run. gloo's destructor crashes there.
+        weak = weakref.proxy(self)
+        self._links = Links(group, lambda value: weak.gather("connecting the ranks", value))
         self._failed = False
         self._peer_memories: dict[torch.device, PeerMemory] = {}
         self._node_hosts: list[Hosts] = []
@@ -79,6 +82,7 @@ class Distributed(Transport):
         """Free the threads and connections that were made for the group."""
         for memory in self._peer_memories.values():
             memory.close()
+        self._peer_memories.clear()  # Each refers to this transport.
         self._links.close(self._failed)
         for hosts in (*self._node_hosts, self._hosts):
             hosts.close()

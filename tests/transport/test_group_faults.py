@@ -347,3 +347,24 @@ def test_torchrun_restarts_after_a_rank_died_before_its_first_call():
 
 if __name__ == "__main__":
     _first_attempt_loses_a_rank()
+
+
+def _destroyed_with_the_collector_off(spread):
+    gc.disable()
+    try:
+        group = torch.distributed.new_group()
+        ring, alive = Ring(16, group, **spread), weakref.ref(group)
+        x = ring.shard(torch.ones(1, 16, 2, 8)).requires_grad_()
+        ring.unshard(attention(x, x, x, causal=True, ring=ring)).sum().backward()
+        torch.distributed.destroy_process_group(group)
+        del group, ring, x
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "spread", [{"strategy": "ring"}, {"strategy": "gather"}, {"head_split": 2}]
+)
+def test_a_destroyed_group_is_freed_at_once_and_not_in_a_forked_worker(ranks, spread):
+    ranks.run(2, _destroyed_with_the_collector_off, spread)
