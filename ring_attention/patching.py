@@ -8,7 +8,7 @@ import functools
 import importlib.metadata
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
 from typing import Any
 

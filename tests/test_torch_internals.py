@@ -19,7 +19,7 @@ from ring_attention import attention, decode, torch_internals
 from ring_attention.runtime import operators
 
 ROOT = Path(__file__).parents[1]
-ADAPTERS = {"cli", "compat", "diffusion", "hf", "nn", "training"}
+ADAPTERS = {"cli", "compat", "diffusion", "hf", "nn"}
 # `patching.py` has the private names of the libraries that the adapters serve.
 HOMES = ("torch_internals.py", "patching.py")
 CORE = [

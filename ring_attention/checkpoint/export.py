@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
+from ring_attention.patching import keys_ignored_in_loading
+
 _MODEL_FILES = (
     "config.json",
     "adapter_config.json",
