@@ -267,6 +267,11 @@ def forget_preparation(model: nn.Module) -> None:
     vars(model).pop("_is_accelerate_prepared", None)
 
 
+def keys_ignored_in_loading(model: Any) -> Iterable[str]:
+    """Patterns of the stored tensors that transformers drops in silence. It has no public list."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
 # diffusers.
 
 
@@ -277,6 +282,12 @@ def wrap_forward_for_pickling(layer: nn.Module, around: Function) -> None:
     copy would run the original's weights.
     """
     layer.forward = functools.partial(around, layer.forward)
+
+
+def diffusers_hooks(module: nn.Module) -> Iterable[object]:
+    """The hooks in a module's `HookRegistry`. Its public getter would make one if there is none."""
+    registry = vars(module).get("_diffusers_hook")
+    return registry.hooks.values() if registry else ()
 
 
 def sharding_plan(model: nn.Module) -> dict[str, Any] | None:
@@ -303,8 +314,3 @@ def attention_functions() -> dict[str, Function]:
 def replace_dispatch(source: ModuleType, dispatch: Function) -> None:
     """Give a model's file another `dispatch_attention_fn`. Backends' names are a closed set."""
     vars(source)["dispatch_attention_fn"] = dispatch
-
-
-def keys_ignored_in_loading(model: Any) -> Iterable[str]:
-    """Patterns of the stored tensors that transformers drops in silence. It has no public list."""
-    return model._keys_to_ignore_on_load_unexpected or ()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ring_attention.diffusion.plans import Plan, find_stock
-from ring_attention.patching import uses_context_parallelism
+from ring_attention.patching import diffusers_hooks, uses_context_parallelism
 from ring_attention.ring import Ring
 
 # Encoders on two GPUs may round differently. Other noise or another prompt differs by far more.
@@ -55,8 +55,8 @@ def check_hooks(modules: list[nn.Module]) -> None:
 
 def _stock_hooks(modules: list[nn.Module]) -> Iterator[tuple[str, object]]:
     """Each hook from `diffusers.hooks` on `modules`, with the name of its file."""
-    for registry in filter(None, (vars(module).get("_diffusers_hook") for module in modules)):
-        for hook in registry.hooks.values():
+    for module in modules:
+        for hook in diffusers_hooks(module):
             package, _, file = type(hook).__module__.rpartition(".")
             if package == "diffusers.hooks":
                 yield file, hook
