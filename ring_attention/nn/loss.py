@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ring_attention.groups import Group
 from ring_attention.ring import Ring, is_shard
+from ring_kernels.contract import accumulator_dtype
 
 _OPERATION = "nn.cross_entropy()"
 _PATIENCE = 10.0  # Seconds.
@@ -68,7 +69,7 @@ def cross_entropy(
     else:
         _check_labels(logits, labels)
     labels = labels.flatten().long()
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(accumulator_dtype(logits.dtype))
     total = functional.cross_entropy(
         rearrange(logits, "b n v -> (b n) v"), labels, ignore_index=ignore_index, reduction="sum"
     )

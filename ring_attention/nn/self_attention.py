@@ -13,6 +13,7 @@ from ring_attention.nn.positions import token_positions
 from ring_attention.nn.shards import check_layers
 from ring_attention.ring import Ring, checked, refuse_shard
 from ring_attention.validation import read_window
+from ring_kernels.contract import accumulator_dtype
 
 
 class SelfAttention(nn.Module):
@@ -112,7 +113,7 @@ def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
     Features `i` and `i + d / 2` turn by `position * base ** (-2i / d)`. The angles are computed in
     at least fp32, because bf16 cannot tell position 257 from 256.
     """
-    dtype, d = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
+    dtype, d = accumulator_dtype(x.dtype), x.shape[-1]
     frequencies = base ** (torch.arange(0, d, 2, dtype=dtype, device=x.device) / -d)
     angles = rearrange(positions.to(dtype), "... n -> ... n 1 1") * frequencies
     cos, sin = angles.cos(), angles.sin()

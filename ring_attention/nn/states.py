@@ -18,6 +18,7 @@ from torch import Tensor
 from ring_attention.nn.scans import Dealt, check_inputs, cut, joined, scan_dealt
 from ring_attention.nn.shards import document_rows
 from ring_attention.ring import Ring
+from ring_kernels.contract import accumulator_dtype
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 
@@ -108,7 +109,7 @@ def _scan_run(
     lengths = [b - a for a, b in pairwise([run.start, *inside, run.stop]) if b > a]
     (values, *others), *later = zip(*(cut(x, lengths, 1) for x in inputs), strict=True)
     batch, _, heads, width = values.shape
-    exact = torch.promote_types(values.dtype, torch.float32)
+    exact = accumulator_dtype(values.dtype)
     start = F.pad(torch.eye(rows, dtype=exact, device=values.device), (width, 0))
     wide, transition = scan(start.repeat(batch, heads, 1, 1), F.pad(values, (0, rows)), *others)
     first, reads = wide.to(values.dtype).split([width, rows], 3)

@@ -15,6 +15,7 @@ from ring_attention.hf.structure import Head, head_of, language_model
 from ring_attention.nn import sum_over_ring
 from ring_attention.patching import has_pre_hook
 from ring_attention.ring import Ring
+from ring_kernels.contract import accumulator_dtype
 
 OTHER_HEAD = (
     "its head would read one shard as the sequence. Load it with AutoModel, and give a head of "
@@ -46,7 +47,7 @@ class TokenClassifier(Feature):
             )
         if isinstance(logits, DeferredLogits):
             return replace(outputs, loss=logits.loss(labels, divisor))
-        logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+        logits = logits.flatten(0, 1).to(accumulator_dtype(logits.dtype))
         total = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
         return replace(outputs, loss=total / divisor)
 
@@ -125,6 +126,6 @@ def _weights(model: Any, inputs: dict[str, Any], hidden: Tensor, ring: Ring) -> 
 
 
 def _pooled(hidden: Tensor, weights: Tensor, ring: Ring) -> Tensor:
-    wide = torch.promote_types(hidden.dtype, torch.float32)
+    wide = accumulator_dtype(hidden.dtype)
     own = (hidden * weights[..., None].to(wide)).sum(1, keepdim=True)
     return sum_over_ring(own, ring).to(hidden.dtype)

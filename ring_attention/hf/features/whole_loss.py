@@ -3,7 +3,6 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.nn import sum_over_ring
 from ring_attention.ring import Ring
 from ring_attention.torch_helpers import untraced
+from ring_kernels.contract import accumulator_dtype
 
 _ON_ALL = "A loss is averaged over the ranks, so pass labels on all of them or on none."
 
@@ -34,7 +34,7 @@ class WholeLoss(Feature):
 
 def _mean_over_ranks(x: Tensor, ring: Ring) -> Tensor:
     """Nothing waits for a GPU. Where there are no other ranks, it is `x` itself."""
-    groups, wide = notes_of(ring).loss_groups, torch.promote_types(x.dtype, torch.float32)
+    groups, wide = notes_of(ring).loss_groups, accumulator_dtype(x.dtype)
     if groups is None:
         return x if ring.size == 1 else untraced(sum_over_ring)(x.to(wide), ring) / ring.size
     for group in groups:
