@@ -1,31 +1,38 @@
 """What tells the model that a run began with from any other: its content, and not its name."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from transformers import PreTrainedConfig
-
-from ring_attention.launch import World
 
 # These change when a model is only moved or saved again.
 _INCIDENTAL = {"_commit_hash", "_name_or_path", "transformers_version", "use_cache"}
+_HASHED_AT_ONCE = 2**20
 _ADVICE = "Pass the model that the run began with, or use another --out."
 
 
-def describe(world: World, name: str, model: nn.Module) -> dict[str, Any]:
-    """The configuration of `name` and a hash of `model`, which each rank has just loaded whole."""
-    own = []
-    for key, weight in sorted(model.state_dict().items())[world.rank :: world.size]:
-        data = weight.contiguous().view(-1).view(torch.uint8).numpy()
-        own.append(f"{key} {hashlib.sha256(data.data).hexdigest()}")
-    lines = sorted(line for theirs in world.gather(own) for line in theirs)
-    # The file is read as it is written, because the defaults differ with transformers' version.
-    config, _ = PreTrainedConfig.get_config_dict(name)
-    weights = hashlib.sha256("\n".join(lines).encode()).hexdigest()
-    return {"weights": weights, "config": _flattened(config)}
+def configuration(name: str) -> dict[str, Any]:
+    """The file is read as it is written, because the defaults differ with transformers' version."""
+    return _flattened(PreTrainedConfig.get_config_dict(name)[0])
+
+
+def digest(weights: dict[str, Tensor]) -> str:
+    """A hash of the values of `weights` in fp32. Checkpoints hold it, so it must never change."""
+
+    def line(key: str) -> str:
+        found = hashlib.sha256()
+        for part in weights[key].reshape(-1).split(_HASHED_AT_ONCE):
+            part = part.float() if part.is_floating_point() else part
+            found.update(part.view(torch.uint8).numpy().data)
+        return f"{key} {found.hexdigest()}"
+
+    with ThreadPoolExecutor() as threads:
+        lines = sorted(threads.map(line, weights))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def comparable(saved: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The export of a tuned model for `from_pretrained`: whole, in its own dtype, and atomic."""
 
-import json
 import os
 import re
 import shutil
@@ -9,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
+from ring_attention.checkpoint.stored_weights import INDEX, WEIGHTS, weight_files
 from ring_attention.patching import keys_ignored_in_loading
 
 _MODEL_FILES = (
@@ -31,7 +30,6 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ONE_FILE = 2**62  # One rename replaces one file, so several could be left half old and half new.
 
 
@@ -73,32 +71,44 @@ class Original:
                 f"'{name}' cannot be exported whole: {type(self._model).__name__} has no "
                 f"{min(strays)}. Pass --lora-rank, or save its language model alone and tune that."
             )
-        self._as_stored = dict(_lost_in_loading(name, self._model))
+        self._weights = self._model.state_dict() | dict(_lost_in_loading(name, self._model))
         self._processor: dict[str, bytes] = {}
         for file in _PROCESSOR_FILES:
             with suppress(OSError):  # Most models have none of them.
                 self._processor[file] = Path(str(cached_file(name, file))).read_bytes()
 
-    def save_pretrained(self, folder: Path, state_dict: dict[str, Tensor]) -> None:
-        """Save it with the trained model's `state_dict` in the place of those weights."""
-        renamed = {self._names[key]: weight for key, weight in state_dict.items()}
-        self._model.load_state_dict(renamed, strict=False)
-        weights = self._model.state_dict()
-        weights |= {key: renamed.get(key, stored) for key, stored in self._as_stored.items()}
-        self._model.save_pretrained(folder, state_dict=weights, max_shard_size=_ONE_FILE)
+    def update(self, key: str, weight: Tensor) -> None:
+        """Put the trained model's `weight` in its place, rounded to the dtype there."""
+        self._weights[self._names[key]].copy_(weight)
+
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder, state_dict=self._weights, max_shard_size=_ONE_FILE)
         for file, content in self._processor.items():
             (folder / file).write_bytes(content)
 
 
-def export(out: Path, model: Any, weights: dict[str, Any], tokenizer: Any) -> None:
-    """Save `model`, an `Original` or peft's, with `weights`. On a failure, `out` is as it was."""
+class Adapters:
+    """The adapters of peft's `model`, with the methods of `Original`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._weights = model, dict[str, Tensor]()
+
+    def update(self, key: str, weight: Tensor) -> None:
+        self._weights[key] = weight.cpu()
+
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder, state_dict=self._weights)
+
+
+def export(out: Path, model: Original | Adapters, tokenizer: Any) -> None:
+    """Save `model` and `tokenizer` in `out`. On a failure, that is as it was."""
     with _staged(out) as staging:
-        model.save_pretrained(staging, state_dict=weights)
+        model.save(staging)
         tokenizer.save_pretrained(staging)
         if (out / "README.md").exists():  # peft's blank card must not replace the user's.
             (staging / "README.md").unlink(missing_ok=True)
-    if (out / _WEIGHTS).exists() and isinstance(model, Original):
-        for shard in [*out.glob(_INDEX), *out.glob("model-?????-of-?????.safetensors")]:
+    if (out / WEIGHTS).exists() and isinstance(model, Original):
+        for shard in [*out.glob(INDEX), *out.glob("model-?????-of-?????.safetensors")]:
             shard.unlink()  # They are of an earlier export, and some loaders would prefer them.
 
 
@@ -149,7 +159,7 @@ def _lost_in_loading(name: str, model: Any) -> Iterator[tuple[str, Tensor]]:
     """The stored tensors that `model` has no place for, and those in fp32 that it has rounded."""
     own, tied = model.state_dict(), model.all_tied_weights_keys
     ignored = keys_ignored_in_loading(model)
-    for file in _weight_files(name):
+    for file in weight_files(name):
         for key in file.offset_keys():
             if key in own:
                 is_rounded = file.get_slice(key).get_dtype() == "F32" and own[key].itemsize == 2
@@ -160,16 +170,3 @@ def _lost_in_loading(name: str, model: Any) -> Iterator[tuple[str, Tensor]]:
                 is_lost = not is_loaded and any(re.search(pattern, key) for pattern in ignored)
             if is_lost:
                 yield key, file.get_tensor(key)
-
-
-def _weight_files(name: str) -> Iterator[Any]:
-    """The safetensors files of a model that has been loaded, and so is on this machine."""
-    folder = Path(str(cached_file(name, "config.json"))).parent
-    files = set()
-    if (folder / _WEIGHTS).exists():
-        files = {_WEIGHTS}
-    elif (folder / _INDEX).exists():
-        files = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
-    for file in sorted(files):
-        with safe_open(folder / file, "pt") as opened:
-            yield opened

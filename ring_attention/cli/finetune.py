@@ -58,10 +58,11 @@ def finetune(**options: Any) -> None:
     PATHS are files and folders of text, JSON, CSV or Parquet. Run the same command again to
     resume.
     """
-    if find_spec("transformers") is None:
-        raise click.ClickException(
-            "finetune needs transformers. Run: pip install 'ring-attention[hf]'"
-        )
+    for package in ("transformers", "accelerate"):
+        if find_spec(package) is None:
+            raise click.ClickException(
+                f"finetune needs {package}. Run: pip install 'ring-attention[hf]'"
+            )
     from ring_attention.cli.finetune_run import tune
 
     advice = "Pass --save-memory, --mlp-tiles or --lora-rank, or lower --seq-len or --batch-size."
