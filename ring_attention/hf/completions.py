@@ -12,12 +12,15 @@ from ring_attention import masks
 from ring_attention.groups import Group
 from ring_attention.hf.batch import IGNORE
 from ring_attention.hf.enabling import enabled_model_in
+from ring_attention.hf.keywords import check_ring_options
 from ring_attention.hf.model.supported import follows_branches
-from ring_attention.hf.scoring import next_log_probs
+from ring_attention.hf.scoring import next_scores
 from ring_attention.hf.sharding import shard_batch
+from ring_attention.nn.log_probs import as_asked
 from ring_attention.ring import Ring
 
 TokenIds = Sequence[int] | Tensor
+_DECIDED = frozenset({"mask", "cu_seqlens", "loss_group"})
 
 
 class _Prompt(NamedTuple):
@@ -38,8 +41,11 @@ def completion_log_probs(
     prompts: Sequence[TokenIds],
     completions: Sequence[Sequence[TokenIds]],
     group: Group = None,
+    *,
+    temperature: float = 1.0,
+    statistics: bool = False,
     **ring_options: Any,
-) -> list[list[Tensor]]:
+) -> list[list[Any]]:
     """The log-probability of each completion's tokens, given its prompt and its earlier tokens.
 
     All ranks of the ring pass the same tokens. Gradients are as for `log_probs`. A model whose
@@ -50,6 +56,8 @@ def completion_log_probs(
         prompts: Each prompt's token ids, at least one, without padding.
         completions: For each prompt, the token ids of each of its completions, without padding.
         group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
+        temperature: Divide the model's logits by it, as sampling does.
+        statistics: Give `nn.TokenScores`, which have the entropy too, in place of each tensor.
         ring_options: Keywords for `Ring`, such as `layout`.
 
     Returns:
@@ -60,8 +68,9 @@ def completion_log_probs(
         inner = enabled_model_in(model)
         embeddings = inner.get_input_embeddings().weight
         read = _read(prompts, completions, inner.config.get_text_config().vocab_size)
-        if decided := {"mask", "cu_seqlens", "loss_group"} & ring_options.keys():
+        if decided := _DECIDED & ring_options.keys():
             raise ValueError(f"{min(decided)} follows from the prompts and the group. Remove it.")
+        check_ring_options(completion_log_probs, ring_options, _DECIDED)
 
     span = max(len(x.ids) + sum(len(ids) + 1 for ids in x.completions) for x in read)
     if follows_branches(inner, span):
@@ -69,10 +78,12 @@ def completion_log_probs(
     else:
         batch = _as_documents(read)
     batch["input_ids"] = batch["input_ids"].to(embeddings.device)
-    found = next_log_probs(model, shard_batch(batch, group, loss_group=group, **ring_options))[0]
+    shard = shard_batch(batch, group, loss_group=group, **ring_options)
+    found = next_scores(model, shard, temperature, statistics)[0]
 
     places = (batch["shift_labels"] != IGNORE).nonzero()[:, 0].to(found.device)
-    parts = iter(found[places].split([len(ids) for prompt in read for ids in prompt.completions]))
+    lengths = [len(ids) for prompt in read for ids in prompt.completions]
+    parts = map(as_asked, found[places].split(lengths))
     return [list(islice(parts, len(prompt.completions))) for prompt in read]
 
 

@@ -11,9 +11,11 @@ from ring_attention.hf.batch import FOR_LOSS, IGNORE, notes_of
 from ring_attention.hf.enabling import enabled_model_in, is_enabled
 from ring_attention.hf.features.head import HeadRequest, deferred_head_of, unrounded
 from ring_attention.hf.structure import Head, head_of
-from ring_attention.nn.log_probs import check_range
+from ring_attention.nn.log_probs import as_asked, check_range, check_scoring
 from ring_attention.patching import has_hooks
 from ring_attention.ring import Ring
+
+_SAME_SCORING = "Pass the same on all ranks of the ring."
 
 
 def loss(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
@@ -51,7 +53,13 @@ def sparing_logits(model: Any, shard: dict[str, Any]) -> dict[str, Any]:
     return {**shard, "head_request": HeadRequest(inner)}
 
 
-def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
+def log_probs(
+    model: nn.Module,
+    shard: Mapping[str, Any],
+    *,
+    temperature: float = 1.0,
+    statistics: bool = False,
+) -> Any:
     """Each labelled token's log-probability given those before it, a chunk of logits at a time.
 
     A loss that each rank builds from the result in the same way needs no correction: its gradients,
@@ -60,25 +68,33 @@ def log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
     Args:
         model: A causal language model that went through `enable`, within its wrappers.
         shard: What `shard_batch` returned.
+        temperature: Divide the model's logits by it, as sampling does.
+        statistics: Return `nn.TokenScores`, which have the entropy too.
 
     Returns:
         `(batch, length)` in fp32, the same on each rank of the ring. It lines up with the batch's
-        `input_ids` and `labels`, and is 0 at the first token and at those without a label.
+        `input_ids` and `labels`, and is 0 at the first token and at those without a label. With
+        `statistics`, `TokenScores` of such tensors.
     """
-    return F.pad(next_log_probs(model, shard)[:, :-1], (1, 0))
+    found = next_scores(model, shard, temperature, statistics)
+    return as_asked(F.pad(found[:, :-1], (0, 0, 1, 0)))
 
 
-def next_log_probs(model: nn.Module, shard: Mapping[str, Any]) -> Tensor:
-    """`log_probs`, lined up with the whole batch's `shift_labels`."""
-    inner = _checked_model(model, shard, "shift_labels", (Head.CAUSAL,))
-    request = HeadRequest(inner, labels=shard["shift_labels"])
+def next_scores(
+    model: nn.Module, shard: Mapping[str, Any], temperature: float, statistics: bool
+) -> Tensor:
+    """`log_probs` as `(batch, length, columns)`, lined up with the whole batch's `shift_labels`."""
+    inner, ring = _checked_model(model, shard, "shift_labels", (Head.CAUSAL,)), shard["ring"]
+    with ring.checked():
+        check_scoring(temperature, statistics)
+    ring.expect_same("temperature or statistics", [(float(temperature), statistics)], _SAME_SCORING)
+    request = HeadRequest(inner, shard["shift_labels"], float(temperature), statistics)
     inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
     # They return in the place of the logits, so that DDP and FSDP2 see them among the outputs.
     returned = model(**inputs | {"return_dict": True}, head_request=request).logits
-    if request.log_probs is None:
+    if request.scores is None:
         raise request.refusal("has a forward that replaced the one from hf.enable")
-    ring, own = shard["ring"], unrounded(returned, request.log_probs)
-    notes = notes_of(ring)
+    own, notes = unrounded(returned, request.scores), notes_of(ring)
     if notes.ring_weight != 1 and own.requires_grad:  # A mean over ranks favours larger rings.
         own.register_hook(lambda gradient: gradient * notes.ring_weight)
     return ring.unshard(own)[:, : notes.length]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,12 +10,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from ring_attention.nn.softmax import Softmax, TokenScores, score_chunk, scores_of
 from ring_kernels.contract import accumulator_dtype
 
-# Each chunk reads the whole weight and adds to its whole gradient, so chunks should be large. The
-# softmax needs two fp32 copies, so it takes a chunk in pieces.
+# Each chunk reads the whole weight and adds to its whole gradient, so chunks should be large.
 _CHUNK_BYTES = 2**30
-_PIECES = 8
 
 
 def token_log_probs(
@@ -25,10 +25,12 @@ def token_log_probs(
     bias: Tensor | None = None,
     scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
+    statistics: bool = False,
     ignore_index: int = -100,
     reduction: Literal["none", "sum"] = "none",
     chunk_size: int | None = None,
-) -> Tensor:
+) -> Any:
     """Each label's log-probability under `logits = scale * linear(hidden, weight, bias)`.
 
     It is differentiable, follows autocast, and never holds all the logits. It sends nothing: on a
@@ -39,47 +41,83 @@ def token_log_probs(
         weight: `(vocabulary, width)`.
         labels: `(...)`, already shifted: see `next_token_labels`.
         bias: `(vocabulary,)`.
-        scale: The logits' factor, such as one over a temperature.
+        scale: The logits' factor.
         softcap: Replace the scaled logits by `softcap * tanh(logits / softcap)`.
+        temperature: Divide the logits by it, after any cap.
+        statistics: Return `TokenScores`, which have the entropy too.
         ignore_index: The label of tokens that get 0, and whose logits are not computed.
         reduction: `"sum"` adds all the tokens up. That saves a quarter of the work, since the
             backward pass need not compute the logits again.
         chunk_size: The tokens in a chunk. The default makes 1 GiB of logits.
 
     Returns:
-        A tensor like `labels`, or a scalar, in fp32 (fp64 for fp64 inputs).
+        A tensor like `labels`, or a scalar, in fp32 (fp64 for fp64 inputs). With `statistics`,
+        `TokenScores` of tensors like `labels`.
     """
+    _check_options(scale, softcap, reduction, chunk_size)
+    check_scoring(temperature, statistics)
+    if statistics and reduction != "none":
+        raise ValueError("statistics are given for each token. Pass reduction='none'.")
+    softmax = Softmax(scale, softcap, statistics).at(temperature)
+    found = linear_scores(
+        hidden, weight, bias, labels, softmax, ignore_index, reduction == "sum", chunk_size
+    )
+    return found if reduction == "sum" else as_asked(found)
+
+
+def as_asked(columns: Tensor) -> Tensor | TokenScores:
+    """What users get for `(..., columns)` scores."""
+    return columns.squeeze(-1) if columns.shape[-1] == 1 else TokenScores.from_columns(columns)
+
+
+def linear_scores(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    softmax: Softmax,
+    ignore_index: int = -100,
+    summed: bool = False,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """`token_log_probs` as `(..., columns)`, or `summed` the sum of its one column."""
     if torch.is_autocast_enabled(hidden.device.type) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     _check_head(hidden, weight, bias)
-    _check_options(scale, softcap, reduction, chunk_size)
     labelled = _labelled(hidden, labels, ignore_index)
     check_range(labelled.labels, len(weight))
 
     chunk_size = chunk_size or max(_CHUNK_BYTES // (len(weight) * weight.element_size()), 1)
-    arguments = labelled.hidden, weight, bias, labelled.labels, _Options(scale, softcap, chunk_size)
+    arguments = labelled.hidden, weight, bias, labelled.labels, _Options(softmax, chunk_size)
     # Gradients in fp16 need the loss scale, which only the backward pass knows.
-    if reduction == "sum" and torch.is_grad_enabled() and weight.dtype != torch.float16:
+    if summed and torch.is_grad_enabled() and weight.dtype != torch.float16:
         return _Summed.apply(*arguments)
     found = _PerToken.apply(*arguments)
-    return found.sum() if reduction == "sum" else labelled.spread(found)
+    return found.sum() if summed else labelled.spread(found)
 
 
 def log_probs_by_chunks(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, labels: Tensor, vocabulary: int
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    labels: Tensor,
+    vocabulary: int,
+    temperature: float,
+    statistics: bool,
 ) -> Tensor:
-    """`token_log_probs` for any `head` from `(1, tokens, width)` to logits, through checkpoints."""
+    """`linear_scores` for any `head` from `(1, tokens, width)` to logits, through checkpoints."""
     labelled = _labelled(hidden, labels, -100)
 
     def chunk(states: Tensor, targets: Tensor) -> Tensor:
         logits = head(states[None])[0]
         check_range(targets, logits.shape[1])
-        log_probs = logits.log_softmax(1, dtype=accumulator_dtype(logits.dtype))
-        return log_probs.gather(1, targets[:, None].to(logits.device))[:, 0].to(targets.device)
+        logits = logits.to(accumulator_dtype(logits.dtype))
+        logits = logits if temperature == 1 else logits / temperature
+        found = scores_of(logits, logits.log_softmax(1), targets.to(logits.device), statistics)
+        return found.to(targets.device)
 
-    size = max(_CHUNK_BYTES // (8 * vocabulary), 1)
+    size = max(_CHUNK_BYTES // ((16 if statistics else 8) * vocabulary), 1)
     chunks = zip(labelled.hidden.split(size), labelled.labels.split(size), strict=True)
     return labelled.spread(torch.cat([checkpoint(chunk, *c, use_reentrant=False) for c in chunks]))
 
@@ -93,8 +131,8 @@ class _Labelled(NamedTuple):
     shape: torch.Size  # Of all the labels.
 
     def spread(self, values: Tensor) -> Tensor:
-        zeros = values.new_zeros(self.shape.numel())
-        spread = zeros.index_copy(0, self.places, values).view(self.shape)
+        zeros = values.new_zeros(self.shape.numel(), values.shape[1])
+        spread = zeros.index_copy(0, self.places, values).view(*self.shape, values.shape[1])
         return spread.clone()  # FSDP2 warns of a module that returns a view.
 
 
@@ -115,8 +153,7 @@ def _labelled(hidden: Tensor, labels: Tensor, ignore_index: int) -> _Labelled:
 
 
 class _Options(NamedTuple):
-    scale: float
-    softcap: float | None
+    softmax: Softmax
     chunk_size: int
 
 
@@ -147,7 +184,10 @@ class _Summed(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, options: _Options
     ) -> Tensor:
-        found, gradients = _sweep(hidden, weight, bias, labels, options, ctx.needs_input_grad[:3])
+        wanted = ctx.needs_input_grad[:3]
+        ones = hidden.new_ones(len(hidden), 1, dtype=accumulator_dtype(weight.dtype))
+        upstream = ones if any(wanted) else None
+        found, gradients = _sweep(hidden, weight, bias, labels, options, wanted, upstream)
         ctx.save_for_backward(*gradients)
         ctx.dtype = weight.dtype
         return found.sum()
@@ -171,25 +211,22 @@ def _sweep(
     wanted: Sequence[bool],
     upstream: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-    """The log-probabilities, and the `wanted` ones of the gradients of hidden, weight and bias."""
+    """The scores, and the `wanted` ones of the gradients of hidden, weight and bias."""
     wide = accumulator_dtype(weight.dtype)
-    found = hidden.new_empty(len(hidden), dtype=wide)
+    found = hidden.new_empty(len(hidden), options.softmax.columns, dtype=wide)
     d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     d_weight = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
     d_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
-    piece_size = math.ceil(options.chunk_size / _PIECES)
 
     with torch.autocast(hidden.device.type, enabled=False):
         for first in range(0, len(hidden), options.chunk_size):
             chunk = slice(first, first + options.chunk_size)
             logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
-            for start in range(0, len(logits), piece_size):
-                piece = slice(start, start + piece_size)
-                factors = None if upstream is None else upstream[chunk][piece]
-                found[chunk][piece] = _softmax(
-                    logits[piece], labels[chunk][piece], options, any(wanted), factors
-                )
-            # The logits now hold the gradient of the negated log-probabilities.
+            factors = None if upstream is None else upstream[chunk]
+            found[chunk] = score_chunk(
+                logits, labels[chunk], options.softmax, options.chunk_size, factors
+            )
+            # The logits now hold the gradient of the negated scores.
             if d_hidden is not None:
                 torch.mm(logits, weight, out=d_hidden[chunk]).neg_()
             if d_weight is not None:
@@ -198,34 +235,6 @@ def _sweep(
                 d_bias.sub_(logits.sum(0, dtype=wide))
             del logits  # Otherwise two chunks would be alive at once.
     return found, (d_hidden, d_weight, d_bias)
-
-
-def _softmax(
-    logits: Tensor, labels: Tensor, options: _Options, differentiate: bool, upstream: Tensor | None
-) -> Tensor:
-    """The labels' log-probabilities. To `differentiate` puts minus their gradient in `logits`."""
-    scale, softcap, labels = options.scale, options.softcap, labels[:, None]
-    scores, tanh = logits.to(accumulator_dtype(logits.dtype)), None
-    if softcap is not None:
-        tanh = scores.mul_(scale / softcap).tanh_()
-        scores = tanh * softcap
-    elif scale != 1:
-        scores = scores.mul_(scale)
-    log_probs = scores.log_softmax(1)
-    del scores
-    found = log_probs.gather(1, labels)
-    if not differentiate:
-        return found[:, 0]
-
-    # The gradient is the probabilities, less one at the label. It is rounded only once.
-    if tanh is None and scale == 1 and upstream is None:
-        torch.exp(log_probs, out=logits).scatter_(1, labels, found.expm1().to(logits.dtype))
-    else:
-        gradient = log_probs.exp_().scatter_(1, labels, found.expm1())
-        if tanh is not None:
-            gradient.addcmul_(gradient, tanh.square_(), value=-1)
-        torch.mul(gradient, scale if upstream is None else scale * upstream[:, None], out=logits)
-    return found[:, 0]
 
 
 def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -261,6 +270,19 @@ def _check_options(
         raise ValueError(f"reduction is {reduction!r}. Pass 'none' or 'sum', and divide the sum.")
     if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
         raise ValueError(f"chunk_size is {chunk_size!r}. Pass a positive integer, or None.")
+
+
+def check_scoring(temperature: Any, statistics: Any) -> None:
+    """Refuse bad values of the keywords that all functions for log-probabilities share."""
+    if not isinstance(temperature, Real):
+        raise TypeError(f"temperature is a {type(temperature).__name__}. Pass a float.")
+    if not 0 < float(temperature) < math.inf:
+        raise ValueError(
+            f"temperature is {temperature}. Pass a positive, finite number: 1.0 for tokens that "
+            "were decoded greedily."
+        )
+    if not isinstance(statistics, bool):
+        raise TypeError(f"statistics is {statistics!r}. Pass True for all of them, or False.")
 
 
 def check_range(labels: Tensor, vocabulary: int) -> None:

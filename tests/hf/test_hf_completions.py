@@ -16,6 +16,7 @@ from oracle import error
 from ring_attention import hf
 from ring_attention.groups import ring_group
 from tiny_models import make_model, tokens
+from token_scores import whole_scores
 
 LENGTHS = [(11, [4, 0, 7]), (5, []), (1, [3, 2]), (6, [1])]
 # For each model, whether it computes a prompt once.
@@ -79,6 +80,30 @@ def test_one_rank_and_fewer_tokens_than_ranks(ranks, name, size, lengths):
     ranks.run(size, _matches, name, lengths)
 
 
+def _statistics():
+    model, (prompts, completions) = make_model(), _draw([(11, [4, 7]), (1, [3])])
+
+    def whole(prompt, completion):
+        logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        return whole_scores(logits / 0.7, torch.tensor(completion))
+
+    def step(scores):
+        means = torch.cat([x.mean_logits for own in scores for x in own])
+        return _step(model, [[x.log_probs + x.entropy for x in own] for own in scores]) | {
+            "mean_logits": means
+        }
+
+    pairs = zip(prompts, completions, strict=True)
+    expected = step([[whole(x, y) for y in own] for x, own in pairs])
+    hf.enable(model)
+    found = hf.completion_log_probs(model, prompts, completions, temperature=0.7, statistics=True)
+    assert_same(mean_over_ranks(step(found)), expected, 3e-5)
+
+
+def test_a_temperature_and_the_entropy(ranks):
+    ranks.run(3, _statistics)
+
+
 def _two_rings(kind):
     """Each ring has prompts of its own, and the wrapper averages over both."""
     model = make_model(tie_word_embeddings=True)
@@ -139,6 +164,9 @@ def _bad_input():
             hf.completion_log_probs(model, *(bad if dist.get_rank() == 1 else good))
     with pytest.raises(ValueError, match="mask follows from the prompts"):
         hf.completion_log_probs(model, *good, mask=None)
+    slip = {"temprature": 0.7} if dist.get_rank() == 1 else {}
+    with pytest.raises((TypeError, ValueError), match=r"take temprature.*mean temperature.*layout"):
+        hf.completion_log_probs(model, *good, **slip)
     assert len(hf.completion_log_probs(model, *good, layout="striped")[0]) == 2
 
 

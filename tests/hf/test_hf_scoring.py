@@ -18,8 +18,9 @@ import transformers
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import hf
 from ring_attention.hf.features import head as deferred
-from ring_attention.nn import log_probs
+from ring_attention.nn import TokenScores, log_probs
 from tiny_models import make_model, packed, padded, plain, tokens
+from token_scores import whole_scores
 
 HEADS = {
     "tied": ("qwen3", {"tie_word_embeddings": True}),
@@ -119,6 +120,44 @@ def _wrapped(units):
 @pytest.mark.parametrize("units", ["ddp", "root", "head", "last", "tied"])
 def test_gradients_under_ddp_and_fsdp_need_no_correction(ranks, units):
     ranks.run(3, _wrapped, units)
+
+
+def _with_entropy(model, scores):
+    figures = {name: x.detach().float() for name, x in scores._asdict().items()}
+    return _preference(model, scores.log_probs - 0.5 * scores.entropy) | figures
+
+
+def _statistics(kind):
+    model, batch = (
+        make_model("gemma2", final_logit_softcapping=1.5, tie_word_embeddings=False),
+        padded(),
+    )
+    if kind == "hooked":
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: logits.sin() * 3)
+    logits = model(**{**batch, "labels": None}, use_cache=False).logits.roll(1, 1)
+    batch["labels"][:, 0] = -100
+    batch["labels"][2, 5:9] = logits[2, 5:9].argmax(1)
+    expected = _with_entropy(model, whole_scores(logits / 0.7, batch["labels"]))
+    hf.enable(model)
+    wrapped = _shard_units("head", model) if kind == "fsdp" else DistributedDataParallel(model)
+    found = hf.log_probs(wrapped, hf.shard_batch(batch), temperature=0.7, statistics=True)
+    assert_same(_with_entropy(model, found), expected, 3e-5)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "hooked"])
+def test_a_temperature_the_entropy_and_the_other_statistics(ranks, kind):
+    ranks.run(3, _statistics, kind)
+
+
+def test_the_statistics_are_those_of_trls_fused_head():
+    utils = pytest.importorskip("trl.trainer.utils")
+    (stock, model), batch = (make_model("gemma2") for _ in range(2)), padded()
+    utils.add_fused_lm_head(stock, temperature=0.7, outputs=TokenScores._fields)
+    expected = stock(**batch, fused_lm_head=True)
+    hf.enable(model)
+    found = hf.log_probs(model, hf.shard_batch(batch), temperature=0.7, statistics=True)
+    for name, x in found._asdict().items():
+        torch.testing.assert_close(x[:, 1:], expected[name], atol=1e-4, rtol=1e-4)
 
 
 def _rounded_outputs():
@@ -245,6 +284,10 @@ def _bad_calls():
         hf.loss(torch.nn.ModuleList([model, make_model()]), shard)
     with pytest.raises(ValueError, match="no labels"):
         hf.loss(model, shard | {"labels": None})
+    with pytest.raises(ValueError, match="temperature is 0"):
+        hf.log_probs(model, shard, temperature=dist.get_rank())
+    with pytest.raises(ValueError, match="temperature or statistics"):
+        hf.log_probs(model, shard, temperature=1 + dist.get_rank())
     model.loss_function = lambda logits, shift_labels, **_: logits.mean()
     with pytest.raises(ValueError, match="loss_function of its own"):
         hf.loss(model, shard)

@@ -9,8 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from oracle import error
 from ring_attention.nn import token_log_probs
+from token_scores import whole_scores
 
-OPTIONS = [{}, {"scale": 0.7}, {"softcap": 2.0}, {"scale": 1.5, "softcap": 3.0}]
+OPTIONS = [{}, {"scale": 0.7}, {"softcap": 2.0}, {"scale": 1.5, "softcap": 3.0, "temperature": 0.6}]
 
 
 def _inputs(dtype=torch.float64, device="cpu", shape=(2, 19), width=16, vocabulary=33):
@@ -22,10 +23,28 @@ def _inputs(dtype=torch.float64, device="cpu", shape=(2, 19), width=16, vocabula
     return [x.to(device, dtype) for x in head], labels.to(device)
 
 
-def _whole(hidden, weight, labels, bias, scale=1.0, softcap=None, reduction="none", **_):
+def _logits(hidden, weight, bias, scale=1.0, softcap=None, temperature=1.0, **_):
     logits = F.linear(hidden, weight, bias).to(torch.promote_types(weight.dtype, torch.float32))
     logits = scale * logits if softcap is None else softcap * (scale * logits / softcap).tanh()
+    return logits / temperature
+
+
+def _whole(hidden, weight, labels, bias, reduction="none", **options):
+    logits = _logits(hidden, weight, bias, **options)
     return -F.cross_entropy(logits.movedim(-1, 1), labels, reduction=reduction)
+
+
+def _whole_statistics(hidden, weight, labels, bias, **options):
+    return whole_scores(_logits(hidden, weight, bias, **options), labels)
+
+
+def _with_statistics(function, head, labels, **options):
+    """Each field, and then the gradients of a loss on both that are differentiable."""
+    hidden, weight, bias = leaves = [x.detach().requires_grad_() for x in head]
+    found = function(hidden, weight, labels, bias=bias, statistics=True, **options)
+    upstream = torch.randn(2, *labels.shape, generator=torch.Generator().manual_seed(1))
+    loss = (torch.stack(found[:2]) * upstream.to(labels.device)).sum()
+    return *(x.detach().double() for x in found), *torch.autograd.grad(loss, leaves)
 
 
 def _passes(function, head, labels, **options):
@@ -42,6 +61,28 @@ def test_matches_whole_logits(options):
         settings = {**options, "reduction": reduction, "chunk_size": size}
         found, expected = (_passes(f, head, labels, **settings) for f in (token_log_probs, _whole))
         assert max(map(error, found, expected)) < 1e-12
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_statistics_match_whole_logits(options):
+    head, labels = _inputs()
+    expected = _with_statistics(_whole_statistics, head, labels, **options)
+    for size in (None, 11):
+        found = _with_statistics(token_log_probs, head, labels, chunk_size=size, **options)
+        assert max(map(error, found, expected)) < 1e-12
+    scores = token_log_probs(head[0].requires_grad_(), head[1], labels, statistics=True)
+    assert [x.requires_grad for x in scores] == [True, True, False, False, False]
+    assert scores.is_top1.dtype == torch.bool
+
+
+def test_words_whose_logits_are_minus_infinity_count_as_absent():
+    (hidden, weight, bias), labels = _inputs()
+    labels, bias[30:] = labels.clamp(max=29), -torch.inf
+    found = _with_statistics(token_log_probs, [hidden, weight, bias], labels)
+    expected = _with_statistics(_whole_statistics, [hidden, weight[:30], bias[:30]], labels)
+    assert found[2][labels >= 0].isneginf().all()  # The mean of the logits.
+    assert max(error(found[i][:30], expected[i]) for i in (0, 1, 3, 4, 5, 6, 7)) < 1e-12
+    assert not found[6][30:].any()
 
 
 def _as_accurate_as_whole_logits(dtype, device, chunk_size, **sizes):
@@ -117,6 +158,10 @@ def test_follows_autocast_and_takes_a_frozen_head():
         ({"scale": torch.ones(())}, "as floats"),
         ({"scale": torch.inf}, "finite"),
         ({"softcap": 0.0}, "positive"),
+        ({"temperature": 0}, "1.0 for tokens that were decoded greedily"),
+        ({"temperature": torch.ones(())}, "Pass a float"),
+        ({"statistics": ["entropy"]}, "Pass True"),
+        ({"statistics": True, "reduction": "sum"}, "for each token"),
         ({"reduction": "mean"}, "divide the sum"),
         ({"chunk_size": 0}, "positive integer"),
     ],

@@ -21,7 +21,8 @@ from ring_attention.hf.batch import IGNORE
 from ring_attention.hf.context import ShardRun, Stock, current_run, within
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.structure import Head, head_of
-from ring_attention.nn.log_probs import log_probs_by_chunks, token_log_probs
+from ring_attention.nn.log_probs import linear_scores, log_probs_by_chunks
+from ring_attention.nn.softmax import Softmax
 from ring_attention.patching import has_hooks, is_replaced, wrap_call, wrap_method
 from ring_attention.ring import Ring
 
@@ -32,11 +33,18 @@ class HeadRequest:
     It is no dataclass, since FSDP2 would pass on a copy of one.
     """
 
-    def __init__(self, model: Any, labels: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        labels: Tensor | None = None,
+        temperature: float = 1.0,
+        statistics: bool = False,
+    ) -> None:
         self.model_name, self.head = type(model).__name__, model.get_output_embeddings()
         self.vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
-        self.labels = labels  # With these it asks for log-probabilities, and without for the loss.
-        self.log_probs: Tensor | None = None  # The run fills them in.
+        self.labels = labels  # With these it asks for their scores, and without for the loss.
+        self.temperature, self.statistics = temperature, statistics
+        self.scores: Tensor | None = None  # `(batch, n, columns)`. The run fills them in.
 
     def refusal(self, reason: str) -> ValueError:
         """The error for a model that needs its whole logits."""
@@ -47,7 +55,7 @@ class HeadRequest:
 
 
 class DeferredHead(Feature):
-    """With a `head_request`, the outputs have its log-probabilities or nothing for logits."""
+    """With a `head_request`, the outputs have its labels' scores or nothing for logits."""
 
     def applies(self, model: Any) -> bool:
         """A classifier has few logits, which need no chunks."""
@@ -111,8 +119,8 @@ def _without_logits(outputs: Any, request: HeadRequest) -> Any:
             raise request.refusal("makes its logits without calling its get_output_embeddings()")
         return outputs
     if request.labels is not None:
-        request.log_probs = logits.log_probs(request.labels)
-    return replace(outputs, logits=request.log_probs)
+        request.scores = logits.scores(request.labels)
+    return replace(outputs, logits=request.scores)
 
 
 class _BackboneOutput(tuple[Tensor]):
@@ -173,7 +181,7 @@ def unrounded(returned: Tensor, exact: Tensor) -> Tensor:
     """The value of `exact` on the graph of `returned`, which FSDP's `output_dtype` has rounded."""
     if returned.dtype == exact.dtype:
         return returned
-    return exact.detach() + (returned - returned.detach())
+    return exact.detach() + (returned - returned.detach()).nan_to_num()  # A score may be infinite.
 
 
 class _Transform(NamedTuple):
@@ -210,8 +218,8 @@ class DeferredLogits:
     transform: _Transform = field(default_factory=_Transform)
 
     @torch.compiler.disable
-    def log_probs(self, labels: Tensor) -> Tensor:
-        """The log-probability of each token's label, or 0."""
+    def scores(self, labels: Tensor) -> Tensor:
+        """The log-probability of each token's label, and any statistics, in a last dimension."""
         return self._through_head(functools.partial(self._score, labels, None))
 
     @torch.compiler.disable
@@ -244,23 +252,20 @@ class DeferredLogits:
         self, labels: Tensor, divisor: Tensor | float | None, forward: Any, hidden: Tensor
     ) -> Tensor:
         head, (scale, cap, kept) = self.request.head, self.transform
+        temperature, statistics = self.request.temperature, self.request.statistics
         if isinstance(head, nn.Linear) and _is_plain(head) and (cap is None or cap > 0):
             parameters: tuple[Any, Any] = head.weight, head.bias
             weight, bias = (x if kept is None or x is None else x[:kept] for x in parameters)
+            softmax = Softmax(scale * (cap or 1), cap, statistics).at(temperature)
             with self._autocasting():
-                found = token_log_probs(
-                    hidden,
-                    weight,
-                    labels,
-                    bias=bias,
-                    scale=scale * (cap or 1),
-                    softcap=cap,
-                    ignore_index=IGNORE,
-                    reduction="none" if divisor is None else "sum",
+                found = linear_scores(
+                    hidden, weight, bias, labels, softmax, IGNORE, summed=divisor is not None
                 )
         else:  # An adapter, a hook or quantised weights: the head's real code runs on each chunk.
             logits = functools.partial(self._logits, forward)
-            found = log_probs_by_chunks(logits, hidden, labels, self.shape[-1])
+            found = log_probs_by_chunks(
+                logits, hidden, labels, self.shape[-1], temperature, statistics
+            )
         if divisor is None:
             return found
         return -found.sum() / (divisor.to(found.device) if torch.is_tensor(divisor) else divisor)

@@ -8,6 +8,7 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 
 from ring_attention.hf.enabling import enabled_model_in
 from ring_attention.hf.features.hybrids import mixers_in
+from ring_attention.hf.keywords import suggestion
 from ring_attention.hf.structure import Head, head_of
 
 # What `model.generate` takes beside the fields of a `GenerationConfig`, and a ring can honour.
@@ -146,7 +147,12 @@ def _check_prompt(model: Any, input_ids: Any, attention_mask: Any) -> None:
 def _check_options(model: Any, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None and not (name in _ARGUMENTS or hasattr(model.generation_config, name)):
-            raise ValueError(f"hf.generate does not take {name}. Remove it, or use model.generate.")
+            known = [*_ARGUMENTS, "attention_mask", "group", "streamer", "synced_gpus"]
+            hint = suggestion(name, [*known, *model.generation_config.to_dict()])
+            raise ValueError(
+                f"hf.generate does not take {name}. {hint}Its keywords are {', '.join(known)} and "
+                "the fields of a GenerationConfig. For any other, use model.generate."
+            )
     for name, harmless in _REFUSED_FIELDS.items():
         value = _field(model, options, name)
         if value is not None and value is not False and value not in harmless:
