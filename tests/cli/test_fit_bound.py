@@ -9,6 +9,7 @@ pytest.importorskip("transformers")
 
 import transformers
 
+from ring_attention.cli import finetune_model
 from ring_attention.cli.fit import bound
 from ring_attention.cli.fit.job import GIB, Job
 from ring_attention.launch import World
@@ -36,6 +37,18 @@ def machine(monkeypatch):
 def test_the_bound_has_the_documented_bytes_of_offloading(qwen3_8b):
     least = bound.least_memory(qwen3_8b, Job(2**20, 8, 8, save_memory=True))
     assert least.offloaded == 72 * GIB  # The log-sum-exps make it 73.
+
+
+def test_weights_that_are_yet_to_be_tied_count_once():
+    config, job = (
+        transformers.Qwen3Config(num_hidden_layers=1, tie_word_embeddings=True),
+        Job(8, 1, 1),
+    )
+    with torch.device("meta"):
+        tied = transformers.Qwen3ForCausalLM(config)
+    assert bound.least_memory(finetune_model.build("", config), job) == bound.least_memory(
+        tied, job
+    )
 
 
 @pytest.mark.parametrize(

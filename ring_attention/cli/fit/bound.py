@@ -50,8 +50,11 @@ def least_memory(model: Any, job: Job) -> Least:
     layers = layers_of(model)
     kept = sum(map(_numbers_kept, layers)) + len(layers) * _width(model)
     kept *= _NARROW * job.tokens
-    weights = sum(x.numel() for x in model.parameters()) * (_NARROW if job.lora_rank else _WIDE)
-    gradients = 0 if job.lora_rank else _WIDE * sum(x.numel() for x in _surely_trained(model))
+    # A model without values may not have tied its weights yet.
+    distinct = {x for key, x in model.named_parameters() if key not in model.all_tied_weights_keys}
+    trained = () if job.lora_rank else distinct & _surely_trained(model)
+    weights = sum(x.numel() for x in distinct) * (_NARROW if job.lora_rank else _WIDE)
+    gradients = sum(x.numel() for x in trained) * _WIDE
     state = (weights + 2 * gradients) // job.ranks  # AdamW has two moments.
     if job.save_memory:
         return Least(state + gradients // job.ranks, kept)
