@@ -15,8 +15,8 @@ import transformers
 
 from oracle import error
 from ring_attention import hf
-from ring_attention.hf.generation import cache as sharded_cache
-from ring_attention.hf.generation import loop
+from ring_attention.hf.generation import decoder, keys
+from ring_attention.hf.generation.cache import ShardedCache
 from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_kernels.band import Band
 from tiny_models import FAMILIES, make_model, padded, tokens
@@ -57,16 +57,16 @@ def _compare(stock, model, batch, group=None, tolerance=1e-4, **options):
 def _caches():
     made = []
 
-    def make(share):
-        made.append(sharded_cache.ShardedCache(share))
+    def make(*args):
+        made.append(ShardedCache(*args))
         return made[-1]
 
-    with mock.patch.object(loop, "ShardedCache", make):
+    with mock.patch.object(decoder, "ShardedCache", make):
         yield made
 
 
 def _greedy(family):
-    with mock.patch.object(sharded_cache, "FIRST_ROOM", 1):  # The cache grows, and windows wrap.
+    with mock.patch.object(keys, "FIRST_ROOM", 1):  # The cache grows, and windows wrap.
         _compare(*_models(family), _prompts(), max_new_tokens=9)
 
 
@@ -107,12 +107,27 @@ def test_sampling_end_tokens_a_tiny_prompt_and_scaled_positions(ranks):
     ranks.run(2, _options)
 
 
+def _equal_rows():
+    (stock, model), rows = _models("qwen3"), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+    options = {"do_sample": True, "max_new_tokens": 3}
+    _compare(stock, model, _prompts(), num_return_sequences=4, **options)
+    repeated = {name: x[[0, 0, 0, 2, 2, 1, 2]] for name, x in _prompts().items()}
+    repeated["attention_mask"][4, 0] = 0  # The same ids under another mask are another prompt.
+    _compare(stock, model, repeated, **options)
+    assert rows == [3, 12, 12, 5, 7, 7]
+
+
+def test_equal_neighbouring_prompts_are_read_once(ranks):
+    ranks.run(2, _equal_rows)
+
+
 def test_under_autocast_the_cache_is_narrow_and_the_head_sees_one_token():
     (_, model), lengths = _models(), set()
     model.lm_head.register_forward_hook(lambda _, args, logits: lengths.add(logits.shape[1]))
     with _caches() as made, torch.autocast("cpu"):
         hf.generate(model, **_prompts(), max_new_tokens=2)
-    assert {x.dtype for layer in made[0].layers for x in (layer.k, layer.v)} == {torch.bfloat16}
+    assert {x.dtype for layer in made[0].layers for x in layer.keys.tensors} == {torch.bfloat16}
     assert lengths == {1}
 
 
@@ -122,7 +137,7 @@ def test_a_prompt_runs_in_tiles_and_a_new_token_does_not():
     projection = model.model.layers[0].mlp.up_proj
     projection.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     _compare(stock, model, _prompts(14), max_new_tokens=3)
-    assert lengths == [7, 7, 1, 1, 1]
+    assert lengths == [7, 7, 1, 1]
 
 
 def test_without_a_process_group():
@@ -140,11 +155,12 @@ def _half_the_cache(device="cpu", **sizes):
             return scores
 
         _compare(stock, model, _prompts(200, device), max_new_tokens=9, logits_processor=[count])
-    assert len(set(bands[-9:])) == 1  # Launches and their tables belong to a band.
-    windowed, full = made[0].layers
-    assert full.k.shape[1] == 100 + 5
+    # Launches and their tables belong to a band. The first token comes from the prompt's pass.
+    assert len(set(bands[-8:])) == 1
+    windowed, full = (layer.keys for layer in made[0].layers)
+    assert full.tensors[0].shape[1] == 100 + 4
     assert int(full.key_mask[2].sum()) == (200 + 8) // 2
-    assert windowed.k.shape[1] <= 5 + 3
+    assert windowed.tensors[0].shape[1] <= 5 + 3
     return int(windowed.key_mask[2].sum())
 
 
@@ -263,6 +279,11 @@ def test_an_option_that_a_ring_cannot_honour_is_refused_by_name(options):
         hf.generate(_models()[1], tokens(1, 4), max_new_tokens=2, **options)
 
 
+def test_a_misspelt_option_gets_the_right_name():
+    with pytest.raises(ValueError, match=r"take max_new_token\. Did you mean max_new_tokens"):
+        hf.generate(_models()[1], tokens(1, 4), max_new_token=2)
+
+
 def test_a_model_that_a_ring_cannot_follow_is_refused():
     def refused(message, model, length=4):
         with pytest.raises(ValueError, match=message):
@@ -273,7 +294,6 @@ def test_a_model_that_a_ring_cannot_follow_is_refused():
     refused("model.eval", model.train())
     model.eval().generation_config.num_beams = 3
     refused("Pass num_beams=1", model)
-    refused("no state for the Lfm2", _models("lfm2", layer_types=["conv", "full_attention"])[1])
     chunked = {"attention_chunk_size": 4, "num_local_experts": 2, "intermediate_size_mlp": 8}
     refused("attn_temperature_tuning", _models("llama4_text", **chunked)[1])
     refused("chunks", _models("llama4_text", **chunked, attn_temperature_tuning=False)[1])

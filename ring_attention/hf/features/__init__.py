@@ -7,6 +7,7 @@ from ring_attention.hf.features import (
     head,
     hybrids,
     images,
+    latents,
     loss,
     positions,
     trial,
@@ -34,4 +35,5 @@ FEATURES: list[type[Feature]] = [
     classifiers.Pooler,
     experts.RouterLoss,
     hybrids.Mixers,
+    latents.Latents,
 ]

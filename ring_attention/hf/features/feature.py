@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from ring_attention.hf.context import ShardRun, Stock, current_run, within
@@ -12,6 +12,7 @@ from ring_attention.hf.structure import layers_of
 from ring_attention.patching import checkpoint_function, set_checkpoint_function, wrap_method
 
 Forward = Callable[[], Any]  # The rest of a forward pass, on whatever `run.inputs` then holds.
+Cached = Callable[[dict[str, Any]], Tensor | None]  # The rest of the way to `ShardedCache.attend`.
 ELSEWHERE = "Use a model that docs/models.md lists"
 
 
@@ -48,6 +49,16 @@ class Feature:
         self, module: nn.Module, arguments: dict[str, Any], options: dict[str, Any]
     ) -> None:
         """Change the `arguments` of `attention()`, and pop those of the layer's `options` used."""
+
+    def around_cache(
+        self, module: nn.Module, run: ShardRun, cached: Cached, arguments: dict[str, Any]
+    ) -> Tensor | None:
+        """A layer's attention in `generate`, whose cache keeps the `k` and `v` that `cached` gets.
+
+        That returns `None` for the prompt, to which the ring attends with the first `arguments`.
+        A part that is no attention keeps what it needs by `run.cache.keep_state`.
+        """
+        return cached(arguments)
 
 
 class LayerFeature(Feature):

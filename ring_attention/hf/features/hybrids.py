@@ -3,8 +3,10 @@
 Each is called as before, with whichever kernel transformers has found for it, on other tokens.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from ring_attention.hf.batch import notes_of
 from ring_attention.hf.context import ShardRun, Stock, current_run, divert
+from ring_attention.hf.features import hybrid_states
 from ring_attention.hf.features.feature import ELSEWHERE, LayerFeature
 from ring_attention.hf.structure import language_model, token_modules
 from ring_attention.nn import scan_by_heads, scan_by_state, with_halo
@@ -49,7 +52,8 @@ class Mixers(LayerFeature):
                 raise lacking(f"{type(mixer).__name__} does not call causal_conv1d_fn")
             for name, on_ring in _FUNCTIONS.items():
                 if hasattr(source, name):
-                    divert(source, name, torch.compiler.disable(on_ring))
+                    step = functools.partial(_step, source, _STEPS.get(name, name))
+                    divert(source, name, functools.partial(torch.compiler.disable(on_ring), step))
             wrap_method(mixer, "forward", _run_mixer)
 
 
@@ -81,6 +85,13 @@ def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> 
     return out
 
 
+def _step(source: ModuleType, name: str, /, *args: Any, **options: Any) -> Any:
+    """Call a model file's function for a single token, which only `generate` needs."""
+    if not hasattr(source, name):
+        raise lacking(f"{source.__name__} has no {name}")
+    return getattr(source, name)(*args, **options)
+
+
 def _others(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _PACKING}
 
@@ -92,7 +103,7 @@ def _of_heads(options: dict[str, Any], heads: slice, *weights: str) -> dict[str,
 
 
 def _convolution(
-    run: ShardRun, stock: Stock, x: Tensor, weight: Tensor, *args: Any, **options: Any
+    _: Stock, run: ShardRun, stock: Stock, x: Tensor, weight: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     """`x` is `(batch, channels, n)`."""
     run.state["convolved"] = True
@@ -101,14 +112,28 @@ def _convolution(
     def convolve(tokens: Tensor) -> Tensor:
         return stock(tokens.mT, weight, *args, **_others(options)).mT
 
+    if run.cache is not None:
+        return hybrid_states.convolve_and_keep(run.cache, convolve, x.mT, reach).mT
     return with_halo(convolve, x.mT, run.ring, reach).mT
 
 
 def _delta_rule(
-    run: ShardRun, stock: Stock, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **kw: Any
+    step: Stock,
+    run: ShardRun,
+    stock: Stock,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **kw: Any,
 ) -> tuple[Tensor, None]:
     """Gated DeltaNet and KDA. All are `(batch, n, heads, ...)`."""
     run.state["scanned"] = True
+    if run.cache is not None and run.cache.place is not None:
+        resume = step if q.shape[1] == 1 else stock
+        options = _others(kw) | {"g": g, "beta": beta}
+        return hybrid_states.resume_delta_rule(run.cache, resume, q, k, v, **options), None
 
     def scan(heads: slice, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return stock(q, k, v, g=g, beta=beta, **_others(kw))[0]
@@ -119,42 +144,74 @@ def _delta_rule(
         options = _others(kw) | {"initial_state": state, "output_final_state": True}
         return stock(q, k, v, g=g, beta=beta, **options)
 
+    if run.cache is not None:
+        inputs = [v, q, k, g, beta]
+        return hybrid_states.scan_prompt(run.cache, lambda _, *x: scan_from(None, *x), inputs), None
     if suits_states(run.ring):
         return scan_by_state(scan_from, [v, q, k, g, beta], run.ring, k.shape[-1]), None
     return scan_by_heads(scan, [v, q, k, g, beta], run.ring), None
 
 
 def _mamba2(
-    run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
+    step: Stock,
+    run: ShardRun,
+    stock: Stock,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    **kw: Any,
 ) -> Tensor:
     """`x` and `dt` are `(batch, n, heads, ...)`, and `B` and `C` have groups of heads."""
     run.state["scanned"] = True
 
-    def scan(heads: slice, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:
-        return stock(x, dt, A[heads], B, C, **_of_heads(kw, heads, "D", "dt_bias"))
+    def scan(heads: slice, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Any:
+        options = _of_heads(kw, heads, "D", "dt_bias")
+        return stock(x, dt, A[heads], B, C, **options | {"return_final_states": keeps_state})
 
-    return scan_by_heads(scan, [x, dt, B, C], run.ring)
+    keeps_state = run.cache is not None
+    if run.cache is None:
+        return scan_by_heads(scan, [x, dt, B, C], run.ring)
+    if run.cache.place is None:
+        return hybrid_states.scan_prompt(run.cache, scan, [x, dt, B, C])
+    return hybrid_states.resume_mamba2(run.cache, stock, step, x, dt, A, B, C, **_others(kw))
 
 
 def _mamba1(
-    run: ShardRun, stock: Stock, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **kw: Any
+    step: Stock,
+    run: ShardRun,
+    stock: Stock,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    **kw: Any,
 ) -> Tensor:
     """Each channel of `x`, `(batch, channels, n)`, is a head, and all share `B` and `C`."""
     run.state["scanned"] = True
     gate = kw.pop("z")
 
-    def scan(heads: slice, x: Tensor, dt: Tensor, z: Tensor, B: Tensor, C: Tensor) -> Tensor:
-        options = _of_heads(kw, heads, "D", "delta_bias")
-        return stock(x.mT, dt.mT, A[heads], B[:, :, 0].mT, C[:, :, 0].mT, z=z.mT, **options).mT
+    def scan(heads: slice, x: Tensor, dt: Tensor, z: Tensor, B: Tensor, C: Tensor) -> Any:
+        options = _of_heads(kw, heads, "D", "delta_bias") | {"return_last_state": keeps_state}
+        found = stock(x.mT, dt.mT, A[heads], B[:, :, 0].mT, C[:, :, 0].mT, z=z.mT, **options)
+        return (found[0].mT, found[1]) if keeps_state else found.mT
 
     inputs = [x.mT, dt.mT, gate.mT, B.mT[:, :, None], C.mT[:, :, None]]
-    return scan_by_heads(scan, inputs, run.ring).mT
+    keeps_state = run.cache is not None
+    if run.cache is None:
+        return scan_by_heads(scan, inputs, run.ring).mT
+    if run.cache.place is None:
+        return hybrid_states.scan_prompt(run.cache, scan, inputs).mT
+    return hybrid_states.resume_mamba1(run.cache, step, x, dt, A, B, C, gate, **kw)
 
 
 def _unfused(*_: Any, **__: Any) -> None:
     """`None` from a fused convolution and scan makes the mixer call them one by one."""
 
 
+# Each is called as `on_ring(step, run, stock, ...)`, where `step` is the scan for a single token.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
@@ -163,4 +220,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mamba_selective_scan": _mamba1,
     "mamba2_split_conv1d_scan_combined": _unfused,
     "mamba_inner_fn": _unfused,
+}
+_STEPS = {
+    "torch_chunk_gated_delta_rule": "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention": "recurrent_kimi_delta_attention",
+    "mamba2_chunk_scan": "mamba2_selective_state_update",
+    "mamba_selective_scan": "mamba_selective_state_update",
 }

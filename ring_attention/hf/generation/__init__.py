@@ -1,1 +1,1 @@
-"""`generate()`: its options, its loop and its cache."""
+"""`generate()`: its options, its loop, the model's passes and its cache."""

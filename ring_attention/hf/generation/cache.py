@@ -1,137 +1,137 @@
-"""The K/V cache of `generate()`, of which each rank holds a part.
-
-A token's *place* is its column in the padded batch. A prompt's keys stay on the rank that computed
-them, and new keys go to the ranks in turn. A layer's tensors have room for keys to come, and a key
-mask says which slots count. So every step has the same shapes, and finds its launch already bound.
-"""
+"""The cache of `generate()`: as it fills during a call, and as it is handed from call to call."""
 
 import contextlib
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ring_attention.decoding import decode
+from ring_attention.hf.generation.keys import Keys, Slots, take_rows
 from ring_attention.ring import Ring
+from ring_attention.torch_helpers import upload
 
-# A layer starts with at most this many slots for new keys, and doubles them when they run out.
-FIRST_ROOM = 1024
-
-
-class Share(NamedTuple):
-    """Which tokens a rank holds."""
-
-    ring: Ring  # The prompt's.
-    prompt_length: int
-    max_length: int
+# The arguments of `attention()` that the cache stands for. All others go on to `decode()`.
+_MASKS = ("mask", "causal", "window", "key_mask", "cu_seqlens", "kv_cu_seqlens")
+_REPLACED = ("q", "k", "v", "ring", "dropout", *_MASKS)
 
 
-class LayerCache:
-    """One layer's keys and values on this rank: first the prompt's, and then the new ones.
+@dataclass(frozen=True, eq=False)
+class CachedTokens:
+    """What `generate` returns as its cache. Nothing changes it, so many calls may go on from it."""
 
-    Under a window, it keeps only the keys in sight, and a new key takes an expired one's slot.
-    """
+    input_ids: Tensor  # `(batch, length)` on the host: all that the model has read.
+    attention_mask: Tensor
+    model_id: int
+    rank: int
+    ring_size: int
+    prompt_length: int  # How many of the tokens a ring read, which decides who holds their keys.
+    layers: tuple[Keys, ...] = field(repr=False)
+    states: tuple[Tensor, ...] = field(repr=False)
 
-    def __init__(
-        self, share: Share, k: Tensor, v: Tensor, key_mask: Tensor | None, window: int | None
-    ) -> None:
-        self._share, self._window = share, window or share.max_length
-        places, length = share.ring.positions, share.prompt_length
-        # A prompt that is shorter than the ring has been padded beyond its length.
-        first, end = int((places < length - self._window).sum()), int((places < length).sum())
-        self._places = places[first:end]
-        new = min(share.max_length - length, self._window)
-        self._cycle = math.ceil(new / share.ring.size)  # The most new keys held at once.
-
-        if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
-            k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
-        if key_mask is None:
-            key_mask = torch.ones(k.shape[:2], dtype=torch.bool, device=k.device)
-        self.k, self.v, self.key_mask = (x[:, first:end] for x in (k, v, key_mask.to(k.device)))
-        self._add_slots(min(self._cycle, FIRST_ROOM))
-        for x in (self.k, self.v):
-            x.masked_fill_(~self.key_mask[:, :, None, None], 0)
-
-    def advance(self, place: int, k: Tensor, v: Tensor) -> None:
-        """Hold just the keys that the token at `place` sees. `k` and `v` are its own."""
-        if (slot := self._slot(place - self._window)) is not None:
-            self._write(slot, 0, 0, counts=False)
-        if place >= self._share.prompt_length and (slot := self._slot(place)) is not None:
-            if slot == self.k.shape[1]:
-                room = slot - len(self._places)
-                self._add_slots(min(room, self._cycle - room))
-            self._write(slot, k[:, 0], v[:, 0], counts=True)
-
-    def _slot(self, place: int) -> int | None:
-        """Where the key of the token at `place` lies, if on this rank."""
-        ring, length = self._share.ring, self._share.prompt_length
-        if place >= length:
-            turn, owner = divmod(place - length, ring.size)
-            return len(self._places) + turn % self._cycle if owner == ring.rank else None
-        if place < 0:
-            return None
-        slot = int(torch.searchsorted(self._places, place))
-        return slot if slot < len(self._places) and self._places[slot] == place else None
-
-    def _write(self, slot: int, k: Tensor | int, v: Tensor | int, counts: bool) -> None:
-        self.k[:, slot], self.v[:, slot], self.key_mask[:, slot] = k, v, counts
-
-    def _add_slots(self, count: int) -> None:
-        self.k, self.v = (F.pad(x, (0, 0, 0, 0, 0, count)) for x in (self.k, self.v))
-        self.key_mask = F.pad(self.key_mask, (0, count))
+    def get_seq_length(self) -> int:
+        """How many tokens it holds, padding included, as transformers' caches say."""
+        return self.input_ids.shape[1]
 
 
 class ShardedCache:
-    """A `LayerCache` for each call of attention in a forward pass, in order.
+    """Keys for each call of attention in a forward pass, and features' states, both in order.
 
-    The order also serves models that call one attention module several times. A model gets the
-    cache as its keyword `sharded_cache`.
+    The order also serves models that call one module several times. Each rank has a part of the
+    keys, and all of each state. A model gets the cache as its keyword `sharded_cache`.
     """
 
-    def __init__(self, share: Share) -> None:
-        self.share = share
-        self.layers: list[LayerCache] = []
-        self.place: int | None = None  # Of the token that is being decoded.
-        self._calls = 0
+    def __init__(self, ring: Ring, prompt_length: int) -> None:
+        self.ring, self.prompt_length = ring, prompt_length
+        self.layers: list[Keys | Slots] = []
+        self.states: list[Tensor] = []  # Each is `(batch, ...)`, and is never changed in place.
+        # Of the first token of a pass in which all ranks have all tokens. `None` in the prompt's.
+        self.place: int | None = None
+        self._layers_run, self._states_run, self._is_idle = 0, 0, False
+
+    def resume(self, cached: CachedTokens, rows: Tensor, attention_mask: Tensor) -> None:
+        """Start from these `rows` of an earlier call's cache, less the keys that the mask hides."""
+        hides = (cached.attention_mask[rows] & ~attention_mask).any()
+        for kept in cached.layers:
+            keys = kept.rows(rows)
+            if hides:
+                keys = keys.masked(upload(attention_mask[:, keys.places], keys.key_mask.device))
+            self.layers.append(keys)
+        self.states = [take_rows(x, rows) for x in cached.states]
+
+    def open(self, rows: Tensor, places: range) -> None:
+        """Give each sequence a copy of its row, with room for tokens at `places`."""
+        for index, keys in enumerate(self.layers):  # Only one layer exists twice at a time.
+            assert isinstance(keys, Keys)
+            self.layers[index] = Slots(keys.rows(rows), self.ring, places)
+        self.states = [take_rows(x, rows) for x in self.states]
+
+    def closed(self, model: Any, input_ids: Tensor, attention_mask: Tensor) -> CachedTokens:
+        """The cache to hand out, once the model has read these tokens."""
+        return CachedTokens(
+            input_ids.to("cpu", copy=True),
+            attention_mask.to("cpu", torch.bool, copy=True),
+            id(model),
+            self.ring.rank,
+            self.ring.size,
+            self.prompt_length,
+            tuple(x.closed() if isinstance(x, Slots) else x for x in self.layers),
+            tuple(self.states),
+        )
 
     @contextlib.contextmanager
-    def in_use(self, place: int | None) -> Iterator[None]:
-        """Around a pass that decodes the token at `place`, or with `None` reads the prompt."""
-        self.place, self._calls = place, 0
+    def in_use(self, place: int | None, is_idle: bool = False) -> Iterator[None]:
+        """Around a pass from `place` on. An idle one, for another ring's sake, keeps nothing."""
+        self.place, self._is_idle = place, is_idle
+        self._layers_run = self._states_run = 0
         yield
-        if not self.layers or (place is not None and self._calls != len(self.layers)):
+        counts = len(self.layers), len(self.states)
+        if not any(counts) or (self._layers_run, self._states_run) != counts:
             raise _other_calls()
 
     @torch.compiler.disable
-    def keep(self, k: Tensor, v: Tensor, key_mask: Tensor | None, window: int | None) -> None:
-        """Add a layer, from its `(batch, n, kv_heads, d)` shard of the prompt."""
-        self.layers.append(LayerCache(self.share, k, v, key_mask, window))
+    def attend(self, arguments: dict[str, Any]) -> Tensor | None:
+        """Keep the next layer's keys, given the `arguments` of `attention()`.
 
-    @torch.compiler.disable
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """The next layer's attention for one token, which all ranks have."""
-        assert self.place is not None
-        if self._calls == len(self.layers):
+        Returns:
+            Its output, or `None` for the prompt, to which the ring attends.
+        """
+        q, k, v, key_mask = (arguments[name] for name in ("q", "k", "v", "key_mask"))
+        window = None if arguments["window"] is None else arguments["window"][0] + 1
+        index, self._layers_run = self._layers_run, self._layers_run + 1
+        if self.place is None:
+            keys = Keys.of(k, v, key_mask, self.ring.positions, window)
+            # A prompt that is shorter than the ring has been padded beyond its length.
+            self.layers.append(keys.in_sight(self.prompt_length - 1).masked())
+            return None
+        if index == len(self.layers):
             raise _other_calls()
-        layer, self._calls = self.layers[self._calls], self._calls + 1
-        layer.advance(self.place, k, v)
-        return decode(
-            q,
-            layer.k,
-            layer.v,
-            group=self.share.ring.group,
-            key_mask=layer.key_mask,
-            zero_padded=True,
-            check=False,  # The ranks have just agreed on the token.
-            **options,
-        )
+        if self._is_idle:
+            return q.new_zeros(*q.shape[:-1], v.shape[-1])
+        places = torch.arange(self.place, self.place + q.shape[1], device="cpu")
+        options = {name: x for name, x in arguments.items() if name not in _REPLACED}
+        new = Keys.of(k, v, key_mask, places, window)
+        out, self.layers[index] = self.layers[index].read(q, new, self.ring, **options)
+        return out
+
+    def state(self) -> Tensor:
+        """What the part that is running kept in the last pass. It must then call `keep_state`."""
+        if self._states_run == len(self.states):
+            raise _other_calls()
+        return self.states[self._states_run]
+
+    def keep_state(self, state: Tensor) -> None:
+        """Keep `(batch, ...)`, the same on all ranks, for the same part in the next pass."""
+        if self.place is None:
+            self.states.append(state)
+        elif not self._is_idle:
+            self.states[self._states_run] = state
+        self._states_run += 1
 
 
 def _other_calls() -> ValueError:
     return ValueError(
-        "The model runs other attention layers for a new token than for its prompt, so "
-        "hf.generate cannot keep its cache. Use model.generate."
+        "The model runs other layers for a new token than for its prompt, so hf.generate cannot "
+        "keep its cache. Use model.generate."
     )

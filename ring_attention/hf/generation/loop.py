@@ -1,7 +1,5 @@
 """`generate()`: read a prompt on the ring, and decode with a cache that stays sharded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -10,14 +8,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ring_attention.groups import Group
-from ring_attention.hf.batch import FOR_LOSS
-from ring_attention.hf.context import current_run
-from ring_attention.hf.generation.cache import ShardedCache, Share
+from ring_attention.hf.generation.decoder import NAME, Decoder
 from ring_attention.hf.generation.options import Request, read_request
-from ring_attention.hf.sharding import shard_batch
 from ring_attention.ring import Ring
 
-_NAME = "hf.generate()"
+_SAME_PROMPT = "Give all ranks of a ring the same prompts, whole."
 
 
 @torch.no_grad()
@@ -41,10 +36,13 @@ def generate(
         attention_mask: `(batch, length)`, 0 on padding.
         group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
         options: Those of `model.generate`, for greedy decoding or sampling. A `streamer` and
-            `stopping_criteria` may be passed on some ranks only.
+            `stopping_criteria` may be passed on some ranks only. `cache`, or `past_key_values`, is
+            one that an earlier call returned, whose tokens `input_ids` starts with. It is not
+            changed, so several calls may go on from it.
 
     Returns:
-        `(batch, length + new tokens)`, or with `return_dict_in_generate` an output with no cache.
+        `(batch, length + new tokens)`, or with `return_dict_in_generate` an output that has this
+        rank's part of the cache too.
 
     Raises:
         ValueError: An option or a part of the model, which it names, does not work on a ring.
@@ -56,16 +54,24 @@ def generate(
     in_step = None if synced else group
     ranks, everyone = Ring(0, group), Ring(0, in_step)
     with everyone.checked():
-        request = read_request(model, input_ids, attention_mask, options)
-    everyone.agree(_NAME, {})
-    ranks.agree(_NAME, _compared_fields(request))
+        request = read_request(model, input_ids, attention_mask, options, ranks)
+    everyone.agree(NAME, {"whether they pass a cache": request.cached is not None})
+    with everyone.checked():
+        ranks.expect_same("input_ids", request.input_ids.cpu(), _SAME_PROMPT)
+        ranks.expect_same("attention_mask", request.attention_mask.cpu().long(), _SAME_PROMPT)
+        ranks.agree(NAME, _compared_fields(request))
+    everyone.agree(NAME, {})
 
-    decoder = _Decoder(model, request, group, in_step)
+    decoder = Decoder(model, request, group, in_step)
+    logits = decoder.next_logits(request.input_ids)
     with everyone.checked():
         sequences = _Sequences(request, streamer, ranks)
-    while not all(everyone.gather(finished := bool(sequences.ended.all()), _NAME)):
-        logits = decoder.next_logits(sequences.tokens)
-        if not finished:  # Otherwise the pass was only for another ring's sake.
+        sequences.extend(logits)
+    while not all(everyone.gather(finished := bool(sequences.ended.all()), NAME)):
+        if finished:
+            decoder.idle(sequences.tokens)
+        else:
+            logits = decoder.next_logits(sequences.tokens)
             with everyone.checked():
                 sequences.extend(logits)
     if streamer is not None:
@@ -73,59 +79,20 @@ def generate(
     if not request.config.return_dict_in_generate:
         return sequences.tokens
     tokens = cast(torch.LongTensor, sequences.tokens)
-    return GenerateDecoderOnlyOutput(tokens, scores=sequences.scores, logits=sequences.logits)
+    # The last field is `cache` or `past_key_values`, by the version of transformers.
+    cached: Any = decoder.cached(tokens)
+    return GenerateDecoderOnlyOutput(tokens, sequences.scores, sequences.logits, None, None, cached)
 
 
 def _compared_fields(request: Request) -> dict[str, object]:
     fields = {name: x for name, x in vars(request.config).items() if not name.startswith("_")}
     # A tensor's text names its device, which is another on each rank.
     values = {name: x.tolist() if torch.is_tensor(x) else x for name, x in sorted(fields.items())}
-    return values | {"logits_processor": [type(x).__name__ for x in request.logits_processor]}
-
-
-class _Decoder:
-    """A model that has read a prompt on the ring, and takes one token at a time on all ranks."""
-
-    def __init__(self, model: nn.Module, request: Request, group: Group, in_step: Group) -> None:
-        self._model, self._device = model, request.inner.device
-        self._alone = Ring.alone(1)  # To the model, a token is a whole sequence.
-        real, length = request.attention_mask.to(self._device), request.input_ids.shape[1]
-        positions = (real.long().cumsum(1) - 1).masked_fill(real == 0, 0)
-        self._padding = length - 1 - positions[:, -1:]  # From a new token's position to its place.
-
-        ids = request.input_ids.to(self._device)
-        batch = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
-        shard = shard_batch(batch, group, loss_group=in_step)
-        self._cache = ShardedCache(Share(shard["ring"], length, request.config.max_length))
-        inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
-        with self._cache.in_use(None), _one_row_of_logits(request.inner):
-            model(**inputs, sharded_cache=self._cache)
-
-    def next_logits(self, sequences: Tensor) -> Tensor:
-        """The logits after the last token. A prompt's runs again, so that all ranks get them."""
-        place = sequences.shape[1] - 1
-        with self._cache.share.ring.in_step(_NAME), self._cache.in_use(place):
-            outputs = self._model(
-                input_ids=sequences[:, -1:].to(self._device),
-                position_ids=place - self._padding,
-                ring=self._alone,
-                sharded_cache=self._cache,
-                return_dict=True,
-            )
-        return outputs.logits[:, -1].to(sequences.device, torch.float32, copy=True)
-
-
-@contextmanager
-def _one_row_of_logits(model: Any) -> Iterator[None]:
-    """A prompt's logits are of no use, and would be its largest tensor."""
-
-    def shorten(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        run = current_run()
-        return args if run is None or run.cache is None else (args[0][:, -1:], *args[1:])
-
-    head = model.get_output_embeddings()
-    with nullcontext() if head is None else head.register_forward_pre_hook(shorten):
-        yield
+    cached = request.cached
+    return values | {
+        "logits_processor": [type(x).__name__ for x in request.logits_processor],
+        "the cache's lengths": cached and [cached.prompt_length, cached.get_seq_length()],
+    }
 
 
 class _Sequences:
@@ -164,7 +131,7 @@ class _Sequences:
         return chosen if pad is None else chosen.masked_fill(self.ended, pad)
 
     def _gather(self, x: Tensor) -> Tensor:
-        return x.new_tensor(self._ranks.gather(x.tolist(), _NAME))
+        return x.new_tensor(self._ranks.gather(x.tolist(), NAME))
 
     def _stream(self, tokens: Tensor) -> None:
         if self._streamer is not None:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers import StoppingCriteriaList, StopStringCriteria
 
 from ring_attention.hf.enabling import enabled_model_in
-from ring_attention.hf.features.hybrids import mixers_in
+from ring_attention.hf.generation.cache import CachedTokens
 from ring_attention.hf.keywords import suggestion
 from ring_attention.hf.structure import Head, head_of
+from ring_attention.ring import Ring
 
 # What `model.generate` takes beside the fields of a `GenerationConfig`, and a ring can honour.
 _ARGUMENTS = (
@@ -19,6 +20,7 @@ _ARGUMENTS = (
     "stopping_criteria",
     "tokenizer",
 )
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # The later two are its older names.
 # Fields that a ring cannot honour, with the values beside `None` and `False` that ask for nothing.
 _REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "assistant_early_exit": (),
@@ -48,6 +50,14 @@ class Request(NamedTuple):
     config: Any
     logits_processor: Any
     stopping_criteria: Any
+    cached: CachedTokens | None  # What an earlier call has read of the prompt.
+
+    @property
+    def cached_rows(self) -> Tensor:
+        """The row of the cache that each row goes on from. Neighbours may share one."""
+        assert self.cached is not None
+        rows = len(self.input_ids)
+        return torch.arange(rows, device="cpu") // (rows // len(self.cached.input_ids))
 
     @property
     def pad_token(self) -> int | None:
@@ -59,12 +69,18 @@ class Request(NamedTuple):
 
 
 def read_request(
-    model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, options: dict[str, Any]
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    options: dict[str, Any],
+    ranks: Ring,
 ) -> Request:
     """Let `model.generate` apply its defaults and checks, up to where it would run the model."""
     inner = enabled_model_in(model)
     _check_model(inner)
     _check_prompt(inner, input_ids, attention_mask)
+    cached = _passed_cache(inner, options, ranks)
+    options = {name: x for name, x in options.items() if name not in _CACHE_NAMES}
     _check_options(inner, options)
 
     def stop_here(_: Any, input_ids: Tensor, **found: Any) -> Request:
@@ -76,6 +92,7 @@ def read_request(
             found["generation_config"],
             found["logits_processor"],
             found["stopping_criteria"],
+            cached,
         )
 
     if attention_mask is not None:
@@ -83,6 +100,8 @@ def read_request(
     request = inner.generate(input_ids, custom_generate=stop_here, **_stop_strings(inner, options))
     if (mode := request.config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise ValueError(f"hf.generate is greedy or samples, and cannot do {mode}.")
+    if cached is not None:
+        _check_goes_on(request, cached)
     _check_rotary_switch(request)
     return request
 
@@ -109,11 +128,6 @@ def _check_model(model: Any) -> None:
     if head_of(model) is not Head.CAUSAL:
         raise ValueError(
             f"{name} does not predict the next token. Load it with AutoModelForCausalLM."
-        )
-    if mixers := mixers_in(model):
-        raise ValueError(
-            f"hf.generate keeps keys and values, but no state for the {type(mixers[0]).__name__} "
-            f"of {name}. Use model.generate."
         )
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
         raise ValueError("hf.generate cannot do attn_temperature_tuning. Use model.generate.")
@@ -147,7 +161,7 @@ def _check_prompt(model: Any, input_ids: Any, attention_mask: Any) -> None:
 def _check_options(model: Any, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None and not (name in _ARGUMENTS or hasattr(model.generation_config, name)):
-            known = [*_ARGUMENTS, "attention_mask", "group", "streamer", "synced_gpus"]
+            known = [*_ARGUMENTS, "attention_mask", "cache", "group", "streamer", "synced_gpus"]
             hint = suggestion(name, [*known, *model.generation_config.to_dict()])
             raise ValueError(
                 f"hf.generate does not take {name}. {hint}Its keywords are {', '.join(known)} and "
@@ -164,11 +178,65 @@ def _check_options(model: Any, options: dict[str, Any]) -> None:
         raise ValueError("hf.generate always keeps a cache. Remove use_cache=False.")
 
 
+def _passed_cache(model: Any, options: dict[str, Any], ranks: Ring) -> CachedTokens | None:
+    names = [name for name in _CACHE_NAMES if options.get(name) is not None]
+    if not names:
+        return None
+    if len(names) > 1:
+        raise ValueError(f"hf.generate got both {names[0]} and {names[1]}. Pass one of them.")
+    cached = options[names[0]]
+    if not isinstance(cached, CachedTokens):
+        raise ValueError(
+            f"hf.generate got a {type(cached).__name__} as {names[0]}. Pass none, or the one that "
+            "it returned with return_dict_in_generate=True."
+        )
+    if cached.model_id != id(model):
+        raise ValueError("The cache is another model's. Remove it, to read the prompt again.")
+    if (cached.rank, cached.ring_size) != (ranks.rank, ranks.size):
+        raise ValueError(
+            f"The cache is that of rank {cached.rank} of {cached.ring_size}, and this is rank "
+            f"{ranks.rank} of {ranks.size}. Pass the group that it was made on."
+        )
+    return cached
+
+
+def _check_goes_on(request: Request, cached: CachedTokens) -> None:
+    """The prompt must start with what the cache has read. It may hide the padding after an end."""
+    (rows, length), (held_rows, held) = request.input_ids.shape, cached.input_ids.shape
+    if rows % held_rows:
+        raise ValueError(
+            f"The cache has {held_rows} rows, and there are {rows} sequences. Pass one for each "
+            "row, or equally many, as neighbours."
+        )
+    if length <= held:
+        raise ValueError(
+            f"The cache has {held} tokens, and input_ids has {length}. Pass the whole text: the "
+            "cache's tokens, and at least one more."
+        )
+    ids, real = (x[:, :held].cpu() for x in (request.input_ids, request.attention_mask.bool()))
+    read, was_real = (x[request.cached_rows] for x in (cached.input_ids, cached.attention_mask))
+    is_after_end = real.flip(1).cumsum(1).flip(1) == 0
+    differs = (real & (ids != read)) | ((real != was_real) & ~is_after_end)
+    if differs.any():
+        row, place = differs.nonzero()[0].tolist()
+        raise ValueError(
+            f"At token {place} of row {row}, input_ids or attention_mask differs from what the "
+            "cache has read. Append the new tokens to the sequences that came with it, and to "
+            "their mask. For several questions about one document, pass the cache of a call on "
+            "the document alone, with max_new_tokens=1."
+        )
+
+
 def _check_rotary_switch(request: Request) -> None:
     """LongRoPE changes all angles at one length, and Phi's models then read everything again."""
     rope = getattr(request.inner.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         switch, length = rope["original_max_position_embeddings"], request.input_ids.shape[1]
+        if request.cached is not None and request.cached.get_seq_length() <= switch < length:
+            raise ValueError(
+                f"The model's longrope changes its angles after {switch} tokens, which outdates "
+                "the cache. Remove it, to read the prompt again."
+            )
         if length <= switch < request.config.max_length - 1:
             raise ValueError(
                 f"The model's longrope changes its angles after {switch} tokens, which would "

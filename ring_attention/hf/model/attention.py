@@ -1,5 +1,6 @@
 """Our attention for transformers: `describe_mask` for each mask, and `attend` in each layer."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from ring_attention.functional import attention
 from ring_attention.hf.batch import boundaries
 from ring_attention.hf.context import current_run, current_setup
-from ring_attention.hf.features.feature import Feature
+from ring_attention.hf.features.feature import Cached, Feature
 from ring_attention.hf.model.guards import check_ring_is_optional, not_enabled
 from ring_attention.hf.model.masks import (
     MaskFunction,
@@ -198,15 +199,17 @@ def attend(
         feature.before_attention(module, arguments, options)
     _check_options(module, options)
 
-    if run is not None and (cache := run.cache) is not None:
-        if cache.place is not None:
-            return cache.attend(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux), None
-        if mask.pattern is not None or mask.dense is not None:
+    if run is not None and run.cache is not None:
+        if run.cache.place is None and (mask.pattern is not None or mask.dense is not None):
             raise ValueError(
                 f"{type(module).__name__} has a mask that is more than causal within a window, "
                 "such as chunks, which hf.generate cannot follow. Use model.generate."
             )
-        cache.keep(k, v, mask.key_mask, mask.window)
+        cached: Cached = run.cache.attend
+        for feature in reversed(mask.features):
+            cached = functools.partial(feature.around_cache, module, run, cached)
+        if (out := cached(arguments)) is not None:
+            return out, None
     if mask.dense is not None:
         if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):
             raise ValueError(
