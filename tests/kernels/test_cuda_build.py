@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from gpu_backends import TUNED
+from oldest_nvrtc import oldest_nvrtc
 from oracle import draw
 from ring_attention import attention
 
@@ -123,6 +124,30 @@ def test_the_small_kernels_need_nothing_of_hopper():
     by_rows = [SM80[0].row_kernel(SMALL, name) for name in ("round_dq", "copy_rows", "sum_rows")]
     for variant in (clip_variant(ARCHITECTURES[0]), *by_rows):
         assert not faults(compiler.build(variant).log)
+
+
+def every_source():
+    """Each file, bare and with every option, and each form of Hopper's kernels."""
+    bare = Features(torch.bfloat16, 128, 128)
+    full = Features(torch.float16, 256, 256, softcap=True, key_mask=True)
+    for family in (HOPPER, SM80[1]):
+        target = family.architecture.target
+        for features in (bare, full):
+            for main in (family.forwards(features)[-1], family.backwards(features)[-1]):
+                yield f"{main.variant.file}-{features.d}", main.variant
+        yield f"{target}-clip_band", clip_variant(family.architecture)
+        for name in ("round_dq", "sum_rows"):
+            yield f"{target}-{name}", family.row_kernel(bare, name)
+    forms = dict(other_forms())
+    for name in ("first-stores", "split-128-False-1", "ordered-128-False", "narrow-128"):
+        yield name, forms[name]
+
+
+@pytest.mark.parametrize("variant", [pytest.param(x, id=name) for name, x in every_source()])
+def test_the_oldest_nvrtc_that_pytorch_ships_compiles_them_as_well(monkeypatch, variant):
+    monkeypatch.setattr(compiler, "nvrtc", oldest_nvrtc())
+    assert compiler.version() == (12, 6)
+    assert not faults(compiler.build(variant).log)
 
 
 def layout_checks(struct):

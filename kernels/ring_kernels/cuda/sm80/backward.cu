@@ -47,7 +47,7 @@ struct Shared {
       Queries second_queries;
       float4 slopes[kSlabs][COLUMNS / 8][kWarpgroup];
       Stages<ScoreGradients, 2> ds;
-    };
+    } later;  // NVRTC 12.6 finds no members in a struct without a name.
   };
   VisibleRows<ROWS> visible;
   Stages<BackwardItem, 2> items;
@@ -78,7 +78,9 @@ class QueryGradients {
   DEVICE void form(Shared& shared, u32 iteration) {
     UNROLL for (int keys = 0; keys < ROWS / 16; ++keys) {
       u32 ds[COLUMNS / 16][4], k[4];
-      UNROLL for (int i = 0; i < COLUMNS / 16; ++i) shared.ds[iteration].fetch(ds[i], i, keys);
+      UNROLL for (int i = 0; i < COLUMNS / 16; ++i) {
+        shared.later.ds[iteration].fetch(ds[i], i, keys);
+      }
       UNROLL for (int j = 0; j < kSlices; ++j) {
         shared.k.fetch_second(k, 16 * keys, kSlices * warp_in_group() + j);
         UNROLL for (int i = 0; i < COLUMNS / 16; ++i) add_square(dq[i] + 8 * j, ds[i], k);
@@ -153,7 +155,7 @@ struct ValueGradients {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
         const float* x = slope[slab] + 4 * i;
-        shared.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
+        shared.later.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
       }
     }
     pass_slopes();
@@ -194,7 +196,9 @@ struct KeyGradients {
       set_a_bt(dp, v, queries.dout);
       PackedScores ds[kSlabs];
       form_score_gradients(ds, dp, queries.statistics);
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) shared.ds[iteration].store(slab, ds[slab]);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        shared.later.ds[iteration].store(slab, ds[slab]);
+      }
       add_a_b(dk, ds, queries.q);
     }
     finish_loads();
@@ -206,7 +210,7 @@ struct KeyGradients {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Scores slope;
       UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-        unpack(slope + 4 * i, shared.slopes[slab][i][threadIdx.x % kWarpgroup]);
+        unpack(slope + 4 * i, shared.later.slopes[slab][i][threadIdx.x % kWarpgroup]);
       }
       score_gradients(dp[slab], slope, statistics);
       pack(ds[slab], dp[slab]);
