@@ -1,6 +1,8 @@
 """`launch()` and its `World`."""
 
 import os
+import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ring_attention import Ring
+from ring_attention import launch as launching
 from ring_attention.launch import launch
 from ring_attention.torch_internals import group_timeout
 from ring_attention.transport import connect
@@ -61,10 +64,26 @@ def test_nccl_meshes_do_too(nccl_ranks):
     assert nccl_ranks.run(4, _meshes, "cuda") == [[timedelta(seconds=120)] * 3] * 4
 
 
-def _launch_on_mock_gpus(folder, visible, local_size):
+@contextmanager
+def _mock_gpus(gpus, current=0):
+    """This rank sees `gpus`. Yields the warnings."""
+    chosen = [current]
+    cuda = {
+        "is_available": lambda: True,
+        "device_count": lambda: len(gpus),
+        "set_device": lambda device: chosen.append(getattr(device, "index", device)),
+        "current_device": lambda: chosen[-1],
+        "get_device_properties": lambda index: SimpleNamespace(uuid=gpus[index]),
+    }
+    with mock.patch.multiple(torch.cuda, **cuda), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
+def _launch_on_mock_gpus(folder, visible, nodes, has_local_rank):
     """The device and NCCL's settings, where each rank sees the GPUs `visible[rank]`."""
     rank, join = dist.get_rank(), dist.init_process_group
-    gpus, current, store = visible[rank], [], dist.FileStore(f"{folder}/store")
+    store = dist.FileStore(f"{folder}/store")
     dist.barrier()
     dist.destroy_process_group()
 
@@ -72,39 +91,65 @@ def _launch_on_mock_gpus(folder, visible, local_size):
         assert backend == "nccl"
         join("gloo", **options)
 
-    place = {"RANK": rank, "WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": local_size}
-    place["LOCAL_RANK"] = rank % local_size
-    cuda = {
-        "is_available": lambda: True,
-        "device_count": lambda: len(gpus),
-        "set_device": current.append,
-        "current_device": lambda: current[-1],
-        "get_device_properties": lambda index: SimpleNamespace(uuid=gpus[index]),
-    }
+    place = {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}
+    local_rank = str(nodes[:rank].count(nodes[rank]))
     with (
-        mock.patch.dict(os.environ, {name: str(x) for name, x in place.items()}),
-        mock.patch.object(dist, "rendezvous", return_value=iter([(store, rank, 3)])),
+        mock.patch.dict(os.environ, place | {"LOCAL_RANK": local_rank * has_local_rank}),
+        mock.patch.multiple(launching, _store_at=lambda *_: store, node_name=lambda: nodes[rank]),
         mock.patch.object(dist, "init_process_group", join_on_gloo),
-        mock.patch.multiple(torch.cuda, **cuda),
+        _mock_gpus(visible[rank]) as caught,
     ):
         for name in ("NCCL_HOSTID", "NCCL_SOCKET_IFNAME"):
             os.environ.pop(name, None)
         with launch() as world:
+            assert os.environ["LOCAL_RANK"] == local_rank
+            shares = any(world.gather("NCCL_HOSTID" in os.environ))
+            assert sum("serve several" in str(x.message) for x in caught) == (shares and rank == 0)
             return world.device.index, os.getenv("NCCL_HOSTID"), os.getenv("NCCL_SOCKET_IFNAME")
 
 
+@pytest.mark.parametrize("has_local_rank", [True, False])
 @pytest.mark.parametrize(
-    ("visible", "local_size", "expected"),
+    ("visible", "nodes", "expected"),
     [
-        (["abc", "abc", "abc"], 3, [(0, None, None), (1, None, None), (2, None, None)]),
-        (["a", "b", "c"], 3, [(0, None, None)] * 3),
-        (["a", "a", "a"], 3, [(0, f"rank{rank}", "lo") for rank in range(3)]),
-        (["ab", "ab", "ab"], 3, [(0, "rank0", "lo"), (1, None, "lo"), (0, "rank2", "lo")]),
-        (["a", "a", "b"], 2, [(0, "rank0", None), (0, "rank1", None), (0, None, None)]),
+        (["abc", "abc", "abc"], "xxx", [(0, None, None), (1, None, None), (2, None, None)]),
+        (["a", "b", "c"], "xxx", [(0, None, None)] * 3),
+        (["a", "a", "a"], "xxx", [(0, f"rank{rank}", "lo") for rank in range(3)]),
+        (["ab", "ab", "ab"], "xxx", [(0, "rank0", "lo"), (1, None, "lo"), (0, "rank2", "lo")]),
+        (["a", "a", "b"], "xxy", [(0, "rank0", None), (0, "rank1", None), (0, None, None)]),
+        (["ab", "cd", "ab"], "xyx", [(0, None, None), (0, None, None), (1, None, None)]),
     ],
 )
-def test_only_ranks_on_one_gpu_count_as_sharing(ranks, tmp_path, visible, local_size, expected):
+def test_only_ranks_on_one_gpu_count_as_sharing(
+    ranks, tmp_path, visible, nodes, has_local_rank, expected
+):
     try:
-        assert ranks.run(3, _launch_on_mock_gpus, tmp_path, visible, local_size) == expected
+        found = ranks.run(3, _launch_on_mock_gpus, tmp_path, visible, nodes, has_local_rank)
+        assert found == expected
     finally:
         ranks.leave()
+
+
+def _launch_in_the_callers_group(visible, current, bound):
+    rank, group = dist.get_rank(), dist.group.WORLD
+    group.bound_device_id = bound and torch.device("cuda", bound[rank])
+    try:
+        with _mock_gpus(visible[rank], current[rank]) as caught, launch() as world:
+            return world.device.index, len(caught)
+    finally:
+        group.bound_device_id = None
+
+
+@pytest.mark.parametrize(
+    ("visible", "current", "bound", "expected"),
+    [
+        (["abc"] * 3, [0, 0, 0], None, [(0, 0), (1, 0), (2, 0)]),
+        (["abc"] * 3, [2, 1, 0], None, [(2, 0), (1, 0), (0, 0)]),
+        (["abc"] * 3, [0, 0, 0], [1, 2, 0], [(1, 0), (2, 0), (0, 0)]),
+        (["ab", "cd", "ef"], [0, 0, 0], None, [(0, 0)] * 3),
+        (["abc"] * 3, [0, 1, 1], None, [(0, 1), (1, 0), (1, 0)]),
+        (["a"] * 3, [0, 0, 0], None, [(0, 1), (0, 0), (0, 0)]),
+    ],
+)
+def test_the_callers_gpus_stand_if_it_chose_any(ranks, visible, current, bound, expected):
+    assert ranks.run(3, _launch_in_the_callers_group, visible, current, bound) == expected

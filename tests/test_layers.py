@@ -16,6 +16,7 @@ LAYERS = {
         "checkpoint text",
         "__init__ hf diffusion compat nn",
         "functional decoding interfaces validation ring checkpointing launch local_ranks",
+        "launchers",
         "runtime",
         "transport",
         "planning",

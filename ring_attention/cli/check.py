@@ -1,6 +1,5 @@
 """`ring-attention check`."""
 
-import os
 import sys
 from datetime import timedelta
 
@@ -9,6 +8,7 @@ import click
 from ring_attention.cli.check_model import check_model
 from ring_attention.cli.diagnosis import Finding, examine
 from ring_attention.launch import DEVICES, World, launch
+from ring_attention.launchers import find_place
 from ring_attention.transport.errors import name_ranks
 
 
@@ -29,7 +29,7 @@ def check(device: str, timeout: int, model: str | None) -> None:
     processes on the CPU, and compares it with the unsharded run. No weights are read.
     """
     if model is not None:
-        if device not in ("auto", "cpu") or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if device not in ("auto", "cpu") or find_place() is not None:
             raise click.UsageError(
                 "--model starts its own ranks on the CPU. Run it without torchrun and --device."
             )

@@ -4,12 +4,14 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ring_attention.planning.machine import Gpu, Links, Machine, machine_of
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _H100_NVLINKS = 18
 # Over PCIe, NCCL gives a peer two channels, and a GPU moves about so many bytes a second.
 _PCIE_CHANNELS, _PCIE_RATE = 2, 20e9
@@ -27,8 +29,16 @@ class Description(NamedTuple):
     network_channels: int
 
 
+def node_name() -> str:
+    """The same for the ranks of one node. NCCL also adds the boot id, as pods may share a name."""
+    try:
+        return f"{socket.gethostname()} {_BOOT_ID.read_text().strip()}"
+    except OSError:  # Only Linux has one.
+        return socket.gethostname()
+
+
 def describe(device: torch.device) -> Description:
-    node = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    node = os.environ.get("NCCL_HOSTID") or node_name()
     default = Description(node, Gpu().multiprocessors, 1.0, _H100_NVLINKS, Links().network_channels)
     if device.type != "cuda" or not torch.cuda.is_available():
         return default

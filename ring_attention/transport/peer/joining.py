@@ -1,7 +1,6 @@
 """The first use of peer memory on a group: all ranks set it up and try it, or all raise."""
 
 import os
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -13,6 +12,7 @@ from ring_attention.planning.program import Bytes, Exchange, Traffic
 from ring_attention.transport.base import Transport
 from ring_attention.transport.check.agreement import no_wait
 from ring_attention.transport.errors import DisagreementError
+from ring_attention.transport.hardware import node_name
 from ring_attention.transport.peer.buffers import SharedBuffers, StepFailedError, together
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.counters import Counters, create_file
@@ -20,11 +20,6 @@ from ring_attention.transport.peer.memory import Node, PeerMemory
 
 _TRIAL_BYTES = 2**17  # To each peer.
 _TRIAL_ROUNDS = 2  # The second would find what the first left, if a wait ended too early.
-
-
-def node_name() -> str:
-    """The same for ranks that can share memory."""
-    return socket.gethostname()
 
 
 def join(
