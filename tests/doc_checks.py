@@ -211,6 +211,14 @@ def _generating(run):
     assert torch.equal(names["sequences"], expected)
 
 
+def _another_question(run):
+    from tiny_models import make_model, tokens
+
+    names = run(model=make_model(), input_ids=tokens(2, SEQ_LEN))
+    expected = make_model().generate(names["text"], max_new_tokens=8)
+    assert torch.equal(names["answer"].sequences, expected)
+
+
 def _own_shards(run):
     def cut(x):  # Each of two documents in a zigzag of its own.
         chunks, rank = x.view(1, 2, 2 * RANKS, -1), torch.distributed.get_rank()
@@ -242,6 +250,7 @@ CHECKS = {
 CHECKS_WITH_TRANSFORMERS = {
     "README.md#hugging-face-models": _one_batch,
     "generating.md": _generating,
+    "generating.md#a-second-turn-or-another-question": _another_question,
     "long-context.md#a-hugging-face-model": _one_batch,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
