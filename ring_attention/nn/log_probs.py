@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from ring_attention.nn.softmax import Softmax, TokenScores, score_chunk, scores_of
+from ring_attention.torch_helpers import untraced
 from ring_kernels.contract import accumulator_dtype
 
 # Each chunk reads the whole weight and adds to its whole gradient, so chunks should be large.
@@ -202,6 +203,7 @@ class _Summed(torch.autograd.Function):
         return *(None if x is None else scaled(x) for x in ctx.saved_tensors), None, None
 
 
+@untraced
 def _sweep(
     hidden: Tensor,
     weight: Tensor,

@@ -1,6 +1,11 @@
-"""The softmax of a chunk of logits: its labels' scores, and in the logits' place their gradient."""
+"""The softmax of a chunk of logits: its labels' scores, and in the logits' place their gradient.
 
+On a GPU it is one Triton kernel. The PyTorch here specifies that kernel, and runs where it cannot.
+"""
+
+import functools
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -59,6 +64,10 @@ def score_chunk(
 
     With `upstream`, the scores' gradient, it leaves minus their own gradient in the logits.
     """
+    if _suits_kernel(logits):
+        form = _Form(softmax.softcap is not None, softmax.statistics, upstream is not None)
+        if _passes_trial(logits.device, logits.dtype, logits.shape[1], form):
+            return _score_in_kernel(logits, labels, softmax, upstream)
     found = logits.new_empty(len(logits), softmax.columns, dtype=accumulator_dtype(logits.dtype))
     size = math.ceil(chunk_size / _PIECES)
     for start in range(0, len(logits), size):
@@ -66,6 +75,61 @@ def score_chunk(
         factors = None if upstream is None else upstream[piece]
         found[piece] = _score_piece(logits[piece], labels[piece], softmax, factors)
     return found
+
+
+class _Form(NamedTuple):
+    """What the kernel is compiled for, beside the logits' dtype and the vocabulary."""
+
+    is_capped: bool
+    statistics: bool
+    differentiates: bool
+
+
+def _suits_kernel(logits: Tensor) -> bool:
+    """A subclass, such as a fake tensor, may have no memory for a kernel to read."""
+    is_plain = type(logits) is Tensor and logits.is_contiguous()
+    return is_plain and logits.is_cuda and logits.dtype != torch.float64
+
+
+def _score_in_kernel(
+    logits: Tensor, labels: Tensor, softmax: Softmax, upstream: Tensor | None
+) -> Tensor:
+    from ring_kernels.triton.softmax_kernel import score_rows  # Triton may be missing.
+
+    found = logits.new_empty(len(logits), softmax.columns, dtype=torch.float32)
+    score_rows(logits, labels, softmax.scale, softmax.softcap, upstream, found)
+    return found
+
+
+@functools.cache
+def _passes_trial(device: torch.device, dtype: torch.dtype, vocabulary: int, form: _Form) -> bool:
+    """Whether this form of the kernel builds here, and gives PyTorch's results on a few tokens."""
+    softmax = Softmax(0.7, 9.0 if form.is_capped else None, form.statistics)
+    random = torch.Generator().manual_seed(0)
+
+    def draw(columns: int) -> Tensor:
+        return torch.randn(3, columns, generator=random, dtype=torch.float32, device="cpu")
+
+    logits = (3 * draw(vocabulary)).to(device, dtype)
+    labels = torch.tensor([0, vocabulary - 1, vocabulary // 2], device=device)
+    upstream = draw(softmax.columns).to(device) if form.differentiates else None
+    gradient, expected_gradient = logits.clone(), logits.clone()
+    expected = _score_piece(expected_gradient, labels, softmax, upstream)
+    try:
+        found = _score_in_kernel(gradient, labels, softmax, upstream)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        if form.differentiates:
+            slack = max(2 * torch.finfo(dtype).eps, 1e-4)
+            torch.testing.assert_close(gradient, expected_gradient, rtol=slack, atol=1e-6)
+    except Exception as error:  # Triton needs a C compiler too, and fails in many ways without.
+        warnings.warn(
+            "Log-probabilities use PyTorch's slower softmax, because the Triton kernel failed its "
+            f"trial with {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def scores_of(logits: Tensor, log_probs: Tensor, labels: Tensor, statistics: bool) -> Tensor:
