@@ -25,7 +25,7 @@ LAYERS = {
     ],
     "ring_kernels": [
         "choice",
-        "triton cuda",
+        "triton cuda trial",
         "reference",
         "__init__ contract band strides tables tile_order cache",
     ],

@@ -4,10 +4,12 @@ A warm call is bound by the host, and looks up its job and then each of its laun
 """
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -80,6 +82,15 @@ class LaunchCache(Generic[Key, Value]):
             launch = self._prepare(band, key)
             launches.put(key, launch)
         return launch
+
+
+def cache_folder() -> Path:
+    """Where binaries and the results of trials outlast a process. It may be missing or locked."""
+    if chosen := os.environ.get("RING_ATTENTION_CACHE"):
+        return Path(chosen)
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ring-attention"
+    )
 
 
 def current_stream(index: int) -> int:

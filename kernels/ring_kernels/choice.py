@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from ring_kernels import trial
 from ring_kernels.contract import Backend, Features, LoadFailure
 
 BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
@@ -34,30 +35,39 @@ def unsupported_reason(name: str, device: torch.device, features: Features) -> s
         backend = _load(name)
     except ImportError as error:
         return LoadFailure(f"it failed to import ({error}), so install or repair that package")
-    return backend.unsupported_reason(device, features)
+    return backend.unsupported_reason(device, features) or _trial_failure(name, device, features)
+
+
+@functools.cache
+def _trial_failure(name: str, device: torch.device, features: Features) -> LoadFailure | None:
+    return trial.failure(functools.partial(_load, name), device, features)
 
 
 def _fastest(device: torch.device, features: Features) -> str:
     # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
     if device.type != "cuda":
+        if device.type not in ("cpu", "meta"):
+            _warn_once("reference", "triton", f"it has no kernels for {device.type} devices")
         return "reference"
-    dtype, head_size = features.dtype, features.head_size
-    for name in BACKENDS[:-1]:
+    dtype, head_size, missed = features.dtype, features.head_size, {}
+    for name in BACKENDS:
         reason = unsupported_reason(name, device, features)
         if reason is None:
-            return name
-        # The user can mend a failure to load, or pass Triton's widest heads in 16 bits.
-        can_mend = isinstance(reason, LoadFailure) or (dtype == torch.float32 and head_size > 256)
+            break
+        # The machine is the cause, or else the user can pass Triton's widest heads in 16 bits.
+        matters = isinstance(reason, LoadFailure) or (dtype == torch.float32 and head_size > 256)
         # A backend that did not import cannot say that the call is beyond all of its kernels.
-        if can_mend and dtype != torch.float64 and head_size <= _LARGEST_HEAD_SIZE[name]:
-            _warn_once(name, reason)
-    return "reference"
+        if matters and dtype != torch.float64 and head_size <= _LARGEST_HEAD_SIZE[name]:
+            missed[name] = reason
+    for faster, reason in missed.items():
+        _warn_once(name, faster, reason)
+    return name
 
 
 @functools.cache
-def _warn_once(name: str, reason: str) -> None:
+def _warn_once(name: str, faster: str, reason: str) -> None:
     warnings.warn(
-        f"backend='auto' uses a slower backend than {name!r}, because {reason}. "
+        f"backend='auto' uses {name!r}, a slower backend than {faster!r}, because {reason}. "
         "To silence this, name the backend that you want.",
         RuntimeWarning,
         stacklevel=1,

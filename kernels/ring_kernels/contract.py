@@ -185,7 +185,7 @@ class Backward(Protocol):
 
 
 class LoadFailure(str):
-    """The unsupported reason of a backend that suits the call, but has a broken installation."""
+    """The unsupported reason of a backend that suits the call, but not this machine."""
 
 
 class Backend(Protocol):
@@ -193,6 +193,12 @@ class Backend(Protocol):
 
     def unsupported_reason(self, device: torch.device, features: Features) -> str | None:
         """Why this backend cannot do such a call, or `None` if it can."""
+
+    def trial_key(self, device: torch.device, features: Features) -> str | None:
+        """A name for the code of a call that it can do, or `None` if that is tested on such a GPU.
+
+        Each name must pass a trial on each model of GPU, so it changes whenever the code does.
+        """
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the final output is kept for the backward pass."""

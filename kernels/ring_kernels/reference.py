@@ -34,6 +34,10 @@ def unsupported_reason(device: torch.device, features: Features) -> str | None:
     return None
 
 
+def trial_key(device: torch.device, features: Features) -> str | None:
+    return None
+
+
 def output_dtype(dtype: torch.dtype) -> torch.dtype:
     # A delta taken from a rounded output spoils dQ when the values are not centred on zero.
     return accumulator_dtype(dtype)

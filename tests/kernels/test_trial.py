@@ -1,35 +1,51 @@
 """The trial of kernels on a new kind of GPU. Here the reference plays the kernels, on the CPU."""
 
 import math
+import os
+import signal
+import time
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
+pytest.importorskip("triton")
 
+import triton_interpreter
 from ring_attention import attention, decode
-from ring_kernels import choice, cuda, reference
+from ring_kernels import choice, cuda, reference, trial
+from ring_kernels import triton as triton_backend
 from ring_kernels.contract import Features, Partial
-from ring_kernels.cuda import compiler, trial
+from ring_kernels.cuda import compiler
+from ring_kernels.triton import targets
 
+interpreted = triton_interpreter.interpreted
+
+CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
 PLAIN = Features(torch.bfloat16, 64, 64)
 
 
 class Kernels:
-    """In place of `step`. `spoil(name, x, block)` may change each result."""
+    """In place of a backend's kernels. `spoil(name, x, block)` may change each result."""
 
-    def __init__(self):
-        self.runs, self.spoil, self.gpu = 0, lambda name, x, block: x, "RTX 4090"
+    def __init__(self, spoil=lambda name, x, block: x):
+        self.runs, self.spoil, self.gpu, self.arch = 0, spoil, "RTX 4090", 89
 
-    def forward(self, family, q, block, settings, carry, result):
+    def output_dtype(self, dtype):
+        return dtype
+
+    def forward(self, q, block, settings, carry, result):
         self.runs += carry.out is None
         wide = Partial(result.out.float(), result.lse)
         reference.forward(q, block, settings, carry, wide)
         result.out.copy_(self.spoil("the output", wide.out, block))
 
-    def Backward(self, family, saved, settings):
+    def Backward(self, saved, settings):
         backward, blocks = reference.Backward(saved, settings), []
 
         def step(block, *rest):
@@ -44,20 +60,22 @@ class Kernels:
 
 @pytest.fixture
 def kernels(monkeypatch, tmp_path):
+    """Those of both backends on a stand-in GPU. No process starts, so trials run in this one."""
     fake, fault = Kernels(), trial._fault
     monkeypatch.setenv("RING_ATTENTION_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(fake.arch, 10))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: fake.gpu)
-    monkeypatch.setattr(trial, "step", fake)
-    monkeypatch.setattr(trial, "_fault", lambda x, _, *rest: fault(x, torch.device("cpu"), *rest))
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(fake.arch, 128))
+    monkeypatch.setattr(trial.subprocess, "run", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr(trial, "_fault", lambda _, __, features: fault(fake, CPU, features))
     new_process()
     yield fake
     new_process()
 
 
 def new_process():
-    for cached in (trial.failure, cuda._family, choice._warn_once, choice.choose):
+    for cached in (choice._trial_failure, cuda._family, choice._warn_once, choice.choose):
         cached.cache_clear()
 
 
@@ -107,22 +125,142 @@ def test_any_wrong_result_fails_and_is_not_remembered(kernels, wrong, factor):
     assert not list(compiler.cache_folder().iterdir())
 
 
-def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels, monkeypatch):
-    targets = pytest.importorskip("ring_kernels.triton.targets")
-    monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(89, 128))
-    kernels.spoil = lambda name, x, block: x if block.key_mask is None else 2 * x
-    call = GPU, PLAIN._replace(key_mask=True)
+def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels):
+    kernels.spoil = lambda name, x, block: 2 * x if kernels.runs == 1 else x
     with pytest.warns(RuntimeWarning, match="slower backend than 'cuda'.*failed their trial"):
-        assert choice.choose("auto", *call).__name__.endswith("triton")
+        assert choice.choose("auto", GPU, PLAIN) is triton_backend
+    assert kernels.runs == 2
     with pytest.raises(RuntimeError, match=r"failed their trial.*Use backend='auto'"):
-        choice.choose("cuda", *call)
+        choice.choose("cuda", GPU, PLAIN)
+
+
+@pytest.mark.parametrize("arch", [100, 103, 121, "gfx942"])
+def test_triton_stands_one_too(kernels, monkeypatch, arch):
+    kernels.arch = arch
+    if arch == "gfx942":
+        monkeypatch.setattr(torch.version, "cuda", None)
+    assert choice.choose("auto", GPU, PLAIN) is triton_backend
+    assert choice.choose("auto", GPU, PLAIN._replace(deterministic=True)) is triton_backend
+    assert kernels.runs == 1
+    kernels.spoil = lambda name, x, block: x if block.alibi_slopes is None else 2 * x
+    with pytest.warns(RuntimeWarning, match="uses 'reference'.*'triton'.*failed their trial"):
+        assert choice.choose("auto", GPU, PLAIN._replace(modifiers=("alibi_slopes",))) is reference
+
+
+def test_hopper_needs_none(kernels):
+    kernels.arch = 90
+    assert choice.choose("auto", GPU, PLAIN) is cuda
+    assert choice.choose("auto", GPU, PLAIN._replace(dtype=torch.float32)) is triton_backend
+    assert (kernels.runs, trial.subprocess.run.called) == (0, False)
+
+
+@pytest.mark.parametrize(("device", "words"), [(GPU, "this GPU has 7.5"), ("mps", "for mps")])
+def test_a_gpu_that_gets_only_the_reference_says_so(kernels, device, words):
+    kernels.arch = 75
+    with pytest.warns(RuntimeWarning, match=f"uses 'reference'.*{words}"):
+        assert choice.choose("auto", torch.device(device), PLAIN) is reference
+
+
+def test_a_cache_that_cannot_be_entered_costs_only_time(kernels, monkeypatch, tmp_path):
+    def locked(function):  # No permission would stop root.
+        def call(path, *rest, **options):
+            if Path(path).is_relative_to(tmp_path):
+                raise PermissionError(13, "Permission denied")
+            return function(path, *rest, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("stat", "mkdir", "open", "utime"):
+            patch.setattr(os, name, locked(getattr(os, name)))
+        assert unsupported_reason() is None
+    assert (kernels.runs, list(tmp_path.iterdir())) == (1, [])
+
+
+def _kernels_that(behave, parent):
+    """Only a process other than `parent` meets the behaviour."""
+
+    def spoil(name, x, block):
+        if behave == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if behave == "hang":
+            time.sleep(600)
+        if behave == "find no room":
+            raise RuntimeError("The CUDA driver could not load it: CUDA_ERROR_OUT_OF_MEMORY.")
+        print("A library's own output, with no end of line.", end="")
+        return x
+
+    if os.getpid() == parent:
+        return Kernels(lambda name, x, block: x * math.nan)
+    if behave == "are not admitted":
+        raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
+    return Kernels(spoil)
+
+
+@pytest.mark.parametrize(
+    ("behave", "fault"),
+    [
+        ("work", None),
+        ("crash", "they ended their process, with status -9"),
+        ("hang", "they did not finish in 3 s"),
+        ("find no room", "the output differs from the reference by nan of its size"),
+        ("are not admitted", "the output differs from the reference by nan of its size"),
+    ],
+)
+def test_it_runs_in_a_process_of_its_own_wherever_one_can(monkeypatch, behave, fault):
+    if behave == "hang":
+        monkeypatch.setattr(trial, "DEADLINE", 3)
+    assert trial._fault_apart(partial(_kernels_that, behave, os.getpid()), CPU, PLAIN) == fault
+
+
+EVERYTHING = {"softcap": True, "key_mask": True, "modifiers": ("dropout", "alibi_slopes")}
+
+
+def _triton_fault(features):
+    return trial._fault(triton_backend, CPU, features)
+
+
+@pytest.mark.parametrize(
+    "features", [Features(torch.float32, 20, 8), Features(torch.float16, 1, 1, **EVERYTHING)]
+)
+def test_tritons_real_kernels_pass_it_in_the_interpreter(interpreted, features):
+    assert interpreted(_triton_fault, features) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("cuda:sm_86", PLAIN._replace(key_mask=True)),
+        ("triton", Features(torch.float32, 64, 64)),
+        ("triton", Features(torch.float16, 128, 128, **EVERYTHING)),
+    ],
+)
+def test_real_kernels_pass_it_in_their_own_process(monkeypatch, name, features):
+    if reason := choice._load(name).unsupported_reason(GPU, features):
+        pytest.skip(reason)
+    monkeypatch.setattr(trial, "_fault", lambda *_: "it ran in this process")
+    assert trial._fault_apart(partial(choice._load, name), GPU, features) is None
+
+
+def _faulting_kernels():
+    def spoil(name, x, block):
+        return x[torch.tensor([2**20], device=x.device)].cpu()  # A device-side assertion.
+
+    return Kernels(spoil)
+
+
+@pytest.mark.gpu
+def test_a_fault_on_the_gpu_leaves_it_usable_here():
+    assert trial._fault_apart(_faulting_kernels, GPU, PLAIN)
+    assert torch.ones(3, device=GPU).sum() == 3
 
 
 def test_an_error_fails_it_but_a_full_gpu_does_not(kernels):
     def fail(*arguments):
         raise error
 
-    kernels.spoil, error = fail, torch.OutOfMemoryError("full")
+    kernels.spoil, error = fail, torch.OutOfMemoryError("CUDA out of memory.")
     with pytest.raises(torch.OutOfMemoryError):
         unsupported_reason()
     error = RuntimeError("The CUDA driver could not load fold_keys.")

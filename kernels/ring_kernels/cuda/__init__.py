@@ -19,9 +19,10 @@ from ring_kernels.contract import (
     Saved,
     Settings,
 )
-from ring_kernels.cuda import bindings, compiler, rows, step, trial
+from ring_kernels.cuda import bindings, compiler, rows, step
 from ring_kernels.cuda.compiler import Architecture
 from ring_kernels.cuda.family import Family
+from ring_kernels.cuda.launches import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family
 from ring_kernels.cuda.sm90.variants import HOPPER, LONG_HOPPER
 from ring_kernels.tables import DeviceTable
@@ -46,15 +47,18 @@ class CudaBackend:
             return f"its largest head size is 256, not {features.head_size}"
         if features.modifiers:
             return f"it takes no {' and no '.join(features.modifiers)}"
-        index = torch.cuda.current_device() if device.index is None else device.index
-        family = _family(index, self._target)
+        family = self._family_of(device)
         if features.deterministic and not family.orders_dq:
             return "its kernels for this GPU are not deterministic, as they add up dQ in any order"
-        if failure := _load_failure(family.architecture.least_nvrtc):
-            return failure
+        return _load_failure(family.architecture.least_nvrtc)
+
+    def trial_key(self, device: torch.device, features: Features) -> str | None:
+        family = self._family_of(device)
         if family.architecture.tested:
             return None
-        return trial.failure(family, torch.device("cuda", index), features)
+        variants = [x.variant for x in (*family.forwards(features), *family.backwards(features))]
+        variants += [family.row_kernel(features, "round_dq"), clip_variant(family.architecture)]
+        return " ".join(map(compiler.fingerprint, variants))
 
     def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -69,6 +73,10 @@ class CudaBackend:
 
     def sum_rows(self, source: Rows, target: Rows, table: DeviceTable, carry: Rows | None) -> None:
         rows.sum_rows(_family(source.k.get_device(), self._target), source, target, table, carry)
+
+    def _family_of(self, device: torch.device) -> Family:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return _family(index, self._target)
 
     def _wrong_gpu(self, device: torch.device) -> str | None:
         capability = torch.cuda.get_device_capability(device)
@@ -88,7 +96,8 @@ class CudaBackend:
 
 
 _OWN = CudaBackend()
-unsupported_reason, output_dtype = _OWN.unsupported_reason, _OWN.output_dtype
+unsupported_reason, trial_key = _OWN.unsupported_reason, _OWN.trial_key
+output_dtype = _OWN.output_dtype
 forward, Backward, sum_rows = _OWN.forward, _OWN.Backward, _OWN.sum_rows
 
 
@@ -99,7 +108,8 @@ def _family(index: int, target: str | None) -> Family:
         return FAMILIES[major, minor]
     if target == "long":
         return LONG_HOPPER
-    return Sm80Family(_architecture(target)._replace(target=f"sm_{major}{minor}"))
+    tested = (major, minor) == HOPPER.architecture.capability
+    return Sm80Family(_architecture(target)._replace(target=f"sm_{major}{minor}", tested=tested))
 
 
 def _architecture(target: str) -> Architecture:

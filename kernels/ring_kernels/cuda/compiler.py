@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ring_kernels.cache import cache_folder
 from ring_kernels.cuda.bindings import nvrtc
 
 SOURCES = Path(__file__).parent
@@ -66,14 +66,6 @@ def fingerprint(variant: Variant) -> str:
     """A hash of all that the binary of `variant` depends on."""
     recipe = _source(variant), _headers(variant), _options(variant), version()
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("RING_ATTENTION_CACHE"):
-        return Path(chosen)
-    return Path(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ring-attention"
-    )
 
 
 def version() -> tuple[int, ...]:

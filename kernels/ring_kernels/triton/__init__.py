@@ -1,6 +1,8 @@
 """The step contract in Triton, for any GPU that Triton supports."""
 
 import functools
+import hashlib
+from pathlib import Path
 
 import torch
 import triton
@@ -12,6 +14,7 @@ from ring_kernels.contract import (
     Carry,
     Features,
     Gradients,
+    LoadFailure,
     Partial,
     Saved,
     Settings,
@@ -47,8 +50,16 @@ def unsupported_reason(device: torch.device, features: Features) -> str | None:
         return f"the tensors are on {device}, not on a GPU"
     arch = targets.target_of(device).arch
     if isinstance(arch, int) and arch < 80:
-        return f"it needs compute capability 8.0, and this GPU has {arch / 10}"
+        return LoadFailure(f"it needs compute capability 8.0, and this GPU has {arch / 10}")
     return None
+
+
+def trial_key(device: torch.device, features: Features) -> str | None:
+    if triton.knobs.runtime.interpret or targets.target_of(device).tested:
+        return None
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    features = features._replace(deterministic=False)  # Its kernels always are.
+    return f"{features} {triton.__version__} {hashlib.sha256(sources).hexdigest()}"
 
 
 def output_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -16,6 +16,11 @@ class TritonTarget(NamedTuple):
         return isinstance(self.arch, int)
 
     @property
+    def tested(self) -> bool:
+        """Whether the kernels have been run on such a GPU."""
+        return self.arch == 90
+
+    @property
     def uses_tma(self) -> bool:
         """Whether tiles are loaded by the tensor memory accelerator, and not through pointers.
 
