@@ -1,6 +1,6 @@
 """`ring-attention finetune`, as a script.
 
-torchrun --nproc-per-node 8 scripts/finetune.py Qwen/Qwen3-0.6B books/ --out tuned
+torchrun --nproc-per-node 8 scripts/finetune.py Qwen/Qwen3-0.6B chats.jsonl --out tuned
 """
 
 from ring_attention.cli.finetune import finetune as main

@@ -1,10 +1,10 @@
 """Checkpoints of a run. For the checkpointing of activations, see `checkpointing`.
 
-Format 1 is a single file, which `save` writes and `load` reads. Format 2 is a `RunFolder`, in which
-each rank writes its own shards. A folder still resumes from a file of format 1.
+Format 1 is a single file, which `save` writes and `load` reads. Formats 2 and 3 are a `RunFolder`,
+in which each rank writes its own shards. They differ only in what `finetune` says of its run:
+format 3 names its packing, its seed and its RoPE. A folder resumes from any of the three.
 """
 
-import hashlib
 import json
 import re
 import shutil
@@ -26,14 +26,15 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import Optimizer
 
 from ring_attention.checkpoint import single_file
-from ring_attention.checkpoint.single_file import check_writable, load, save
+from ring_attention.checkpoint.single_file import check_writable, load, save, sha256_of
 from ring_attention.launch import World
 
 __all__ = ["RunFolder", "check_writable", "load", "save"]
 
 Run = dict[str, Any]
 
-VERSION = 2
+VERSION = 3
+_VERSIONS_READ = (2, 3)
 _INDEX_FIELDS = {"run": dict, "step": int, "files": dict}
 _ADVICE = "Restore it from a copy, or use another --out."
 
@@ -60,6 +61,12 @@ class RunFolder:
         self.has_single_file = self._single_file.exists()
         self.has_checkpoint = self.has_single_file or self._index.exists()
         world.agree(resuming=[self._index.exists(), self.has_single_file])
+
+    def saved_run(self) -> Run | None:
+        """What the latest checkpoint says of its run. A single file gives `{}`, unopened."""
+        if self._index.exists():
+            return self._read_index()["run"]
+        return {} if self.has_single_file else None
 
     def resume(self, run: Run, model: nn.Module, optimizer: Optimizer) -> int:
         """Load the latest checkpoint, which must be one of `run`, and return its step, or 0."""
@@ -99,7 +106,7 @@ class RunFolder:
             dcp.save(state, checkpoint_id=shards, no_dist=world.size == 1)
         with world.together(), _explained(*unwritable):
             own = sorted(shards.iterdir())[world.rank :: world.size]
-            sums = {file.name: _sha256(file) for file in own}
+            sums = {file.name: sha256_of(file) for file in own}
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():
             if world.rank == 0:
@@ -117,7 +124,7 @@ class RunFolder:
             shards = self._shards(index)
             with _explained(f"'{shards}' cannot be read", _ADVICE):
                 for name in sorted(index["files"])[world.rank :: world.size]:
-                    if _sha256(shards / name) != index["files"][name]:
+                    if sha256_of(shards / name) != index["files"][name]:
                         raise ValueError(f"'{shards / name}' fails its checksum. {_ADVICE}")
         world.agree(checkpoint_step=index["step"])
 
@@ -141,9 +148,10 @@ class RunFolder:
             saved = self._comparable(saved, run)
         if saved != run and {**saved, "text": run.get("text")} == run:
             raise ValueError(
-                f"'{path}' was trained on other rows. Its files or its tokenizer have changed, or "
-                "version 0.1.0 garbled or skipped records that are now read, as CHANGELOG.md lists "
-                "under 'Data for finetune.py'. Pass the same files, or use another --out."
+                f"'{path}' was trained on other rows. Its files, its tokenizer or the options that "
+                "read them have changed, or version 0.1.0 garbled or skipped records that are now "
+                "read, as CHANGELOG.md lists under 'Data for finetune.py'. Pass the same files and "
+                "options, or use another --out."
             )
         if saved != run:
             theirs = {key: x for key, x in saved.items() if key not in run or run[key] != x}
@@ -155,7 +163,7 @@ class RunFolder:
             index = dict(json.loads(self._index.read_bytes()))
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"'{self._index}' cannot be read: {error}. {_ADVICE}") from None
-        single_file.check_format(self._index, index, VERSION, _INDEX_FIELDS, _ADVICE)
+        single_file.check_format(self._index, index, _VERSIONS_READ, _INDEX_FIELDS, _ADVICE)
         return index
 
     def _shards(self, index: dict[str, Any]) -> Path:
@@ -186,11 +194,3 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
         raise ValueError(f"{problem}: {cause}. {advice}") from None
     except OSError as error:
         raise ValueError(f"{problem}: {error}. {advice}") from None
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in iter(partial(file.read, 2**20), b""):
-            digest.update(block)
-    return digest.hexdigest()

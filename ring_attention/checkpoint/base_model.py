@@ -49,6 +49,8 @@ def comparable(saved: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     elif Path(str(settings.get("model"))).resolve() != Path(name).resolve():
         # Version 0.1.0 stored only the name.
         raise ValueError(f"The run began with '{settings.get('model')}', not '{name}'. {_ADVICE}")
+    # A run from before format 3 names no packing, since there was only one.
+    saved = saved | {"packing": saved.get("packing") or 1}
     return saved | {"settings": settings | {"model": name}, "base": run["base"]}
 
 

@@ -1,18 +1,22 @@
 """The export of a tuned model for `from_pretrained`: whole, in its own dtype, and atomic."""
 
+import copy
+import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
-from ring_attention.checkpoint.stored_weights import INDEX, WEIGHTS, weight_files
+from ring_attention.checkpoint.single_file import replacing, sha256_of
+from ring_attention.checkpoint.stored_weights import INDEX, weight_files
 from ring_attention.patching import keys_ignored_in_loading
 
 _MODEL_FILES = (
@@ -30,12 +34,25 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
+_OTHER_FILES = (
+    INDEX,
+    "pytorch_model.bin.index.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+    "merges.txt",
+    "vocab.json",
+    "tokenizer.model",
+)
+_BASE = "base-with-new-rope"
+_RECORD = "export.json"  # The SHA-256 of each file that was exported here, and so may be replaced.
 _ONE_FILE = 2**62  # One rename replaces one file, so several could be left half old and half new.
 
 
 def check_destination(out: Path, name: str, has_checkpoint: bool) -> None:
     """Refuse a folder in which a run on the model `name` would overwrite what it did not make."""
-    if out.resolve() == Path(name).resolve():
+    if Path(name).resolve() in (out.resolve(), (out / _BASE).resolve()):
         raise ValueError(
             f"--out '{out}' is the model's own folder, and the model would be overwritten. Use "
             "another --out. To resume a run that began here, move its checkpoint.* and shards-* "
@@ -57,10 +74,10 @@ class Original:
     that cannot be exported costs no training.
     """
 
-    def __init__(self, name: str, trained: Any) -> None:
-        is_whole = type(AutoConfig.from_pretrained(name)) is type(trained.config)
+    def __init__(self, name: str, trained: Any, config: Any) -> None:
+        is_whole = type(config) is type(trained.config)
         loader = AutoModelForCausalLM if is_whole else AutoModelForImageTextToText
-        self._model: Any = loader.from_pretrained(name, dtype="auto")
+        self._model: Any = loader.from_pretrained(name, config=copy.deepcopy(config), dtype="auto")
         self._names = (
             {key: key for key in trained.state_dict()}
             if is_whole
@@ -88,28 +105,59 @@ class Original:
 
 
 class Adapters:
-    """The adapters of peft's `model`, with the methods of `Original`."""
+    """The adapters of peft's `model`, with the methods of `Original`.
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._weights = model, dict[str, Tensor]()
+    A `base` is saved in a folder of `out`, which the adapters then name as their model.
+    """
+
+    def __init__(self, model: Any, base: Original | None, out: Path) -> None:
+        self._model, self._base, self._weights = model, base, dict[str, Tensor]()
+        if base:
+            model.active_peft_config.base_model_name_or_path = str(out.resolve() / _BASE)
 
     def update(self, key: str, weight: Tensor) -> None:
         self._weights[key] = weight.cpu()
 
     def save(self, folder: Path) -> None:
-        self._model.save_pretrained(folder, state_dict=self._weights)
+        if self._base:
+            self._base.save(folder / _BASE)
+        # By default, peft would look the base model up to see if its embedding was resized.
+        self._model.save_pretrained(folder, state_dict=self._weights, save_embedding_layers=False)
 
 
-def export(out: Path, model: Original | Adapters, tokenizer: Any) -> None:
-    """Save `model` and `tokenizer` in `out`. On a failure, that is as it was."""
+def export(
+    out: Path, model: Original | Adapters, tokenizer: Any, note: Callable[[str], object]
+) -> None:
+    """Save `model` and `tokenizer` in `out`. If they cannot be written, that is as it was."""
     with _staged(out) as staging:
         model.save(staging)
         tokenizer.save_pretrained(staging)
         if (out / "README.md").exists():  # peft's blank card must not replace the user's.
             (staging / "README.md").unlink(missing_ok=True)
-    if (out / WEIGHTS).exists() and isinstance(model, Original):
-        for shard in [*out.glob(INDEX), *out.glob("model-?????-of-?????.safetensors")]:
-            shard.unlink()  # They are of an earlier export, and some loaders would prefer them.
+        if kept := _make_way(out, staging):
+            note(f"'{out}' held a model that is not known to be this run's. It is now in '{kept}'.")
+
+
+def _make_way(out: Path, staging: Path) -> Path | None:
+    """Move the model in `out` to a new folder, unless all its files are of an earlier export."""
+    new = [path for path in staging.rglob("*") if path.is_file()]
+    patterns = *_MODEL_FILES, *_PROCESSOR_FILES, *_OTHER_FILES
+    old = {path for pattern in patterns for path in out.glob(pattern)}
+    old |= {out / path.relative_to(staging) for path in new}
+    hashes = {path: sha256_of(path) for path in old if path.is_file()}
+    known, kept = set(), None
+    with suppress(OSError, TypeError, ValueError):  # Version 0.1.0 kept no record.
+        known = set(json.loads((out / _RECORD).read_bytes()))
+    if not known.issuperset(hashes.values()):
+        kept = next(path for n in count(1) if not (path := out / f"earlier-model-{n}").exists())
+        for path in hashes:
+            (kept / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(kept / path.relative_to(out))
+    # A kill may leave files of both exports, so the record has both.
+    recorded = (known & set(hashes.values())) | set(map(sha256_of, new))
+    with replacing(out / _RECORD) as file:
+        file.write(json.dumps(sorted(recorded), indent=1).encode())
+    return kept
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Checkpoints of format 1: one file, written atomically, and read without running its content."""
 
+import hashlib
 import os
 import pickle
 import zipfile
@@ -77,6 +78,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path.resolve())
 
 
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for block in iter(lambda: file.read(2**20), b""):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def check_writable(path: Path) -> None:
     """Raise now, and not after hours of training, if `save` could not create its file."""
     with _partial_file(path) as partial:
@@ -106,18 +115,22 @@ def load(path: Path) -> dict[str, Any]:
 
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"'{path}' was not saved by ring-attention. Name another file.")
-    check_format(path, state, VERSION, FIELDS, advice)
+    check_format(path, state, (VERSION,), FIELDS, advice)
     return state
 
 
 def check_format(
-    path: Path, state: dict[str, Any], version: int, fields: dict[str, type], advice: str
+    path: Path,
+    state: dict[str, Any],
+    versions: tuple[int, ...],
+    fields: dict[str, type],
+    advice: str,
 ) -> None:
     """Refuse a `state` of another version, or without one of `fields`, among which is its step."""
-    if state.get("version") != version:
+    if state.get("version") not in versions:
         raise ValueError(
             f"'{path}' has format version {state.get('version')}, and this release reads version "
-            f"{version}. Use the release that saved it."
+            f"{' or '.join(map(str, versions))}. Use the release that saved it."
         )
     for name, kind in fields.items():
         if not isinstance(state.get(name), kind):

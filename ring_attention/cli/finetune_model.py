@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -24,6 +23,7 @@ from ring_attention import hf
 from ring_attention.checkpoint import base_model
 from ring_attention.checkpoint.export import Original
 from ring_attention.checkpoint.stored_weights import StoredWeights, load_stored
+from ring_attention.hf.compiling import compilable_layers, compile_layers
 from ring_attention.launch import World
 
 Result = TypeVar("Result")
@@ -35,6 +35,7 @@ class Loaded(NamedTuple):
     model: Any  # With ring attention, activation checkpointing and, on several ranks, FSDP2.
     base: dict[str, Any]  # What tells a checkpoint that it is the same model.
     original: Original | None  # What rank 0 exports the weights in.
+    is_compiled: bool
 
 
 def read_config(name: str) -> Any:
@@ -47,34 +48,48 @@ def read_config(name: str) -> Any:
 
 
 def build(name: str, config: Any) -> Any:
-    """The model in fp32 with its buffers. Each weight is one zero, which stands for all of it."""
-    with init_empty_weights(include_buffers=False):
+    """The model in fp32, with its weights on the meta device and its buffers on the host."""
+    with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
-    for key, weight in list(model.named_parameters(remove_duplicate=False)):
-        # On the meta device, peft would leave its adapters without values too.
-        zero = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
-        _put(model, key, nn.Parameter(zero, weight.requires_grad))
+    for part in model.modules():
+        for key, buffer in list(part.named_buffers(recurse=False, remove_duplicate=False)):
+            is_stored = key in part.state_dict()
+            part.register_buffer(key, torch.empty_like(buffer, device="cpu"), is_stored)
+    model.initialize_weights()  # This is how `from_pretrained` fills the buffers too.
     model.name_or_path = name  # peft writes this into its export.
     return model.train()
 
 
-def load(world: World, model: Any, args: SimpleNamespace) -> Loaded:
-    """Give `model`, which is from `build`, its weights and all else that a run needs."""
+def compiled_layers(
+    model: Any, device: torch.device, mlp_tiles: int, wanted: bool | None = None
+) -> list[nn.Module]:
+    """The layers to compile. The compiler may reorder an MLP's tiles, and so undo their saving."""
+    if wanted is None:
+        wanted = device.type == "cuda" and mlp_tiles == 1
+    return compilable_layers(model) if wanted else []
+
+
+def load(world: World, model: Any, args: SimpleNamespace, config: Any = None) -> Loaded:
+    """Give `model`, which is from `build`, its weights and all else that a run needs.
+
+    With a `config`, rank 0 also gets the `Original` to export, which then has that configuration.
+    """
     with world.together():
         hf.enable(model, require_ring=True)
         hf.save_memory(model, offload=args.save_memory, mlp_tiles=args.mlp_tiles)
+        if compiled := compiled_layers(model, world.device, args.mlp_tiles, args.compile):
+            compile_layers(compiled)
         configuration = base_model.configuration(args.name)
     world.agree(**configuration)
 
     stored = _on_rank_0(world, lambda: _load_matching(args.name, model))
     tensors = stored.tensors if stored else {}
     digest = world.gather(_on_rank_0(world, lambda: base_model.digest(tensors)))[0]
-    original = None if args.lora_rank else _on_rank_0(world, lambda: Original(args.name, model))
-    for key, first in world.gather(stored and stored.ties)[0].items():
-        _put(model, key, model.get_parameter(first))
+    original = config and _on_rank_0(world, lambda: Original(args.name, model, config))
+    _put_placeholders(model, ties=world.gather(stored and stored.ties)[0])
     empty = {x: key for key, x in model.state_dict(keep_vars=True).items()}
     if args.lora_rank:
-        model = _with_lora(model, args.lora_rank)
+        model = with_lora(model, args.lora_rank, args.seed)
 
     # FSDP shards over all ranks, within rings and across them.
     everyone = world.flat_mesh()
@@ -86,7 +101,7 @@ def load(world: World, model: Any, args: SimpleNamespace) -> Loaded:
         if everyone is not None:
             fully_shard(part, mesh=everyone)
     model = model.to(world.device) if everyone is None else model
-    return Loaded(model, {"weights": digest, "config": configuration}, original)
+    return Loaded(model, {"weights": digest, "config": configuration}, original, bool(compiled))
 
 
 def whole_weights(model: Any, only_trained: bool) -> Iterator[tuple[str, Tensor]]:
@@ -133,12 +148,18 @@ def _from_rank_0(world: World, stored: Tensor | None, like: Tensor) -> Tensor:
     return x
 
 
-def _put(model: nn.Module, key: str, weight: nn.Parameter) -> None:
-    owner, _, name = key.rpartition(".")
-    model.get_submodule(owner).register_parameter(name, weight)
+def _put_placeholders(model: nn.Module, ties: dict[str, str]) -> None:
+    """Make each weight one zero, expanded. On the meta device, peft's adapters would be empty."""
+    weights = {
+        key: nn.Parameter(torch.zeros((), dtype=x.dtype).expand(x.shape), x.requires_grad)
+        for key, x in model.named_parameters(remove_duplicate=False)
+    }
+    for key in weights:
+        owner, _, name = key.rpartition(".")
+        model.get_submodule(owner).register_parameter(name, weights[ties.get(key, key)])
 
 
-def _with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: Any, rank: int, seed: int = 0) -> Any:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -147,5 +168,5 @@ def _with_lora(model: Any, rank: int) -> Any:
         r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     with torch.random.fork_rng(devices=[]):  # All ranks must draw the same adapters.
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         return get_peft_model(model, config)

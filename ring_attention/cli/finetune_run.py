@@ -1,84 +1,194 @@
 """A run of `ring-attention finetune`: a Hugging Face model with FSDP2, packing and a ring."""
 
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from ring_attention import hf
 from ring_attention.checkpoint import RunFolder, base_model
-from ring_attention.checkpoint.export import Adapters, check_destination, export
-from ring_attention.cli import finetune_model
-from ring_attention.cli.loop import Trainer
+from ring_attention.checkpoint.export import Adapters, Original, check_destination, export
+from ring_attention.cli import finetune_log, finetune_model, finetune_rope
+from ring_attention.cli.finetune_step import Share, make_optimizer
+from ring_attention.cli.fit.bound import refuse_what_cannot_fit
+from ring_attention.cli.fit.job import Job
+from ring_attention.cli.loop import Schedule, Trainer
 from ring_attention.launch import World
-from ring_attention.text import Corpus
+from ring_attention.text import Corpus, EndToEndCorpus
+
+_PACKINGS = {kind.packing: kind for kind in (EndToEndCorpus, Corpus)}
+_WARMUP = 20
+_STEPS_OF_PACKING_1 = 1000  # The default of the release that started such runs.
+_MUST_AGREE = ("accumulate", "ring_size", "save_every", "eval_every", "show_rows", "compile")
 
 
 def tune(world: World, args: SimpleNamespace) -> None:
     """Train or resume with the command's options, `args`, and export the model."""
-    mesh = world.mesh(args.ring_size)
-    group, rings, ring_index = None, 1, 0
-    if mesh is not None:
-        group, rings, ring_index = mesh["ring"], mesh["data"].size(), mesh["data"].get_local_rank()
-    batch_size, steps = args.batch_size or rings, args.steps
-    if batch_size % rings:
-        raise ValueError(f"--batch-size is {batch_size}. Use a multiple of the {rings} rings.")
-
-    folder = RunFolder(world, args.out, base_model.comparable)
+    world.agree(**{name: vars(args)[name] for name in _MUST_AGREE})
+    share, folder = _share(world, args), RunFolder(world, args.out, base_model.comparable)
     with world.together():
         check_destination(args.out, args.name, folder.has_checkpoint)
-    raw = args.raw or folder.has_single_file  # A run that wrote checkpoint.pt read no records.
-    with world.together():
+        if args.tensorboard:
+            finetune_log.check_tensorboard()
+        saved = folder.saved_run()
+        kind, settings = _packing(args, saved), _settings(args, share, saved)
         config = finetune_model.read_config(args.name)
+        context = finetune_rope.choose(config, args.seq_len, args.rope, folder.has_checkpoint)
+        model = finetune_model.build(args.name, context.config)
         tokenizer = AutoTokenizer.from_pretrained(args.name)
-        rows = Corpus(
-            tokenizer, args.paths, args.seq_len, column=args.column, raw=raw, note=world.say
-        )
-    settings = {"model": args.name, "seq_len": args.seq_len, "batch_size": batch_size}
-    if args.lora_rank:
-        settings["lora_rank"] = args.lora_rank
-    run: dict[str, Any] = {"settings": settings, "text": rows.digest}
-    world.agree(**run, steps=steps, lr=args.lr, warmup=args.warmup, save_every=args.save_every)
+    if not (folder.has_checkpoint or args.show_rows):  # A finished run only exports.
+        refuse_what_cannot_fit(world, model, _job(share, args))
 
-    with world.together():
-        model = finetune_model.build(args.name, config)
-    model, run["base"], original = finetune_model.load(world, model, args)
+    raw = args.raw or folder.has_single_file  # A run that wrote checkpoint.pt read no records.
+    read = partial(_read, world, tokenizer, args, context, raw)
+    rows = read(kind, args.paths, "Data")
+    held_out = read(Corpus, args.held_out, "Held out") if args.held_out else None
+    if args.show_rows:
+        for line in finetune_log.marked_rows(rows, args.show_rows, tokenizer):
+            world.say(line)
+        return
+    run: dict[str, Any] = {"settings": settings, "text": rows.digest, "packing": kind.packing}
+    steps, schedule = _plan(args, rows, share.batch_size)
+    world.agree(**run, steps=steps, **schedule._asdict(), held_out=held_out and held_out.digest)
 
-    def batch(step: int) -> dict[str, torch.Tensor]:
-        return rows.batch(range((step - 1) * batch_size, step * batch_size)[ring_index::rings])
-
-    def loss(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        batch = {name: x.to(world.device) for name, x in batch.items()}
-        shard = hf.shard_batch(batch, group, peer_memory=args.peer_memory)
-        with torch.autocast(world.device.type, torch.bfloat16, enabled=world.device.type == "cuda"):
-            return hf.loss(model, shard)
-
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    # Adapters alone would be loaded onto the model with the settings that it had.
+    is_exported_whole = context.is_changed or not args.lora_rank
+    model, run["base"], original, is_compiled = finetune_model.load(
+        world, model, args, context.config if is_exported_whole else None
+    )
+    share = replace(share, is_compiled=is_compiled)
     trainer = Trainer(
         world=world,
         model=model,
-        optimizer=torch.optim.AdamW(trained, weight_decay=0.0),
-        batch=batch,
-        loss=loss,
+        optimizer=make_optimizer(model, fused=kind is not EndToEndCorpus),
+        batch=partial(share.batches, rows),
+        losses=partial(share.losses, model),
         store=folder,
         run=run,
         if_diverged="Nothing was saved since the last checkpoint, which is as it was. Run this "
         "again with a lower --lr.",
+        seed=args.seed,
     )
     trainer.resume()
-    done = trainer.step
-    world.say(f"{len(rows):,} rows of {args.seq_len:,} tokens; {done} of {steps} steps are done.")
-    reports = trainer.train(steps, args.lr, args.warmup, args.save_every)
-    bar = tqdm(reports, initial=done, total=steps, disable=world.rank > 0)
-    for report in bar:
-        bar.set_postfix(loss=f"{report.loss:.4f}")
+    world.say(
+        f"{len(rows):,} rows of {args.seq_len:,} tokens; {trainer.step} of {steps} steps are done."
+    )
+    if steps < (epoch := rows.steps_per_epoch(share.batch_size)):
+        world.say(f"--steps ends the run before it has seen every row, which takes {epoch:,}.")
+    _train(trainer, steps, schedule, share, held_out, args)
+    _export(world, model, original, tokenizer, args)
 
-    tuned = original or Adapters(model)
+
+def _share(world: World, args: SimpleNamespace) -> Share:
+    group, ring, rings = None, 0, 1
+    if (mesh := world.mesh(args.ring_size)) is not None:
+        group, ring, rings = mesh["ring"], mesh["data"].get_local_rank(), mesh["data"].size()
+    least = rings * args.accumulate
+    if (batch_size := args.batch_size or least) % least:
+        raise ValueError(
+            f"--batch-size is {batch_size}. Use a multiple of {least}, which is the {rings} rings "
+            f"times --accumulate {args.accumulate}."
+        )
+    return Share(world, batch_size, args.accumulate, group, ring, rings, args.peer_memory)
+
+
+def _job(share: Share, args: SimpleNamespace) -> Job:
+    return Job(
+        seq_len=args.seq_len,
+        ranks=share.world.size,
+        ring_size=share.ring_size,
+        rows=share.batch_size // (share.rings * share.passes),
+        lora_rank=args.lora_rank,
+        save_memory=args.save_memory,
+        mlp_tiles=args.mlp_tiles,
+    )
+
+
+def _packing(args: SimpleNamespace, saved: dict[str, Any] | None) -> type[Corpus]:
+    """A run keeps the packing that it was started with."""
+    number = Corpus.packing if saved is None else saved.get("packing", EndToEndCorpus.packing)
+    if not isinstance(number, int) or number not in _PACKINGS:
+        raise ValueError(
+            f"The run in '{args.out}' has packing {number!r}, which this release does not know. "
+            "Use the release that saved it."
+        )
+    return _PACKINGS[number]
+
+
+def _settings(args: SimpleNamespace, share: Share, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """What a checkpoint must match. An option that is not in use is left out, as it always was."""
+    rope, before = args.rope, (saved or {}).get("settings", {}).get("rope")
+    if saved is not None and before is None and rope == "keep":
+        rope = None  # That is what the run has done so far.
+    if saved is not None and before != rope:
+        began = f"'--rope {before}'. Pass that" if before else "no --rope. Remove that"
+        raise ValueError(f"The run in '{args.out}' began with {began}, or use another --out.")
+    optional = {"lora_rank": args.lora_rank, "rope": rope, "seed": args.seed}
+    settings = {"model": args.name, "seq_len": args.seq_len, "batch_size": share.batch_size}
+    return settings | {name: value for name, value in optional.items() if value}
+
+
+def _read(
+    world: World,
+    tokenizer: Any,
+    args: SimpleNamespace,
+    context: finetune_rope.Context,
+    raw: bool,
+    kind: type[Corpus],
+    paths: Sequence[str],
+    title: str,
+) -> Corpus:
+    options = {name: vars(args)[name] for name in ("column", "skip_bad", "too_long", "seed")}
+    with world.together():
+        rows = kind(tokenizer, paths, args.seq_len, raw=raw, note=world.say, **options)
+        if context.longest and rows.counts.longest > context.longest:
+            raise ValueError(
+                f"A document has {rows.counts.longest:,} tokens, and the model has learnt only "
+                f"{context.longest:,} positions. Pass --seq-len {context.longest}."
+            )
+    world.say(f"{title}: {finetune_log.summary(rows, args.seq_len)}")
+    return rows
+
+
+def _plan(args: SimpleNamespace, rows: Corpus, batch_size: int) -> tuple[int, Schedule]:
+    """The step to stop at, and the learning rate. A run that has only `--steps` may yet go on."""
+    if not args.epochs and (args.steps or isinstance(rows, EndToEndCorpus)):
+        steps = args.steps or _STEPS_OF_PACKING_1
+        return steps, Schedule(args.lr, args.warmup or _WARMUP, args.decay or "none", steps)
+    end = (args.epochs or 1) * rows.steps_per_epoch(batch_size)
+    warmup = args.warmup or min(_WARMUP, math.ceil(end / 10))
+    return min(args.steps or end, end), Schedule(args.lr, warmup, args.decay or "cosine", end)
+
+
+def _train(
+    trainer: Trainer,
+    steps: int,
+    schedule: Schedule,
+    share: Share,
+    held_out: Corpus | None,
+    args: SimpleNamespace,
+) -> None:
+    period = args.eval_every or args.save_every
+    with closing(finetune_log.Log(trainer.world, trainer.step, steps, args.tensorboard)) as log:
+        if held_out:
+            log.held_out(trainer.step, share.mean_loss(trainer.model, held_out))
+        for report in trainer.train(steps, schedule, args.save_every):
+            log.step(report, share.batch_size * args.seq_len)
+            if held_out and (report.step % period == 0 or report.step == steps):
+                log.held_out(report.step, share.mean_loss(trainer.model, held_out))
+
+
+def _export(
+    world: World, model: Any, original: Original | None, tokenizer: Any, args: SimpleNamespace
+) -> None:
+    tuned = Adapters(model, original, args.out) if args.lora_rank else original
     for key, weight in finetune_model.whole_weights(model, only_trained=bool(args.lora_rank)):
-        if world.rank == 0:
+        if tuned and world.rank == 0:
             tuned.update(key, weight)
-    if world.rank == 0:
-        export(args.out, tuned, tokenizer)
+    if tuned and world.rank == 0:
+        export(args.out, tuned, tokenizer, world.say)
     world.say(f"Saved the model in '{args.out}'.")

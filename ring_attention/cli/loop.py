@@ -1,15 +1,15 @@
 """The training loop that `ring-attention train` and `ring-attention finetune` share.
 
-A step clips the gradient to norm 1, and warms the learning rate up. A loss or a gradient that is
+A step adds up the gradients of its passes, and clips them to norm 1. A loss or a gradient that is
 not finite stops every rank. Only the next loss shows whether a step has spoilt the weights, so each
-save first tries them on the next batch, which costs one forward and backward pass.
+save first tries them on the next batch, which costs one step's forward and backward passes.
 """
 
 import math
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,12 +21,36 @@ from ring_attention.checkpoint import RunFolder
 from ring_attention.checkpoint.single_file import RunFile
 from ring_attention.launch import World
 
+# The share of the peak learning rate, by how much of the way from the warm-up to the end is done.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "none": lambda done: 1,
+}
+
+
+class Schedule(NamedTuple):
+    """A learning rate that rises for `warmup` steps, and would reach 0 just after step `end`."""
+
+    lr: float
+    warmup: int
+    decay: str = "none"
+    end: int = 0
+
+    def at(self, step: int) -> float:
+        if step <= self.warmup:
+            return self.lr * (step / self.warmup)
+        done = (step - 1 - self.warmup) / max(1, self.end - self.warmup)
+        return self.lr * DECAYS[self.decay](done)
+
 
 class StepReport(NamedTuple):
     """What one optimizer step measured, over all ranks."""
 
     step: int
     loss: float
+    norm: float  # The gradient's, before it was clipped.
+    lr: float
     seconds: float
     peak_bytes: float
 
@@ -37,29 +61,32 @@ class Trainer:
 
     Attributes:
         batch: Gives this ring's batch for a step, counted from 1. Only the step may decide it.
-        loss: Gives this rank's loss on such a batch. The mean over the ranks is reported.
+        losses: Gives this rank's loss in each pass over such a batch, one after the other. Their
+            sum's mean over the ranks is reported.
         run: The settings and the text's hash, which a checkpoint must match to be resumed.
         if_diverged: The advice that ends the error for a loss that is not finite.
+        seed: That of dropout.
     """
 
     world: World
     model: nn.Module
     optimizer: Optimizer
     batch: Callable[[int], Any]
-    loss: Callable[[Any], Tensor]
+    losses: Callable[[Any], Iterable[Tensor]]
     store: RunFile | RunFolder | None
     run: dict[str, Any]
     if_diverged: str
+    seed: int = 0
     step: int = 0
 
     def resume(self) -> None:
         if self.store:
             self.step = self.store.resume(self.run, self.model, self.optimizer)
 
-    def train(self, steps: int, lr: float, warmup: int, save_every: int) -> Iterator[StepReport]:
+    def train(self, steps: int, schedule: Schedule, save_every: int) -> Iterator[StepReport]:
         """Go on to step `steps`. A step is reported after its save, and the last one is saved."""
         while self.step < steps:
-            report = self._advance(lr * min(1.0, (self.step + 1) / warmup))
+            report = self._advance(schedule.at(self.step + 1))
             if self.store and (self.step % save_every == 0 or self.step == steps):
                 self._mean_loss(*self._backpropagate(), when=f"after step {self.step}")
                 self.optimizer.zero_grad()
@@ -77,16 +104,19 @@ class Trainer:
         # Reading the loss waits for the device, so the time covers the whole step.
         mean = self._mean_loss(loss, norm, when=f"at step {self.step}")
         peak = max(self.world.gather(_peak_bytes(self.world.device)))
-        return StepReport(self.step, mean, time.perf_counter() - began, peak)
+        return StepReport(self.step, mean, norm.item(), lr, time.perf_counter() - began, peak)
 
     def _backpropagate(self) -> tuple[Tensor, Tensor]:
         """The next step's loss and gradient norm. The clipped gradients stay on the weights."""
-        # Dropout depends on the step and the rank alone, so neither a save nor a resume moves it.
-        torch.manual_seed(random.Random(f"{self.step + 1} {self.world.rank}").getrandbits(63))
-        loss = self.loss(self.batch(self.step + 1))
-        loss.backward()
+        # Nothing else decides dropout, so neither a save nor a resume moves it.
+        draw = random.Random(f"{self.seed} {self.step + 1} {self.world.rank}")
+        torch.manual_seed(draw.getrandbits(63))
+        losses = []
+        for loss in self.losses(self.batch(self.step + 1)):
+            loss.backward()
+            losses.append(loss.detach())
         trained = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        return loss, nn.utils.clip_grad_norm_(trained, 1.0)
+        return torch.stack(losses).sum(), nn.utils.clip_grad_norm_(trained, 1.0)
 
     def _mean_loss(self, loss: Tensor, norm: Tensor, when: str) -> float:
         losses, norms = zip(*self.world.gather([loss.item(), norm.item()]), strict=True)

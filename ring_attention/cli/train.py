@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ring_attention.checkpoint.single_file import RunFile
 from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
-from ring_attention.cli.loop import StepReport, Trainer
+from ring_attention.cli.loop import Schedule, StepReport, Trainer
 from ring_attention.launch import DEVICES, World, launch
 from ring_attention.masks.mask import MAX_LENGTH
 from ring_attention.nn import Decoder, cross_entropy, next_token_labels
@@ -137,7 +137,7 @@ def train(steps: int, device: str, path: Path | None, save_every: int | None, **
             return
         settings = Settings(**trainer.run["settings"])
         lr, tokens = settings.learning_rate, settings.batch_size * settings.seq_len
-        reports = trainer.train(steps, lr, WARMUP_STEPS, save_every or SAVE_EVERY)
+        reports = trainer.train(steps, Schedule(lr, WARMUP_STEPS), save_every or SAVE_EVERY)
         _show_progress(world, _progress_lines(reports, steps, tokens), trainer.step, steps)
         if path:
             world.say(f"Saved step {trainer.step} to '{path}'.")
@@ -173,18 +173,18 @@ def _prepare(
     replica = model if mesh is None else DistributedDataParallel(model)
     dtype = _compute_dtype(world.device)
 
-    def loss(batch: Tensor) -> Tensor:
+    def losses(batch: Tensor) -> list[Tensor]:
         tokens = batch.to(world.device).long()
         with torch.autocast(world.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             logits = replica(ring.shard(tokens), ring=ring)
-        return cross_entropy(logits, ring.shard(next_token_labels(tokens)))
+        return [cross_entropy(logits, ring.shard(next_token_labels(tokens)))]
 
     trainer = Trainer(
         world=world,
         model=model,
         optimizer=torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95)),
         batch=partial(_draw_batch, data, settings, world.rank // ring.size, rings),
-        loss=loss,
+        losses=losses,
         store=store,
         run={"settings": asdict(settings), "text": data.digest},
         if_diverged="Start again with a lower --learning-rate.",

@@ -40,7 +40,7 @@ def tokenize_chat(template: ChatTemplate, chat: Conversation) -> Iterator[Chat]:
     chat = chat._replace(messages=[template.adapt(x) for x in chat.messages[: learnt[-1] + 1]])
     template.check_written(chat, _answers(chat.messages))
     whole = _by_windows(template, chat)
-    for transcript in [whole] if whole else _transcripts(template, chat):
+    for transcript in [whole] if whole else _transcripts(template, chat, learnt):
         answers = [answer for answer in transcript.answers if _is_learnt(answer.message)]
         if not answers:
             continue
@@ -71,14 +71,16 @@ def _is_learnt(answer: Message) -> bool:
     return answer.get("weight") != 0
 
 
-def _transcripts(template: ChatTemplate, chat: Conversation) -> Iterator[_Transcript]:
-    """Write the chat up to each answer. A transcript ends where the next would change its text."""
+def _transcripts(
+    template: ChatTemplate, chat: Conversation, indices: list[int]
+) -> Iterator[_Transcript]:
+    """Write the chat up to each of `indices`. A transcript ends where the next would change it."""
 
     def render(count: int, prompting: bool = False) -> str:
         return template.render(chat.messages[:count], chat.tools, prompting)
 
     text, answers = "", list[_Answer]()
-    for index in _answers(chat.messages):
+    for index in indices:
         prompt, answered = render(index, prompting=True), render(index + 1)
         if not answered.startswith(text):
             yield _Transcript(text, answers)
@@ -107,8 +109,9 @@ def _by_windows(template: ChatTemplate, chat: Conversation) -> _Transcript | Non
     for first in range(0, len(indices) - 1, WINDOW):
         window = indices[first : first + WINDOW + 1]
         messages = chat.messages[: indices[0]] + chat.messages[window[0] : window[-1] + 1]
+        parts = _transcripts(template, chat._replace(messages=messages), _answers(messages))
         try:
-            part, *others = islice(_transcripts(template, chat._replace(messages=messages)), 2)
+            part, *others = islice(parts, 2)
         except ValueError:  # The template may object to the turns that were left out.
             return None
         known = part.answers[0].stop if first else 0

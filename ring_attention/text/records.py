@@ -1,4 +1,4 @@
-"""The records of JSON, CSV, Parquet and Arrow files, one at a time."""
+"""The records of JSON, CSV, Parquet and Arrow files and of data sets, one at a time."""
 
 import csv
 import json
@@ -11,7 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ring_attention.text.files import UnreadableError, decode
 
+HUB_PREFIX = "hf:"
+
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|bz2|xz|zst|zstd))?$", re.IGNORECASE)
+_DATA_SET = re.compile(rf"{HUB_PREFIX}(?P<name>[^:]+)((:(?P<subset>[^:]+))?:(?P<split>[^:]*))?")
 _NOT_BLANK = re.compile(r"\S")
 _DECODER = json.JSONDecoder(strict=False)
 _LONGEST_CELL = 2**31 - 1
@@ -21,6 +24,7 @@ _PARQUET_BATCH = 256
 class Record(NamedTuple):
     place: str  # Such as "Line 3", for messages.
     fields: Any
+    problem: str = ""  # Why it has no fields, where those after it can still be read.
 
 
 def record_format(path: Path) -> str | None:
@@ -32,6 +36,35 @@ def record_format(path: Path) -> str | None:
 def read_records(path: Path, columns: list[str]) -> Iterator[Record]:
     """The records of `path`. Of a Parquet file, only `columns` are read, if it has any of them."""
     return _READERS[str(record_format(path))](path, columns)
+
+
+def read_data_set(name: str, columns: list[str]) -> Iterator[Record]:
+    """The records of `hf:NAME`, `hf:NAME:SPLIT` or `hf:NAME:SUBSET:SPLIT`, from `load_dataset`."""
+    try:
+        import datasets
+    except ImportError:
+        raise ValueError(
+            f"'{name}' is a data set. Run: pip install 'ring-attention[data]'"
+        ) from None
+    advice = "Write hf:NAME, hf:NAME:SPLIT or hf:NAME:SUBSET:SPLIT, as load_dataset takes them."
+    if not (parts := _DATA_SET.fullmatch(name)):
+        raise ValueError(f"'{name}' is neither a file nor the name of a data set. {advice}")
+    try:
+        data = datasets.load_dataset(parts["name"], parts["subset"], split=parts["split"] or None)
+    except MemoryError:
+        raise
+    except Exception as error:  # Its loaders and their clients share no other class of error.
+        cause = f"{error} {error.__cause__ or ''}".strip()
+        raise ValueError(f"'{name}' cannot be loaded: {cause} {advice}") from None
+    if isinstance(data, dict):
+        if len(data) != 1:
+            raise ValueError(
+                f"'{name}' has the splits {list(map(str, data))}. Name those to learn from, such "
+                f"as '{name.removesuffix(':')}:{next(iter(data))}'."
+            )
+        (data,) = data.values()
+    data = data.select_columns(_wanted(data.column_names, columns))
+    return _rows(data.with_format("arrow").iter(_PARQUET_BATCH))
 
 
 def is_bookkeeping(path: Path) -> bool:
@@ -78,8 +111,11 @@ def _json(path: Path, columns: list[str]) -> Iterator[Record]:
             records = chain.from_iterable(x if isinstance(x, list) else [x] for x in values)
             for index, fields in enumerate(records, 1):
                 yield Record(f"Record {index}", fields)
-        else:
-            yield from (Record(f"Line {number}", x) for x in _parse(path, number, line))
+            return
+        try:
+            yield from [Record(f"Line {number}", x) for x in _parse(path, number, line)]
+        except UnreadableError as error:
+            yield Record(f"Line {number}", None, str(error))
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
@@ -141,10 +177,8 @@ def _csv(path: Path, columns: list[str], delimiter: str) -> Iterator[Record]:
             elif len(cells) == len(header):
                 yield Record(place, dict(zip(header, cells, strict=True)))
             else:
-                raise UnreadableError(
-                    f"{place} of '{path}' has {len(cells)} cells, and its header {len(header)}. "
-                    f"{advice}"
-                )
+                sizes = f"has {len(cells)} cells, and its header {len(header)}"
+                yield Record(place, None, f"{place} of '{path}' {sizes}. {advice}")
     except csv.Error as error:
         raise UnreadableError(f"Line {start} of '{path}' is no row: {error}. {advice}") from None
 
@@ -154,23 +188,30 @@ def _columnar(
 ) -> Iterator[Record]:
     """The file is opened here, since the loader of `datasets` takes a path for a URL or a glob."""
     try:
-        from datasets import Features
+        import datasets  # noqa: F401
         from pyarrow import ArrowException
     except ImportError:
         raise ValueError(f"'{path}' is {name}. Run: pip install 'ring-attention[data]'") from None
-    number = 0
     try:
         with path.open("rb") as file:
-            for batch in read(file, columns):
-                features = Features.from_arrow_schema(batch.schema)
-                for row in batch.to_pylist():
-                    number += 1
-                    fields = features.decode_example(row)  # `datasets` stores some fields as JSON.
-                    yield Record(f"Row {number}", {key: _present(x) for key, x in fields.items()})
+            yield from _rows(read(file, columns))
     except (OSError, ArrowException) as error:
         raise UnreadableError(
             f"'{path}' cannot be read as {name}: {error} Check the path, or copy it again."
         ) from None
+
+
+def _rows(batches: Iterable[Any]) -> Iterator[Record]:
+    """The records in batches or tables of Arrow."""
+    from datasets import Features
+
+    number = 0
+    for batch in batches:
+        features = Features.from_arrow_schema(batch.schema)
+        for row in batch.to_pylist():
+            number += 1
+            fields = features.decode_example(row)  # `datasets` stores some fields as JSON.
+            yield Record(f"Row {number}", {key: _present(x) for key, x in fields.items()})
 
 
 def _parquet_batches(file: BinaryIO, columns: list[str]) -> Iterator[Any]:

@@ -18,9 +18,11 @@ from ring_attention.cli import finetune_model
 from ring_attention.launch import launch
 from tiny_models import make_model
 
+OPTIONS = {"lora_rank": None, "save_memory": False, "mlp_tiles": 1, "compile": None}
+
 
 def _load(world, path):
-    args = SimpleNamespace(name=str(path), lora_rank=None, save_memory=False, mlp_tiles=1)
+    args = SimpleNamespace(name=str(path), **OPTIONS)
     model = finetune_model.build(args.name, finetune_model.read_config(args.name))
     return finetune_model.load(world, model, args)
 
@@ -28,7 +30,7 @@ def _load(world, path):
 def _compare_with_stock(path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     with launch("cpu") as world:
-        model, base, _ = _load(world, path)
+        model, base, *_ = _load(world, path)
     found = dict(finetune_model.whole_weights(model, only_trained=False))
     torch.testing.assert_close(found, dict(stock.state_dict()), atol=0, rtol=0)
     buffers = dict(model.named_buffers()), dict(stock.named_buffers())
@@ -55,7 +57,7 @@ def test_the_model_is_that_of_from_pretrained_in_fp32(ranks, tmp_path, family):
 
 def _most_held_whole(path):
     """The dtypes that this rank loads files in, and the most fp32 numbers that it has unsharded."""
-    args = SimpleNamespace(name=str(path), lora_rank=None, save_memory=False, mlp_tiles=1)
+    args = SimpleNamespace(name=str(path), **OPTIONS)
     model = finetune_model.build(args.name, finetune_model.read_config(args.name))
     auto, shard = transformers.AutoModelForCausalLM, finetune_model.fully_shard
     from_pretrained, dtypes, held = auto.from_pretrained, set(), []

@@ -23,6 +23,7 @@ from ring_attention import hf
 from tiny_models import make_model, make_tokenizer
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+RECORDS = "checkpoint.json", "export.json"
 ROLES = "user", "assistant"
 TEMPLATE = (
     "{% for m in messages %}{{ 48 if m.role == 'user' else 49 }} {{ m.content }} <end> {% endfor %}"
@@ -41,6 +42,7 @@ def _run(script, *arguments, exit_code=0):
 
 def _finetune(folder, out, *more, exit_code=0):
     options = ["--seq-len=25", "--batch-size=2", "--lr=0.01", "--warmup=2", "--out", folder / out]
+    options.append("--too-long=split")
     paths = folder / "model", folder / "my texts"
     return _run("finetune.py", *paths, *options, *more, exit_code=exit_code)
 
@@ -73,7 +75,7 @@ def test_resuming_on_other_rings_follows_one_uninterrupted_process(ranks, folder
     _finetune(folder, "straight", "--steps=4")
     ranks.run(2, _finetune, folder, "resumed", "--steps=2")
     outputs = ranks.run(4, _finetune, folder, "resumed", "--steps=3", "--ring-size=2")
-    assert "3 rows of 25 tokens; 2 of 3 steps are done" in outputs[0]
+    assert "4 rows of 25 tokens; 2 of 3 steps are done" in outputs[0]
     _finetune(folder, "resumed", "--steps=4")
 
     start = _weights(folder / "model")
@@ -113,7 +115,7 @@ def test_a_tuned_model_is_not_tuned_into_its_own_folder(folder):
 
 
 def _exported(folder):
-    return {p.name: p.read_bytes() for p in folder.glob("*.*") if p.name != "checkpoint.json"}
+    return {p.name: p.read_bytes() for p in folder.glob("*.*") if p.name not in RECORDS}
 
 
 @pytest.mark.parametrize(
@@ -200,7 +202,14 @@ def test_a_run_resumes_on_the_same_model_alone_whatever_its_name(folder, lora):
 
     def resume(name, exit_code=0):
         options = "--seq-len=25", "--batch-size=2", "--steps=2", "--out", folder / "out", *lora
-        return _run("finetune.py", name, folder / "my texts", *options, exit_code=exit_code)
+        return _run(
+            "finetune.py",
+            name,
+            folder / "my texts",
+            "--too-long=split",
+            *options,
+            exit_code=exit_code,
+        )
 
     model = make_model(tie_word_embeddings=True)
     model.model.norm.weight.data[-1] += 1e-3
@@ -288,24 +297,27 @@ def test_resuming_on_gpus_gives_the_losses_of_the_cpu(nccl_ranks, folder, option
 
 
 def test_memory_flags_reach_the_library(folder, monkeypatch):
-    for name in ("save_memory", "shard_batch"):
+    for name in ("save_memory", "shard_batches"):
         monkeypatch.setattr(hf, name, mock.Mock(wraps=getattr(hf, name)))
     _finetune(folder, "out", "--steps=1", "--save-memory", "--mlp-tiles=3", "--peer-memory")
     assert hf.save_memory.call_args.kwargs == {"offload": True, "mlp_tiles": 3}
-    assert hf.shard_batch.call_args.kwargs == {"peer_memory": True}
+    assert hf.shard_batches.call_args.kwargs == {"peer_memory": True}
 
 
 def test_names_what_is_wrong(folder):
-    assert "97 tokens" in _finetune(folder, "out", "--seq-len=100", "--steps=1", exit_code=1)
+    assert "31.txt' has a document of 30" in _finetune(
+        folder, "out", "--too-long=stop", exit_code=1
+    )
     assert "absent.txt" in _finetune(folder, "out", folder / "absent.txt", exit_code=1)
     _finetune(folder, "out", "--steps=1")
     assert "another --out" in _finetune(folder, "out", "--seq-len=20", exit_code=1)
     (folder / "old").mkdir()
     torch.save(print, folder / "old" / "checkpoint.pt")
     assert "was not loaded" in _finetune(folder, "old", exit_code=1)
-    assert "1,024" in _finetune(folder, "out", "--seq-len=1k", exit_code=1)
+    assert "'seq_len': 1024" in _finetune(folder, "out", "--seq-len=1k", exit_code=1)
+    assert "multiple of 3" in _finetune(folder, "out", "--accumulate=3", exit_code=1)
     assert "path is empty" in _finetune(folder, "out", "", exit_code=1)
-    for option in ("--lr=nan", "--lr=inf", "--out="):
+    for option in ("--lr=nan", "--lr=inf", "--out=", "--rope=nan", "--rope=ntk"):
         assert "Invalid value" in _finetune(folder, "out", option, exit_code=2)
 
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import random
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from ring_attention.text import Corpus, files, tokenizing
+from ring_attention.text import Corpus, EndToEndCorpus, files, tokenizing
 
 SOURCE = Path(__file__).read_text(encoding="utf-8")
 # Text that JSON loaders and `splitlines` are apt to take for something else.
@@ -40,10 +41,10 @@ def tokenizer():
     return _wrap(backend, eos_token="$", chat_template=PLAIN)
 
 
-def _rows(tokenizer, path, seq_len, key="input_ids", note=pytest.fail, **options):
+def _rows(tokenizer, path, seq_len, key="input_ids", note=pytest.fail, kind=Corpus, **options):
     """Each row as text, with `_` for a missing label."""
     blank = tokenizer.convert_tokens_to_ids("_")
-    rows = Corpus(tokenizer, [path], seq_len, note=note, **options)
+    rows = kind(tokenizer, [path], seq_len, note=note, **options)
     return [tokenizer.decode(row[key].where(row[key] >= 0, blank)) for row in rows]
 
 
@@ -61,10 +62,10 @@ def _chats(folder, *chats):
 def test_positions_and_labels_restart_in_each_row_and_document(tokenizer, tmp_path):
     for name, text in enumerate(["abcde", " \n", "fg"]):
         (tmp_path / str(name)).write_text(text)
-    assert _rows(tokenizer, tmp_path, 4) == ["abcd", "e$fg"]
-    assert _rows(tokenizer, tmp_path, 4, "labels") == ["_bcd", "_$_g"]
-    rows = Corpus(tokenizer, [tmp_path], 4)
-    assert [row["position_ids"].tolist() for row in rows] == [[0, 1, 2, 3], [0, 1, 0, 1]]
+    assert _rows(tokenizer, tmp_path, 11) == ["abcde$fg$$$"]
+    assert _rows(tokenizer, tmp_path, 11, "labels") == ["_bcde$_g$__"]
+    (row,) = Corpus(tokenizer, [tmp_path], 11)
+    assert row["position_ids"].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_parquet_gives_the_rows_of_json(tokenizer, tmp_path, monkeypatch):
     with path.open("wb") as file:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file, row_group_size=2)
     (tmp_path / "a.jsonl").write_text(_lines(records), encoding="utf-8")
-    assert _rows(tokenizer, path, 100) == _rows(tokenizer, tmp_path / "a.jsonl", 100)
+    assert _rows(tokenizer, path, 200) == _rows(tokenizer, tmp_path / "a.jsonl", 200)
 
     with pytest.raises(ValueError, match=r"no 'body', only \['text', 'messages', 'id'\]"):
         _rows(tokenizer, path, 100, column="body")
@@ -128,25 +129,61 @@ def test_a_column_is_not_ignored_where_there_are_no_records(tokenizer, tmp_path)
     (tmp_path / "a.csv").write_text("id,body\n1,ab\n")
     notes = []
     with pytest.raises(ValueError, match="none has the field 'body'"):
-        _rows(tokenizer, tmp_path, 4, column="body", raw=True, note=notes.append)
+        _rows(tokenizer, tmp_path, 40, column="body", raw=True, note=notes.append)
     assert "a.csv' is a table" in notes[0]
 
 
 def test_json_that_python_cannot_hold_is_placed(tokenizer, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": ' + "[" * 10**5)
     with pytest.raises(ValueError, match=r"Line 2 of .* too deeply nested"):
-        _rows(tokenizer, tmp_path, 2)
+        _rows(tokenizer, tmp_path, 9)
 
 
-def test_a_folder_skips_settings_and_empty_records_with_a_note(tokenizer, tmp_path):
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+UNLEARNT = [
+    ("b.txt", "caf\u00e9".encode("cp1252"), "not UTF-8", ""),
+    ("b.txt", LFS_POINTER, "Git LFS pointer", ""),
+    ("b.parquet", LFS_POINTER, "Git LFS pointer", ""),
+    ("b.json", b'[{"text": "cd"}, {"text": "e', "not JSON", ""),
+    ("b.json", b'[{"text": "cd"}, {"version": 1}]', "Record 2 .* no 'messages'", "cd$"),
+    ("b.jsonl", b'{"text": "cd\n{"text": "ef"}', "Line 1 .* not JSON", "ef$"),
+    ("b.jsonl", b'{"text": " "}\n{"text": null}\n{"text": "ef"}', "Line 1 .* no text", "ef$"),
+    ("b.jsonl", b'{"messages": [{"role": "user", "content": "q"}]}', "no answer", ""),
+    ("b.jsonl.gz", gzip.compress(b'{"text": "cd"}\n')[:-6], "cut short", ""),
+    ("b.csv", b"text\nc,d\nef\n", "Line 2 .* 2 cells", "ef$"),
+]
+
+
+@pytest.mark.parametrize(("name", "data", "cause", "kept"), UNLEARNT, ids=range(len(UNLEARNT)))
+def test_nothing_is_skipped_without_the_option(tokenizer, tmp_path, name, data, cause, kept):
+    (tmp_path / "a.txt").write_text("ab")
+    (tmp_path / name).write_bytes(data)
+    (tmp_path / "c.txt").write_text("gh")
+    with pytest.raises(ValueError, match=f"{cause}.*pass --skip-bad"):
+        _rows(tokenizer, tmp_path, 9)
+    notes, expected = [], f"ab${kept}gh$"
+    assert _rows(tokenizer, tmp_path, len(expected), skip_bad=True, note=notes.append) == [expected]
+    assert re.match(f"Skipped .*{cause}", notes[0])
+
+
+def test_a_long_document_is_no_bad_record(tokenizer, tmp_path):
+    (tmp_path / "a.jsonl").write_text(_lines([{"text": "a"}, {"text": "bcd"}]))
+    with pytest.raises(ValueError, match=r"Line 2 .* 4 tokens, and a row takes 3.*--too-long"):
+        _rows(tokenizer, tmp_path, 3, skip_bad=True)
+
+
+def test_packing_1_runs_on_skips_and_drops_as_its_release_did(tokenizer, tmp_path):
     (tmp_path / "a.jsonl").write_text(_lines({"body": text} for text in ("ab", None, " ", "c")))
     (tmp_path / "b.json").write_text(_lines([{"body": "lost"}, {"version": 1}]))
-    (tmp_path / "c.txt.gz").write_bytes(gzip.compress(b"de"))
-    notes = []
-    assert _rows(tokenizer, tmp_path, 4, column="body", note=notes.append) == ["ab$c", "$de$"]
+    (tmp_path / "c.txt.gz").write_bytes(gzip.compress(b"defg"))
+    notes, old = [], {"kind": EndToEndCorpus}
+    found = _rows(tokenizer, tmp_path, 4, column="body", note=notes.append, **old)
+    assert found == ["ab$c", "$def"]
     assert "Skipped 2 of the records" in notes[0]
     assert "b.json" in notes[1]
-    assert _rows(tokenizer, tmp_path, 8, raw=True, note=print)[0] == '{"body":'
+    assert _rows(tokenizer, tmp_path, 8, raw=True, note=print, **old)[0] == '{"body":'
+    (tmp_path / "pointer").write_bytes(LFS_POINTER)
+    assert _rows(tokenizer, tmp_path / "pointer", 7, **old)[0] == "version"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +201,7 @@ def test_a_folder_skips_settings_and_empty_records_with_a_note(tokenizer, tmp_pa
 def test_a_bad_record_is_placed_even_in_a_folder(tokenizer, tmp_path, line, cause):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "good"}}\n\n{line}\n')
     with pytest.raises(ValueError, match=rf"^Line 3 of .*a\.jsonl.*{cause}"):
-        _rows(tokenizer, tmp_path, 2)
+        _rows(tokenizer, tmp_path, 9)
 
 
 def test_only_answers_are_labelled_and_a_chat_stays_in_one_row(tokenizer, tmp_path):
@@ -214,12 +251,28 @@ def test_a_misspelt_role_is_refused(tokenizer, tmp_path, role):
         _rows(tokenizer, tmp_path, 32)
 
 
-def test_a_long_chat_is_cut_with_a_note(tokenizer, tmp_path):
+@pytest.mark.parametrize(
+    ("too_long", "labels", "note"),
+    [
+        ("split", ["________a", "_bcdefghi", "_$_x$____"], "Split 1 "),
+        ("cut", ["________a", "_x$______"], "leaves 9 tokens out"),
+        ("skip", ["_x$______"], "leaves 18 tokens out"),
+    ],
+)
+def test_a_long_document_takes_an_option(tokenizer, tmp_path, too_long, labels, note):
+    _chats(tmp_path, ["q", "abcdefghi"])
+    (tmp_path / "text.jsonl").write_text(_lines([{"text": "wx"}]))
+    with pytest.raises(ValueError, match=r"Line 1 .* 18 tokens, and a row takes 9"):
+        _rows(tokenizer, tmp_path, 9)
     notes = []
-    assert _rows(tokenizer, _chats(tmp_path, ["q", "abc"]), 9, note=notes.append) == ["<u>q$<a>a"]
-    assert notes == ["Cut 1 of the chats to their first 9 tokens."]
+    found = _rows(tokenizer, tmp_path, 9, "labels", too_long=too_long, note=notes.append)
+    assert sorted(found) == sorted(labels)
+    assert [note in x for x in notes] == [True]
+
+
+def test_a_chat_that_is_cut_before_its_answer_is_no_row(tokenizer, tmp_path):
     with pytest.raises(ValueError, match="No row holds a token to learn"):
-        _rows(tokenizer, tmp_path, 8, note=print)
+        _rows(tokenizer, _chats(tmp_path, ["q", "abc"]), 8, too_long="cut", note=print)
 
 
 @pytest.mark.parametrize(
@@ -406,7 +459,43 @@ def test_a_saved_data_set_gives_its_own_rows_and_no_others(tokenizer, tmp_path):
     train = tmp_path / "train"
     datasets.load_from_disk(train).map(lambda row: {"text": "cached"})
     assert list(train.glob("cache-*.arrow"))
-    assert _rows(tokenizer, train, 3) == ["ab$", "cd$"]
+    assert _rows(tokenizer, train, 6) == ["ab$cd$"]
     min(train.glob("data-*")).unlink()
     with pytest.raises(ValueError, match="is missing"):
         _rows(tokenizer, train, 3)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A data set laid out as on the Hub, which `load_dataset` reads from a folder of its name."""
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    files = {
+        "chats": {"train": {"conversations": _sharegpt(human="q", gpt="a"), "id": 1}},
+        "texts": {"train": {"text": "ab"}, "test": {"text": "cd"}},
+    }
+    folder, subsets = tmp_path / "owner/name", []
+    folder.mkdir(parents=True)
+    for subset, splits in files.items():
+        paths = [{"split": split, "path": f"{subset}-{split}.jsonl"} for split in splits]
+        subsets.append({"config_name": subset, "data_files": paths, "default": subset == "texts"})
+        for split, record in splits.items():
+            (folder / f"{subset}-{split}.jsonl").write_text(_lines([record]))
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_data_set_is_read_by_its_name(tokenizer):
+    _assert_row(tokenizer, "hf:owner/name:chats:train", *EXCHANGE)
+    _assert_row(tokenizer, "hf:owner/name:chats:", *EXCHANGE)
+    assert _rows(tokenizer, "hf:owner/name:test", 3) == ["cd$"]
+    for name, cause in (
+        ("hf:owner/name", r"splits \['train', 'test'\].*'hf:owner/name:train'"),
+        ("hf:owner/name:valid", "cannot be loaded.*valid"),
+        ("hf:owner/name:poems:train", "cannot be loaded.*poems"),
+        ("hf:a:b:c:d", "Write hf:NAME"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            _rows(tokenizer, name, 3)

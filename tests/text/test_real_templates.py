@@ -130,3 +130,13 @@ def test_the_work_on_a_chat_is_linear(name):
             _tokens(template, _chat(*["Turn"] * 2 * exchanges))
         written.append(sum(len(call.args[0]) for call in render.call_args_list))
     assert written[1] < 11 * written[0]
+
+
+def test_answers_that_are_only_context_cost_linear_work_where_turns_are_rewritten():
+    template, written = _template("qwen3"), []
+    for exchanges in (25, 250):
+        context = [{**x, "weight": 0} for x in _chat(*["Turn"] * 2 * exchanges)]
+        with mock.patch.object(template, "render", wraps=template.render) as render:
+            assert "Last" in _learnt(template, context + _chat("Ask", "Last"))
+        written.append(sum(len(call.args[0]) for call in render.call_args_list))
+    assert written[1] < 11 * written[0]

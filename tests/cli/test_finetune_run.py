@@ -1,0 +1,298 @@
+"""A run's length, learning rate, context, held-out loss, logs and compiled layers."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+pytest.importorskip("transformers")
+
+import transformers
+
+from ring_attention.cli import main
+from ring_attention.cli.loop import Schedule, Trainer
+from ring_attention.runtime import passes
+from ring_attention.text import Corpus
+from tiny_models import make_model, make_tokenizer, tokens, unpacked
+
+STORED = Path(__file__).parents[1] / "released/data"
+LENGTHS = [39, 30, 5, 22, 17, 9, 35, 3, 12]  # With their end tokens, they fill five rows of 40.
+
+
+def _write(path, lengths):
+    texts = (" ".join(map(str, tokens(1, n, seed=n)[0].tolist())) for n in lengths)
+    path.write_text("\n".join(json.dumps({"text": text}) for text in texts))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    make_model().save_pretrained(tmp_path / "model")
+    _write(tmp_path / "data.jsonl", LENGTHS)
+    return tmp_path
+
+
+def _invoke(*arguments, exit_code=0):
+    """The command's output, and the report of each step."""
+    reports, advance = [], Trainer._advance
+
+    def watched(self, lr):
+        reports.append(advance(self, lr))
+        return reports[-1]
+
+    with mock.patch.object(Trainer, "_advance", watched):
+        command = ["finetune", "--device=cpu", *map(str, arguments)]
+        result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result.output, reports
+
+
+def _run(folder, *more, exit_code=0):
+    options = "--seq-len=40", "--lr=0.01", "--out", folder / "out"
+    return _invoke(folder / "model", folder / "data.jsonl", *options, *more, exit_code=exit_code)
+
+
+def _losses(folder, *more):
+    return [report.loss for report in _run(folder, *more)[1]]
+
+
+def _stock_losses(model, folder, steps, batch_size):
+    """One process with stock attention, and a row for each document."""
+    rows, losses = Corpus(make_tokenizer(), [folder / "data.jsonl"], 40), []
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
+    for step in range(1, steps + 1):
+        loss = model(**unpacked(rows.batches(step, batch_size)[0])).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def test_by_default_every_row_is_learnt_once_at_a_falling_rate(folder):
+    output, reports = _run(folder)
+    assert "9 documents, 181 tokens, 172 labels" in output
+    assert "5 rows of 40 tokens; 0 of 5 steps" in output
+    expected = [0.01, 0.01, 0.00853553, 0.005, 0.00146447]
+    assert [report.lr for report in reports] == pytest.approx(expected, rel=1e-5)
+
+
+def test_steps_stop_a_run_of_epochs_and_leave_its_rates(folder):
+    options = "--epochs=2", "--batch-size=2", "--decay=linear", "--warmup=2"
+    output, first = _run(folder, *options, "--steps=2")
+    assert "before it has seen every row, which takes 3" in output
+    rates = [report.lr for report in first + _run(folder, *options)[1]]
+    assert rates == pytest.approx([0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025])
+
+
+def test_a_schedule_is_that_of_transformers_after_its_warm_up():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    (stock,) = transformers.get_cosine_schedule_with_warmup(optimizer, 5, 30).lr_lambdas
+    found = [Schedule(1, 5, "cosine", 30).at(step) for step in range(6, 31)]
+    assert found == pytest.approx([stock(done) for done in range(5, 30)])
+
+
+@pytest.mark.parametrize("ring_size", [1, 2])
+def test_accumulation_follows_one_stock_process(ranks, folder, ring_size):
+    """In the step that an epoch leaves short, some passes have only padding."""
+    options = "--batch-size=4", "--accumulate=2", "--steps=3", "--warmup=1"
+    found = ranks.run(2, _losses, folder, *options, f"--ring-size={ring_size}")[0]
+    assert found == pytest.approx(_stock_losses(make_model(), folder, 3, 4), abs=1e-4)
+
+
+def test_a_model_tuned_past_its_limit_with_yarn_follows_one_stock_process(ranks, folder):
+    make_model(max_position_embeddings=10).save_pretrained(folder / "model")
+    assert "limit is 10 tokens" in _run(folder, exit_code=1)[0]
+    options = "--batch-size=2", "--warmup=1", "--rope=yarn"
+    found = ranks.run(2, _losses, folder, *options, "--steps=2")[0]
+    for other in ([], ["--rope=keep"], ["--rope=1e6"]):
+        assert "began with '--rope yarn'" in _run(folder, *options[:2], *other, exit_code=1)[0]
+    found += _losses(folder, *options, "--steps=4")
+
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 10}
+    stock = make_model(max_position_embeddings=40, rope_parameters=yarn)
+    assert found == pytest.approx(_stock_losses(stock, folder, 4, 2), abs=1e-4)
+    assert abs(found[0] - _stock_losses(make_model(), folder, 1, 2)[0]) > 1e-3
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
+    assert tuned.config.max_position_embeddings == 40
+    ids = tokens(1, 40)
+    torch.testing.assert_close(tuned(ids).logits, stock(ids).logits, atol=2e-3, rtol=0)
+
+
+def _held_out_losses(folder, *more):
+    output, _ = _run(folder, "--held-out", folder / "held.jsonl", *more)
+    return {int(step): float(x) for step, x in re.findall(r"after step (\d+): ([\d.]+)", output)}
+
+
+def _stock_held_out_loss(model, folder):
+    rows = Corpus(make_tokenizer(), [folder / "held.jsonl"], 200)
+    return model.eval()(**unpacked(rows.batch([0]))).loss.item()
+
+
+def test_adapters_load_with_the_rope_that_they_were_trained_with(folder):
+    peft = pytest.importorskip("peft")
+    _write(folder / "held.jsonl", [38, 31])
+    make_model(max_position_embeddings=10).save_pretrained(folder / "model")
+    shown = _held_out_losses(folder, "--lora-rank=2", "--rope=50", "--steps=2", "--warmup=1")
+    shutil.rmtree(folder / "model")
+    for loader in (transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM):
+        tuned = loader.from_pretrained(folder / "out")
+        assert tuned.config.rope_parameters["rope_theta"] == 50
+        assert _stock_held_out_loss(tuned, folder) == pytest.approx(shown[2], abs=1.5e-4)
+    assert abs(shown[2] - shown[0]) > 1e-3
+
+
+def test_no_document_goes_past_a_table_of_positions(folder):
+    make_model("gpt2", max_position_embeddings=32).save_pretrained(folder / "model")
+    assert "learnt only 32 positions" in _run(folder, "--rope=keep", exit_code=1)[0]
+    _write(folder / "data.jsonl", [31, 3, 30])
+    assert len(_losses(folder, "--rope=keep", "--seq-len=200")) == 1
+
+
+@pytest.mark.parametrize("ring_size", [1, 2])
+def test_held_out_loss_is_the_stock_models_and_changes_no_step(ranks, folder, ring_size):
+    _write(folder / "held.jsonl", [38, 4, 31, 27])
+    make_model("phi3", resid_pdrop=0.3).save_pretrained(folder / "model")
+    options = "--steps=3", "--warmup=1", "--save-every=1", f"--ring-size={ring_size}"
+    shown = ranks.run(2, _held_out_losses, folder, *options, "--eval-every=2")[0]
+    before, after = (
+        _stock_held_out_loss(transformers.Phi3ForCausalLM.from_pretrained(folder / name), folder)
+        for name in ("model", "out")
+    )
+    assert shown == pytest.approx({0: before, 2: shown[2], 3: after}, abs=1.5e-4)
+    ranks.run(2, _run, folder, *options, "--out", folder / "plain")
+    weights = [(folder / name / "model.safetensors").read_bytes() for name in ("out", "plain")]
+    assert weights[0] == weights[1]
+
+
+def test_the_seed_decides_a_run_and_may_not_change(folder):
+    first, again, other = (
+        _losses(folder, "--steps=3", f"--seed={seed}", "--out", folder / name)
+        for seed, name in ((1, "out"), (1, "again"), (2, "other"))
+    )
+    assert first == again != other
+    assert "'seed': 1" in _run(folder, "--steps=4", exit_code=1)[0]
+
+
+def test_tensorboard_reads_the_logs_of_a_resumed_run(folder):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = "--tensorboard", folder / "logs", "--held-out", folder / "data.jsonl"
+    reports = _run(folder, *options, "--steps=2")[1] + _run(folder, *options, "--steps=3")[1]
+    logs = events.EventAccumulator(str(folder / "logs")).Reload()
+    for tag, field in (("loss", "loss"), ("learning_rate", "lr"), ("gradient_norm", "norm")):
+        found = {event.step: event.value for event in logs.Scalars(f"train/{tag}")}
+        assert found == pytest.approx({x.step: getattr(x, field) for x in reports})
+    assert {event.step for event in logs.Scalars("held_out/loss")} == {0, 2, 3}
+
+
+def test_rows_are_shown_with_their_labels_and_nothing_is_trained(folder):
+    (folder / "data.jsonl").write_text('{"prompt": "2 3 ", "completion": "4"}\n{"text": "5 6"}')
+    output, reports = _run(folder, "--show-rows=3")
+    assert not reports
+    assert output.splitlines()[1:] == [
+        "Row 1 of 1",
+        "  Document 1",
+        "    context '2 3'",
+        "    LEARNT  '4 <end>'",
+        "  Document 2",
+        "    context '5'",
+        "    LEARNT  '6 <end>'",
+        "  33 tokens of padding",
+    ]
+
+
+def _compiled_run(folder, *options):
+    """The losses, and how many graphs were made and how often attention ran forward."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    with (
+        mock.patch(
+            "torch.compile", lambda f, _stock=torch.compile, **o: _stock(f, backend=backend, **o)
+        ),
+        mock.patch.object(passes, "forward", wraps=passes.forward) as forward,
+    ):
+        return _losses(folder, *options), len(graphs), forward.call_count
+
+
+@pytest.mark.parametrize("more", [[], ["--save-memory", "--lora-rank=2"]])
+def test_compiled_layers_share_one_graph_over_all_steps(ranks, folder, more):
+    """Each step has other documents, in rows that two ranks cannot halve in equal chunks."""
+    if more:
+        pytest.importorskip("peft")
+    _write(folder / "data.jsonl", [148, 100, 40, 77, 9, 61, 120, 13, 5])
+    options = "--seq-len=150", "--steps=4", "--warmup=1", *more
+    expected = _compiled_run(folder, *options, "--out", folder / "eager")
+    for losses, graphs, attentions in ranks.run(2, _compiled_run, folder, *options, "--compile"):
+        assert losses == pytest.approx(expected[0], abs=1e-4)
+        assert (graphs, attentions) == (1, 2 * 5)  # Two layers, in four steps and a save's trial.
+    assert expected[1:] == (0, 2 * 5)
+
+
+def test_a_compiler_that_fails_names_the_option(folder):
+    def backend(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        output, _ = _run(folder, "--compile", exit_code=1)
+    assert re.search("Pass --no-compile.*C compiler", output, re.DOTALL)
+
+
+def test_what_surely_cannot_fit_is_refused_before_the_data_is_read(folder):
+    (folder / "data.jsonl").unlink()
+    output, _ = _run(folder, "--seq-len=1000000M", "--rope=keep", exit_code=1)
+    assert "This run needs at least" in output
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_model_that_was_put_beside_a_checkpoint_is_kept(folder, has_record):
+    out = folder / "out"
+    for steps in (1, 2):
+        _run(folder, f"--steps={steps}")
+    assert not list(out.glob("earlier-*"))  # Its own export is replaced.
+    (out / "model.safetensors").unlink()
+    make_model("mistral").save_pretrained(out, max_shard_size=20_000)
+    if not has_record:
+        (out / "export.json").unlink()
+    before = {
+        x.name: x.read_bytes() for x in out.glob("*.*") if x.stem not in ("checkpoint", "export")
+    }
+    assert "earlier-model-1" in _run(folder, "--steps=3")[0]
+    assert {x.name: x.read_bytes() for x in (out / "earlier-model-1").iterdir()} == before
+    assert not list(out.glob("model-*"))
+    assert transformers.AutoModelForCausalLM.from_pretrained(out).config.model_type == "llama"
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_a_run_of_format_2_keeps_its_rows_in_format_3(tmp_path, monkeypatch, name):
+    """Its rows are also past the model's limit here, which its release allowed."""
+    if name == "lora":
+        pytest.importorskip("peft")
+    for stored in ("format-1", "format-2"):
+        shutil.copytree(STORED / stored, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    config, index = Path("model/config.json"), Path(name, "checkpoint.json")
+    config.write_text(config.read_text().replace("2048", "16"))
+    data = ["text.txt"] if name == "full" else ["records.jsonl", "--lora-rank=2"]
+    options = "model", *data, "--seq-len=25", "--batch-size=2", "--lr=0.05", "--warmup=2"
+    reports = _invoke(*options, "--out", name, "--steps=4")[1]
+    saved = json.loads(index.read_text())
+    assert (saved["version"], saved["run"]["packing"]) == (3, 1)
+    reports += _invoke(*options, "--out", name, "--steps=6", "--rope=keep", "--accumulate=2")[1]
+    expected = json.loads(Path("losses.json").read_text())[name]
+    assert [report.loss for report in reports] == pytest.approx(expected, abs=1.5e-4)
+
+    for change in ({"version": 4}, {"run": saved["run"] | {"packing": 3}}):
+        index.write_text(json.dumps(saved | change))
+        assert "release that saved it" in _invoke(*options, "--out", name, exit_code=1)[0]
