@@ -8,6 +8,7 @@ from ring_attention.decoding import decode
 from ring_attention.functional import attention
 from ring_attention.interfaces import FlashAttention, scaled_dot_product_attention
 from ring_attention.ring import Ring
+from ring_attention.sampler import RingSampler
 from ring_attention.transport import LostPeerError
 
 __version__ = "0.2.0"
@@ -16,6 +17,7 @@ __all__ = [
     "LostPeerError",
     "Ring",
     "RingAttention",
+    "RingSampler",
     "RingTransformer",
     "attention",
     "decode",

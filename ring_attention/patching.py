@@ -4,17 +4,20 @@ Each says why no public hook serves. Each works, or raises an error that names w
 version lacks. transformers and diffusers are imported only inside the functions that patch them.
 """
 
+import ast
 import functools
 import importlib.metadata
 import inspect
 import sys
+import textwrap
 from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 Function = Callable[..., Any]
+Value = TypeVar("Value")
 
 _AROUND = "_ring_attention_around"  # On a module: for each wrapped method, what it was before.
 _REPLICATE = "_replicate_for_data_parallel"
@@ -168,8 +171,8 @@ def source_of(module: nn.Module) -> ModuleType:
     return sys.modules[kind.__module__]
 
 
-def wrap_function(source: ModuleType, name: str, around: Function) -> None:
-    """Turn a model file's `name(...)` into `around(stock, ...)`, once. It has no hook."""
+def wrap_function(source: ModuleType | type, name: str, around: Function) -> None:
+    """Turn a file's or a class's `name(...)` into `around(stock, ...)`, once. It has no hook."""
     target = getattr(source, name)
     # Where the `kernels` package is installed, it has made the function a module.
     owner, attribute = (target, "forward") if isinstance(target, nn.Module) else (source, name)
@@ -241,12 +244,7 @@ def check_trainer_methods() -> None:
     """
     from transformers import Trainer
 
-    for name in (
-        "_get_dataloader",
-        "_get_collator_with_removed_columns",
-        "_prepare_input",
-        "_track_num_input_tokens",
-    ):
+    for name in ("_get_dataloader", "_prepare_input", "_track_num_input_tokens"):
         if not hasattr(Trainer, name):
             raise lacking(f"Trainer has no {name}")
 
@@ -265,6 +263,55 @@ def forget_preparation(model: nn.Module) -> None:
     A model that was never prepared has no mark either, so the caller checks that DDP follows.
     """
     vars(model).pop("_is_accelerate_prepared", None)
+
+
+def is_prepared(loader: object) -> bool:
+    """Whether `loader` has the mark by which accelerate prepares nothing twice."""
+    return getattr(loader, "_is_accelerate_prepared", False)
+
+
+def mark_prepared(loader: Any) -> None:
+    """accelerate then lists `loader` among its own, and does not deal its batches again."""
+    loader._is_accelerate_prepared = True
+
+
+def replace_scheduler_step(prepared: Any, around: Function) -> None:
+    """Turn one prepared scheduler's `step(...)` into `around(prepared, step_once, ...)`.
+
+    It would step for each process of accelerate's global state, unless batches are split.
+    """
+    prepared.split_batches = True
+    prepared.step = functools.partial(around, prepared, prepared.step)
+
+
+def is_accelerate_asking() -> bool:
+    """Whether accelerate's own code called the function that calls this.
+
+    By `process_index` and `num_processes`, it means ranks: it chooses the one that writes FSDP's
+    checkpoint, and sizes DeepSpeed's batch. Others call those functions too, as `Trainer` does, so
+    no override of a method would reach them all.
+    """
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("accelerate.")
+
+
+def kept_with_accelerate(kind: type[Value]) -> Value | None:
+    """One `kind()` that lasts as long as accelerate's state, or `None` without an accelerator."""
+    source = sys.modules.get("accelerate.state")
+    if source is None or not (state := source.AcceleratorState._shared_state):
+        return None
+    return state.setdefault(f"_ring_attention_{kind.__name__}", kind())
+
+
+def loss_gets_keywords(model: nn.Module) -> bool:
+    """Whether a stock `forward` hands `Trainer`'s `num_items_in_batch` on to its `loss_function`.
+
+    Most classifiers take it and drop it, and nothing but their source tells which.
+    """
+    kind: Any = next(k for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+    source = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))
+    calls = (node for node in ast.walk(source) if isinstance(node, ast.Call))
+    losses = (call for call in calls if ast.unparse(call.func) == "self.loss_function")
+    return any(keyword.arg is None for call in losses for keyword in call.keywords)
 
 
 def keys_ignored_in_loading(model: Any) -> Iterable[str]:

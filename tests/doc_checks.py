@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from gradients import assert_same, gradients, mean_over_ranks
+from gradients import assert_same, gradients, mean_over_ranks, weights
 from oracle import dense, draw, error
 from ring_attention import Ring, nn
 
@@ -138,14 +138,25 @@ def _accumulation(run):
     run(
         model=torch.nn.parallel.DistributedDataParallel(model),
         optimizer=torch.optim.SGD(model.parameters()),
-        device=torch.device("cpu"),
-        rings=1,
         ring_size=RANKS,
         dataset=dataset,
         collate=torch.utils.data.default_collate,
         accumulation=len(dataset),
     )
     assert_same(gradients(model), expected)
+
+
+def _accelerate(run):
+    from tiny_models import make_model
+
+    model, (dataset, _, expected) = make_model(), _samples(4)
+    start, optimizer = weights(model), torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loader = torch.utils.data.DataLoader(dataset, batch_size=2)
+    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="1"):
+        run(model=model, optimizer=optimizer, loader=loader, scheduler=scheduler)
+    assert_same({name: start[name] - x for name, x in weights(model).items()}, expected, 1e-4)
+    assert scheduler.get_last_lr() == [0.5]
 
 
 def _trainer(run):
@@ -254,6 +265,7 @@ CHECKS_WITH_TRANSFORMERS = {
     "long-context.md#a-hugging-face-model": _one_batch,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
+    "training.md#accelerate": _accelerate,
     "training.md#ringtrainer": _trainer,
     "training.md#trl": _trl,
     "training.md#activation-checkpointing": _checkpointing,

@@ -14,7 +14,7 @@ LAYERS = {
     "ring_attention": [
         "__main__ cli",
         "checkpoint text",
-        "__init__ hf diffusion compat nn",
+        "__init__ hf diffusion compat nn sampler",
         "functional decoding interfaces validation ring checkpointing launch local_ranks",
         "launchers",
         "runtime",

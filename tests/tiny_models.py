@@ -111,3 +111,19 @@ def as_under_torchrun(function, *args):
             return function(*args)
         finally:
             accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def fsdp_on_the_cpu():
+    """accelerate turns FSDP on for accelerators alone, so this does that for it."""
+    import accelerate
+
+    stock = accelerate.state.AcceleratorState.__init__
+
+    def start(state, *args, fsdp_plugin=None, **options):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None and state.device.type == "cpu":
+            state.fsdp_plugin = fsdp_plugin
+            for shared in (state, accelerate.PartialState()):
+                shared.distributed_type = accelerate.DistributedType.FSDP
+
+    return mock.patch.object(accelerate.state.AcceleratorState, "__init__", start)

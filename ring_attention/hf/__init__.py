@@ -1,5 +1,6 @@
 """Hugging Face models on a ring: `enable(model)`, then `model(**shard_batch(batch))`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -17,9 +18,11 @@ from ring_attention.hf.scoring import log_probs, loss
 from ring_attention.hf.sharding import shard_batch, shard_batches
 
 if TYPE_CHECKING:
+    from ring_attention.hf.accelerator.ring_accelerator import RingAccelerator
     from ring_attention.hf.trainer import RingTrainer
 
 __all__ = [
+    "RingAccelerator",
     "RingTrainer",
     "completion_log_probs",
     "enable",
@@ -30,11 +33,11 @@ __all__ = [
     "shard_batch",
     "shard_batches",
 ]
+# These are imported on first use, because only they need accelerate.
+_MODULES = {"RingAccelerator": "accelerator.ring_accelerator", "RingTrainer": "trainer"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "RingTrainer":  # It is imported on first use, because only it needs accelerate.
-        from ring_attention.hf.trainer import RingTrainer
-
-        return RingTrainer
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,6 +18,7 @@ from ring_attention.torch_internals import group_named, version_of
 IGNORE = -100  # The label that transformers' losses skip.
 LABELS = ("labels", "shift_labels")
 FOR_LOSS = (*LABELS, "num_items_in_batch")  # A shard's entries that only a loss reads.
+FILLER = "is_filler"  # The entry of a batch that only keeps a ring without samples in step.
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -68,7 +69,7 @@ class ShardNotes:
     # What it multiplies a value by that all ranks of its ring share, to the same end:
     ring_weight: float = 1.0  # For one value in each ring.
     router_weight: float = 1.0  # For a router loss, of which each micro-batch has one.
-    is_filler: bool = False  # `RingTrainer`'s batch only keeps a ring without samples in step.
+    is_filler: bool = False  # As in `Sequences`.
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group cannot be pickled, but its name can."""
@@ -96,6 +97,7 @@ class Sequences(NamedTuple):
     device: torch.device  # Where the tokens came from, and where the shards go.
     given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
     branch_span: int  # Under a mask that branches, the most tokens that descend from one root.
+    is_filler: bool  # It only keeps a ring without samples in step, and has no weight in a loss.
 
     @property
     def shape(self) -> torch.Size:
@@ -119,6 +121,7 @@ class Sequences(NamedTuple):
 def read_batch(batch: Mapping[str, Any], mask: Pattern | None = None) -> Sequences:
     """Check `batch`, find its documents, and fill in positions and labels that follow `mask`."""
     tokens, rest, device = _split(batch)
+    is_filler = bool(rest.pop(FILLER, False))
     given = frozenset([*tokens, *rest])
     shape = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"].shape[:2]
     real = tokens.pop("attention_mask", torch.ones(shape, device="cpu"))
@@ -145,8 +148,10 @@ def read_batch(batch: Mapping[str, Any], mask: Pattern | None = None) -> Sequenc
     if "labels" in tokens and "shift_labels" not in tokens:
         shifted = tokens["labels"].long().masked_fill(cuts, IGNORE)[:, 1:]
         tokens["shift_labels"] = F.pad(shifted, (0, 1), value=IGNORE)
+    if is_filler:
+        tokens |= {name: torch.full_like(tokens[name], IGNORE) for name in LABELS if name in tokens}
     cu_seqlens = boundaries(starts) if starts[:, 1:].any() else None
-    return Sequences(tokens, cu_seqlens, rest, device, given, span)
+    return Sequences(tokens, cu_seqlens, rest, device, given, span, is_filler)
 
 
 def _starts_under(mask: Pattern, shape: torch.Size) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group
+from ring_attention.hf.accelerator.notes import note_batch, note_rings, note_step
 from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
 from ring_attention.hf.floats import differing_floats, float_entries
 from ring_attention.hf.model.guards import check_any_model
@@ -20,7 +21,8 @@ from ring_attention.torch_internals import version_of
 _NAME = "hf.shard_batch()"
 _SAME_BATCH = (
     "They hold different batches. Give all ranks of a ring the same: sample, shuffle and seed by "
-    "the ring's number and not by the rank, as in DistributedSampler(data, rings, ring_number)."
+    "the ring's number and not by the rank, with a RingSampler in place of a DistributedSampler. "
+    "With several rings, pass this rank's as the group, or call a RingAccelerator's shard_batch."
 )
 # With fewer tokens than this for each rank, the balanced layout might leave some rank none.
 _TINY_SHARD = 64
@@ -36,6 +38,7 @@ class _Report(NamedTuple):
     ring_size: int
     # What the whole ring's batches hold:
     batches: int
+    counted_batches: int  # Without those that only keep the ring in step.
     predicted: int  # Tokens with a shifted label, which a causal language model predicts.
     labelled: int  # Tokens with a label of their own.
     rows: int
@@ -66,7 +69,9 @@ def shard_batch(
         loss's divisor as `num_items_in_batch`, and the `Ring` as `ring`. A sequence shorter than
         the ring is padded to one token for each rank.
     """
-    return shard_batches([batch], group, loss_group=loss_group, **ring_options)[0]
+    (shard,) = _shard_together([batch], group, loss_group, ring_options)
+    note_batch()
+    return shard
 
 
 def shard_batches(
@@ -77,6 +82,17 @@ def shard_batches(
     **ring_options: Any,
 ) -> list[dict[str, Any]]:
     """`shard_batch` for the micro-batches of one step, whose losses then add up to the mean."""
+    shards = _shard_together(batches, group, loss_group, ring_options)
+    note_step(len(shards))
+    return shards
+
+
+def _shard_together(
+    batches: Sequence[Mapping[str, Any]],
+    group: Group,
+    loss_group: Group,
+    ring_options: dict[str, Any],
+) -> list[dict[str, Any]]:
     wholes, type_error, value_error = [], None, None
     try:  # An error is raised further down, once no rank is left waiting for this one.
         wholes = [read_batch(batch, ring_options.get("mask")) for batch in batches]
@@ -93,9 +109,10 @@ def shard_batches(
         check and ranks.size > 1 and any(float_entries(wholes)),
         ranks.size,
         batches=len(wholes),
+        counted_batches=sum(not whole.is_filler for whole in wholes),
         predicted=sum(whole.count("shift_labels") for whole in wholes),
         labelled=sum(whole.count("labels") for whole in wholes),
-        rows=sum(whole.shape[0] for whole in wholes),
+        rows=sum(whole.shape[0] for whole in wholes if not whole.is_filler),
     )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
@@ -105,6 +122,8 @@ def shard_batches(
             raise ValueError(f"The ranks of a ring disagree on {name}. {_SAME_BATCH}")
     if ranks.size > 1:
         before_any_model_runs(check_any_model)
+    if any(report.ring_size > 1 for report in reports):
+        note_rings()
 
     def per_rank(count: str) -> float:
         """The step's total, over the number of ranks. Each rank has counted for its whole ring."""
@@ -129,7 +148,8 @@ def shard_batches(
             labelled=per_rank("labelled"),
             rows=per_rank("rows") * ranks.size,
             ring_weight=len(reports) / (rings * ranks.size),
-            router_weight=1 / (per_rank("batches") * ranks.size),
+            router_weight=1 / (per_rank("counted_batches") * ranks.size),
+            is_filler=whole.is_filler,
         )
     return shards
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-import accelerate
 import transformers
 from torch.distributed.fsdp import FSDPModule
 
@@ -24,7 +23,7 @@ from ring_attention.hf import sharding
 from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_attention.nn import next_token_labels
 from ring_attention.torch_internals import group_timeout
-from tiny_models import as_under_torchrun, make_model, tokens
+from tiny_models import as_under_torchrun, fsdp_on_the_cpu, make_model, tokens
 
 # With batches of four, the last has one sample, which leaves a second ring none.
 SAMPLES = [{"input_ids": tokens(1, 5 + 7 * i % 11, seed=i)[0], "unused": i} for i in range(13)]
@@ -117,20 +116,6 @@ def test_gradients_are_averaged_after_an_evaluation_too(ranks, tmp_path):
         assert_same(found, expected)
 
 
-def _fsdp_on_the_cpu():
-    """accelerate turns FSDP on for accelerators alone, so this does that for it."""
-    stock = accelerate.state.AcceleratorState.__init__
-
-    def start(state, *args, fsdp_plugin=None, **options):
-        stock(state, *args, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin is not None and state.device.type == "cpu":
-            state.fsdp_plugin = fsdp_plugin
-            for shared in (state, accelerate.PartialState()):
-                shared.distributed_type = accelerate.DistributedType.FSDP
-
-    return mock.patch.object(accelerate.state.AcceleratorState, "__init__", start)
-
-
 def _with_momentum(kind, folder, tied, settings=()):
     """Under FSDP2, PyTorch cannot resume an optimizer that has no state."""
     optimizer = torch.optim.SGD, {"lr": 0.1, "momentum": 0.5}
@@ -146,7 +131,7 @@ def _with_fsdp(folder, tied, expected, resumed, device="cpu"):
         settings["fsdp_config"] = {"activation_checkpointing": not tied}
         return _with_momentum(hf.RingTrainer, folder, tied, settings)
 
-    with _fsdp_on_the_cpu():
+    with fsdp_on_the_cpu():
         first = trainer()
         assert_same(_outcome(first), expected)
         assert isinstance(first.model.model.layers[0], FSDPModule)
@@ -200,6 +185,62 @@ def _with_router_loss(kind, folder):
 def test_a_router_loss_keeps_its_weight(ranks, tmp_path):
     expected = _with_router_loss(transformers.Trainer, tmp_path)
     for found in ranks.run(2, as_under_torchrun, _with_router_loss, hf.RingTrainer, tmp_path):
+        assert_same(found, expected)
+
+
+def _collate_rows(samples):
+    batch = _collate(samples)
+    return batch | {"labels": batch["input_ids"][:, 0] % 3}
+
+
+def _collate_tokens(samples):
+    batch = _collate(samples)
+    return batch | {"labels": (batch["input_ids"] % 3).masked_fill(batch["labels"] % 4 == 0, -100)}
+
+
+def _score_classes(prediction):
+    logits, labels = map(torch.tensor, prediction)
+    by_sample = (logits[..., 0] * (labels + 1) * (labels >= 0)).reshape(len(labels), -1).sum(1)
+    return {"score": float(by_sample @ torch.arange(1, len(labels) + 1).to(by_sample))}
+
+
+_NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+# ModernBERT divides by the labels of a whole step, and the others by those of each micro-batch.
+CLASSIFIERS = {
+    "sequences": ("llama", "SequenceClassification", {"num_labels": 3}, _collate_rows),
+    "tokens": (
+        "llama",
+        "TokenClassification",
+        {"num_labels": 3, "classifier_dropout": 0.0},
+        _collate_tokens,
+    ),
+    "BERT's masked tokens": ("bert", "MaskedLM", _NO_DROPOUT, _collate_tokens),
+    "ModernBERT's masked tokens": (
+        "modernbert",
+        "MaskedLM",
+        {"cls_token_id": 1, "sep_token_id": 1},
+        _collate_tokens,
+    ),
+}
+
+
+def _classifier(kind, folder, name, batch_size, **options):
+    family, auto, changes, collate = CLASSIFIERS[name]
+    model = make_model(family, auto, **changes)
+    options |= {"data_collator": collate, "compute_metrics": _score_classes}
+    trainer = _make(kind, folder, batch_size, model=model, settings={"max_steps": 3}, **options)
+    # A key's bias has no gradient but rounding.
+    found = {key: x for key, x in _outcome(trainer).items() if "key.bias" not in key}
+    trainer.data_collator = _unlabelled
+    logits = torch.tensor(trainer.predict(SAMPLES).predictions)
+    return found | {"unlabelled": logits[:, :3]}
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_classifiers_and_masked_language_models_match_one_process(ranks, tmp_path, name):
+    expected = _classifier(transformers.Trainer, tmp_path, name, 4)
+    run = functools.partial(_classifier, hf.RingTrainer, tmp_path, name, 2, ring_size=2)
+    for found in ranks.run(4, as_under_torchrun, run):
         assert_same(found, expected)
 
 
@@ -416,7 +457,8 @@ def _options_and_timeouts(folder):
     assert all(options.items() <= call.kwargs.items() for call in calls)
     ring = shard["ring"]
     assert ring.positions.tolist() == list(range(ring.rank, ring.seq_len, 2))
-    return [group_timeout(group) for group in (trainer._ring_group, trainer._data_group)]
+    rings = trainer.accelerator.rings
+    return [group_timeout(group) for group in (rings.group, rings.data_group)]
 
 
 def test_rings_get_the_options_and_groups_keep_the_worlds_timeout(ranks, tmp_path):
@@ -432,7 +474,7 @@ def test_rings_get_the_options_and_groups_keep_the_worlds_timeout(ranks, tmp_pat
         ({"ring_size": 2}, "ring_size is 2"),
         ({"settings": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
         ({"compute_loss_func": print}, "compute_loss_func"),
-        ({"model": make_model(auto="SequenceClassification")}, "causal language models"),
+        ({"model": make_model(auto="QuestionAnswering")}, "cannot run on a ring"),
     ],
 )
 def test_refuses_what_it_cannot_honour(tmp_path, options, message):

@@ -79,8 +79,9 @@ class SequenceClassifier(Feature):
         run.inputs = {name: inputs[name][:, :1], "labels": labels}
         run.backbone_output = lambda: pooled
         outputs = forward()
-        if labels is not None and (rows := notes_of(ring).rows) is not None:
-            outputs.loss = outputs.loss * (len(hidden) / rows)
+        notes = notes_of(ring)
+        if labels is not None and notes.rows is not None:
+            outputs.loss = outputs.loss * (0 if notes.is_filler else len(hidden) / notes.rows)
         return outputs
 
 

@@ -1,0 +1,1 @@
+"""accelerate with a ring in the place of a device. `notes` alone imports without accelerate."""

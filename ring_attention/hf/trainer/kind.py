@@ -1,0 +1,82 @@
+"""`Kind`: what `RingTrainer` does differently for one kind of trainer."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ring_attention.hf.enabling import enable, is_enabled
+from ring_attention.hf.model.supported import check_adapters
+from ring_attention.hf.structure import models_in
+
+if TYPE_CHECKING:
+    from ring_attention.hf.trainer import RingTrainer
+
+Stock = Callable[..., Any]  # The method of the class that `RingTrainer` is combined with.
+
+
+class Kind:
+    """Each method that takes `stock` runs in the place of the trainer's of the same name.
+
+    By default, all ranks of a ring get the whole batch, and the trainer's own code runs unchanged
+    with an accelerator that counts rings. A subclass then shards inside its models' `forward`.
+    """
+
+    trainers: ClassVar[tuple[str, ...]] = ()  # The classes that it serves, as `package.Class`.
+
+    def __init__(self, trainer: "RingTrainer") -> None:
+        self.trainer = trainer
+
+    def configure(self) -> None:
+        """Called as soon as the trainer has its arguments and its accelerator, and nothing else."""
+
+    def refused_options(self) -> list[str]:
+        """Those of the trainer's options that this kind cannot honour, besides the common ones."""
+        return []
+
+    def install(self) -> None:
+        """Called at the end of the trainer's `__init__`."""
+        self.enable(self.trainer.model)
+
+    def enable(self, model: Any) -> None:
+        """Make the trainer's model, or a new one from `model_init`, take shards."""
+        for inner in models_in(model):
+            if not is_enabled(inner):
+                enable(inner)
+        check_adapters(model)
+
+    def get_batch_samples(
+        self, stock: Stock, batches: Iterator[Any], count: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        """A step's micro-batches, and the `num_items_in_batch` that each of their losses gets."""
+        return stock(batches, count, device)
+
+    def training_step(self, stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        return stock(model, *args, **kwargs)
+
+    def compute_loss(
+        self, stock: Stock, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return stock(model, inputs, *args, **kwargs)
+
+    def evaluation_loop(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs)
+
+    def prediction_step(
+        self,
+        stock: Stock,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None,
+    ) -> Any:
+        return stock(model, inputs, prediction_loss_only, ignore_keys)
+
+    def count_tokens(self, stock: Stock, inputs: Any) -> None:
+        """In the place of the method that adds a micro-batch to `num_input_tokens_seen`."""
+        stock(inputs)
+
+    def floating_point_ops(self, stock: Stock, inputs: Any) -> int:
+        """This rank's part of a micro-batch's, since `Trainer` adds up those of all ranks."""
+        return stock(inputs) // self.trainer.ring_size

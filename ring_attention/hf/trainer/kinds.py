@@ -1,0 +1,24 @@
+"""The kinds of trainer that `RingTrainer` combines with. Each has a file, and a line here."""
+
+from ring_attention.hf.trainer import shards
+from ring_attention.hf.trainer.kind import Kind
+
+KINDS: list[type[Kind]] = [
+    shards.Shards,
+]
+
+
+def kind_of(trainer: type) -> type[Kind]:
+    """The kind of the class's nearest base that has one. TRL's other trainers are refused."""
+    served = {name: kind for kind in KINDS for name in kind.trainers}
+    for base in trainer.__mro__:
+        package, name = base.__module__.partition(".")[0], base.__name__
+        is_experimental = base.__module__.startswith("trl.experimental.")  # Names recur there.
+        if (kind := served.get(f"{package}.{name}")) and not is_experimental:
+            return kind
+        if package == "trl" and name.endswith("Trainer"):
+            raise TypeError(
+                f"TRL's {name} would take each shard for a whole sequence. Write the loop with "
+                "hf.completion_log_probs, as scripts/dpo_grpo.py does."
+            )
+    raise AssertionError("a RingTrainer is a transformers.Trainer")
