@@ -97,6 +97,11 @@ class Offload:
         """Start to copy `x` to the host. Weights, scalars and unusual tensors stay in place."""
         if not _is_plain(x) or x.numel() <= 1:
             return x
+        if not hasattr(torch.get_device_module(x.device), "current_stream"):
+            raise ValueError(
+                f"Checkpoints cannot be offloaded from {x.device}, which has no streams to copy "
+                "on. Use checkpointing without offloading."
+            )
         self._copies.append(HostCopy(x))
         return self._copies[-1]
 

@@ -56,7 +56,7 @@ class Links:
         self._group, self._gather, self._rank = group, gather, group.rank()
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._direct = {kind for kind, name in backends.items() if name != "gloo" or kind == "cpu"}
-        self._on_nccl = backends.get("cuda") == "nccl"
+        self._on_nccl = backends.get("cuda", "").startswith("nccl")  # As "nccl2" does.
         self._token = ""  # A name that no earlier run has left in the store.
         self._machine: Machine | None = None
         self._opened: set[tuple[torch.device, bool]] = set()

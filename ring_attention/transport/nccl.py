@@ -1,5 +1,6 @@
 """A NCCL communicator of the ring's own, set up so that its transfers run beside the kernels."""
 
+import sys
 import threading
 from datetime import timedelta
 
@@ -86,13 +87,17 @@ class Communicator:
 
     def close(self, failed: bool = False) -> None:
         """Free NCCL's memory and threads. If the group has `failed`, wait for no other rank."""
-        # At exit the main thread has ended. Then nothing reads the results, and a transfer may be
-        # waiting for a rank that died.
+        # An aborted transfer would let this rank's stream, or a peer's, go on with whatever had
+        # arrived. PyTorch's watchdog bounds the wait for one. But after a crash, nothing that the
+        # process still owes matters, and a transfer may be waiting for a rank that died.
         exiting = not threading.main_thread().is_alive()
-        if not exiting:  # An aborted transfer would let the stream go on with whatever had arrived.
-            for device in self._devices:
+        crashed = exiting and (failed or hasattr(sys, "last_value"))
+        for device in () if crashed else self._devices:
+            try:
                 torch.cuda.synchronize(device)
-        if failed or exiting:
+            except RuntimeError:  # The GPU has faulted, so nothing more will leave it.
+                failed = True
+        if failed or exiting:  # At exit, `shutdown` might wait for peers that wait for this rank.
             self._backend.abort()
         else:  # A send's kernel may end before its bytes leave the node, and `abort` drops them.
             self._backend.shutdown()

@@ -86,6 +86,12 @@ def test_a_tensor_that_changes_while_it_is_copied_is_refused():
         y.sum().backward()
 
 
+def test_a_device_without_streams_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "get_device_module", lambda device: torch.mps)
+    with pytest.raises(ValueError, match="no streams to copy on"):
+        offloaded(torch.sin, torch.ones(3, requires_grad=True))
+
+
 def test_a_full_host_is_not_taken_for_a_full_device():
     full = mock.patch.object(torch, "empty", side_effect=RuntimeError("out of memory"))
     with full, pytest.raises(RuntimeError, match=r"host memory .* keep_attention=False"):

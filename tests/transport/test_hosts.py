@@ -2,8 +2,11 @@
 
 import collections
 import functools
+import os
+import re
 import socket
 import struct
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +20,7 @@ from ring_attention.transport import LostPeerError
 from ring_attention.transport.check import hosts, tree
 from ring_attention.transport.check.rendezvous import Member, meet
 from ring_attention.transport.check.store import Board
+from two_nodes import ADDRESSES, FIRST, two_nodes
 
 
 def _on_each(ranks, function):
@@ -177,3 +181,31 @@ def test_connections_that_do_not_greet_hold_no_one_up(make_hosts, monkeypatch):
     assert strangers
     for connection in strangers:
         connection.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's options")
+def test_idle_wires_are_kept_alive(make_hosts):
+    for host in make_hosts(2):
+        [wire] = host._relay.wires._wires.values()
+        assert wire.connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert wire.connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 60
+
+
+_OWN_ADDRESSES = """
+import os, socket, sys
+from ring_attention.transport.check.sockets import _own_address
+
+socket.gethostname = lambda: "localhost"
+os.environ.pop("MASTER_ADDR", None)
+for os.environ["NCCL_SOCKET_IFNAME"] in sys.argv[1:]:
+    print("address", _own_address(None)[1])
+"""
+
+
+def test_without_a_server_a_host_takes_the_interface_that_nccl_is_given(tmp_path):
+    settings = dict.fromkeys(["cab", "ib,cab", "=cable", "^docker", "^=cab"], ADDRESSES[FIRST])
+    settings |= dict.fromkeys(["", "lo", "=cab", "^cab"], "127.0.0.1")
+    with two_nodes(tmp_path) as nodes:
+        command = sys.executable, "-c", _OWN_ADDRESSES, *settings
+        output = nodes.run(*command, PYTHONPATH=os.pathsep.join(sys.path))
+    assert re.findall("address (.*)", output) == list(settings.values())

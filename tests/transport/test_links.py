@@ -1,6 +1,8 @@
 """The life of the ring's own NCCL communicators, among real processes but with NCCL mocked."""
 
+import subprocess
 import sys
+import threading
 import weakref
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs PyTo
 
 
 @contextmanager
-def _mock_nccl(node_size=4):
+def _mock_nccl(node_size=4, name="nccl"):
     """A new group that seems to be on NCCL, and the list of the backends that are made for it."""
     group, made = dist.new_group(timeout=timedelta(seconds=37)), []
     real = dist.ProcessGroupNCCL  # The mocks have only its members, and take its real options.
@@ -34,7 +36,7 @@ def _mock_nccl(node_size=4):
     nccl = mock.Mock(real, side_effect=make, Options=real.Options)
     with (
         mock.patch.object(dist, "ProcessGroupNCCL", nccl),
-        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(dist, "get_backend_config", return_value=f"cuda:{name}"),
         mock.patch.object(torch.cuda, "synchronize"),
         mock.patch.object(torch.cuda, "mem_get_info", return_value=(2**40, 2**40)),
         mock.patch.object(
@@ -69,6 +71,72 @@ def _opened_and_destroyed(failed):
 @pytest.mark.parametrize("failed", [False, True])
 def test_communicators_have_their_groups_timeout_and_end_with_it(ranks, failed):
     ranks.run(4, _opened_and_destroyed, failed)
+
+
+def _opened_on(name):
+    with _mock_nccl(name=name) as (group, made):
+        connect(group).open(GPU)
+        dist.destroy_process_group(group)
+        return len(made)
+
+
+@pytest.mark.parametrize("name", ["nccl2", "nccl-lazy", "nccl-legacy"])
+def test_every_kind_of_nccl_group_gets_a_communicator(ranks, name):
+    assert ranks.run(4, _opened_on, name) == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("end", "calls"),
+    [
+        ("destroyed", ["synchronize", "shutdown"]),
+        ("destroyed, failed", ["synchronize", "abort"]),
+        ("destroyed, faulted", ["synchronize", "abort"]),
+        ("exit", ["synchronize", "abort"]),
+        ("exit, faulted", ["synchronize", "abort"]),
+        ("exit, failed", ["abort"]),
+        ("exit, crashed", ["abort"]),
+    ],
+)
+def test_only_a_rank_that_ends_badly_drops_its_last_transfers(monkeypatch, end, calls):
+    nccl = mock.Mock()
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", mock.Mock(return_value=nccl))
+    monkeypatch.setattr(torch.cuda, "synchronize", nccl.synchronize)
+    nccl.synchronize.side_effect = RuntimeError if "faulted" in end else None
+    communicator = nccl_module.Communicator(None, 0, 2, timedelta(seconds=1))
+    communicator.connect(torch.device("meta"))
+    nccl.reset_mock()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.main_thread(), "is_alive", lambda: "exit" not in end)
+        patch.setattr(sys, "last_value", ValueError(), raising=False)
+        if "crashed" not in end:
+            patch.delattr(sys, "last_value")
+        communicator.close("failed" in end)
+    assert [call[0] for call in nccl.mock_calls] == calls
+
+
+_ENDS_EARLY = """
+import torch
+from ring_attention import Ring
+from ring_attention.launch import launch
+
+world = (never_left := launch("cuda")).__enter__()
+ring, whole = Ring(2**22), torch.arange(2**25, device="cuda").view(1, 2**22, 8)
+shard = ring.shard(whole)
+ring.unshard(-shard)
+if world.rank == 0:
+    torch.cuda._sleep(5 * 10**9)
+found = ring.unshard(shard)
+if world.rank == 0:
+    print("It arrived:", torch.equal(found, whole))
+"""
+
+
+@pytest.mark.gpu
+def test_a_rank_that_ends_without_destroying_its_group_still_delivers():
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, *torchrun.split(), "--no-python", sys.executable, "-c", _ENDS_EARLY]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert "It arrived: True" in done.stdout, done.stderr
 
 
 def _one_rank_does_not_open(stop, expected):
@@ -179,6 +247,16 @@ def test_the_machine_is_that_of_its_weakest_rank():
     assert (machine.nodes, machine.gpu.multiprocessors) == ((0, 0, 1), 58)
     assert (machine.node_of(0).channels(2**30), machine.channels(2**30)) == (2, 2)
     assert machine.gpu.forward_flops < Machine(1).gpu.forward_flops / 6
+
+
+def test_nodes_of_one_name_differ_by_their_boot_id(monkeypatch, tmp_path):
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    monkeypatch.setattr(hardware, "_BOOT_ID", tmp_path / "boot_id")
+    ranks = [hardware.describe(torch.device("cpu"))]
+    for boot_id in "aab":
+        hardware._BOOT_ID.write_text(boot_id)
+        ranks.append(hardware.describe(torch.device("cpu")))
+    assert hardware.machine_from(ranks).nodes == (0, 1, 1, 2)
 
 
 def test_nvlinks_are_counted_and_a_silent_nvml_stops_nothing(monkeypatch):

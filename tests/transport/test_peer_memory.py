@@ -1,5 +1,6 @@
 """Peer memory among real processes, over a stand-in for the CUDA driver."""
 
+import os
 import sys
 import threading
 from contextlib import nullcontext
@@ -136,6 +137,12 @@ def _unusable():
             faulty = mock.patch.object(CopyEngine, method, side_effect=fault)
             refusal = pytest.raises(ValueError, match=f"cannot be used here.*{message}")
             with faulty if dist.get_rank() == 1 else nullcontext(), refusal:
+                _call(Ring(N, group, peer_memory=True))
+        for name, value in (("NCCL_P2P_DISABLE", "1"), ("NCCL_P2P_LEVEL", "LOC")):
+            with (
+                mock.patch.dict(os.environ, {name: value} if dist.get_rank() == 1 else {}),
+                pytest.raises(ValueError, match=f"Rank 1 could not open its GPU: {name}={value}"),
+            ):
                 _call(Ring(N, group, peer_memory=True))
         for peers in (False, True):
             check_cases(["causal"], "zigzag", N, LIKE, group=group, peer_memory=peers)

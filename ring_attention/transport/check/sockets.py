@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ _KEY_BYTES = 16
 _GREETING_BYTES = _KEY_BYTES + _LENGTH_BYTES  # The key, and the caller's rank.
 _MOST_UNKNOWN = 128  # So many connections may be open before they have greeted.
 _LONGEST_CONNECTING = 30.0  # Seconds. All ranks are present by then.
+_KEEPALIVE = 60  # Seconds of silence before a probe.
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 _SPIN, _LONGEST_NAP = 3e-4, 2e-3  # Seconds.
 
 
@@ -32,6 +35,10 @@ class _Wire:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Wires may idle for hours, and a firewall forgets a silent connection within minutes.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):  # macOS lacks it.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
         self.connection = connection
         self.incoming, self.outgoing = bytearray(), bytearray()
 
@@ -196,9 +203,28 @@ def _own_address(store: dist.Store) -> tuple[socket.AddressFamily, str]:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     server = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
+    if not server and (host := _address_of_nccls_interface()):  # A host name may mean loopback.
+        return socket.AF_INET, host
     routes = socket.getaddrinfo(server or socket.gethostname(), 1, type=socket.SOCK_DGRAM)
     for family, kind, _, _, address in routes:
         with suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)  # This only chooses a route. It sends nothing.
             return family, probe.getsockname()[0]
     raise OSError(f"No route to {server}")
+
+
+def _address_of_nccls_interface() -> str | None:
+    """`NCCL_SOCKET_IFNAME` lists prefixes: whole names after `=`, and those to avoid after `^`."""
+    listed = os.environ.get("NCCL_SOCKET_IFNAME")
+    if not listed or sys.platform != "linux":
+        return None
+    import fcntl  # Windows has none.
+
+    avoids, names = listed.startswith("^"), tuple(listed.lstrip("^=").split(","))
+    for _, name in socket.if_nameindex():
+        matches = name in names if "=" in listed else name.startswith(names)
+        if matches != avoids and name != "lo":
+            with suppress(OSError), socket.socket() as probe:  # It may have no IPv4 address.
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, name.encode().ljust(40, b"\0"))
+                return socket.inet_ntoa(answer[20:24])  # After the name, the family and the port.
+    return None

@@ -22,6 +22,14 @@ _TRIAL_BYTES = 2**17  # To each peer.
 _TRIAL_ROUNDS = 2  # The second would find what the first left, if a wait ended too early.
 
 
+def _ban_on_peer_access() -> str | None:
+    """The setting that keeps NCCL from peer access, if there is one."""
+    for name, values in (("NCCL_P2P_DISABLE", ["1"]), ("NCCL_P2P_LEVEL", ["LOC", "0"])):
+        if os.environ.get(name) in values:
+            return f"{name}={os.environ[name]}"
+    return None
+
+
 def join(
     group: Transport,
     device: torch.device,
@@ -41,6 +49,9 @@ def join(
         return together(group, range(group.size), what, action)
 
     def open_gpu() -> str | None:
+        # It is set where peer access hangs or corrupts, and nothing could end a stuck copy.
+        if setting := _ban_on_peer_access():
+            raise RuntimeError(f"{setting} forbids access to its peers")
         made["engine"] = CopyEngine(device)
         undo.callback(_quietly, made["engine"].close)
         if place:
