@@ -49,6 +49,10 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import ring_kernels.trial as
 _MARK = "ring_kernels.trial: "  # It starts each line of the process's report, among others' output.
 
 
+class TrialFailure(LoadFailure):
+    """The unsupported reason of a backend whose kernels are wrong on this GPU."""
+
+
 def failure(
     load: Callable[[], Backend], device: torch.device, features: Features
 ) -> LoadFailure | None:
@@ -61,7 +65,7 @@ def failure(
     if os.path.exists(record):  # `Path.exists` would raise if the folder cannot be entered.
         return None
     if fault := _fault_apart(load, device, features):
-        return LoadFailure(f"its kernels failed their trial on this {name}: {fault}")
+        return TrialFailure(f"its kernels failed their trial on this {name}: {fault}")
     with contextlib.suppress(OSError):  # A read-only cache only costs time.
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()
