@@ -128,6 +128,28 @@ def test_latents_follow_an_adapter_with_a_bias():
     assert len(cache.layers[0].tensors) == 1
 
 
+def test_a_layer_with_latents_still_compiles_whole_for_training():
+    stock, model = _models("deepseek_v3", **_latent_sizes(16))
+    model.model.layers[0].compile(backend="eager", fullgraph=True)
+    found = model(**hf.shard_batch({"input_ids": tokens(1, 9)})).logits
+    assert error(found, stock(tokens(1, 9)).logits) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "jamba", "deepseek_v3"])
+def test_under_autocast_a_second_turn_is_as_accurate_as_stock(family):
+    """A tie may fall either way, so the tokens are given."""
+    (stock, model), (ids, mask) = _models(family), _left_padded()
+    text, text_mask = _then(ids, mask, 5)
+    options = {**OPTIONS, "attention_mask": text_mask, "max_new_tokens": 4}
+    exact = stock.generate(text, **options)
+    options["prefix_allowed_tokens_fn"] = lambda row, x: [int(exact.sequences[row, len(x)])]
+    with torch.autocast("cpu"):
+        cache = hf.generate(model, ids, mask, max_new_tokens=1, **OPTIONS).past_key_values
+        results = hf.generate(model, text, cache=cache, **options), stock.generate(text, **options)
+    ours, usual = (error(torch.stack(x.logits), torch.stack(exact.logits)) for x in results)
+    assert ours < 1.5 * usual
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "bamba"])
 def test_two_turns_on_two_nccl_ranks(nccl_ranks, family):

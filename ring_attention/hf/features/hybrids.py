@@ -168,14 +168,13 @@ def _mamba2(
 
     def scan(heads: slice, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Any:
         options = _of_heads(kw, heads, "D", "dt_bias")
-        return stock(x, dt, A[heads], B, C, **options | {"return_final_states": keeps_state})
+        return stock(
+            x, dt, A[heads], B, C, **options | {"return_final_states": run.cache is not None}
+        )
 
-    keeps_state = run.cache is not None
-    if run.cache is None:
-        return scan_by_heads(scan, [x, dt, B, C], run.ring)
-    if run.cache.place is None:
-        return hybrid_states.scan_prompt(run.cache, scan, [x, dt, B, C])
-    return hybrid_states.resume_mamba2(run.cache, stock, step, x, dt, A, B, C, **_others(kw))
+    if run.cache is not None and run.cache.place is not None:
+        return hybrid_states.resume_mamba2(run.cache, stock, step, x, dt, A, B, C, **_others(kw))
+    return _scan_shard(run, scan, [x, dt, B, C])
 
 
 def _mamba1(
@@ -194,17 +193,22 @@ def _mamba1(
     gate = kw.pop("z")
 
     def scan(heads: slice, x: Tensor, dt: Tensor, z: Tensor, B: Tensor, C: Tensor) -> Any:
-        options = _of_heads(kw, heads, "D", "delta_bias") | {"return_last_state": keeps_state}
+        options = _of_heads(kw, heads, "D", "delta_bias") | {
+            "return_last_state": run.cache is not None
+        }
         found = stock(x.mT, dt.mT, A[heads], B[:, :, 0].mT, C[:, :, 0].mT, z=z.mT, **options)
-        return (found[0].mT, found[1]) if keeps_state else found.mT
+        return found.mT if run.cache is None else (found[0].mT, found[1])
 
-    inputs = [x.mT, dt.mT, gate.mT, B.mT[:, :, None], C.mT[:, :, None]]
-    keeps_state = run.cache is not None
+    if run.cache is not None and run.cache.place is not None:
+        return hybrid_states.resume_mamba1(run.cache, step, x, dt, A, B, C, gate, **kw)
+    return _scan_shard(run, scan, [x.mT, dt.mT, gate.mT, B.mT[:, :, None], C.mT[:, :, None]]).mT
+
+
+def _scan_shard(run: ShardRun, scan: Callable[..., Any], inputs: list[Tensor]) -> Tensor:
+    """In `generate`, `scan` returns its last state too."""
     if run.cache is None:
-        return scan_by_heads(scan, inputs, run.ring).mT
-    if run.cache.place is None:
-        return hybrid_states.scan_prompt(run.cache, scan, inputs).mT
-    return hybrid_states.resume_mamba1(run.cache, step, x, dt, A, B, C, gate, **kw)
+        return scan_by_heads(scan, inputs, run.ring)
+    return hybrid_states.scan_prompt(run.cache, scan, inputs)
 
 
 def _unfused(*_: Any, **__: Any) -> None:

@@ -33,7 +33,6 @@ class Latents(Feature):
         for module in _latent_layers(model):
             wrap_method(module, "expand_kv", _note_expansion)
 
-    @torch.compiler.disable
     def around_cache(
         self, module: nn.Module, run: ShardRun, cached: Cached, arguments: dict[str, Any]
     ) -> Tensor | None:

@@ -90,7 +90,6 @@ class ShardedCache:
         if not any(counts) or (self._layers_run, self._states_run) != counts:
             raise _other_calls()
 
-    @torch.compiler.disable
     def attend(self, arguments: dict[str, Any]) -> Tensor | None:
         """Keep the next layer's keys, given the `arguments` of `attention()`.
 

@@ -11,7 +11,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ring_attention.functional import attention
 from ring_attention.hf.batch import boundaries
-from ring_attention.hf.context import current_run, current_setup
+from ring_attention.hf.context import ShardRun, current_run, current_setup
 from ring_attention.hf.features.feature import Cached, Feature
 from ring_attention.hf.model.guards import check_ring_is_optional, not_enabled
 from ring_attention.hf.model.masks import (
@@ -205,10 +205,7 @@ def attend(
                 f"{type(module).__name__} has a mask that is more than causal within a window, "
                 "such as chunks, which hf.generate cannot follow. Use model.generate."
             )
-        cached: Cached = run.cache.attend
-        for feature in reversed(mask.features):
-            cached = functools.partial(feature.around_cache, module, run, cached)
-        if (out := cached(arguments)) is not None:
+        if (out := _through_cache(module, run, arguments)) is not None:
             return out, None
     if mask.dense is not None:
         if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):
@@ -220,6 +217,15 @@ def attend(
             module, query, key, value, mask.dense.to(key.device), dropout=dropout, scaling=scaling
         )
     return attention(**arguments), None
+
+
+@torch.compiler.disable
+def _through_cache(module: nn.Module, run: ShardRun, arguments: dict[str, Any]) -> Tensor | None:
+    assert run.cache is not None
+    cached: Cached = run.cache.attend
+    for feature in reversed(run.setup.features):
+        cached = functools.partial(feature.around_cache, module, run, cached)
+    return cached(arguments)
 
 
 def _check_options(module: nn.Module, options: dict[str, Any]) -> None:
