@@ -109,7 +109,8 @@ def meeting_point(place: Place) -> tuple[str, str]:
 def warn_of_idle_tasks() -> None:
     """For a process that is alone. It may have been meant for all tasks of its allocation."""
     tasks = os.environ.get("SLURM_NTASKS", "1")
-    if tasks != "1" and not any(map(_place_under, LAUNCHERS)):
+    asked_to_be = "SLURM_STEP_ID" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ
+    if tasks != "1" and not asked_to_be and not any(map(_place_under, LAUNCHERS)):
         warnings.warn(
             f"This process runs alone, though its Slurm job has {tasks} tasks. To use them all, "
             "start it with srun.",

@@ -111,6 +111,7 @@ def test_jobs_and_steps_get_ports_of_their_own():
     [
         ({}, False),
         (BATCH, True),
+        (BATCH | {"SLURM_STEP_ID": "0"}, False),  # Under srun, with its count of tasks unset.
         (BATCH | {"SLURM_NTASKS": "1"}, False),
         (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, False),
         (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "46071"}, True),

@@ -2,15 +2,12 @@
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from importlib import metadata
-from typing import Any
 
 import torch
 
 from ring_attention.launch import World
-from ring_attention.transport.hardware import node_name
+from ring_attention.transport.hardware import node_name, open_nvml
 
 _SETTINGS = (
     "NCCL_",
@@ -43,7 +40,7 @@ def describe_device(device: torch.device) -> str:
         facts += [f"ROCm {torch.version.hip}"]
     else:
         facts += [f"sm_{gpu.major}{gpu.minor}", f"CUDA {torch.version.cuda}"]
-        with _nvml() as nvml:
+        with open_nvml() as nvml:
             if nvml is not None:
                 facts.append(f"driver {nvml.nvmlSystemGetDriverVersion()}")
     if torch.distributed.is_nccl_available():
@@ -64,27 +61,10 @@ def has_nvlink_to_all(world: World) -> bool:
     node, gpu = node_name(), f"GPU-{torch.cuda.get_device_properties(world.device).uuid}"
     peers = {theirs for name, theirs in world.gather([node, gpu]) if name == node} - {gpu}
     linked = False
-    with _nvml() as nvml:
+    with open_nvml() as nvml:
         if nvml is not None:
             own, *others = map(nvml.nvmlDeviceGetHandleByUUID, [gpu, *peers])
             kind = nvml.NVML_P2P_CAPS_INDEX_NVLINK
             states = {nvml.nvmlDeviceGetP2PStatus(own, other, kind) for other in others}
             linked = states <= {nvml.NVML_P2P_STATUS_OK}
     return all(world.gather(linked))
-
-
-@contextmanager
-def _nvml() -> Iterator[Any]:
-    """NVML, or `None` where there is none. A question that it cannot answer ends the block."""
-    try:
-        import pynvml
-    except ImportError:  # It is installed only on Linux.
-        yield None
-        return
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield None
-        return
-    with suppress(pynvml.NVMLError):
-        yield pynvml

@@ -2,10 +2,10 @@
 
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,22 +53,34 @@ def describe(device: torch.device) -> Description:
     return Description(node, gpu.multi_processor_count, speed, nvlinks, 4 if has_four else 2)
 
 
-def _count_nvlinks(uuid: str) -> int:
-    """The GPU's active NVLinks. Where NVML does not say, it is taken to be an H100."""
+@contextmanager
+def open_nvml() -> Iterator[Any]:
+    """NVML, or `None` where there is none. A question that it cannot answer ends the block."""
     try:
         import pynvml
     except ImportError:  # It is installed only on Linux, and no result depends on it.
-        return _H100_NVLINKS
+        yield None
+        return
     try:
         pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError:
-        return _H100_NVLINKS
-    count = 0
-    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        with suppress(pynvml.NVMLError):  # A link that the GPU lacks is an error.
-            count += pynvml.nvmlDeviceGetNvLinkState(handle, link) == pynvml.NVML_FEATURE_ENABLED
-    return count
+        yield None
+        return
+    with suppress(pynvml.NVMLError):
+        yield pynvml
+
+
+def _count_nvlinks(uuid: str) -> int:
+    """The GPU's active NVLinks. Where NVML does not say, it is taken to be an H100."""
+    with open_nvml() as nvml:
+        if nvml is not None:
+            handle, count = nvml.nvmlDeviceGetHandleByUUID(uuid), 0
+            for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+                with suppress(nvml.NVMLError):  # A link that the GPU lacks is an error.
+                    state = nvml.nvmlDeviceGetNvLinkState(handle, link)
+                    count += state == nvml.NVML_FEATURE_ENABLED
+            return count
+    return _H100_NVLINKS
 
 
 def machine_from(ranks: Sequence[Description]) -> Machine:
