@@ -47,6 +47,7 @@ class RingTrainer(Trainer):
         self._asked_ring_size, self.ring_options = ring_size, checked_ring_options(ring_options)
         self._kind = kind_of(type(self))(self)
         check_trainer_methods()
+        args, kwargs = self._kind.arguments(args, kwargs, ring_size)
         super().__init__(*args, **kwargs)
         refuse("RingTrainer", self._kind.refused_options() + refused_options(self))
         self._kind.install()
@@ -88,7 +89,7 @@ class RingTrainer(Trainer):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples in a step, counting each ring once."""
-        return super().get_total_train_batch_size(args) // self.ring_size
+        return super().get_total_train_batch_size(args) // self._kind.ranks_of_a_batch
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
         """Batches stay on the host, where they are sharded. `Trainer` moves what a step takes."""

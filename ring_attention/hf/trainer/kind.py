@@ -28,6 +28,17 @@ class Kind:
     def __init__(self, trainer: "RingTrainer") -> None:
         self.trainer = trainer
 
+    @property
+    def ranks_of_a_batch(self) -> int:
+        """How many ranks share each of the loader's batches."""
+        return self.trainer.ring_size
+
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], ring_size: int | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the trainer's own `__init__` gets, out of what the user passed."""
+        return args, kwargs
+
     def configure(self) -> None:
         """Called as soon as the trainer has its arguments and its accelerator, and nothing else."""
 
@@ -79,4 +90,4 @@ class Kind:
 
     def floating_point_ops(self, stock: Stock, inputs: Any) -> int:
         """This rank's part of a micro-batch's, since `Trainer` adds up those of all ranks."""
-        return stock(inputs) // self.trainer.ring_size
+        return stock(inputs) // self.ranks_of_a_batch
