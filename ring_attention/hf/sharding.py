@@ -1,6 +1,6 @@
 """`shard_batch()`: from a whole batch to this rank's keywords for the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from ring_attention.groups import Group
 from ring_attention.hf.accelerator.notes import note_batch, note_rings, note_step
 from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
 from ring_attention.hf.floats import differing_floats, float_entries
+from ring_attention.hf.keywords import check_ring_options
 from ring_attention.hf.model.guards import check_any_model
 from ring_attention.patching import before_any_model_runs
 from ring_attention.ring import Ring
@@ -69,7 +70,7 @@ def shard_batch(
         loss's divisor as `num_items_in_batch`, and the `Ring` as `ring`. A sequence shorter than
         the ring is padded to one token for each rank.
     """
-    (shard,) = _shard_together([batch], group, loss_group, ring_options)
+    (shard,) = _shard_together(shard_batch, [batch], group, loss_group, ring_options)
     note_batch()
     return shard
 
@@ -82,12 +83,13 @@ def shard_batches(
     **ring_options: Any,
 ) -> list[dict[str, Any]]:
     """`shard_batch` for the micro-batches of one step, whose losses then add up to the mean."""
-    shards = _shard_together(batches, group, loss_group, ring_options)
+    shards = _shard_together(shard_batches, batches, group, loss_group, ring_options)
     note_step(len(shards))
     return shards
 
 
 def _shard_together(
+    called: Callable[..., Any],
     batches: Sequence[Mapping[str, Any]],
     group: Group,
     loss_group: Group,
@@ -95,6 +97,7 @@ def _shard_together(
 ) -> list[dict[str, Any]]:
     wholes, type_error, value_error = [], None, None
     try:  # An error is raised further down, once no rank is left waiting for this one.
+        check_ring_options(called, ring_options, decided=("cu_seqlens",))
         wholes = [read_batch(batch, ring_options.get("mask")) for batch in batches]
     except TypeError as error:
         type_error = str(error)

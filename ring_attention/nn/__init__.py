@@ -7,12 +7,13 @@ from ring_attention.nn.loss import cross_entropy, next_token_labels
 from ring_attention.nn.scans import scan_by_heads
 from ring_attention.nn.self_attention import SelfAttention
 from ring_attention.nn.shards import sum_over_ring
-from ring_attention.nn.softmax import TokenScores as TokenScores
+from ring_attention.nn.softmax import TokenScores
 from ring_attention.nn.states import scan_by_state
 
 __all__ = [
     "Decoder",
     "SelfAttention",
+    "TokenScores",
     "cross_entropy",
     "next_token_labels",
     "scan_by_heads",

@@ -57,6 +57,19 @@ def test_every_rank_raises_when_batches_differ(ranks):
     ranks.run(4, _disagreements)
 
 
+def _unknown_keywords():
+    for function, batch in ((hf.shard_batch, plain()), (hf.shard_batches, [plain()])):
+        for name in ("layuot", "cu_seqlens", "seq_len"):
+            message = rf"hf.{function.__name__} does not take {name}\..* are loss_group, layout"
+            with pytest.raises(TypeError, match=message):
+                function(batch, **{name: None} if dist.get_rank() else {})
+    assert hf.shard_batch(plain(), layout="striped")["ring"].size == 2
+
+
+def test_one_ranks_unknown_keyword_is_named_on_all_with_the_right_ones(ranks):
+    ranks.run(2, _unknown_keywords)
+
+
 def _pickled_shard():
     """A classifier's divisor is in no entry of the shard."""
     model = make_model("llama", "TokenClassification").eval()
