@@ -1,0 +1,29 @@
+"""The benchmark of reading runs on every kind of file, at a tiny size."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+pytest.importorskip("transformers")
+
+import tokenizers
+
+from tiny_models import make_tokenizer
+
+SCRIPT = Path(__file__).parents[2] / "scripts/bench_corpus.py"
+
+
+def test_it_reads_ten_times_the_tokens(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.model = tokenizers.models.WordLevel({"?": 0, "<end>": 1}, "?")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    options = [f"--tokenizer={tmp_path}", "--shrink=500", f"--json={tmp_path / 'report.json'}"]
+    CliRunner().invoke(runpy.run_path(str(SCRIPT))["main"], options, catch_exceptions=False)
+    cases = json.loads((tmp_path / "report.json").read_text())["cases"]
+    growth = {name: rows["10x"]["tokens"] / rows["1x"]["tokens"] for name, rows in cases.items()}
+    assert growth.pop("blanks") == 1  # This tokenizer drops them.
+    assert list(growth.values()) == pytest.approx([10] * 5, rel=0.01)
