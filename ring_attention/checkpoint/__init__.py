@@ -68,6 +68,10 @@ class RunFolder:
             return self._read_index()["run"]
         return {} if self.has_single_file else None
 
+    def saved_step(self) -> int:
+        """The step of the latest shards, or 0."""
+        return self._read_index()["step"] if self._index.exists() else 0
+
     def resume(self, run: Run, model: nn.Module, optimizer: Optimizer) -> int:
         """Load the latest checkpoint, which must be one of `run`, and return its step, or 0."""
         if self._index.exists():

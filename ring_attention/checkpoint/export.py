@@ -145,18 +145,19 @@ def _make_way(out: Path, staging: Path) -> Path | None:
     old = {path for pattern in patterns for path in out.glob(pattern)}
     old |= {out / path.relative_to(staging) for path in new}
     hashes = {path: sha256_of(path) for path in old if path.is_file()}
-    known, kept = set(), None
+    known = set()
     with suppress(OSError, TypeError, ValueError):  # Version 0.1.0 kept no record.
         known = set(json.loads((out / _RECORD).read_bytes()))
-    if not known.issuperset(hashes.values()):
-        kept = next(path for n in count(1) if not (path := out / f"earlier-model-{n}").exists())
-        for path in hashes:
-            (kept / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(kept / path.relative_to(out))
     # A kill may leave files of both exports, so the record has both.
     recorded = (known & set(hashes.values())) | set(map(sha256_of, new))
     with replacing(out / _RECORD) as file:
         file.write(json.dumps(sorted(recorded), indent=1).encode())
+    if known.issuperset(hashes.values()):
+        return None
+    kept = next(path for n in count(1) if not (path := out / f"earlier-model-{n}").exists())
+    for path in hashes:
+        (kept / path.relative_to(out)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(kept / path.relative_to(out))
     return kept
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,6 +34,7 @@ def tune(world: World, args: SimpleNamespace) -> None:
     share, folder = _share(world, args), RunFolder(world, args.out, base_model.comparable)
     with world.together():
         check_destination(args.out, args.name, folder.has_checkpoint)
+        _check_apart(args.paths, args.held_out)
         if args.tensorboard:
             finetune_log.check_tensorboard()
         saved = folder.saved_run()
@@ -40,7 +43,7 @@ def tune(world: World, args: SimpleNamespace) -> None:
         context = finetune_rope.choose(config, args.seq_len, args.rope, folder.has_checkpoint)
         model = finetune_model.build(args.name, context.config)
         tokenizer = AutoTokenizer.from_pretrained(args.name)
-    if not (folder.has_checkpoint or args.show_rows):  # A finished run only exports.
+    if not (folder.has_checkpoint or args.show_rows):
         refuse_what_cannot_fit(world, model, _job(share, args))
 
     raw = args.raw or folder.has_single_file  # A run that wrote checkpoint.pt read no records.
@@ -54,6 +57,8 @@ def tune(world: World, args: SimpleNamespace) -> None:
     run: dict[str, Any] = {"settings": settings, "text": rows.digest, "packing": kind.packing}
     steps, schedule = _plan(args, rows, share.batch_size)
     world.agree(**run, steps=steps, **schedule._asdict(), held_out=held_out and held_out.digest)
+    if folder.has_checkpoint and folder.saved_step() < steps:  # Or else it only exports.
+        refuse_what_cannot_fit(world, model, _job(share, args))
 
     # Adapters alone would be loaded onto the model with the settings that it had.
     is_exported_whole = context.is_changed or not args.lora_rank
@@ -80,6 +85,8 @@ def tune(world: World, args: SimpleNamespace) -> None:
     if steps < (epoch := rows.steps_per_epoch(share.batch_size)):
         world.say(f"--steps ends the run before it has seen every row, which takes {epoch:,}.")
     _train(trainer, steps, schedule, share, held_out, args)
+    if context.is_changed:  # With `truncation=True`, it would cut texts at the old limit.
+        tokenizer.model_max_length = max(tokenizer.model_max_length, args.seq_len)
     _export(world, model, original, tokenizer, args)
 
 
@@ -94,6 +101,16 @@ def _share(world: World, args: SimpleNamespace) -> Share:
             f"times --accumulate {args.accumulate}."
         )
     return Share(world, batch_size, args.accumulate, group, ring, rings, args.peer_memory)
+
+
+def _check_apart(paths: Sequence[str], held_out: Sequence[str]) -> None:
+    for pair in product(filter(None, paths), filter(None, held_out)):
+        outer, inner = sorted(Path(name).resolve() for name in pair)
+        if inner.is_relative_to(outer):
+            raise ValueError(
+                f"--held-out '{pair[1]}' overlaps '{pair[0]}', which is learnt from. Move it "
+                "elsewhere, or name only the other files."
+            )
 
 
 def _job(share: Share, args: SimpleNamespace) -> Job:

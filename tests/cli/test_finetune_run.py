@@ -108,6 +108,9 @@ def test_accumulation_follows_one_stock_process(ranks, folder, ring_size):
 
 def test_a_model_tuned_past_its_limit_with_yarn_follows_one_stock_process(ranks, folder):
     make_model(max_position_embeddings=10).save_pretrained(folder / "model")
+    tokenizer = make_tokenizer()
+    tokenizer.model_max_length = 10
+    tokenizer.save_pretrained(folder / "model")
     assert "limit is 10 tokens" in _run(folder, exit_code=1)[0]
     options = "--batch-size=2", "--warmup=1", "--rope=yarn"
     found = ranks.run(2, _losses, folder, *options, "--steps=2")[0]
@@ -121,6 +124,7 @@ def test_a_model_tuned_past_its_limit_with_yarn_follows_one_stock_process(ranks,
     assert abs(found[0] - _stock_losses(make_model(), folder, 1, 2)[0]) > 1e-3
     tuned = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
     assert tuned.config.max_position_embeddings == 40
+    assert transformers.AutoTokenizer.from_pretrained(folder / "out").model_max_length == 40
     ids = tokens(1, 40)
     torch.testing.assert_close(tuned(ids).logits, stock(ids).logits, atol=2e-3, rtol=0)
 
@@ -171,6 +175,11 @@ def test_held_out_loss_is_the_stock_models_and_changes_no_step(ranks, folder, ri
     assert weights[0] == weights[1]
 
 
+def test_held_out_data_that_is_also_learnt_is_refused(folder):
+    for path in (folder, folder / "model/../data.jsonl"):
+        assert "overlaps" in _run(folder, "--held-out", path, exit_code=1)[0]
+
+
 def test_the_seed_decides_a_run_and_may_not_change(folder):
     first, again, other = (
         _losses(folder, "--steps=3", f"--seed={seed}", "--out", folder / name)
@@ -182,7 +191,8 @@ def test_the_seed_decides_a_run_and_may_not_change(folder):
 
 def test_tensorboard_reads_the_logs_of_a_resumed_run(folder):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    options = "--tensorboard", folder / "logs", "--held-out", folder / "data.jsonl"
+    _write(folder / "held.jsonl", [7])
+    options = "--tensorboard", folder / "logs", "--held-out", folder / "held.jsonl"
     reports = _run(folder, *options, "--steps=2")[1] + _run(folder, *options, "--steps=3")[1]
     logs = events.EventAccumulator(str(folder / "logs")).Reload()
     for tag, field in (("loss", "loss"), ("learning_rate", "lr"), ("gradient_norm", "norm")):
@@ -253,6 +263,14 @@ def test_what_surely_cannot_fit_is_refused_before_the_data_is_read(folder):
     (folder / "data.jsonl").unlink()
     output, _ = _run(folder, "--seq-len=1000000M", "--rope=keep", exit_code=1)
     assert "This run needs at least" in output
+
+
+def test_on_too_small_a_machine_a_run_can_export_but_not_go_on(folder):
+    _run(folder, "--steps=1")
+    tiny = mock.Mock(return_value=mock.Mock(total=1))
+    with mock.patch.multiple("psutil", virtual_memory=tiny, swap_memory=tiny):
+        assert "Saved the model" in _run(folder, "--steps=1")[0]
+        assert "This run needs at least" in _run(folder, "--steps=2", exit_code=1)[0]
 
 
 @pytest.mark.parametrize("has_record", [True, False])
