@@ -12,6 +12,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -112,7 +113,7 @@ def serve() -> None:
             tell(fault=_fault(backend, device, features))
         except torch.OutOfMemoryError:
             tell(running=False)
-    os._exit(0)  # Nothing needs to be freed in order, and after a fault that may hang.
+    signal.raise_signal(signal.SIGTERM)  # After a fault on the GPU, an orderly exit may hang.
 
 
 def _fault(backend: Backend, device: torch.device, features: Features) -> str | None:
