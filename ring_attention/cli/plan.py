@@ -1,19 +1,23 @@
-"""`ring-attention plan`: compare layouts and strategies before renting the GPUs."""
+"""`ring-attention plan`: compare layouts, or see whether a model fits, before renting the GPUs."""
 
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from ring_attention import masks
-from ring_attention.cli.arguments import tokens
+from ring_attention.cli.arguments import NumberRange, tokens
+from ring_attention.cli.fit.job import GIB, Job
+from ring_attention.masks.boundaries import Rows
 from ring_attention.masks.mask import MAX_LENGTH, make_mask
 from ring_attention.masks.rules import bind
 from ring_attention.planning.forecast import MAX_SHARD, Forecast, forecast
 from ring_attention.planning.layouts import LAYOUTS
-from ring_attention.planning.machine import NODE_SIZE, Gpu, Links, machine_of
+from ring_attention.planning.machine import NODE_SIZE, Gpu, Links, Machine, machine_of
 from ring_attention.planning.schedule import Load
 from ring_attention.planning.workloads import DOCUMENTS, draw_documents, shared_prompt
 
@@ -26,11 +30,20 @@ _H100 = Gpu()
 _ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _LABELLED_RANKS = 16
 _COMPLETIONS = 8
+_OF_A_MODEL = "gpu_memory lora_rank"
+_OF_A_LAYER = (
+    "heads kv_heads head_size dtype causal window prompt completions head_split layouts plot"
+)
 
 
 @click.command()
 @click.option("--seq-len", type=tokens, default="64k", metavar="TOKENS", help="As 4096, 64k, 1M.")
 @click.option("--ranks", type=_RANKS, default=8)
+@click.option("--model", metavar="NAME", help="Plan `finetune` of this Hugging Face model.")
+@click.option(
+    "--gpu-memory", type=NumberRange(0.001, 1e6), default=79.0, help="With --model: a GPU's GiB."
+)
+@click.option("--lora-rank", type=_SIZE, help="With --model: plan for adapters of this rank.")
 @click.option("--heads", type=_SIZE, default=32)
 @click.option("--kv-heads", type=_SIZE, default=8)
 @click.option("--head-size", type=_SIZE, default=128)
@@ -72,6 +85,9 @@ _COMPLETIONS = 8
 def plan(
     seq_len: int,
     ranks: int,
+    model: str | None,
+    gpu_memory: float,
+    lora_rank: int | None,
     heads: int,
     kv_heads: int,
     head_size: int,
@@ -91,12 +107,27 @@ def plan(
     peer_memory: bool,
     plot: Path | None,
 ) -> None:
-    """Model one layer's forward and backward pass in each layout and strategy."""
+    """Model one layer's forward and backward pass in each layout and strategy.
+
+    With --model, estimate the memory and the time of `finetune`, and find options that fit.
+    """
     if not 1 <= seq_len <= MAX_LENGTH:
         raise click.UsageError(f"--seq-len is {seq_len}. Use 1 to {MAX_LENGTH}.")
     for name, speed in (("--tflops", tflops), ("--link", link), ("--network", network)):
         if speed is not None and not math.isfinite(speed):
             raise click.UsageError(f"{name} is {speed}. Use a finite speed.")
+    machine = machine_of(rank // node_size for rank in range(ranks))._replace(
+        gpu=_H100.scaled(tflops * 1e12 / _H100.forward_flops),
+        links=_links(link, network),
+        copy_engines=peer_memory,
+    )
+    if model is not None:
+        _refuse_given(_OF_A_LAYER, "describes a single layer. Leave it out, or leave out --model.")
+        job = Job(seq_len, ranks, ring_size=ranks, lora_rank=lora_rank)
+        _check_job(job, node_size)
+        _plan_model(model, job, machine, _packed(documents, seq_len, seed), gpu_memory * GIB)
+        return
+    _refuse_given(_OF_A_MODEL, "is for a whole model. Name one with --model.")
     if heads % kv_heads:
         raise click.UsageError(f"--kv-heads {kv_heads} must divide --heads {heads}.")
     split = _head_split(head_split, ranks, heads)
@@ -106,7 +137,7 @@ def plan(
             f"A rank would attend with {shard:,} queries, and the model takes up to {MAX_SHARD:,}. "
             "Use more --ranks, or a smaller --seq-len or --head-split."
         )
-    packed = None if documents is None else (tuple(_boundaries(documents, seq_len, seed)),)
+    packed = _packed(documents, seq_len, seed)
     if prompt is None and completions is not None:
         raise click.UsageError("--completions share a prompt. Give its length as --prompt.")
     if prompt is not None and (packed is not None or not causal):
@@ -118,11 +149,6 @@ def plan(
         tree = _shared_prompt(prompt, completions or _COMPLETIONS, seq_len)._rule
     mask = bind(tree, make_mask(seq_len, seq_len, causal, (window, window), packed, None))
     load = Load(1, heads, kv_heads, head_size, head_size, _ITEMSIZES[dtype])
-    machine = machine_of(rank // node_size for rank in range(ranks))._replace(
-        gpu=_H100.scaled(tflops * 1e12 / _H100.forward_flops),
-        links=_links(link, network),
-        copy_engines=peer_memory,
-    )
     forecasts = [row for layout in layouts for row in forecast(mask, load, machine, layout, split)]
 
     click.echo(
@@ -142,6 +168,39 @@ def plan(
     click.echo("* The choice of strategy='auto'. Bytes and memory are those of the busiest rank.")
     if plot is not None:
         _draw(forecasts, plot)
+
+
+def _refuse_given(names: str, reason: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT
+        if is_given and option.name in names.split():
+            raise click.UsageError(f"{option.opts[0]} {reason}")
+
+
+def _check_job(job: Job, node_size: int) -> None:
+    most = MAX_SHARD // NODE_SIZE  # A head split gives a rank its node's queries.
+    if not 2 <= job.tokens <= most:
+        raise click.UsageError(
+            f"A rank would hold {job.tokens:,} tokens, and the estimate takes 2 to {most:,}. "
+            "Change --seq-len or --ranks."
+        )
+    if job.ranks > node_size and job.ranks % node_size:
+        raise click.UsageError(f"--node-size {node_size} must divide --ranks {job.ranks}.")
+
+
+def _plan_model(name: str, job: Job, machine: Machine, packed: Rows | None, gpu: float) -> None:
+    if find_spec("transformers") is None:
+        raise click.ClickException(
+            "--model needs transformers. Run: pip install 'ring-attention[hf]'"
+        )
+    from ring_attention.cli.fit.report import report
+
+    report(name, job, machine, packed, gpu)
+
+
+def _packed(documents: str | None, length: int, seed: int) -> Rows | None:
+    return None if documents is None else (tuple(_boundaries(documents, length, seed)),)
 
 
 def _head_split(given: str, ranks: int, heads: int) -> int | str:

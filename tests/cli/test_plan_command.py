@@ -1,5 +1,7 @@
 """`ring-attention plan`."""
 
+import subprocess
+import sys
 from collections import namedtuple
 
 import pytest
@@ -118,6 +120,11 @@ def test_plan_draws(tmp_path):
         ("--tflops 1e300", "--tflops"),
         ("--seq-len 2047M", "Use more --ranks"),
         ("--ranks 1000000000", "--ranks"),
+        ("--lora-rank 8", "Name one with --model"),
+        ("--model x --no-causal", "--causal describes a single layer"),
+        ("--model x --ranks 12", "--node-size 8 must divide"),
+        ("--model x --seq-len 1000M", "Change --seq-len or --ranks"),
+        ("--model x --gpu-memory nan", "not a number"),
     ],
 )
 def test_plan_refuses_bad_input(arguments, message):
@@ -129,3 +136,11 @@ def test_plan_refuses_bad_input(arguments, message):
 def test_plan_knows_that_peer_memory_helps_only_within_a_node():
     assert _milliseconds("--peer-memory") < 0.97 * _milliseconds("")
     assert _milliseconds("--peer-memory --node-size 1") == _milliseconds("--node-size 1")
+
+
+def test_plan_without_a_model_does_not_import_transformers():
+    code = (
+        "from ring_attention.cli import main; main(['plan', '--seq-len=8'], standalone_mode=False)"
+    )
+    check = "import sys; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True, capture_output=True)
