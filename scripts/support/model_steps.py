@@ -1,4 +1,4 @@
-"""What the benchmarks of whole models share: Qwen3's shapes, and the measurement of one step."""
+"""What the benchmarks of whole models share: their shapes, and the measurement of one step."""
 
 import time
 from collections.abc import Callable
@@ -37,6 +37,7 @@ class Shape(NamedTuple):
 
 QWEN3_06B = Shape(1024, 3072, 28, 16, tie_word_embeddings=True)
 QWEN3_8B = Shape(4096, 12288, 36, 32)
+LLAMA_1B = Shape(2048, 8192, 16, 32, tie_word_embeddings=True, head_dim=64, vocab_size=128256)
 TINY = Shape(32, 64, 4, 4, num_key_value_heads=2, head_dim=8, vocab_size=64)
 
 
