@@ -26,6 +26,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import Optimizer
 
 from ring_attention.checkpoint import single_file
+from ring_attention.checkpoint.shared_folder import check_shared
 from ring_attention.checkpoint.single_file import check_writable, load, save, sha256_of
 from ring_attention.launch import World
 
@@ -58,6 +59,7 @@ class RunFolder:
         with world.together():
             if world.rank == 0:
                 check_writable(self._index)
+        check_shared(world, path)
         self.has_single_file = self._single_file.exists()
         self.has_checkpoint = self.has_single_file or self._index.exists()
         world.agree(resuming=[self._index.exists(), self.has_single_file])

@@ -8,8 +8,8 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from ring_attention import checkpoint
-from ring_attention.checkpoint import RunFolder
-from ring_attention.launch import World
+from ring_attention.checkpoint import RunFolder, shared_folder
+from ring_attention.launch import World, launch
 
 RUN = {"settings": {"model": "tiny"}, "text": "digest"}
 
@@ -96,3 +96,13 @@ def test_another_model_is_refused(tmp_path):
     _train(tmp_path, 1)
     with pytest.raises(ValueError, match="does not fit the model"):
         _resume(tmp_path, width=4)
+
+
+def _open_a_folder_of_its_own(path):
+    with launch("cpu") as world, mock.patch.object(shared_folder, "_PATIENCE", 0):
+        with pytest.raises(ValueError, match="does not reach rank 1"):
+            RunFolder(world, path / str(world.rank))
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_refused_at_the_start(ranks, tmp_path):
+    ranks.run(2, _open_a_folder_of_its_own, tmp_path)
