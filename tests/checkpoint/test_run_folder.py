@@ -99,9 +99,12 @@ def test_another_model_is_refused(tmp_path):
 
 
 def _open_a_folder_of_its_own(path):
-    with launch("cpu") as world, mock.patch.object(shared_folder, "_PATIENCE", 0):
-        with pytest.raises(ValueError, match="does not reach rank 1"):
-            RunFolder(world, path / str(world.rank))
+    with (
+        launch("cpu") as world,
+        mock.patch.object(shared_folder, "_PATIENCE", 0),
+        pytest.raises(ValueError, match="does not reach rank 1"),
+    ):
+        RunFolder(world, path / str(world.rank))
 
 
 def test_a_folder_that_the_ranks_do_not_share_is_refused_at_the_start(ranks, tmp_path):
