@@ -100,7 +100,7 @@ class Recorder(TorchDispatchMode):
                     storage.nbytes(), x.shape, len(self.operations)
                 )
                 self.allocations.append(made)
-                weakref.finalize(storage, self._free, made).atexit = False
+                weakref.finalize(storage, self._free, made)
         if not results:
             return
         moves = func.overloadpacket not in _NO_TRAFFIC
