@@ -35,6 +35,11 @@ def report(name: str, job: Job, machine: Machine, documents: Rows | None, gpu_by
         raise click.ClickException(
             f"{name!r} is quantized, and finetune refuses that. Pass the model as it was before."
         )
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise click.ClickException(
+            f"finetune cannot tune a {config.model_type}, which AutoModelForCausalLM does not "
+            "load. If it holds a language model, save that alone and pass it."
+        )
     node_ranks, chosen = len(machine.neighbours(0)), None
     with _explaining(f"Cannot estimate a step of this {config.model_type}"):
         whole, rope = skeleton(config), _rope_options(config, job.seq_len)
