@@ -1,21 +1,17 @@
 """`completion_log_probs()`: score several completions of each prompt, which is computed once."""
 
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention import masks
 from ring_attention.groups import Group
-from ring_attention.hf.batch import IGNORE
 from ring_attention.hf.enabling import enabled_model_in
 from ring_attention.hf.keywords import check_ring_options
-from ring_attention.hf.model.supported import follows_branches
+from ring_attention.hf.packing import Branches, pack
 from ring_attention.hf.scoring import next_scores
-from ring_attention.hf.sharding import shard_batch
 from ring_attention.nn.log_probs import as_asked
 from ring_attention.ring import Ring
 
@@ -26,14 +22,6 @@ _DECIDED = frozenset({"mask", "cu_seqlens", "loss_group"})
 class _Prompt(NamedTuple):
     ids: Tensor
     completions: list[Tensor]
-
-
-class _Segment(NamedTuple):
-    """A run of tokens in the one row that the model gets."""
-
-    ids: Tensor
-    next_ids: Tensor  # Its shifted labels.
-    parent: int = -1
 
 
 def completion_log_probs(
@@ -72,56 +60,20 @@ def completion_log_probs(
             raise ValueError(f"{min(decided)} follows from the prompts and the group. Remove it.")
         check_ring_options(completion_log_probs, ring_options, _DECIDED)
 
-    span = max(len(x.ids) + sum(len(ids) + 1 for ids in x.completions) for x in read)
-    if follows_branches(inner, span):
-        batch, ring_options["mask"] = _as_tree(read, ranks.size)
-    else:
-        batch = _as_documents(read)
-    batch["input_ids"] = batch["input_ids"].to(embeddings.device)
-    shard = shard_batch(batch, group, loss_group=group, **ring_options)
+    # A prompt's last token predicts each completion's first, so each branch starts with it.
+    asked = [prompt for prompt in read if prompt.completions]
+    groups = [
+        Branches([torch.cat([prompt.ids, ids]) for ids in prompt.completions], len(prompt.ids) - 1)
+        for prompt in asked
+    ]
+    packed, scored = pack(groups, inner, ranks.size), [ids for x in asked for ids in x.completions]
+    pairs = zip(packed.places, scored, strict=True)
+    places = torch.cat([own[-len(ids) - 1 : -1] for own, ids in pairs])
+    shard = packed.shard(places, torch.cat(scored), embeddings.device, group, group, ring_options)
     found = next_scores(model, shard, temperature, statistics)[0]
 
-    places = (batch["shift_labels"] != IGNORE).nonzero()[:, 0].to(found.device)
-    lengths = [len(ids) for prompt in read for ids in prompt.completions]
-    parts = map(as_asked, found[places].split(lengths))
+    parts = map(as_asked, found[places.to(found.device)].split([len(ids) for ids in scored]))
     return [list(islice(parts, len(prompt.completions))) for prompt in read]
-
-
-def _as_tree(prompts: list[_Prompt], ranks: int) -> tuple[dict[str, Tensor], masks.Pattern]:
-    """A prompt's last token predicts each completion's first, so each branch starts with it."""
-    segments: list[_Segment] = []
-    for prompt in prompts:
-        if prompt.completions:
-            root = len(segments)
-            segments.append(_unlabelled(prompt.ids[:-1]))
-            segments += [_scored(prompt.ids[-1:], ids, root) for ids in prompt.completions]
-    missing = max(ranks - sum(len(segment.ids) for segment in segments), 0)
-    segments.append(_unlabelled(prompts[0].ids[:1].expand(missing)))  # Each rank needs a token.
-    tree = masks.tree([len(x.ids) for x in segments], [x.parent for x in segments])
-    return _row(segments, [sum(len(segment.ids) for segment in segments)]), tree
-
-
-def _as_documents(prompts: list[_Prompt]) -> dict[str, Tensor]:
-    segments = [_scored(prompt.ids, ids) for prompt in prompts for ids in prompt.completions]
-    return _row(segments, [len(segment.ids) for segment in segments])
-
-
-def _unlabelled(ids: Tensor) -> _Segment:
-    return _Segment(ids, torch.full_like(ids, IGNORE))
-
-
-def _scored(context: Tensor, completion: Tensor, parent: int = -1) -> _Segment:
-    next_ids = F.pad(completion, (len(context) - 1, 1), value=IGNORE)
-    return _Segment(torch.cat([context, completion]), next_ids, parent)
-
-
-def _row(segments: list[_Segment], documents: list[int]) -> dict[str, Tensor]:
-    """A batch for `shard_batch`, whose documents have these lengths."""
-    return {
-        "input_ids": torch.cat([segment.ids for segment in segments]),
-        "shift_labels": torch.cat([segment.next_ids for segment in segments]),
-        "cu_seq_lens_q": torch.tensor([0, *accumulate(documents)], device="cpu"),
-    }
 
 
 def _read(prompts: Any, completions: Any, vocabulary: int) -> list[_Prompt]:
