@@ -5,11 +5,16 @@ shared  hf.completion_log_probs, which computes the prompt once.
 copies  hf.log_probs on each completion in turn, with its own copy of the prompt.
 stock   Those copies through transformers' sdpa, with the completion's logits alone.
 
-The weights are random, in bf16, and nothing is checkpointed.
+The case "grpo" times the loss and the backward pass of TRL's GRPOTrainer on those completions, as
+one micro-batch, with and without hf.RingTrainer. Both checkpoint layers, as TRL does by default.
+
+The weights are random, in bf16, and in the case "qwen3" nothing is checkpointed.
 """
 
 import copy
+import os
 import statistics
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,11 +26,13 @@ from torch import Tensor
 
 from ring_attention import hf
 from ring_attention.cli.arguments import tokens
-from support.model_steps import QWEN3_06B, TINY, Step, distance, time_step
+from ring_attention.patching import checkpoint_layers
+from support.model_steps import GRADIENT_LIMIT, QWEN3_06B, TINY, Step, distance, time_step
 from support.runner import Run, benchmark, count, switch
 
 LEAST_SPEED_UP = 4  # Over the faster way with copies.
 MOST_ERROR = 2  # The distance of "shared" from "stock", over that of "copies", which is rounding.
+MOST_OF_TRLS_TIME = 1 / 3
 
 Way = Callable[[Any, Tensor, Tensor], Tensor]
 
@@ -79,7 +86,67 @@ def compare(
     run.require("speed-up", speed_up, at_least=LEAST_SPEED_UP)
 
 
-@benchmark(__doc__, ["qwen3"], autograd_thread=True)
+def grpo_step(
+    model: Any, bases: tuple[type, ...], prompt: Tensor, rows: Tensor
+) -> Callable[[], Tensor]:
+    """The passes of a trainer with these `bases`, for completions that it has already rewarded."""
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    os.environ["CI"] = "1"  # TRL then sends nothing.
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}))
+    with tempfile.TemporaryDirectory() as folder:
+        args = trl.GRPOConfig(
+            folder,
+            per_device_train_batch_size=len(rows),
+            num_generations=len(rows),
+            use_cpu=not rows.is_cuda,
+            bf16=False,  # The weights are, so nothing needs casting.
+            report_to=[],
+        )
+        trainer = type("Trainer", (*bases, trl.GRPOTrainer), {})(
+            model,
+            reward_funcs=len,
+            args=args,
+            train_dataset=datasets.Dataset.from_dict({"prompt": [""]}),
+            processing_class=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, eos_token="<end>"
+            ),
+        )
+    checkpoint_layers(model)  # `train()` would do these two.
+    trainer.current_gradient_accumulation_steps = 1
+    prompts = prompt.expand(len(rows), -1)
+    inputs = {
+        "prompt_ids": prompts,
+        "prompt_mask": torch.ones_like(prompts),
+        "completion_ids": rows,
+        "completion_mask": torch.ones_like(rows),
+        "advantages": torch.linspace(-1, 1, len(rows), device=rows.device),
+        "num_items_in_batch": torch.tensor(rows.numel(), device=rows.device),
+    }
+    return lambda: _backward(trainer.compute_loss(model, inputs))
+
+
+def compare_grpo(run: Run, plain: Any, prompt: Tensor, completions: Tensor, rounds: int) -> None:
+    steps: dict[str, list[Step]] = {"RingTrainer": [], "stock TRL": []}
+    models = copy.deepcopy(plain), copy.deepcopy(plain)
+    pairs = zip(models, ((hf.RingTrainer,), ()), strict=True)
+    passes = [grpo_step(model, bases, prompt, completions) for model, bases in pairs]
+    for _ in range(1 + rounds):  # The first round compiles the kernels.
+        for found, model, step in zip(steps.values(), models, passes, strict=True):
+            found.append(time_step(model, step))
+
+    ours, theirs = (statistics.median(x.seconds for x in found[1:]) for found in steps.values())
+    for name, seconds in zip(steps, (ours, theirs), strict=True):
+        run.row(name, seconds=seconds, of_stock=seconds / theirs)
+    error = distance(*(found[0].gradient for found in steps.values()))
+    run.require("gradient's error", error, at_most=GRADIENT_LIMIT)
+    run.require("share of TRL's time", ours / theirs, at_most=MOST_OF_TRLS_TIME)
+
+
+@benchmark(__doc__, ["qwen3", "grpo"], autograd_thread=True)
 @click.option("--prompt", type=tokens, default="16k", metavar="TOKENS", help="Its length.")
 @count("--completions", default=8, help="Their number.")
 @click.option("--length", type=tokens, default="1k", metavar="TOKENS", help="Of each completion.")
@@ -94,7 +161,8 @@ def main(run: Run, prompt: int, completions: int, length: int, rounds: int, smal
     rows = torch.randint(shape.vocab_size, (completions, length), device=run.device)
     run.say(f"A prompt of {prompt}, and {completions} completions of {length}.")
     models: dict[Way, Any] = {shared: enabled, copies: enabled, stock: plain}
-    run.each(lambda _: compare(run, models, ids, rows, rounds))
+    cases = {"qwen3": partial(compare, run, models), "grpo": partial(compare_grpo, run, plain)}
+    run.each(lambda case: cases[case](ids, rows, rounds))
 
 
 if __name__ == "__main__":
