@@ -10,11 +10,13 @@ import importlib.metadata
 import inspect
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import MethodType, ModuleType
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import autocast, nn
 
 Function = Callable[..., Any]
 Value = TypeVar("Value")
@@ -361,3 +363,97 @@ def attention_functions() -> dict[str, Function]:
 def replace_dispatch(source: ModuleType, dispatch: Function) -> None:
     """Give a model's file another `dispatch_attention_fn`. Backends' names are a closed set."""
     vars(source)["dispatch_attention_fn"] = dispatch
+
+
+# TRL.
+
+
+def _of_trl(owner: Any, name: str) -> Any:
+    """`owner.name`, where `owner` is one of TRL's files or trainers."""
+    if not hasattr(owner, name):
+        raise ValueError(
+            f"TRL {importlib.metadata.version('trl')} has no {name}, so this trainer cannot run on "
+            "a ring. Install TRL 1.21, on which the adapter is tested."
+        )
+    return getattr(owner, name)
+
+
+def _wrap_trl_method(trainer: Any, name: str, around: Function) -> None:
+    setattr(trainer, name, functools.partial(around, _of_trl(trainer, name)))
+
+
+def fused_head_output() -> type:
+    """The class of what a model returns to TRL's trainers for `fused_lm_head=True`."""
+    return _of_trl(importlib.import_module("trl.trainer.utils"), "FusedCausalLMOutput")
+
+
+def around_trl_function(trainer: type, name: str, around: Function) -> None:
+    """`wrap_function` for what a trainer's file has imported by name, past its accelerator."""
+    source = sys.modules[trainer.__module__]
+    _of_trl(source, name)
+    wrap_function(source, name, around)
+
+
+def around_checkpointing_switches(model: nn.Module, around: Function) -> None:
+    """Wrap the methods that turn checkpointing on and off. TRL takes those of the version."""
+    for kind in ("activation", "gradient"):
+        for name in (f"{kind}_checkpointing_enable", f"{kind}_checkpointing_disable"):
+            if hasattr(type(model), name):
+                wrap_method(model, name, around)
+
+
+def keep_from_autocast(head: nn.Module, device_type: str) -> None:
+    """TRL gives a head a `forward` in fp32, and turns autocast off only in its own fused one."""
+    head.forward = autocast(device_type, enabled=False)(head.forward)
+
+
+def around_precomputing(trainer: Any, around: Function) -> None:
+    """Wrap the reference's pass over a batch, and have all ranks read the file that rank 0 writes.
+
+    Each process would otherwise look in a temporary folder of its own, for a data set in memory.
+    """
+    from accelerate.utils import broadcast_object_list
+
+    def precompute(stock: Function, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(dataset, "cache_files"):  # TRL refuses a stream.
+            return stock(dataset, *args, **kwargs)
+        own_path = dataset._get_cache_file_path
+        dataset._get_cache_file_path = lambda name: broadcast_object_list([own_path(name)])[0]
+        try:
+            return stock(dataset, *args, **kwargs)
+        finally:
+            del dataset._get_cache_file_path
+
+    _wrap_trl_method(trainer, "compute_ref_log_probs", around)
+    _wrap_trl_method(trainer, "_precompute_ref_logps", precompute)
+
+
+def around_divergence(trainer: Any, around: Function, hidden_states: Function) -> None:
+    """Wrap distillation's loss, within its student's wrappers, and replace its backbones' pass."""
+    _wrap_trl_method(trainer, "_compute_loss", around)
+    _wrap_trl_method(trainer, "_get_last_hidden_state", lambda _, *args: hidden_states(*args))
+
+
+def buffered_batches(trainer: Any) -> list[dict[str, Any]]:
+    """The micro-batches into which GRPO or RLOO has split the latest completions."""
+    return _of_trl(trainer, "_buffered_inputs") or []
+
+
+def has_trls_loss(trainer: Any, trl_class: type) -> bool:
+    """Whether no subclass of GRPO or RLOO changes what is in a micro-batch, or what its loss is."""
+    names = {"compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"}
+    names |= {"_prepare_inputs", "_generate_and_score_completions"}
+    subclasses = (x for x in type(trainer).__mro__ if x not in trl_class.__mro__)
+    others = [x for x in subclasses if not x.__module__.startswith("ring_attention.")]
+    return not any(names & vars(owner).keys() for owner in (trainer, *others))
+
+
+@contextmanager
+def without_trls_metrics(trainer: Any) -> Iterator[None]:
+    """What the trainer notes for its logs within this block is dropped."""
+    kept = _of_trl(trainer, "_metrics")
+    trainer._metrics = {mode: defaultdict(list) for mode in kept}
+    try:
+        yield
+    finally:
+        trainer._metrics = kept

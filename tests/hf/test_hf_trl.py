@@ -14,8 +14,6 @@ import trl
 
 from gradients import assert_same, weights
 from ring_attention import hf
-from ring_attention.hf.trainer import kinds
-from ring_attention.hf.trainer.kind import Kind
 from tiny_models import as_under_torchrun, make_model, make_tokenizer, tokens
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -92,41 +90,7 @@ def test_trains_and_logs_as_one_process(ranks, tmp_path, name):
         assert_same(found, expected, 1e-4)
 
 
-class _Unsharded(Kind):
-    """Every rank of a ring computes its whole batch, which leaves only the counting to test."""
-
-    trainers = ("trl.DPOTrainer",)
-
-
-@mock.patch.dict(os.environ, CI="1")
-@mock.patch.object(kinds, "KINDS", [_Unsharded])
-def _preferences(folder):
-    kind, options, batch_size = trl.DPOTrainer, {}, 4
-    if dist.is_initialized():
-        kind, options, batch_size = type("T", (hf.RingTrainer, kind), {}), {"ring_size": 2}, 2
-    texts = _records()["completion"]
-    pairs = [{"prompt": "5 6 7 ", "chosen": texts[i], "rejected": texts[i + 1]} for i in range(8)]
-    settings = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 2, "logging_steps": 2}
-    settings |= {"save_strategy": "no", "use_cpu": True, "bf16": False, "report_to": []}
-    arguments = trl.DPOConfig(folder, per_device_train_batch_size=batch_size, **settings)
-    options |= {"train_dataset": datasets.Dataset.from_list(pairs), "args": arguments}
-    trainer = kind(make_model(), make_model(), processing_class=make_tokenizer(), **options)
-    start = weights(trainer.model)
-    trainer.train()
-    log = trainer.state.log_history[0]
-    found = {key: torch.tensor(float(log[key])) for key in ("loss", "num_tokens", "logps/chosen")}
-    return found | {name: x - start[name] for name, x in weights(trainer.model).items()}
-
-
-def test_a_new_kind_of_trainer_counts_rings_with_no_override(ranks, tmp_path):
-    expected = _preferences(tmp_path)
-    for found in ranks.run(4, as_under_torchrun, _preferences, tmp_path):
-        assert_same(found, expected, 1e-4)
-
-
 def test_trls_other_trainers_are_refused_by_name():
-    class RingDPOTrainer(hf.RingTrainer, trl.DPOTrainer):
-        pass
-
-    with pytest.raises(TypeError, match=r"TRL's DPOTrainer .* hf.completion_log_probs"):
-        RingDPOTrainer(make_model())
+    other = type("GRPOTrainer", (trl.GRPOTrainer,), {"__module__": "trl.experimental.other"})
+    with pytest.raises(TypeError, match=r"experimental.other.GRPOTrainer .* trl.DPOTrainer"):
+        type("T", (hf.RingTrainer, other), {})(make_model())

@@ -53,7 +53,10 @@ class TokenClassifier(Feature):
 
 
 class SequenceClassifier(Feature):
-    """The head gets the pooled state as one token, and so gives the same output on all ranks."""
+    """The head gets the pooled state as one token, and so gives the same output on all ranks.
+
+    With the keyword `pooled_places`, it reads those tokens of one packed row, as a row each.
+    """
 
     def applies(self, model: Any) -> bool:
         return head_of(model) is Head.SEQUENCES
@@ -68,15 +71,22 @@ class SequenceClassifier(Feature):
     def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
         ring, inputs, labels = run.ring, run.inputs, _take_labels(run)
         name = "input_ids" if inputs.get("input_ids") is not None else "inputs_embeds"
-        if any(0 < end < ring.seq_len for row in ring.unbranched_documents() for end in row):
+        places = inputs.pop("pooled_places", None)
+        documents = ring.unbranched_documents() if places is None else []
+        if any(0 < end < ring.seq_len for row in documents for end in row):
             raise ValueError(
                 f"{type(model).__name__} gives one result for each row, but the rows hold packed "
                 "documents. Give each document a row of its own."
             )
         pooled = model.base_model(**inputs)
         hidden = pooled.last_hidden_state
-        pooled.last_hidden_state = _pooled(hidden, _weights(model, inputs, hidden, ring), ring)
-        run.inputs = {name: inputs[name][:, :1], "labels": labels}
+        if places is None:
+            hidden = _pooled(hidden, _weights(model, inputs, hidden, ring), ring)
+        else:
+            is_held, index = (ring.positions.to(places.device) == places[:, None]).max(1)
+            hidden = _pooled(hidden[0, index, None], is_held[:, None], ring)
+        pooled.last_hidden_state, first = hidden, inputs[name][:, :1]
+        run.inputs = {name: first.expand(len(hidden), *first.shape[1:]), "labels": labels}
         run.backbone_output = lambda: pooled
         outputs = forward()
         notes = notes_of(ring)

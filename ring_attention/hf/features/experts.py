@@ -1,6 +1,7 @@
 """Mixtures of experts: their routers' load-balancing loss, over the whole sequence."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -91,7 +92,14 @@ def _on_ring(
     if not (isinstance(gate_logits, tuple) and gate_logits):
         return stock(gate_logits, num_experts, top_k, attention_mask)
     run.state["router_loss_taken"] = True
-    return _loss(sum_over_ring(_sums(gate_logits, top_k, attention_mask), run.ring))
+    return router_loss(gate_logits, top_k, attention_mask, lambda x: sum_over_ring(x, run.ring))
+
+
+def router_loss(
+    layers: tuple[Tensor, ...], top_k: int, counts: Tensor | None, total: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The loss where each token counts `counts` times, and `total` adds up the ranks' sums."""
+    return _loss(total(_sums(layers, top_k, counts)))
 
 
 def _sums(layers: tuple[Tensor, ...], top_k: int, mask: Tensor | None) -> Tensor:

@@ -1,10 +1,14 @@
 """The kinds of trainer that `RingTrainer` combines with. Each has a file, and a line here."""
 
-from ring_attention.hf.trainer import shards
+from ring_attention.hf.trainer import distillation, groups, preferences, shards
 from ring_attention.hf.trainer.kind import Kind
 
 KINDS: list[type[Kind]] = [
     shards.Shards,
+    preferences.Preferences,
+    preferences.RewardModels,
+    groups.Groups,
+    distillation.Distillation,
 ]
 
 
@@ -18,7 +22,8 @@ def kind_of(trainer: type) -> type[Kind]:
             return kind
         if package == "trl" and name.endswith("Trainer"):
             raise TypeError(
-                f"TRL's {name} would take each shard for a whole sequence. Write the loop with "
-                "hf.completion_log_probs, as scripts/dpo_grpo.py does."
+                f"RingTrainer cannot spread the sequences of TRL's {base.__module__}.{name} over a "
+                f"ring. Use one of {', '.join(served)}, or write the loop with "
+                "hf.completion_log_probs."
             )
     raise AssertionError("a RingTrainer is a transformers.Trainer")
