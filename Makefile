@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
+OLDEST_NVRTC := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(VENV)/oldest-nvrtc)
 CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format
@@ -10,7 +11,7 @@ CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ring_attention train
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(OLDEST_NVRTC)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -35,3 +36,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The NVRTC of PyTorch's CUDA 12.6 build. Among the other packages, PyTorch would take it for its own.
+$(VENV)/oldest-nvrtc: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.6.77
