@@ -198,6 +198,17 @@ def _store_at(host: str, port: str, timeout: timedelta) -> dist.Store:
     return store
 
 
+def may_restart() -> bool:
+    """Whether torchrun starts the ranks again if one fails."""
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def would_hang_on_restart() -> bool:
+    """Whether the ranks met without `launch`, in a store that keeps their addresses for ever."""
+    is_kept = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return may_restart() and is_kept and not _store_at.cache_info().currsize
+
+
 def _keep_or_take_gpu(world: World) -> None:
     """For a group of the caller's. `init_process_group` leaves every rank on its first GPU."""
     assert dist.group.WORLD is not None
