@@ -39,6 +39,18 @@ def data_group(ring_size: int) -> dist.ProcessGroup:
     return own_group([range(place, world, ring_size) for place in range(ring_size)])
 
 
+def strided_group(size: int, stride: int) -> dist.ProcessGroup:
+    """This rank's group, when each `size` ranks that are `stride` apart form one. It is cached."""
+    assert dist.group.WORLD is not None
+    made, key = _strided_groups(dist.group.WORLD), (size, stride)
+    if key not in made:
+        span = size * stride
+        firsts = [rank for rank in range(dist.get_world_size()) if rank % span < stride]
+        made[key] = own_group([range(first, first + span, stride) for first in firsts])
+        when_destroyed(made[key], lambda: made.pop(key))
+    return made[key]
+
+
 def per_group(
     make: Callable[[dist.ProcessGroup], Value],
     close: Callable[[Value], object] = lambda value: None,
@@ -68,3 +80,6 @@ def when_destroyed(group: dist.ProcessGroup, action: Callable[[], object]) -> No
     """
     store = weakref.ref(group.get_group_store())
     weakref.finalize(store() or group, action)
+
+
+_strided_groups = per_group(lambda world: dict[tuple[int, int], dist.ProcessGroup]())

@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 _AROUND = "_ring_attention_around"  # On a module: for each wrapped method, what it was before.
 _REPLICATE = "_replicate_for_data_parallel"
 _CHECKPOINT = "_gradient_checkpointing_func"
-_FSDP = "torch.distributed.fsdp"
+_SHARDERS = ("torch.distributed.fsdp", "deepspeed.")  # Their hooks change no values.
 
 
 def lacking(what: str) -> ValueError:
@@ -108,7 +108,7 @@ def has_pre_hook(module: nn.Module, hook: Function) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of `module` runs any hooks but FSDP2's."""
+    """Whether a call of `module` runs any hooks but FSDP2's and DeepSpeed's."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return any(_is_users(hook) for kind in kinds for hook in getattr(module, kind).values())
 
@@ -119,7 +119,12 @@ def takes_input_as_given(module: nn.Module) -> bool:
 
 
 def _is_users(hook: Function) -> bool:
-    return not (getattr(hook, "__module__", None) or "").startswith(_FSDP)
+    return not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS)
+
+
+def is_zero_partitioned(module: nn.Module) -> bool:
+    """Whether DeepSpeed's ZeRO-3 gathers weights of `module` for each call. It marks them so."""
+    return any(hasattr(weight, "ds_id") for weight in module.parameters())
 
 
 # transformers and accelerate.
@@ -243,10 +248,12 @@ def check_trainer_methods() -> None:
     """`RingTrainer` overrides or calls these private methods of `Trainer`.
 
     Overriding the public `get_*_dataloader` instead would need its private samplers and batch size.
+    No callback runs before a checkpoint is saved, or before older ones are deleted.
     """
     from transformers import Trainer
 
-    for name in ("_get_dataloader", "_prepare_input", "_track_num_input_tokens"):
+    for_batches = ("_get_dataloader", "_prepare_input", "_track_num_input_tokens")
+    for name in (*for_batches, "_get_output_dir", "_save_checkpoint", "_save_rng_state"):
         if not hasattr(Trainer, name):
             raise lacking(f"Trainer has no {name}")
 
@@ -278,12 +285,13 @@ def mark_prepared(loader: Any) -> None:
 
 
 def replace_scheduler_step(prepared: Any, around: Function) -> None:
-    """Turn one prepared scheduler's `step(...)` into `around(prepared, step_once, ...)`.
+    """Turn one prepared scheduler's `step(...)` into `around(prepared, step_once, ...)`, once.
 
     It would step for each process of accelerate's global state, unless batches are split.
     """
     prepared.split_batches = True
-    prepared.step = functools.partial(around, prepared, prepared.step)
+    step_once = MethodType(type(prepared).step, prepared)
+    prepared.step = functools.partial(around, prepared, step_once)
 
 
 def is_accelerate_asking() -> bool:

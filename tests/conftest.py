@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import deepspeed_folder
 from ring_attention.local_ranks import LocalRanks
 
 pytest.register_assert_rewrite("oracle")
@@ -24,6 +25,15 @@ def pytest_runtest_teardown():
 def ranks():
     """Processes on gloo: `ranks.run(size, function, *args)`."""
     with LocalRanks("gloo") as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def deepspeed_ranks():
+    """Processes on gloo, and the only ones that can import DeepSpeed."""
+    if not deepspeed_folder.FOLDER.exists():
+        pytest.skip(f"needs DeepSpeed in {deepspeed_folder.FOLDER}, where make test puts it")
+    with LocalRanks("gloo", deepspeed_folder.use) as pool:
         yield pool
 
 

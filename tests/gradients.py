@@ -14,8 +14,16 @@ def gradients(model):
 def weights(model):
     """Copies on the CPU, under the names that they have without a checkpoint's wrapper."""
     found = {n.replace("_checkpoint_wrapped_module.", ""): x for n, x in model.named_parameters()}
-    found = {n: x.full_tensor() if isinstance(x, DTensor) else x for n, x in found.items()}
-    return {name: x.detach().cpu().clone() for name, x in found.items()}
+    return {name: _whole_copy(x) for name, x in found.items()}
+
+
+def _whole_copy(weight):
+    if hasattr(weight, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(weight):
+            return weight.detach().cpu().clone()
+    return (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach().cpu().clone()
 
 
 def mean_over_ranks(results):

@@ -1,6 +1,7 @@
 """Tiny random transformers models, and batches for them."""
 
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import tokenizers
@@ -8,9 +9,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.nn.utils.rnn import pad_sequence
+from transformers.distributed import DistributedConfig
 
 from gradients import gradients
 
+HAS_TENSOR_PARALLELISM = hasattr(DistributedConfig, "efsdp_size")  # Beside FSDP, that is.
 VOCABULARY = 50
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -111,6 +114,32 @@ def as_under_torchrun(function, *args):
             return function(*args)
         finally:
             accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def as_lightning_finds_torchrun():
+    """Otherwise, it would start ranks of its own."""
+    return mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="none")
+
+
+@contextmanager
+def tensor_parallelism_on_the_cpu():
+    """transformers would take a GPU if PyTorch was built for one, and accelerate demands one."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()  # It may hold an equal mesh from the pool's earlier groups.
+    with (
+        mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")),
+        mock.patch("accelerate.ParallelismConfig._validate_accelerator"),
+    ):
+        yield
+
+
+def load_spread(folder, dtype=None, **sizes):
+    """A model that transformers spreads over the ranks."""
+    with tensor_parallelism_on_the_cpu():
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=DistributedConfig(**sizes), dtype=dtype
+        )
 
 
 def fsdp_on_the_cpu():

@@ -303,6 +303,15 @@ def test_a_stock_accelerator_raises_where_it_would_be_wrong(ranks):
     ranks.run(2, as_under_torchrun, _with_a_stock_accelerator)
 
 
+def _unknown_to_accelerate():
+    with _fresh_state(), pytest.raises(ValueError, match="2 ranks, but accelerate counts 1"):
+        hf.RingAccelerator(cpu=True)
+
+
+def test_ranks_that_accelerate_does_not_count_are_refused(ranks):
+    ranks.run(2, _unknown_to_accelerate)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -20,14 +20,24 @@ from torch.utils.data import DistributedSampler
 pytest.importorskip("transformers")
 
 import transformers
-from transformers.distributed import DistributedConfig
 from transformers.integrations.neftune import activate_neftune
 
 from gradients import assert_same, gradients, mean_over_ranks
 from ring_attention import Ring, hf, masks
 from ring_attention.groups import own_group
 from ring_attention.nn import next_token_labels, with_halo
-from tiny_models import as_under_torchrun, make_model, packed, padded, plain, step, tokens, unpacked
+from tiny_models import (
+    HAS_TENSOR_PARALLELISM,
+    as_under_torchrun,
+    load_spread,
+    make_model,
+    packed,
+    padded,
+    plain,
+    step,
+    tokens,
+    unpacked,
+)
 
 _ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 _LFM2 = {"layer_types": ["conv", "full_attention"]}
@@ -521,11 +531,7 @@ def test_rings_of_different_sizes_give_one_processs_loss_and_gradients(ranks):
 
 
 def _load(folder, **sizes):
-    """transformers would take a GPU if PyTorch was built for one."""
-    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, distributed_config=DistributedConfig(**sizes)
-        )
+    model = load_spread(folder, **sizes)
     hf.enable(model)
     return model
 
@@ -544,9 +550,7 @@ def _tensor_parallel(folder, family, experts):
         assert_same(step(model, hf.shard_batch(plain())), expected, 1e-4)
 
 
-@pytest.mark.skipif(
-    not hasattr(DistributedConfig, "efsdp_size"), reason="needs tensor parallelism beside FSDP"
-)
+@pytest.mark.skipif(not HAS_TENSOR_PARALLELISM, reason="needs tensor parallelism beside FSDP")
 @pytest.mark.parametrize(("family", "experts"), [("llama", {}), ("mixtral", {"ep_size": 2})])
 def test_a_ring_along_transformers_tensor_parallelism_is_refused(ranks, tmp_path, family, experts):
     make_model(family, num_local_experts=4).save_pretrained(tmp_path)

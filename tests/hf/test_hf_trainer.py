@@ -17,16 +17,14 @@ import transformers
 from torch.distributed.fsdp import FSDPModule
 
 import sweep_models
-from gradients import assert_same, weights
+from gradients import assert_same
 from ring_attention import Ring, hf
 from ring_attention.hf import sharding
 from ring_attention.hf.verify.tiny_models import tiny_model
 from ring_attention.nn import next_token_labels
 from ring_attention.torch_internals import group_timeout
 from tiny_models import as_under_torchrun, fsdp_on_the_cpu, make_model, tokens
-
-# With batches of four, the last has one sample, which leaves a second ring none.
-SAMPLES = [{"input_ids": tokens(1, 5 + 7 * i % 11, seed=i)[0], "unused": i} for i in range(13)]
+from trainer_runs import SAMPLES, collate, make_trainer, outcome
 
 
 class _Stream(torch.utils.data.IterableDataset):
@@ -34,80 +32,35 @@ class _Stream(torch.utils.data.IterableDataset):
         return iter(SAMPLES)
 
 
-def _collate(samples):
-    assert all(sample.keys() == {"input_ids"} for sample in samples)
-    ids = torch.nn.utils.rnn.pad_sequence([s["input_ids"] for s in samples], batch_first=True)
-    labels = ids.masked_fill(ids == 0, -100)
-    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
-
-
 def _randomly_collate(samples):
-    batch = _collate(samples)
+    batch = collate(samples)
     return {**batch, "input_ids": batch["input_ids"] * (torch.rand(batch["labels"].shape) > 0.2)}
-
-
-def _score(prediction):
-    """A number that depends on each sample's logits, and on their order."""
-    logits, labels = map(torch.tensor, prediction)
-    by_sample = (logits.logsumexp(-1) * (labels > 0)).sum(1)
-    return {"score": float(sum(i * x for i, x in enumerate(by_sample, 1)))}
-
-
-def _make(kind, folder, batch_size, *, settings=(), model=None, **options):
-    arguments = {
-        "per_device_train_batch_size": batch_size,
-        "per_device_eval_batch_size": batch_size,
-        "gradient_accumulation_steps": 2,
-        "max_steps": 4,
-        "optim": "sgd",  # Adam would hide a constant factor.
-        "learning_rate": 0.1,
-        "max_grad_norm": 0,
-        "logging_steps": 3,
-        "save_steps": 3,
-        "use_cpu": True,
-        "disable_tqdm": True,
-        **dict(settings),
-    }
-    data = {"train_dataset": SAMPLES, "eval_dataset": SAMPLES, "data_collator": _collate}
-    options = {**data, "compute_metrics": _score, **options}
-    arguments = transformers.TrainingArguments(folder, **arguments)
-    model = (model or make_model()).double()  # In fp32, a small update is mostly rounding.
-    return kind(model, arguments, **options)
-
-
-def _outcome(trainer, resume=None):
-    start = weights(trainer.model)
-    mean_loss = trainer.train(resume_from_checkpoint=resume).training_loss
-    logged, metrics = trainer.state.log_history[0], trainer.evaluate()
-    figures = {name: metrics[name] for name in ("eval_loss", "eval_score")}
-    figures |= {name: logged[name] for name in ("loss", "grad_norm")}
-    figures["mean_loss"] = mean_loss
-    updates = {name: x - start[name] for name, x in weights(trainer.model).items()}
-    return {name: torch.tensor(x) for name, x in figures.items()} | updates
 
 
 def _train_and_resume(folder, dataset, expected, resumed):
     def trainer():
         batch_size = 4 // (dist.get_world_size() // 2)
-        return _make(hf.RingTrainer, folder, batch_size, train_dataset=dataset, ring_size=2)
+        return make_trainer(hf.RingTrainer, folder, batch_size, train_dataset=dataset, ring_size=2)
 
-    assert_same(_outcome(trainer()), expected)
-    assert_same(_outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
+    assert_same(outcome(trainer()), expected)
+    assert_same(outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
 
 
 @pytest.mark.parametrize(("world", "dataset"), [(2, SAMPLES), (4, SAMPLES), (4, _Stream())])
 def test_matches_one_process(ranks, tmp_path, world, dataset):
     expected = [
-        _outcome(_make(transformers.Trainer, tmp_path / "one", 4, train_dataset=dataset), resume)
+        outcome(
+            make_trainer(transformers.Trainer, tmp_path / "one", 4, train_dataset=dataset), resume
+        )
         for resume in (None, f"{tmp_path}/one/checkpoint-3")
     ]
     ranks.run(world, as_under_torchrun, _train_and_resume, tmp_path / "ring", dataset, *expected)
 
 
 def _evaluated_first(kind, folder):
-    trainer = _make(kind, folder, 4, settings={"max_steps": 3})
+    trainer = make_trainer(kind, folder, 4, settings={"max_steps": 3})
     trainer.evaluate(SAMPLES[:1])
-    return _outcome(trainer)
+    return outcome(trainer)
 
 
 def test_gradients_are_averaged_after_an_evaluation_too(ranks, tmp_path):
@@ -120,7 +73,7 @@ def _with_momentum(kind, folder, tied, settings=()):
     """Under FSDP2, PyTorch cannot resume an optimizer that has no state."""
     optimizer = torch.optim.SGD, {"lr": 0.1, "momentum": 0.5}
     model = make_model(tie_word_embeddings=tied)
-    return _make(
+    return make_trainer(
         kind, folder, 4, model=model, settings=settings, optimizer_cls_and_kwargs=optimizer
     )
 
@@ -133,14 +86,14 @@ def _with_fsdp(folder, tied, expected, resumed, device="cpu"):
 
     with fsdp_on_the_cpu():
         first = trainer()
-        assert_same(_outcome(first), expected)
+        assert_same(outcome(first), expected)
         assert isinstance(first.model.model.layers[0], FSDPModule)
-        assert_same(_outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
+        assert_same(outcome(trainer(), f"{folder}/checkpoint-3"), resumed)
 
 
 def _in_one_process(folder, tied):
     trainer = functools.partial(_with_momentum, transformers.Trainer, folder, tied)
-    return [_outcome(trainer(), resume) for resume in (None, f"{folder}/checkpoint-3")]
+    return [outcome(trainer(), resume) for resume in (None, f"{folder}/checkpoint-3")]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -160,7 +113,7 @@ def _counts(kind, folder, batch_size, **options):
     counts = []
     for counted in ("all", "non_padding"):
         settings = {"include_num_input_tokens_seen": counted, "max_steps": 1}
-        trainer = _make(
+        trainer = make_trainer(
             kind, folder, batch_size, settings=settings, train_dataset=samples, **options
         )
         trainer.train()
@@ -179,7 +132,7 @@ def _with_router_loss(kind, folder):
     router = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     model = make_model("gpt_oss", experts_implementation="eager", **router)
     model.config.keys_to_ignore_at_inference = ["aux_loss", "router_logits"]
-    return _outcome(_make(kind, folder, 4, model=model, settings={"max_steps": 3}))
+    return outcome(make_trainer(kind, folder, 4, model=model, settings={"max_steps": 3}))
 
 
 def test_a_router_loss_keeps_its_weight(ranks, tmp_path):
@@ -189,12 +142,12 @@ def test_a_router_loss_keeps_its_weight(ranks, tmp_path):
 
 
 def _collate_rows(samples):
-    batch = _collate(samples)
+    batch = collate(samples)
     return batch | {"labels": batch["input_ids"][:, 0] % 3}
 
 
 def _collate_tokens(samples):
-    batch = _collate(samples)
+    batch = collate(samples)
     return batch | {"labels": (batch["input_ids"] % 3).masked_fill(batch["labels"] % 4 == 0, -100)}
 
 
@@ -225,12 +178,14 @@ CLASSIFIERS = {
 
 
 def _classifier(kind, folder, name, batch_size, **options):
-    family, auto, changes, collate = CLASSIFIERS[name]
+    family, auto, changes, collator = CLASSIFIERS[name]
     model = make_model(family, auto, **changes)
-    options |= {"data_collator": collate, "compute_metrics": _score_classes}
-    trainer = _make(kind, folder, batch_size, model=model, settings={"max_steps": 3}, **options)
+    options |= {"data_collator": collator, "compute_metrics": _score_classes}
+    trainer = make_trainer(
+        kind, folder, batch_size, model=model, settings={"max_steps": 3}, **options
+    )
     # A key's bias has no gradient but rounding.
-    found = {key: x for key, x in _outcome(trainer).items() if "key.bias" not in key}
+    found = {key: x for key, x in outcome(trainer).items() if "key.bias" not in key}
     trainer.data_collator = _unlabelled
     logits = torch.tensor(trainer.predict(SAMPLES).predictions)
     return found | {"unlabelled": logits[:, :3]}
@@ -251,7 +206,9 @@ def _heads_calls(folder, own_forward):
         stock = model.forward
         model.forward = functools.wraps(stock)(lambda **inputs: stock(**inputs))
     settings = {"max_steps": 1, "gradient_accumulation_steps": 1}
-    trainer = _make(hf.RingTrainer, folder, 4, model=model, settings=settings, compute_metrics=None)
+    trainer = make_trainer(
+        hf.RingTrainer, folder, 4, model=model, settings=settings, compute_metrics=None
+    )
     with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as whole:
         trainer.train()
         loss = trainer.evaluate(SAMPLES[:4])["eval_loss"]
@@ -270,7 +227,7 @@ def _shapes_that_hooks_see(folder):
     seen = []
     for part, logits_in in (("", lambda outputs: outputs.logits), ("lm_head", lambda x: x)):
         settings = {"max_steps": 1, "gradient_accumulation_steps": 1}
-        trainer = _make(hf.RingTrainer, folder, 4, settings=settings)
+        trainer = make_trainer(hf.RingTrainer, folder, 4, settings=settings)
         trainer.model.get_submodule(part).register_forward_hook(
             lambda _, args, out, logits_in=logits_in: seen.append(logits_in(out).shape)
         )
@@ -290,9 +247,9 @@ def _with_own_loss_function(kind, folder):
         total = F.cross_entropy(logits.mT, targets, reduction="sum", label_smoothing=0.3)
         return total / num_items_in_batch
 
-    trainer = _make(kind, folder, 4, settings={"max_steps": 3})
+    trainer = make_trainer(kind, folder, 4, settings={"max_steps": 3})
     trainer.model.loss_function = smoothed
-    return _outcome(trainer)
+    return outcome(trainer)
 
 
 def test_a_loss_function_of_the_users_own_gets_whole_logits(ranks, tmp_path):
@@ -304,7 +261,7 @@ def test_a_loss_function_of_the_users_own_gets_whole_logits(ranks, tmp_path):
 def _with_logits_that_are_written_to(kind, folder):
     """Chameleon overwrites the logits of its image tokens."""
     model = tiny_model(sweep_models.default_config("chameleon", "multimodal"))
-    return _outcome(_make(kind, folder, 4, model=model, settings={"max_steps": 3}))
+    return outcome(make_trainer(kind, folder, 4, model=model, settings={"max_steps": 3}))
 
 
 def test_a_model_whose_head_cannot_be_deferred_gets_whole_logits(ranks, tmp_path):
@@ -315,7 +272,7 @@ def test_a_model_whose_head_cannot_be_deferred_gets_whole_logits(ranks, tmp_path
 
 
 def _with_another_mark_of_accelerates(folder):
-    trainer = _make(hf.RingTrainer, folder, 4, settings={"max_steps": 1})
+    trainer = make_trainer(hf.RingTrainer, folder, 4, settings={"max_steps": 1})
     trainer.evaluate(SAMPLES[:4])
     with (
         mock.patch("ring_attention.hf.trainer.forget_preparation"),
@@ -328,16 +285,11 @@ def test_training_without_ddp_is_refused(ranks, tmp_path):
     ranks.run(2, as_under_torchrun, _with_another_mark_of_accelerates, tmp_path)
 
 
-def test_a_trainer_without_a_private_method_is_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_get_dataloader")
-    with pytest.raises(ValueError, match="Trainer has no _get_dataloader"):
-        _make(hf.RingTrainer, tmp_path, 1)
-
-
-def test_a_tensor_parallel_model_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.Trainer, "get_tp_size", lambda _: 2)
-    with pytest.raises(ValueError, match=r"tensor parallelism.*hf.shard_batch"):
-        _make(hf.RingTrainer, tmp_path, 1)
+@pytest.mark.parametrize("name", ["_get_dataloader", "_save_rng_state"])
+def test_a_trainer_without_a_private_method_is_refused_by_name(tmp_path, monkeypatch, name):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(ValueError, match=f"Trainer has no {name}"):
+        make_trainer(hf.RingTrainer, tmp_path, 1)
 
 
 def _reduced(kind, folder, batch_size, **options):
@@ -346,7 +298,7 @@ def _reduced(kind, folder, batch_size, **options):
 
     options |= {"preprocess_logits_for_metrics": reduce, "compute_metrics": None}
     with mock.patch.object(Ring, "unshard", autospec=True, side_effect=Ring.unshard) as unshard:
-        found = _make(kind, folder, batch_size, **options).predict(SAMPLES).predictions
+        found = make_trainer(kind, folder, batch_size, **options).predict(SAMPLES).predictions
     assert all(call.args[1].dim() == 2 for call in unshard.call_args_list)
     return {i: torch.tensor(x).double() for i, x in enumerate(found)}
 
@@ -363,7 +315,7 @@ def _noise(folder):
     model, seen = make_model("gpt2", embd_pdrop=0.5), {}
     settings = {"neftune_noise_alpha": 5, "max_steps": 1, "learning_rate": 0}
     samples = [{"input_ids": torch.full((64,), 7)}]
-    trainer = _make(
+    trainer = make_trainer(
         hf.RingTrainer, folder, 1, model=model, settings=settings, train_dataset=samples
     )
     backbone = model.transformer
@@ -388,11 +340,11 @@ def test_each_shard_draws_its_own_noise_at_the_sequences_scale(ranks, tmp_path):
 
 
 def _unlabelled(samples):
-    return {name: x for name, x in _collate(samples).items() if name != "labels"}
+    return {name: x for name, x in collate(samples).items() if name != "labels"}
 
 
 def _predict(kind, folder, batch_size, **options):
-    trainer = _make(kind, folder, batch_size, data_collator=_unlabelled, **options)
+    trainer = make_trainer(kind, folder, batch_size, data_collator=_unlabelled, **options)
     logits = torch.tensor(trainer.predict(SAMPLES).predictions)
     return {i: logits[i, : len(sample["input_ids"])] for i, sample in enumerate(SAMPLES)}
 
@@ -404,7 +356,7 @@ def test_predicts_each_sample_once_without_labels(ranks, tmp_path):
 
 
 def _random_batches(folder):
-    trainer = _make(hf.RingTrainer, folder, 2, data_collator=_randomly_collate, ring_size=2)
+    trainer = make_trainer(hf.RingTrainer, folder, 2, data_collator=_randomly_collate, ring_size=2)
     torch.manual_seed(dist.get_rank())
     shards, _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 2, "cpu")
     return [shard["ring"].unshard(shard["input_ids"]).tolist() for shard in shards]
@@ -430,7 +382,9 @@ class _Augmented(list):
 
 def _datasets_that_are_split(folder):
     def first_batches(dataset, ring_size):
-        trainer = _make(hf.RingTrainer, folder, 2, train_dataset=dataset, ring_size=ring_size)
+        trainer = make_trainer(
+            hf.RingTrainer, folder, 2, train_dataset=dataset, ring_size=ring_size
+        )
         torch.manual_seed(dist.get_rank())
         return trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
 
@@ -448,7 +402,7 @@ def test_a_dataset_that_is_already_split_by_rank_is_refused(ranks, tmp_path):
 
 def _options_and_timeouts(folder):
     options = {"layout": "striped", "head_split": 2}
-    trainer = _make(hf.RingTrainer, folder, 2, ring_size=2, ring_options=options)
+    trainer = make_trainer(hf.RingTrainer, folder, 2, ring_size=2, ring_options=options)
     with mock.patch.object(sharding, "Ring", wraps=sharding.Ring) as made:
         (shard,), _ = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
         trainer.evaluate(SAMPLES[:4])
@@ -479,4 +433,4 @@ def test_rings_get_the_options_and_groups_keep_the_worlds_timeout(ranks, tmp_pat
 )
 def test_refuses_what_it_cannot_honour(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
-        _make(hf.RingTrainer, tmp_path, 1, **options)
+        make_trainer(hf.RingTrainer, tmp_path, 1, **options)

@@ -6,6 +6,8 @@ from typing import Any
 
 from accelerate import Accelerator, DistributedType
 
+from ring_attention.hf.accelerator import deepspeed
+from ring_attention.hf.accelerator.rings import tp_size_of
 from ring_attention.ring import Ring
 
 # For each option, whether an accelerator uses it. `RingTrainer` refuses these too.
@@ -13,10 +15,21 @@ REFUSED: dict[str, Callable[[Accelerator], object]] = {
     "split_batches": lambda accelerator: accelerator.split_batches,
     "dispatch_batches": lambda accelerator: accelerator.dispatch_batches,
     "use_stateful_dataloader": lambda accelerator: accelerator.use_stateful_dataloader,
-    "parallelism_config": lambda accelerator: (
-        (config := accelerator.parallelism_config) and config.non_data_parallel_size > 1
+    "parallelism_config's cp_size or sp_size": lambda accelerator: (
+        (config := accelerator.parallelism_config) and config.cp_size * config.sp_size > 1
     ),
-    "deepspeed": lambda accelerator: accelerator.distributed_type == DistributedType.DEEPSPEED,
+    "DeepSpeed beside tensor parallelism": lambda accelerator: (
+        deepspeed.is_used(accelerator) and tp_size_of(accelerator) > 1
+    ),
+    "DeepSpeed's autotp_size": lambda accelerator: (
+        deepspeed.size_of(accelerator, "tensor_parallel.autotp_size") > 1
+    ),
+    "DeepSpeed's autoep_size": lambda accelerator: (
+        deepspeed.size_of(accelerator, "expert_parallel.autoep_size") > 1
+    ),
+    "DeepSpeed's sequence_parallel_size": lambda accelerator: (
+        deepspeed.size_of(accelerator, "sequence_parallel_size") > 1
+    ),
     "Megatron-LM": lambda accelerator: accelerator.distributed_type == DistributedType.MEGATRON_LM,
 }
 

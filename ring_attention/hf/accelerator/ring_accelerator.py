@@ -9,10 +9,11 @@ from typing import Any
 from accelerate import Accelerator, PartialState
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import gather_object, recursively_apply
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ring_attention.hf.accelerator import gathering
+from ring_attention.hf.accelerator import deepspeed, gathering
 from ring_attention.hf.accelerator.loaders import Share, ring_loader, share_of
 from ring_attention.hf.accelerator.notes import current_notes
 from ring_attention.hf.accelerator.options import checked_ring_options, refuse, refused_options
@@ -177,14 +178,28 @@ class RingAccelerator(Accelerator):
         notes = self._notes
         notes.micro_batches_left = max(notes.micro_batches_left - 1, 0)
         steps = self.gradient_accumulation_steps
-        super().backward(loss * steps if notes.losses_add_up and steps > 1 else loss, **kwargs)
+        divides = steps > 1 and kwargs.get("scale_wrt_gas", True)  # The keyword is DeepSpeed's.
+        super().backward(loss * steps if notes.losses_add_up and divides else loss, **kwargs)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """`Accelerator`'s, which under DeepSpeed wraps a scheduler without `prepare_scheduler`."""
+        with deepspeed.schedules_by_ring(args, self.rings.size):
+            prepared = super().prepare(*args, **kwargs)
+        for result in prepared if len(args) > 1 else [prepared]:
+            self._step_by_ring(result)
+        return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
         """A scheduler that steps once for each ring, as `Accelerator`'s does for each process."""
         prepared = super().prepare_scheduler(scheduler)
-        if prepared is not scheduler:
-            replace_scheduler_step(prepared, functools.partial(_step, self.rings.number))
+        self._step_by_ring(prepared)
         return prepared
+
+    def _step_by_ring(self, prepared: Any) -> None:
+        """DeepSpeed's engine steps a scheduler of its own, once."""
+        is_engines = isinstance(prepared, DeepSpeedSchedulerWrapper)
+        if isinstance(prepared, AcceleratedScheduler) and not is_engines:
+            replace_scheduler_step(prepared, functools.partial(_step, self.rings.number))
 
     # Gathering.
 

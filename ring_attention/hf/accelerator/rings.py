@@ -1,12 +1,14 @@
 """Which ranks form an accelerator's rings, and the groups over which they communicate."""
 
+import warnings
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch.distributed import ProcessGroup
 
-from ring_attention.groups import Group
-from ring_attention.launch import World
+from ring_attention.groups import Group, strided_group
+from ring_attention.launch import World, would_hang_on_restart
 
 
 class Rings(NamedTuple):
@@ -19,30 +21,58 @@ class Rings(NamedTuple):
     batch_group: ProcessGroup | None = None  # All those that need this rank's batch.
     data_group: ProcessGroup | None = None  # This rank, and its like in each other ring, in order.
     loss_group: Group = None  # Those whose gradients are averaged, where `None` is the world.
+    tp_rank: int = 0  # Its place among the tensor-parallel ranks, which all hold the same shard.
 
     def one_of_each(self, of_ranks: list[Any]) -> list[Any]:
         """A value for each ring, out of one for each rank of the world."""
         return of_ranks[:: len(of_ranks) // self.number]
 
 
+def tp_size_of(accelerator: Accelerator) -> int:
+    """The number of neighbouring ranks that share each weight matrix, and so need equal tokens."""
+    config = accelerator.parallelism_config
+    return config.tp_size if config else 1
+
+
 def form_rings(accelerator: Accelerator, ring_size: int | None) -> Rings:
-    """Rings of `ring_size` neighbouring ranks, or one of all. All ranks call this together."""
-    state = accelerator.state
+    """Rings of `ring_size` neighbouring ranks, or one of all. All ranks call this together.
+
+    With tensor parallelism, the ranks form a grid of `(rings, ring_size, tp_size)`.
+    """
+    state, tp_size = accelerator.state, tp_size_of(accelerator)
     world = World(state.device, state.process_index, state.num_processes)
-    size = world.size if ring_size is None else ring_size
-    if not isinstance(size, int) or size < 1 or world.size % size:
+    if dist.is_initialized() and dist.get_world_size() != world.size:
         raise ValueError(
-            f"ring_size is {ring_size!r}. Pass a divisor of the number of processes, {world.size}, "
+            f"There are {dist.get_world_size()} ranks, but accelerate counts {world.size}. Start "
+            "them with torchrun, or enter launch() first. Without GPUs, pass use_cpu=True to "
+            "TrainingArguments or cpu=True to the accelerator, and leave out DeepSpeed."
+        )
+    places = world.size // tp_size
+    size = places if ring_size is None else ring_size
+    if not isinstance(size, int) or size < 1 or places % size:
+        counted = "processes" if tp_size == 1 else "tensor-parallel groups"
+        raise ValueError(
+            f"ring_size is {ring_size!r}. Pass a divisor of the number of {counted}, {places}, "
             "and start them with torchrun."
         )
-    if (mesh := world.mesh(size)) is None:
+    if (mesh := world.mesh(size * tp_size)) is None:
         return Rings(size=1, number=1, own=0)
-    ring = mesh.get_group("ring")
+    if would_hang_on_restart():
+        warnings.warn(
+            "If torchrun restarts these ranks, they may look for each other at their old addresses "
+            "and hang. Enter ring_attention.launch.launch() before you make TrainingArguments or "
+            "an accelerator.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    batch_group = mesh.get_group("ring")
     return Rings(
         size=size,
-        number=world.size // size,
-        own=world.rank // size,
-        group=ring,
-        batch_group=ring,
+        number=places // size,
+        own=world.rank // (size * tp_size),
+        group=batch_group if tp_size == 1 else strided_group(size, tp_size),
+        batch_group=batch_group,
         data_group=mesh.get_group("data"),
+        loss_group=None if tp_size == 1 else strided_group(places, tp_size),
+        tp_rank=world.rank % tp_size,
     )

@@ -23,7 +23,13 @@ from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.structure import Head, head_of
 from ring_attention.nn.log_probs import linear_scores, log_probs_by_chunks
 from ring_attention.nn.softmax import Softmax
-from ring_attention.patching import has_hooks, is_replaced, wrap_call, wrap_method
+from ring_attention.patching import (
+    has_hooks,
+    is_replaced,
+    is_zero_partitioned,
+    wrap_call,
+    wrap_method,
+)
 from ring_attention.ring import Ring
 
 
@@ -92,9 +98,9 @@ def _obstacle(head: nn.Module | None) -> str | None:
     if head is None:
         return "has no get_output_embeddings()"
     if any(_is_sharded(part) for part in head.modules() if part is not head):
-        return "has FSDP units inside its head, which would gather for each chunk"
+        return "has FSDP or ZeRO-3 units inside its head, which would gather for each chunk"
     if _is_sharded(head) and has_hooks(head):
-        return "has hooks on a head that is an FSDP unit"
+        return "has hooks on a head that is an FSDP unit or under ZeRO-3"
     return None
 
 
@@ -153,7 +159,7 @@ def _is_followed(model: Any) -> bool:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, FSDPModule)
+    return isinstance(module, FSDPModule) or is_zero_partitioned(module)
 
 
 def _call_or_defer(head: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 from ring_attention.groups import Group
 from ring_attention.hf.generation.decoder import NAME, Decoder
 from ring_attention.hf.generation.options import Request, read_request
+from ring_attention.patching import is_zero_partitioned
 from ring_attention.ring import Ring
 
 _SAME_PROMPT = "Give all ranks of a ring the same prompts, whole."
@@ -49,7 +50,9 @@ def generate(
     """
     streamer, synced = options.pop("streamer", None), options.pop("synced_gpus", None)
     if synced is None:
-        synced = isinstance(model, nn.Module) and any(map(is_fsdp_managed_module, model.modules()))
+        synced = isinstance(model, nn.Module) and (
+            is_zero_partitioned(model) or any(map(is_fsdp_managed_module, model.modules()))
+        )
     # Where weights are gathered, the other rings take part in every forward pass.
     in_step = None if synced else group
     ranks, everyone = Ring(0, group), Ring(0, in_step)

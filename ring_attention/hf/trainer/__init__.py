@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import Trainer
 
+from ring_attention.hf.accelerator.deepspeed import check_can_train
 from ring_attention.hf.accelerator.options import checked_ring_options, refuse
 from ring_attention.hf.accelerator.ring_accelerator import RingAccelerator
+from ring_attention.hf.trainer.checkpoints import WholeCheckpoints
 from ring_attention.hf.trainer.kinds import kind_of
 from ring_attention.hf.trainer.options import refused_options
 from ring_attention.patching import check_trainer_methods, forget_preparation
 
 
-class RingTrainer(Trainer):
+class RingTrainer(WholeCheckpoints):
     """A `Trainer` in which each `ring_size` neighbouring ranks share their sequences.
 
     A ring takes the place of a device: it gets `per_device_train_batch_size` samples, and the run
@@ -76,6 +77,7 @@ class RingTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s, which after an evaluation would leave the ranks' gradients unaveraged."""
+        check_can_train(self)
         if not self._averages_gradients(self.model_wrapped):
             assert self.model is not None
             forget_preparation(self.model)
@@ -83,7 +85,8 @@ class RingTrainer(Trainer):
         return super().train(*args, **kwargs)
 
     def _averages_gradients(self, model: nn.Module) -> bool:
-        if self.args.world_size == 1 or self.is_fsdp_enabled:
+        rings = self.accelerator.rings
+        if rings.number * rings.size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return True
         return any(isinstance(m, DistributedDataParallel | FSDPModule) for m in model.modules())
 
@@ -118,6 +121,8 @@ class RingTrainer(Trainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
         """A step's micro-batches, as this rank's model takes them, and their number of labels."""
+        if self._stops_at_its_end():
+            return [], None
         stock = super().get_batch_samples
         return self._kind.get_batch_samples(stock, epoch_iterator, num_batches, device)
 

@@ -9,6 +9,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from transformers import Trainer
 
+from ring_attention.hf.accelerator.rings import Rings
 from ring_attention.hf.batch import LABELS, notes_of
 from ring_attention.hf.scoring import sparing_logits
 from ring_attention.hf.sharded_logits import sharded_logits, whole
@@ -129,10 +130,10 @@ class Shards(Kind):
 
     def count_tokens(self, stock: Stock, inputs: Any) -> None:
         with self.trainer.accelerator.counting_ranks():
-            stock(_counted(inputs))
+            stock(_counted(inputs, self.trainer.accelerator.rings))
 
     def floating_point_ops(self, stock: Stock, inputs: Any) -> int:
-        return stock(_counted(inputs))
+        return stock(_counted(inputs, self.trainer.accelerator.rings))
 
     def _shard(self, batches: list[Any]) -> list[dict[str, Any]]:
         shards = self.trainer.accelerator.shard_batches(batches)
@@ -155,12 +156,13 @@ class Shards(Kind):
         return rings.number * rings.size
 
 
-def _counted(shard: dict[str, Any]) -> dict[str, Any]:
-    """The tokens of `shard` that one process would count: no filler, and no padding of ours."""
+def _counted(shard: dict[str, Any], rings: Rings) -> dict[str, Any]:
+    """The tokens of `shard` that one process would count: no filler, copy or padding of ours."""
     if "ring" not in shard or "input_ids" not in shard:
         return shard
     notes = notes_of(shard["ring"])
-    held = 0 if notes.is_filler else int((shard["ring"].positions < notes.length).sum())
+    is_extra = notes.is_filler or rings.tp_rank > 0
+    held = 0 if is_extra else int((shard["ring"].positions < notes.length).sum())
     counted = {"input_ids": shard["input_ids"][:, :held]}
     if "attention_mask" in notes.given:  # A shard leaves out a mask that hides nothing.
         mask = shard.get("attention_mask", torch.ones_like(shard["input_ids"]))
