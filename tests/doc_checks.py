@@ -188,6 +188,60 @@ def _trl(run):
     assert abs(names["trainer"].state.log_history[-1]["train_loss"] / loss - 1) < 1e-5
 
 
+def _one_step(run, **given):
+    """The example gets `settings` for one step of SGD on all its data, which is checked."""
+    from tiny_models import make_model
+
+    rows, loss, expected = _samples(4)
+    settings = {"max_steps": 1, "per_device_train_batch_size": len(rows), "max_grad_norm": 0}
+    settings |= {"optim": "sgd", "learning_rate": 1, "logging_steps": 1, **given.pop("settings")}
+    start, data = weights(make_model()), [row | {"labels": row["input_ids"]} for row in rows]
+    trainer = run(settings=settings, data=data, **given)["trainer"]
+    assert abs(trainer.state.log_history[0]["loss"] / loss - 1) < 1e-5
+    assert_same({n: start[n] - x for n, x in weights(trainer.model).items()}, expected, 1e-4)
+
+
+@mock.patch.dict(os.environ, TORCHELASTIC_MAX_RESTARTS="3")
+def _restarts(run):
+    from tiny_models import make_model
+
+    for _ in range(2):  # The second time, the weights come from the checkpoint.
+        _one_step(run, model=make_model(), settings={"use_cpu": True})
+
+
+def _deepspeed(run):
+    from tiny_models import make_model
+
+    _one_step(run, model=make_model(), settings={})
+
+
+def _tensor_parallelism(run):
+    from tiny_models import make_model, tensor_parallelism_on_the_cpu
+
+    make_model().save_pretrained("model")
+    torch.distributed.barrier()
+    with tensor_parallelism_on_the_cpu():
+        _one_step(run, name="model", settings={"use_cpu": True})
+
+
+def _lightning(run):
+    from tiny_models import as_lightning_finds_torchrun, make_model
+
+    model, (dataset, _, expected) = make_model(), _samples(2)
+    start = weights(model)
+    with as_lightning_finds_torchrun():
+        run(model=model, dataset=dataset, collate=torch.utils.data.default_collate)
+    assert_same({n: (start[n] - x) / 0.1 for n, x in weights(model).items()}, expected, 1e-4)
+
+
+def _perplexity(run):
+    from tiny_models import make_model, tokens
+
+    ids = tokens(1, SEQ_LEN)
+    found = run(model=make_model(), input_ids=ids)["perplexity"]
+    assert error(found, make_model()(ids, labels=ids).loss.exp()) < 1e-5
+
+
 def _checkpointed_layer(run, **given):
     layer, ring = nn.SelfAttention(16, 2), Ring(SEQ_LEN)
     x = ring.shard(torch.randn(2, SEQ_LEN, 16)).requires_grad_()
@@ -258,6 +312,11 @@ CHECKS = {
     "nn.md": _ready_made_layers,
     "training.md#your-own-model": _own_model,
 }
+# These examples need other ranks than `RANKS` of the usual pool: the pool's fixture, and how many.
+POOLS = {
+    "training.md#deepspeed": ("deepspeed_ranks", RANKS),
+    "training.md#tensor-parallelism": ("ranks", 4),
+}
 CHECKS_WITH_TRANSFORMERS = {
     "README.md#hugging-face-models": _one_batch,
     "generating.md": _generating,
@@ -267,6 +326,11 @@ CHECKS_WITH_TRANSFORMERS = {
     "training.md#the-loss": _accumulation,
     "training.md#accelerate": _accelerate,
     "training.md#ringtrainer": _trainer,
+    "training.md#restarts": _restarts,
+    "training.md#deepspeed": _deepspeed,
+    "training.md#tensor-parallelism": _tensor_parallelism,
+    "training.md#lightning": _lightning,
+    "training.md#the-perplexity-of-a-long-document": _perplexity,
     "training.md#trl": _trl,
     "training.md#activation-checkpointing": _checkpointing,
 }

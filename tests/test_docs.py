@@ -6,6 +6,7 @@ line above it.
 """
 
 import re
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from doc_checks import CHECKS, CHECKS_WITH_TRANSFORMERS, RANKS, Names
+from doc_checks import CHECKS, CHECKS_WITH_TRANSFORMERS, POOLS, RANKS, Names
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,17 +62,23 @@ def _on_rank(page, code, check, folder):
 
 
 @pytest.mark.parametrize(("page", "section", "code"), EXAMPLES)
-def test_an_example_runs_and_gives_the_right_result(ranks, tmp_path, page, section, code):
+def test_an_example_runs_and_gives_the_right_result(request, tmp_path, page, section, code):
+    pool, size = POOLS.get(section, ("ranks", RANKS))
+    ranks = request.getfixturevalue(pool)
     if check := CHECKS_WITH_TRANSFORMERS.get(section):
         pytest.importorskip("transformers")
         pytest.importorskip("accelerate")
         if "trl" in section:
             pytest.importorskip("trl")
-        from tiny_models import as_under_torchrun
+        from tiny_models import HAS_TENSOR_PARALLELISM, as_under_torchrun
 
-        ranks.run(RANKS, as_under_torchrun, _on_rank, page, code, check, tmp_path)
+        if "lightning" in section and not find_spec("lightning"):
+            pytest.skip("needs Lightning")
+        if "tensor-parallelism" in section and not HAS_TENSOR_PARALLELISM:
+            pytest.skip("needs tensor parallelism beside FSDP")
+        ranks.run(size, as_under_torchrun, _on_rank, page, code, check, tmp_path)
     else:
-        ranks.run(RANKS, _on_rank, page, code, CHECKS.get(section), tmp_path)
+        ranks.run(size, _on_rank, page, code, CHECKS.get(section), tmp_path)
 
 
 def test_every_check_belongs_to_an_example():
