@@ -23,6 +23,7 @@ KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "multimodal": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    "media": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,  # With images, video and sound.
 }
 OUTCOMES = ("matches", "refused", "unbuilt", "wrong", "crashes")  # From the best to the worst.
 
@@ -80,6 +81,18 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "step3p7": {"text_config": {"sliding_window": 512}},
 }
 
+# Some have no encoders by default, or none of the masks that their checkpoints have for images.
+_GEMMA4 = {
+    "text_config": {"use_bidirectional_attention": "vision"},
+    "vision_config": {},
+    "audio_config": {},
+}
+WITH_ENCODERS: dict[str, dict[str, Any]] = {
+    "gemma4": _GEMMA4,
+    "gemma4_unified": _GEMMA4,
+    "nemotron_h_omni": {"audio_config": {"model_type": "parakeet_encoder"}},
+}
+
 
 @click.command(help=__doc__)
 @click.argument("types", nargs=-1)
@@ -96,30 +109,37 @@ def main(types: tuple[str, ...], kind: str, ranks: tuple[int, ...], page: Path |
     if page and (types or _marker(kind) not in page.read_text()):
         raise click.UsageError(f"--page needs all types, and a page that has {_marker(kind)}.")
     transformers.logging.set_verbosity_error()
-    configs, verdicts = {}, {}
+    subject = "media" if kind == "media" else "text"
+    configs = {}
+    verdicts: dict[tuple[str, str], Verdict] = {}  # By type, and by text or kind of media.
     for name in types or sorted(KINDS[kind]):
         try:
             configs[name] = default_config(name, kind)
         except Exception as error:
-            verdicts[name] = Verdict("unbuilt", f"It has no default configuration: {error!r:.99}")
+            unbuilt = Verdict("unbuilt", f"It has no default configuration: {error!r:.99}")
+            verdicts |= {(name, subject): unbuilt} if subject == "text" else {}
     for size in ranks:
-        for name, verdict in zip(configs, compare_all([*configs.values()], size, 60), strict=True):
-            worst = f"{verdict.error:.1e} in " * bool(verdict.error)
-            print(
-                f"{size} ranks  {name:<28}{verdict.outcome:<9}{worst}{verdict.detail}", flush=True
-            )
-            verdicts[name] = max(verdicts.get(name, verdict), verdict, key=_badness)
+        results = compare_all([*configs.values()], size, 120, [subject])
+        for name, found in zip(configs, results, strict=True):
+            for on, verdict in found.items():
+                worst = f"{verdict.error:.1e} in " * bool(verdict.error)
+                row = f"{size} ranks  {name:<28}{on:<6}{verdict.outcome:<9}{worst}{verdict.detail}"
+                print(row, flush=True)
+                verdicts[name, on] = max(verdicts.get((name, on), verdict), verdict, key=_badness)
 
-    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    worst_of = {name: x for (name, _), x in sorted(verdicts.items(), key=lambda x: _badness(x[1]))}
+    counts = Counter(verdict.outcome for verdict in worst_of.values())
     print(", ".join(f"{outcome}: {counts[outcome]}" for outcome in OUTCOMES))
     if page:
         before, _, after = page.read_text().split(_marker(kind))
-        page.write_text(_marker(kind).join([before, table(verdicts), after]))
+        rows = media_table(verdicts) if kind == "media" else table(worst_of)
+        page.write_text(_marker(kind).join([before, rows, after]))
     sys.exit(1 if counts["wrong"] or counts["crashes"] else 0)
 
 
 def default_config(name: str, kind: str) -> Any:
-    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(COMPLETIONS.get(name, {})))
+    settings = COMPLETIONS.get(name, {}) | (WITH_ENCODERS.get(name, {}) if kind == "media" else {})
+    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings))
     if kind == "causal" and name in KINDS["masked"]:  # BERT and its like can be either.
         config.is_decoder = True
     return config
@@ -148,6 +168,28 @@ def table(verdicts: dict[str, Verdict]) -> str:
     ]
     header = f"| In transformers {transformers.__version__} | Count | Types |"
     return "\n".join(["", "", header, "|---|---|---|", *rows, "", ""])
+
+
+def media_table(verdicts: dict[tuple[str, str], Verdict]) -> str:
+    """The types by how they take images, video and sound."""
+    words = {"matches": "Whole", "unbuilt": "Untested"}
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for (name, kind), verdict in sorted(verdicts.items()):
+        word = words.get(verdict.outcome, verdict.outcome.capitalize())
+        cells[name][kind] = (
+            "Once" if verdict.outcome == "matches" and verdict.encodes_once else word
+        )
+    groups = defaultdict(list)
+    for name, row in cells.items():
+        groups[tuple(row.get(kind, "") for kind in ("image", "video", "audio"))].append(name)
+    rows = [
+        f"| {' | '.join(row)} | {len(names)} | {', '.join(names)} |"
+        for row, names in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+    ]
+    header = (
+        f"| Images | Video | Sound | Count | Types in transformers {transformers.__version__} |"
+    )
+    return "\n".join(["", "", header, "|---|---|---|---|---|", *rows, "", ""])
 
 
 def _marker(kind: str) -> str:

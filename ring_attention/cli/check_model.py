@@ -25,16 +25,20 @@ def check_model(name: str, timeout: int) -> bool:
         ) from error
 
     click.echo(f"Comparing a small {config.model_type} on {_RANKS} ranks with its unsharded run.")
-    (verdict,) = compare_all([config], _RANKS, timeout)
-    largest = (
-        f"The largest error is {verdict.error:.1e}, in {verdict.detail}; the limit is {LIMIT}."
-    )
-    texts = {
-        "matches": f"It matches on plain, padded and packed batches. {largest}",
-        "wrong": f"FAULT: It differs, so do not train it on a ring. {largest}",
-        "refused": f"It is refused. {verdict.detail}",
-        "crashes": f"FAULT: It fails on a ring. {verdict.detail}",
-        "unbuilt": f"It is not checked, since no small copy runs even unsharded. {verdict.detail}",
-    }
-    click.echo(texts[verdict.outcome])
-    return verdict.outcome == "matches"
+    (verdicts,) = compare_all([config], _RANKS, timeout, ("text", "media"))
+    for subject, verdict in verdicts.items():
+        largest = (
+            f"The largest error is {verdict.error:.1e}, in {verdict.detail}; the limit is {LIMIT}."
+        )
+        batches = "plain, padded and packed" if subject == "text" else "padded and packed"
+        texts = {
+            "matches": f"It matches on {batches} batches. {largest}",
+            "wrong": f"FAULT: It differs, so do not train it on a ring. {largest}",
+            "refused": f"It is refused. {verdict.detail}",
+            "crashes": f"FAULT: It fails on a ring. {verdict.detail}",
+            "unbuilt": f"It is not checked: no small copy runs even unsharded. {verdict.detail}",
+        }
+        click.echo(f"{subject.capitalize()}: " * (len(verdicts) > 1) + texts[verdict.outcome])
+    # Media that are refused, or that could not be checked, do not stop training on text.
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    return verdicts["text"].outcome == "matches" and not outcomes & {"wrong", "crashes"}

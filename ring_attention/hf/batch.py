@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ring_attention.hf.media.entries import Entries, media_in
 from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
 from ring_attention.torch_internals import group_named, version_of
@@ -22,7 +23,6 @@ FILLER = "is_filler"  # The entry of a batch that only keeps a ring without samp
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-PER_IMAGE = ("pixel_values", "image_grid_thw", "image_position_ids")
 _REFUSED = {
     "ring": "It is already sharded: pass the whole batch, once",
     "num_items_in_batch": "Remove it; to accumulate gradients, use shard_batches",
@@ -61,6 +61,8 @@ class ShardNotes:
     branch_span: int = 0  # As in `Sequences`.
     extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
     labels: dict[str, AsSharded] = field(default_factory=dict)
+    # Blanks of the kinds of media that this batch lacks, and that another ring has in this pass.
+    absent_media: dict[str, Entries] = field(default_factory=dict)
     # The groups to average a loss over in turn, where `None` is the world. Without any, its ring.
     loss_groups: tuple[ProcessGroup | None, ...] | None = None
     # What a rank divides a sum by, so that the ranks' mean is the mean over the step:
@@ -204,7 +206,7 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any],
         if name in given:
             raise ValueError(f"batch has {name}. {fix}.")
     shape, device = _shape_and_device(given)
-    rest = {name: given.pop(name) for name in PER_IMAGE if name in given}
+    rest = {name: given.pop(name) for entries in media_in(given).values() for name in entries}
     if _labels_whole_rows(given, shape):
         rest["labels"] = torch.as_tensor(given.pop("labels"), device=device)
 

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ring_attention.hf.batch import Sequences
+from ring_attention.hf.media.entries import SIGNALS
 from ring_attention.ring import Ring
 
 _ROUNDING = 1 / 3  # Numbers may differ by their dtype's epsilon to this power, as in a fingerprint.
+_MOST_FOR_MEDIA = 2**16  # About so many numbers stand for a video, however long it is.
 
 
 def float_entries(wholes: Sequence[Sequences]) -> Iterator[tuple[str, Tensor]]:
@@ -39,8 +41,13 @@ def differing_floats(wholes: Sequence[Sequences], ranks: Ring, operation: str) -
 
 
 def _numbers(name: str, x: Tensor) -> np.ndarray:
-    """`x`, with one number in place of each token's vector, and of each row of pixels."""
-    if x.dim() > 2 or (x.dim() == 2 and name == "pixel_values"):
+    """`x`, with one number in place of each token's vector, and of each run of pixels or sound."""
+    if name in SIGNALS:
+        run = -(-x.numel() // _MOST_FOR_MEDIA)
+        runs, rest = x.flatten().tensor_split([x.numel() // run * run])
+        if run > 1:
+            return np.concatenate([_numbers("", runs.view(1, -1, run)), _numbers("", rest)])
+    elif x.dim() > 2:
         # A plain sum would be the same for all vectors that are normalised.
         x = x @ torch.arange(x.shape[-1], device=x.device).cos().to(x.dtype)
     return x.flatten().to("cpu", torch.float32).numpy()

@@ -13,6 +13,13 @@ from ring_attention.hf.accelerator.notes import note_batch, note_rings, note_ste
 from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
 from ring_attention.hf.floats import differing_floats, float_entries
 from ring_attention.hf.keywords import check_ring_options
+from ring_attention.hf.media.entries import (
+    Entries,
+    blank_as_text,
+    blank_from_text,
+    kept_on_host,
+    media_in,
+)
 from ring_attention.hf.model.guards import check_any_model
 from ring_attention.patching import before_any_model_runs
 from ring_attention.ring import Ring
@@ -43,6 +50,7 @@ class _Report(NamedTuple):
     predicted: int  # Tokens with a shifted label, which a causal language model predicts.
     labelled: int  # Tokens with a label of their own.
     rows: int
+    media: list[list[str]]  # The kinds in each batch.
 
 
 def shard_batch(
@@ -58,7 +66,8 @@ def shard_batch(
             `(batch, length)` and, at will, `attention_mask`, `labels`, and `position_ids`,
             `cu_seq_lens_q` or `seq_idx` to mark packed documents. Without `labels`, each token is
             predicted from the earlier ones of its document. `inputs_embeds` may stand for
-            `input_ids`, a classifier's `labels` may have one entry a row, and images stay whole.
+            `input_ids`, a classifier's `labels` may have one entry a row, and a
+            processor's images, video and sound stay whole, where they are.
         group: The ring's `ProcessGroup` or 1-D `DeviceMesh`. The default is the world.
         loss_group: The ranks whose gradients are averaged, data-parallel and ring: a
             `ProcessGroup` or any `DeviceMesh`. The default is the world. The loss on each of them
@@ -116,6 +125,7 @@ def _shard_together(
         predicted=sum(whole.count("shift_labels") for whole in wholes),
         labelled=sum(whole.count("labels") for whole in wholes),
         rows=sum(whole.shape[0] for whole in wholes if not whole.is_filler),
+        media=[list(media_in(whole.rest)) for whole in wholes],
     )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
@@ -135,7 +145,8 @@ def _shard_together(
 
     rings = round(sum(1 / report.ring_size for report in reports), 3)
     shards = [_shard(whole, group, ranks.size, ring_options) for whole in wholes]
-    for whole, shard in zip(wholes, shards, strict=True):
+    absent = _absent_media(wholes, reports, ranks, loss_group)
+    for whole, shard, absent_media in zip(wholes, shards, absent, strict=True):
         # A divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
         shard["num_items_in_batch"] = per_rank("predicted")
         labels = {name: shard[name] for name in LABELS if name in whole.tokens}
@@ -147,6 +158,7 @@ def _shard_together(
             branch_span=whole.branch_span,
             extremes=whole.extremes(),
             labels={name: AsSharded(x, version_of(x)) for name, x in labels.items()},
+            absent_media=absent_media,
             loss_groups=_loss_groups(loss_group, reports),
             labelled=per_rank("labelled"),
             rows=per_rank("rows") * ranks.size,
@@ -155,6 +167,23 @@ def _shard_together(
             is_filler=whole.is_filler,
         )
     return shards
+
+
+def _absent_media(
+    wholes: list[Sequences], reports: list[_Report], ranks: Ring, loss_group: Group
+) -> list[dict[str, Entries]]:
+    """For each micro-batch, blanks of the kinds of media that only other rings have in it."""
+    held = [media_in(whole.rest) for whole in wholes]
+    absent: list[dict[str, Entries]] = [{} for _ in wholes]
+    if len({report.batches for report in reports}) > 1:  # The rings' passes are not in step.
+        return absent
+    for index, kinds in enumerate(zip(*(report.media for report in reports), strict=True)):
+        for kind in sorted(set().union(*kinds) - set(kinds[0]).intersection(*kinds)):
+            sends = ranks.rank == 0 and kind in held[index]
+            blanks = _gather(blank_as_text(held[index][kind]) if sends else None, loss_group)
+            if kind not in held[index]:
+                absent[index][kind] = blank_from_text(min(filter(None, blanks), key=len))
+    return absent
 
 
 def _parts(group: Group) -> list[Any]:
@@ -231,4 +260,4 @@ def _shard(whole: Sequences, group: Group, size: int, options: dict[str, Any]) -
         return x.movedim(2, 0) if name == "position_ids" and x.dim() == 3 else x
 
     shards = {name: shard(name, x) for name, x in tokens.items()}
-    return {**whole.rest, **shards, "ring": ring}
+    return {**whole.rest, **(kept_on_host(whole.rest) if size > 1 else {}), **shards, "ring": ring}

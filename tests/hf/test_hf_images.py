@@ -145,7 +145,7 @@ def _with_images(family, device="cpu"):
         expected = step(reference, batch)
         _same(mean_over_ranks(step(model, hf.shard_batch(batch))), expected)
         if starts:
-            patches = encoded.pop().count_nonzero()
+            patches = (encoded.pop() != 1).sum()  # A blank is all ones.
             dist.all_reduce(patches)
             assert patches == batch["pixel_values"].numel()
 
@@ -193,10 +193,10 @@ def _given_positions_and_packing():
     ):
         _same(mean_over_ranks(step(model, hf.shard_batch(given))), expected)
 
-    with pytest.raises(ValueError, match="cannot take pixel_values_videos"):
-        model(**hf.shard_batch({**row, "pixel_values_videos": row["pixel_values"]}))
+    with pytest.raises(ValueError, match="cannot take input_features"):
+        model(**hf.shard_batch({**row, "input_features": row["pixel_values"]}))
     fewer = {"pixel_values": row["pixel_values"][:16], "position_ids": positions}
-    with pytest.raises(ValueError, match="8 image tokens, but its images give 4"):
+    with pytest.raises(ValueError, match="8 image tokens, but its encoder gives 4"):
         model(**hf.shard_batch(row | fewer | {"image_grid_thw": row["image_grid_thw"][:1]}))
     with pytest.raises(ValueError, match="disagree on pixel_values"):
         hf.shard_batch({**row, "pixel_values": row["pixel_values"] + dist.get_rank()})

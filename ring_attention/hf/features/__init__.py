@@ -1,18 +1,20 @@
 """The parts of models that need more than our attention. Each has a file, and a line here."""
 
 from ring_attention.hf.features import (
+    blocks,
     classifiers,
     dropout,
     experts,
     head,
     hybrids,
-    images,
     latents,
     loss,
+    media,
     positions,
     trial,
     vocabulary,
     weights,
+    whole_embeddings,
     whole_loss,
 )
 from ring_attention.hf.features.feature import Feature
@@ -27,7 +29,8 @@ FEATURES: list[type[Feature]] = [
     positions.OwnPositions,
     positions.LengthScaledRotary,
     positions.Temperature,
-    images.Images,
+    blocks.OneBlock,
+    media.Media,
     head.DeferredHead,
     loss.CausalLoss,
     classifiers.TokenClassifier,
@@ -36,4 +39,5 @@ FEATURES: list[type[Feature]] = [
     experts.RouterLoss,
     hybrids.Mixers,
     latents.Latents,
+    whole_embeddings.WholeEmbeddings,
 ]

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from ring_attention.hf.batch import PER_IMAGE, notes_of
+from ring_attention.hf.batch import notes_of
 from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.media.entries import media_in
 from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches
 from ring_attention.hf.structure import tokens_in
 from ring_attention.patching import attention_name, is_wrapped, source_of
@@ -21,7 +22,16 @@ REQUIRED = "ring_attention_required"  # The same attention, with `require_ring=T
 _WITHOUT_POSITIONS = ("mamba", "mamba2", "falcon_mamba")
 _CACHES = ("cache", "past_key_values", "cache_params")
 # A parameter with one of these in its name takes something other than text.
-_MEDIA = ("pixel", "video", "audio", "input_features", "input_values", "image", "mm_encoder")
+_MEDIA = (
+    "pixel",
+    "video",
+    "audio",
+    "input_features",
+    "input_values",
+    "image",
+    "mm_encoder",
+    "grounding",
+)
 
 
 def has_our_attention(model: Any) -> bool:
@@ -151,8 +161,7 @@ def _check_tokens(tokens: torch.Tensor, ring: Ring) -> None:
 @torch.compiler.disable(reason="A mask that branches is checked first. Leave out fullgraph.")
 def _check_branches(model: Any, run: ShardRun) -> None:
     span = notes_of(run.ring).branch_span
-    has_images = any(run.inputs.get(name) is not None for name in PER_IMAGE)
-    if has_images or not follows_branches(model, span):
+    if media_in(run.inputs) or not follows_branches(model, span):
         raise ValueError(
             f"The mask branches, and a window, an image, a convolution or the positions of this "
             f"{type(model).__name__} would run through other branches. Give each branch its own "
@@ -162,13 +171,17 @@ def _check_branches(model: Any, run: ShardRun) -> None:
 
 
 def _check_media(model: Any, run: ShardRun) -> None:
-    taken = [name for feature in run.setup.features for name in feature.media]
-    for name in run.setup.parameters:
-        if run.inputs.get(name) is not None and any(word in name for word in _MEDIA):
-            if name not in taken:
-                raise ValueError(
-                    f"{type(model).__name__} cannot take {name} on a ring. Pass text"
-                    f"{' and images' if taken else ''} alone, or run without shard_batch."
-                )
-            if run.inputs.get("input_ids") is None:
-                raise ValueError(f"{name} needs input_ids on a ring. Pass no inputs_embeds.")
+    named = [name for name in run.setup.parameters if any(word in name for word in _MEDIA)]
+    # A `forward` of the user's own may pass media on without naming them.
+    media = [] if run.setup.is_text_only else media_in(run.inputs).values()
+    for name in [*(name for entries in media for name in entries), *named]:
+        if run.inputs.get(name) is None or isinstance(run.inputs[name], bool):
+            continue
+        if not any(name in feature.media for feature in run.setup.features):
+            raise ValueError(
+                f"{type(model).__name__} cannot take {name} on a ring: that was never compared "
+                "with its unsharded run. Leave it out, or run without shard_batch. docs/models.md "
+                "lists the media that each type takes."
+            )
+        if run.inputs.get("input_ids") is None:
+            raise ValueError(f"{name} needs input_ids on a ring. Pass no inputs_embeds.")

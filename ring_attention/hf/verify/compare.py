@@ -21,7 +21,7 @@ _OURS = ("ring_attention.hf.", "ring_attention.patching")
 _LENGTH = 23
 _DOCUMENTS = (9, 1, 13)
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]
 
 
 class Verdict(NamedTuple):
@@ -30,9 +30,12 @@ class Verdict(NamedTuple):
     outcome: str  # "matches", "refused", "wrong", or "unbuilt" if it did not run even unsharded.
     detail: str
     error: float = 0.0
+    encodes_once: bool = False  # Whether the ranks shared the encoding of its media.
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
+    """What a step gives."""
+
     logits: Tensor  # Of the real tokens, row after row.
     loss: Tensor
     gradients: dict[str, Tensor]
@@ -43,53 +46,59 @@ def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
 
     All ranks of the world call it together. The packed batch runs with checkpointing.
     """
-    if refusal := _refusal_of(config):
+    if refusal := refusal_of(config):
         return refusal
     batches = {
         name: {key: x.to(device) for key, x in batch.items()} for name, batch in _batches().items()
     }
     try:
         model = tiny_model(config).to(device).train()
-        expected = {name: _step(model, _unpacked(batch)) for name, batch in batches.items()}
+        expected = {name: step(model, _unpacked(batch)) for name, batch in batches.items()}
     except Exception as error:
-        return Verdict("unbuilt", _describe(error))
+        return Verdict("unbuilt", describe(error))
+    return verdict_on(model, batches, expected)
 
+
+def verdict_on(
+    model: PreTrainedModel, batches: dict[str, Batch], expected: dict[str, Result]
+) -> Verdict:
+    """Enable `model`, and hold its results on the ring to those `expected` for each batch."""
     worst = Verdict("matches", "")
     try:
         enable(model, require_ring=True)
         for name, batch in batches.items():
             if name == "packed" and model.supports_gradient_checkpointing:
                 checkpoint_layers(model)
-            errors = _errors(_step_on_ring(model, batch), expected[name])
+            errors = errors_of(step_on_ring(model, batch), expected[name])
             part = max(errors, key=errors.__getitem__)
             if errors[part] >= worst.error:
                 outcome = "matches" if errors[part] <= LIMIT else "wrong"
                 worst = Verdict(outcome, f"{part} of the {name} batch", errors[part])
     except ValueError as error:
-        if not _is_ours(error):
+        if not is_ours(error):
             raise
         return Verdict("refused", str(error))
     return worst
 
 
-def _refusal_of(config: PreTrainedConfig) -> Verdict | None:
+def refusal_of(config: PreTrainedConfig) -> Verdict | None:
     """What `enable` has against the model as it is, since a small copy may lack the cause."""
     try:
         enable(model := skeleton(config))
         check_takes_shards(model)
     except Exception as error:
-        if isinstance(error, ValueError) and _is_ours(error):
+        if isinstance(error, ValueError) and is_ours(error):
             return Verdict("refused", str(error))
         if reason := unsupported_config(config):  # The model itself cannot be built here.
             return Verdict("refused", f"{type(config).__name__} cannot run on a ring: {reason}.")
     return None
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _is_ours(error: Exception) -> bool:
+def is_ours(error: Exception) -> bool:
     """Whether the adapter raised `error` on purpose."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
@@ -126,13 +135,13 @@ def _unpacked(batch: Batch) -> Batch:
     }
 
 
-def _step(model: PreTrainedModel, batch: Batch) -> _Result:
+def step(model: PreTrainedModel, batch: Batch) -> Result:
     options = {"use_cache": False} if head_of(model) is Head.CAUSAL else {}
     outputs, gradients = _passes(model, {**batch, **options})
-    return _Result(_real(outputs.logits.detach(), batch), outputs.loss.detach(), gradients)
+    return Result(_real(outputs.logits.detach(), batch), outputs.loss.detach(), gradients)
 
 
-def _step_on_ring(model: PreTrainedModel, batch: Batch) -> _Result:
+def step_on_ring(model: PreTrainedModel, batch: Batch) -> Result:
     shard = shard_batch(batch)
     outputs, gradients = _passes(model, shard)
     logits = _real(shard["ring"].unshard(outputs.logits.detach()), batch)
@@ -141,13 +150,13 @@ def _step_on_ring(model: PreTrainedModel, batch: Batch) -> _Result:
     if shard["ring"].size > 1:
         dist.all_reduce(mean)
     loss, *means = mean.split([len(part) for part in parts])
-    return _Result(logits, loss, dict(zip(gradients, means, strict=True)))
+    return Result(logits, loss, dict(zip(gradients, means, strict=True)))
 
 
 def _passes(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     model.zero_grad()
     if model.config.model_type == "molmo2":  # It needs these to train, even on text alone.
-        inputs = {**inputs, "mm_token_type_ids": torch.zeros_like(inputs["input_ids"])}
+        inputs = {"mm_token_type_ids": torch.zeros_like(inputs["input_ids"]), **inputs}
     outputs = model(**inputs)
     outputs.loss.backward()
     return outputs, {
@@ -158,10 +167,11 @@ def _passes(model: PreTrainedModel, inputs: dict[str, Any]) -> tuple[Any, dict[s
 
 def _real(logits: Tensor, batch: Batch) -> Tensor:
     mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-    return logits[mask.bool()]
+    # Chameleon rules out some tokens with a logit whose infinite square would hide any error.
+    return logits.masked_fill(logits == torch.finfo(logits.dtype).min, 0)[mask.bool()]
 
 
-def _errors(found: _Result, expected: _Result) -> dict[str, float]:
+def errors_of(found: Result, expected: Result) -> dict[str, float]:
     def error(x: Tensor, true: Tensor, least: float = 0.0) -> float:
         return float(((x - true).norm() / true.norm().clamp(min=least)).nan_to_num(torch.inf))
 

@@ -99,10 +99,14 @@ def tiny_model(config: PreTrainedConfig) -> PreTrainedModel:
     It is the same on every call. All its weights are perturbed, since a branch whose weights start
     at zero would hide its faults.
     """
-    small = type(config).from_dict(_shrunk(config))
+    return random_model(type(config).from_dict(shrunk(config)))
+
+
+def random_model(small: PreTrainedConfig) -> PreTrainedModel:
+    """`tiny_model`, for a configuration that is small already."""
     weights = skeleton(small).num_parameters()
     if weights > _MOST_WEIGHTS:
-        raise ValueError(f"A small {config.model_type} still has {weights:,} weights.")
+        raise ValueError(f"A small {small.model_type} still has {weights:,} weights.")
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = _build(small)
@@ -129,7 +133,8 @@ def _build(config: PreTrainedConfig) -> PreTrainedModel:
     raise ValueError(f"transformers has no language model of type {config.model_type!r}.")
 
 
-def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
+def shrunk(config: PreTrainedConfig) -> dict[str, Any]:
+    """The settings of `tiny_model(config)`."""
     settings = config.to_dict()
     given = dict(settings)
     for size, names in _SIZES.items():
@@ -137,7 +142,7 @@ def _shrunk(config: PreTrainedConfig) -> dict[str, Any]:
     for name, value in given.items():
         part = vars(config).get(name)
         if isinstance(part, PreTrainedConfig):
-            settings[name] = _shrunk(part)
+            settings[name] = shrunk(part)
         elif isinstance(value, float) and any(word in name for word in _RATES):
             settings[name] = 0.0
         elif name.endswith(("_token_id", "_token_index")) and value is not None:

@@ -1,0 +1,223 @@
+"""Images, video and sound: each rank encodes a share, and each feature goes to its token's rank.
+
+The model's `forward` gets this rank's share in place of the whole media, and its `get_*_features`
+methods return the features of this rank's tokens in place of those of that share.
+"""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from ring_attention.hf.batch import notes_of
+from ring_attention.hf.context import ShardRun, Stock, current_run, within
+from ring_attention.hf.features.feature import Feature, Forward
+from ring_attention.hf.features.whole_embeddings import EMBEDS_WHOLE
+from ring_attention.hf.media.cuts import Units, deal
+from ring_attention.hf.media.delivery import NOWHERE, deliver, features_of, replace_features
+from ring_attention.hf.media.encoders import ENCODERS
+from ring_attention.hf.media.entries import KIND_OF, KINDS, SIGNALS, Entries, blank, media_in
+from ring_attention.patching import wrap_method
+from ring_attention.ring import Ring
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_COMPRESSION = "video_compression_mask"  # VideoLLaMA 3's flags on the features that have a token.
+_NEVER_COMPARED = (
+    "that was never compared with its unsharded run. Leave it out, or run without shard_batch"
+)
+
+
+class _Share(NamedTuple):
+    """What this rank encodes of one kind of media."""
+
+    kind: str
+    holders: Tensor  # The rank of each of the batch's placeholders, in order.
+    units: Units | None  # Without any, every rank encodes everything.
+    is_blank: bool
+    compression: Tensor | None = None
+
+
+class Media(Feature):
+    media = frozenset(KIND_OF)
+
+    def applies(self, model: Any) -> bool:
+        return model.config.model_type in ENCODERS
+
+    def install(self, model: Any) -> None:
+        for part in model.modules():
+            for kind in KINDS:
+                if isinstance(part, PreTrainedModel) and hasattr(part, _getter(kind)):
+                    wrap_method(part, _getter(kind), functools.partial(_encode, kind))
+
+    def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        if not (media_in(run.inputs) or notes_of(run.ring).absent_media):
+            return forward()
+        waiting = _take_shares(model, run)
+        outputs = forward()
+        if waiting:
+            raise ValueError(
+                f"{type(model).__name__} did not encode the batch's {waiting[0].kind}. Pass all "
+                "that the processor gives, to a model that has such an encoder."
+            )
+        return outputs
+
+
+def _getter(kind: str) -> str:
+    return f"get_{kind}_features"
+
+
+@torch.compiler.disable
+def _take_shares(model: Any, run: ShardRun) -> list[_Share]:
+    """Replace the media among the model's keywords by this rank's shares of them."""
+    ring, given, ids = run.ring, media_in(run.inputs), run.inputs.get("input_ids")
+    absent, encoders = notes_of(ring).absent_media, ENCODERS[model.config.model_type]
+    _check_taken(model, absent | given, run.inputs)
+    if ids is None:  # Only other rings have media.
+        return []
+    if any(encoders[kind].cut is None for kind in given):
+        for entries in given.values():
+            run.inputs |= _uploaded(entries, ids.device, model)
+        run.state[EMBEDS_WHOLE] = True
+        return []
+
+    all_ids = ring.unshard(ids).cpu()
+    holders = torch.empty(ring.seq_len, dtype=torch.int64, device="cpu")
+    for rank, positions in enumerate(ring.shards):
+        holders[positions] = rank
+    shares = []
+    for kind, entries in given.items():
+        for name in entries:
+            del run.inputs[name]
+        compression = entries.pop(_COMPRESSION, None)
+        units, is_blank = units_of(model, kind, entries), False
+        if units is not None:
+            own = deal(units.costs, ring.size)[ring.rank]
+            is_blank = not own
+            entries = _smallest_blank(units) if is_blank else units.take(own.start, own.stop)
+        run.inputs |= _uploaded(entries, ids.device, model)
+        held_by = holders.expand_as(all_ids)[all_ids == _placeholder(model, kind)]
+        shares.append(_Share(kind, held_by, units, is_blank, compression))
+
+    for kind, entries in absent.items():
+        # Kinds that have one placeholder never meet in a batch, and pass the same encoder.
+        taken = {_placeholder(model, share.kind) for share in shares}
+        if encoders[kind].cut is not None and _placeholder(model, kind) not in taken:
+            entries = {name: x for name, x in entries.items() if name != _COMPRESSION}
+            units = units_of(model, kind, entries)
+            entries = entries if units is None else _smallest_blank(units)
+            run.inputs |= _uploaded(entries, ids.device, model)
+            shares.append(_Share(kind, holders[:0], units=None, is_blank=True))
+    run.state["media"] = sorted(shares, key=lambda share: KINDS.index(share.kind))
+    return run.state["media"]
+
+
+def _check_taken(model: Any, media: dict[str, Entries], inputs: dict[str, Any]) -> None:
+    for kind, entries in media.items():
+        encoder = ENCODERS[model.config.model_type].get(kind)
+        if reason := encoder.refusal(model.config, inputs) if encoder else _NEVER_COMPARED:
+            name = min(SIGNALS & entries.keys())
+            raise ValueError(f"{type(model).__name__} cannot take {name} on a ring: {reason}.")
+
+
+def _placeholder(model: Any, kind: str) -> int:
+    """The id of the tokens that features of this kind replace."""
+    setting = ENCODERS[model.config.model_type][kind].token or f"{kind}_token_id"
+    return getattr(model.config, setting)
+
+
+def _smallest_blank(units: Units) -> Entries:
+    """DDP and FSDP2 need all their ranks to run an encoder, so one without media encodes this."""
+    cheapest = units.costs.index(min(units.costs))
+    return blank(units.take(cheapest, cheapest + 1))
+
+
+def units_of(model: Any, kind: str, entries: Entries) -> Units | None:
+    """The units that ranks may encode apart, or `None` if each must encode everything."""
+    if not all(isinstance(x, Tensor) for name, x in entries.items() if name in SIGNALS):
+        return None
+    if _trains_batch_norm(model, kind):
+        return None
+    cut = ENCODERS[model.config.model_type][kind].cut
+    return None if cut is None else cut(entries, model.config)
+
+
+def _trains_batch_norm(part: nn.Module, kind: str) -> bool:
+    """That makes each item's features depend on the others. Images pass no encoder of sound."""
+    if kind != "audio" and getattr(part, "input_modalities", None) in ("audio", ("audio",)):
+        return False
+    if isinstance(part, _BATCH_NORMS):
+        return part.training
+    return any(_trains_batch_norm(child, kind) for child in part.children())
+
+
+def _uploaded(entries: Entries, device: torch.device, model: Any) -> Entries:
+    """FSDP2 casts the floats that a model gets to its weights' dtype, and has not seen these."""
+    dtype = None
+    if any(isinstance(part, FSDPModule) for part in model.modules()):
+        gathered = (x for x in model.parameters() if not isinstance(x, DTensor))
+        dtype = next((x.dtype for x in gathered if x.is_floating_point()), None)
+    return entries | {
+        name: x.to(
+            device, dtype if name in SIGNALS and x.is_floating_point() else None
+        ).contiguous()
+        for name, x in entries.items()
+        if isinstance(x, Tensor)
+    }
+
+
+@torch.compiler.disable
+def _encode(kind: str, model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """A `get_*_features` method, which gets this rank's share and answers for its tokens."""
+    run = current_run()
+    if run is None:
+        return stock(*args, **kwargs)
+    # Models pass their keywords on, but those that describe the shard are not for an encoder.
+    named = inspect.signature(getattr(type(model), _getter(kind))).parameters
+    of_shard = {name for name, x in run.inputs.items() if isinstance(x, Tensor | Ring)}
+    dropped = of_shard - named.keys() - KIND_OF.keys()
+    kwargs = {name: x for name, x in kwargs.items() if name not in dropped}
+    if EMBEDS_WHOLE in run.state:
+        return within(None, stock, *args, **kwargs)
+
+    if not (waiting := run.state.get("media")):
+        raise ValueError(
+            f"While a shard runs, {_getter(kind)} got other media than the shard's. Pass them in "
+            "the batch, under the processor's names, or encode them outside this forward."
+        )
+    # Perception LM encodes its video with the method for images.
+    kinds = [share.kind for share in waiting]
+    share = waiting.pop(kinds.index(kind) if kind in kinds else 0)
+    with run.ring.checked():
+        encoded = within(None, stock, *args, **kwargs | {"return_dict": True})
+    replace_features(encoded, _for_own_tokens(share, run.ring, features_of(encoded)))
+    return encoded
+
+
+def _for_own_tokens(share: _Share, ring: Ring, features: list[Tensor]) -> list[Tensor]:
+    count = 0 if share.is_blank else len(features[0])
+    if share.units is None:
+        rows = (_receivers(share, count) == ring.rank).nonzero().flatten()
+        return [x[rows.to(x.device)] for x in features]
+    counts = ring.gather(count, "counting an encoder's features")
+    return deliver(features, _receivers(share, sum(counts)).split(counts), ring)
+
+
+def _receivers(share: _Share, count: int) -> Tensor:
+    """The rank that takes each of the `count` features that the whole ring has encoded."""
+    rows = torch.arange(count, device="cpu")
+    if share.units is not None and share.units.kept is not None:
+        rows = rows[share.units.kept(count)]
+    if share.compression is not None:
+        rows = rows[share.compression.cpu()]
+    if len(rows) != len(share.holders):
+        raise ValueError(
+            f"The batch has {len(share.holders)} {share.kind} tokens, but its encoder gives "
+            f"{len(rows)} features. Pass what the processor gives, and do not truncate within an "
+            "image, a video or a sound."
+        )
+    return rows.new_full((count,), NOWHERE).index_copy_(0, rows, share.holders)
