@@ -1,5 +1,6 @@
 """accelerate's loader, giving all ranks of a ring one batch and each ring another."""
 
+import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ from ring_attention.hf.accelerator.checksums import dataset_checksum
 from ring_attention.hf.accelerator.dealing import Deal, Dealt, DealtBatchSampler, DealtCollator
 from ring_attention.hf.accelerator.rings import Rings
 from ring_attention.hf.batch import FILLER
+from ring_attention.hf.media.entries import kept_on_host
 from ring_attention.patching import wrap_function
 from ring_attention.ring import Ring
 
 _NAME = "a prepared loader's next batch"
+_PIECE = 2**26  # The most numbers of pixels or sound in one broadcast.
 _WHOLE_DATASET = (
     "The ranks disagree on their samples. A prepared loader deals them to the rings itself, so a "
     "dataset that is already split would lose some. Give every rank the whole dataset, in one "
@@ -111,7 +114,8 @@ def _deliver(loader: Any, batches: Iterator[Dealt]) -> Iterator[Any]:
         if not own and isinstance(batch, MutableMapping):
             batch[FILLER] = torch.tensor(True)
         if delivery.device is not None:
-            batch = send_to_device(batch, delivery.device, delivery.non_blocking)
+            on_host = list(_large_media(batch)) if delivery.rings.size > 1 else []
+            batch = send_to_device(batch, delivery.device, delivery.non_blocking, on_host)
         yield batch
         dealt = next(batches, None)
     _count_samples(0, None, delivery)  # Another rank's stream may be longer.
@@ -129,9 +133,38 @@ def _first_ranks_batch(batch: Any, rings: Rings) -> Any:
     """A data set or a collator may be random, so all ranks of a ring take the first one's batch."""
     if rings.batch_group is None or rings.batch_group.size() == 1:
         return batch
-    batches = [batch]
-    dist.broadcast_object_list(batches, group=rings.batch_group, group_src=0)
-    return batches[0]
+
+    def first_ranks(x: Any) -> Any:
+        values = [x]
+        dist.broadcast_object_list(values, group=rings.batch_group, group_src=0)
+        return values[0]
+
+    # NCCL broadcasts through the GPUs, which a long video would fill. So that goes in pieces.
+    is_first = rings.batch_group.rank() == 0
+    media = _large_media(batch) if is_first else {}
+    if media:
+        batch = copy.copy(batch)
+        batch.update({name: x.to("meta") for name, x in media.items()})
+    batch, names = first_ranks((batch, list(media)))
+    for name in names:
+        x = (
+            media[name].contiguous()
+            if is_first
+            else batch[name].new_empty(batch[name].shape, device="cpu")
+        )
+        for piece in x.view(-1).split(_PIECE):
+            if is_first:
+                first_ranks(piece.clone())  # A view's pickle would have all of its base.
+            else:
+                piece.copy_(first_ranks(None))
+        batch[name] = x
+    return batch
+
+
+def _large_media(batch: Any) -> dict[str, torch.Tensor]:
+    """Those of which each rank's model takes only its own part to the GPU."""
+    found = kept_on_host(batch) if isinstance(batch, MutableMapping) else {}
+    return {name: x.tensor for name, x in found.items()}
 
 
 @contextmanager

@@ -32,7 +32,6 @@ class Shards(Kind):
         refused = {
             "label_smoothing_factor": args.label_smoothing_factor,
             "compute_loss_func": trainer.compute_loss_func,
-            "a model without loss keywords": not trainer.model_accepts_loss_kwargs,
             "average_tokens_across_devices=False": (
                 args.world_size > 1 and not args.average_tokens_across_devices
             ),
@@ -50,7 +49,8 @@ class Shards(Kind):
     ) -> tuple[list[Any], Tensor | None]:
         """This rank's shards of a step's micro-batches, and their number of labels."""
         step = list(itertools.islice(batches, count))
-        together = [step] if self._counts_labels else [[batch] for batch in step]
+        counts_labels = self._counts_labels and self.trainer.model_accepts_loss_kwargs
+        together = [step] if counts_labels else [[batch] for batch in step]
         shards = [shard for part in together for shard in self._shard(part)]
         return shards, self._labelled(shards[0]) if shards else None
 
@@ -137,6 +137,8 @@ class Shards(Kind):
 
     def _shard(self, batches: list[Any]) -> list[dict[str, Any]]:
         shards = self.trainer.accelerator.shard_batches(batches)
+        if not self.trainer.model_accepts_loss_kwargs:  # `Trainer` then takes each loss as it is.
+            return shards
         ranks = self._averaged_ranks()
         for notes in (notes_of(shard["ring"]) for shard in shards):
             # `Trainer` multiplies any loss by the number of ranks, and adds those of a step.
@@ -146,8 +148,10 @@ class Shards(Kind):
             notes.labelled, notes.rows = notes.labelled * ranks, notes.rows * ranks
         return shards
 
-    def _labelled(self, shard: dict[str, Any]) -> Tensor:
+    def _labelled(self, shard: dict[str, Any]) -> Tensor | None:
         """All rings' labelled tokens. `Trainer` itself multiplies by the number of ranks."""
+        if not self.trainer.model_accepts_loss_kwargs:  # Most multimodal models say so.
+            return None
         count = round(shard["num_items_in_batch"] * self._averaged_ranks())
         return torch.tensor(count, device=self.trainer.args.device)
 
