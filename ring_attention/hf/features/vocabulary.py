@@ -32,16 +32,16 @@ def _check_ids(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
     table = model.get_input_embeddings()
     if not isinstance(table, nn.Embedding) or not takes_input_as_given(table):
         return
-    placeholders = _placeholders(model.config)
+    allowed = placeholders(model.config)
     count = max(count, table.num_embeddings)
-    if (stray := _first_stray(ring.unshard(inputs["input_ids"]), count, placeholders)) is not None:
+    if (stray := first_stray(ring.unshard(inputs["input_ids"]), count, allowed)) is not None:
         raise ValueError(
             f"input_ids has the id {stray}, but the model has {count} tokens. Use the model's own "
             "tokenizer, and after adding tokens to it, call resize_token_embeddings."
         )
 
 
-def _placeholders(config: Any) -> list[Any]:
+def placeholders(config: Any) -> list[Any]:
     """A multimodal model replaces the ids that stand for images and sound before it embeds any."""
     if not config.sub_configs:
         return []
@@ -66,7 +66,7 @@ def _check_labels(model: Any, inputs: dict[str, Any], ring: Ring) -> None:
     count = projection.out_features
     if not _may_exceed(ring, inputs, name, count) or has_hooks(projection):
         return
-    if (stray := _first_stray(ring.unshard(inputs[name]), count, [ignored])) is not None:
+    if (stray := first_stray(ring.unshard(inputs[name]), count, [ignored])) is not None:
         raise ValueError(
             f"labels has {stray}, but the head has {count} classes. Pass labels from 0 to "
             f"{count - 1}, and {ignored} for the tokens to skip."
@@ -81,6 +81,7 @@ def _may_exceed(ring: Ring, inputs: dict[str, Any], name: str, count: int) -> bo
     return seen.lowest < 0 or seen.highest >= count
 
 
-def _first_stray(values: Tensor, count: int, allowed: list[Any]) -> int | None:
+def first_stray(values: Tensor, count: int, allowed: list[Any]) -> int | None:
+    """The lowest of `values` that is neither below `count`, from 0 on, nor `allowed`."""
     outside = values[(values < 0) | (values >= count)].unique().tolist()
     return next((value for value in outside if value not in allowed), None)

@@ -23,6 +23,7 @@ class CachedTokens:
 
     input_ids: Tensor  # `(batch, length)` on the host: all that the model has read.
     attention_mask: Tensor
+    position_shift: Tensor  # `(batch, 1)`: what media add to the positions of later tokens.
     model_id: int
     rank: int
     ring_size: int
@@ -67,11 +68,14 @@ class ShardedCache:
             self.layers[index] = Slots(keys.rows(rows), self.ring, places)
         self.states = [take_rows(x, rows) for x in self.states]
 
-    def closed(self, model: Any, input_ids: Tensor, attention_mask: Tensor) -> CachedTokens:
+    def closed(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, position_shift: Tensor
+    ) -> CachedTokens:
         """The cache to hand out, once the model has read these tokens."""
         return CachedTokens(
             input_ids.to("cpu", copy=True),
             attention_mask.to("cpu", torch.bool, copy=True),
+            position_shift,
             id(model),
             self.ring.rank,
             self.ring.size,

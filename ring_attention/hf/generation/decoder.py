@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ring_attention.groups import Group
 from ring_attention.hf.batch import FOR_LOSS
 from ring_attention.hf.context import current_run
-from ring_attention.hf.features.positions import scales_by_length
+from ring_attention.hf.features.positions import numbers_by_media, scales_by_length, whole_positions
 from ring_attention.hf.generation.cache import CachedTokens, ShardedCache
 from ring_attention.hf.generation.keys import take_rows
 from ring_attention.hf.generation.options import Request
@@ -35,19 +35,33 @@ class Decoder:
         self._alone = Ring.alone(1)  # To the model, a token is a whole sequence.
         ids, real = request.input_ids.cpu(), request.attention_mask.cpu()
         positions = (real.long().cumsum(1) - 1).masked_fill(real == 0, 0)
-        # From a new token's position to its place.
-        self._padding = (ids.shape[1] - 1 - positions[:, -1:]).to(self._device)
-
-        differs = ((ids[1:] != ids[:-1]) | (real[1:] != real[:-1])).any(1)
-        is_first = F.pad(differs, (1, 0), value=True)
         whole = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
-        batch = {name: x[is_first].to(self._device) for name, x in whole.items()}
+        if request.media:  # Equal tokens may stand for different media.
+            copies = request.config.num_return_sequences or 1
+            is_first = torch.arange(len(ids), device="cpu") % copies == 0
+        else:
+            differs = ((ids[1:] != ids[:-1]) | (real[1:] != real[:-1])).any(1)
+            is_first = F.pad(differs, (1, 0), value=True)
+        owners = is_first.cumsum(0) - 1
+        batch = {name: x[is_first] for name, x in whole.items()}
+
+        self._shift = torch.zeros_like(positions[:, -1:])
+        if request.cached is not None:
+            self._shift = request.cached.position_shift[request.cached_rows]
+            batch["position_ids"] = (positions + self._shift)[is_first]
+        elif numbers_by_media(request.inner, request.media):
+            with Ring(0, in_step).checked():
+                batch["position_ids"] = whole_positions(request.inner, batch | request.media)
+            self._shift = batch["position_ids"][..., -1:].amax(0)[owners] - positions[:, -1:]
+        # From a new token's position to its place.
+        self._padding = (ids.shape[1] - 1 - positions[:, -1:] - self._shift).to(self._device)
+
+        batch = {name: x.to(self._device) for name, x in batch.items()}
         if request.cached is None:
-            logits = self._read_prompt(batch, group, in_step)
+            logits = self._read_prompt(batch | request.media, group, in_step)
         else:
             rows = request.cached_rows[is_first]
             logits = self._read_on(request.cached, rows, batch, Ring(0, group), Ring(0, in_step))
-        owners = is_first.cumsum(0) - 1
         self._cache.open(owners, range(ids.shape[1], request.config.max_length - 1))
         self._first_logits = take_rows(logits, owners)
 
@@ -69,7 +83,7 @@ class Decoder:
         """The cache, which has all but the last token, as transformers' has."""
         ids, real = sequences[:, :-1], self._request.attention_mask
         real = F.pad(real, (0, ids.shape[1] - real.shape[1]), value=1)
-        return self._cache.closed(self._request.inner, ids, real)
+        return self._cache.closed(self._request.inner, ids, real, self._shift)
 
     def _read_prompt(self, batch: dict[str, Tensor], group: Group, in_step: Group) -> Tensor:
         """Run the prompt as a shard. The rank with its last token gives all others the logits."""

@@ -39,7 +39,8 @@ def generate(
         options: Those of `model.generate`, for greedy decoding or sampling. A `streamer` and
             `stopping_criteria` may be passed on some ranks only. `cache`, or `past_key_values`, is
             one that an earlier call returned, whose tokens `input_ids` starts with. It is not
-            changed, so several calls may go on from it.
+            changed, so several calls may go on from it. Without a cache, the options may have a
+            processor's images, video and sound.
 
     Returns:
         `(batch, length + new tokens)`, or with `return_dict_in_generate` an output that has this

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from transformers import StoppingCriteriaList, StopStringCriteria
 
 from ring_attention.hf.enabling import enabled_model_in
+from ring_attention.hf.features.vocabulary import first_stray, placeholders
 from ring_attention.hf.generation.cache import CachedTokens
+from ring_attention.hf.generation.media import media_among
 from ring_attention.hf.keywords import suggestion
 from ring_attention.hf.structure import Head, head_of
 from ring_attention.ring import Ring
@@ -51,6 +53,7 @@ class Request(NamedTuple):
     logits_processor: Any
     stopping_criteria: Any
     cached: CachedTokens | None  # What an earlier call has read of the prompt.
+    media: dict[str, Any]  # The processor's other entries, for one row of each prompt.
 
     @property
     def cached_rows(self) -> Tensor:
@@ -80,7 +83,13 @@ def read_request(
     _check_model(inner)
     _check_prompt(inner, input_ids, attention_mask)
     cached = _passed_cache(inner, options, ranks)
-    options = {name: x for name, x in options.items() if name not in _CACHE_NAMES}
+    media = media_among(inner, options, input_ids)
+    if media and cached is not None:
+        raise ValueError(
+            f"hf.generate got a cache and {', '.join(media)}. Leave those out if the cache has "
+            "read all the media. If the new tokens have media too, leave the cache out."
+        )
+    options = {name: x for name, x in options.items() if name not in (*_CACHE_NAMES, *media)}
     _check_options(inner, options)
 
     def stop_here(_: Any, input_ids: Tensor, **found: Any) -> Request:
@@ -93,6 +102,7 @@ def read_request(
             found["logits_processor"],
             found["stopping_criteria"],
             cached,
+            media,
         )
 
     if attention_mask is not None:
@@ -152,7 +162,7 @@ def _check_prompt(model: Any, input_ids: Any, attention_mask: Any) -> None:
         )
     # Only the rank that holds such a token would fail on it.
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    if vocabulary and not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
+    if vocabulary and first_stray(input_ids, vocabulary, placeholders(model.config)) is not None:
         raise ValueError(
             f"input_ids has tokens outside 0 to {vocabulary - 1}. Use the model's own tokenizer."
         )

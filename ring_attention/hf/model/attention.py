@@ -21,7 +21,7 @@ from ring_attention.hf.model.masks import (
     sees_ahead,
     whole_mask,
     window_of,
-    without_empty_blocks,
+    without_blocks,
 )
 from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
@@ -45,6 +45,7 @@ class LayerMask:
     ring: Ring | None = None  # For layers that drop keywords, in a recomputation too.
     features: tuple[Feature, ...] = ()  # Those of the model that runs on the ring.
     pattern: Pattern | None = None  # Any other mask on a ring.
+    is_causal_later: bool = False  # After a prompt with that pattern, `window` is all that counts.
     dense: Tensor | None = None  # Any other mask without a ring, as PyTorch's attention takes it.
 
     @property
@@ -90,11 +91,13 @@ def describe_mask(
     key_mask = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + keys]
     causal, run = _is_causal(mask_function, local_size, options), current_run()
     if run is not None:
-        if not causal and run.cache is not None:  # The cache must know the window.
-            mask_function = without_empty_blocks(mask_function, run.ring)
-            local_size = window_of(mask_function)
-            causal = is_causal(mask_function, local_size)
         on_ring = LayerMask(keys, key_mask, ring=run.ring, features=run.setup.features)
+        if not causal and run.cache is not None:  # The cache must know the later tokens' window.
+            of_text = without_blocks(mask_function)
+            if is_causal(of_text, window := window_of(of_text)):
+                on_ring = replace(on_ring, window=window, is_causal_later=True)
+                if run.cache.place is not None:
+                    return on_ring
         if causal and sees_ahead(run.ring, local_size, is_plain=True):
             return replace(on_ring, pattern=run.ring.mask)
         if causal:
@@ -179,13 +182,14 @@ def attend(
     kv_cu_seqlens, dropped = None, mask.keys - q.shape[1]
     if mask.cu_seqlens is not None and cu_seqlens is not None and dropped:
         cu_seqlens, kv_cu_seqlens = (cu_seqlens - dropped).clamp(min=0), cu_seqlens
+    window = None if mask.window is None else (mask.window - 1, 0)
     arguments: dict[str, Any] = {
         "q": q,
         "k": k[:, : mask.keys] if mask.keys < k.shape[1] else k,
         "v": v[:, : mask.keys] if mask.keys < v.shape[1] else v,
         "mask": mask.pattern,
         "causal": mask.pattern is None,
-        "window": None if mask.window is None else (mask.window - 1, 0),
+        "window": window if mask.pattern is None else None,
         "key_mask": None if mask.key_mask is None else mask.key_mask.to(k.device),
         "cu_seqlens": cu_seqlens,
         "kv_cu_seqlens": kv_cu_seqlens,
@@ -200,12 +204,13 @@ def attend(
     _check_options(module, options)
 
     if run is not None and run.cache is not None:
-        if run.cache.place is None and (mask.pattern is not None or mask.dense is not None):
+        is_causal_later = mask.is_causal_later or (mask.pattern is None and mask.dense is None)
+        if run.cache.place is None and not is_causal_later:
             raise ValueError(
                 f"{type(module).__name__} has a mask that is more than causal within a window, "
                 "such as chunks, which hf.generate cannot follow. Use model.generate."
             )
-        if (out := _through_cache(module, run, arguments)) is not None:
+        if (out := _through_cache(module, run, arguments | {"window": window})) is not None:
             return out, None
     if mask.dense is not None:
         if not (ring is None and softcap is None and s_aux is None and cu_seq_lens_q is None):

@@ -59,22 +59,15 @@ def window_of(function: MaskFunction) -> int | None:
     return dict(_terms(function)).get("sliding_window_overlay", {}).get("sliding_window")
 
 
-def without_empty_blocks(function: MaskFunction, ring: Ring) -> MaskFunction:
-    """Gemma 4 adds its images' blocks even to plain text. All ranks call this together."""
-
-    def is_empty(part: MaskFunction) -> bool:
-        name, given = mask_term(part)
-        return name == "blockwise_overlay" and bool(
-            ring.unshard(given["block_sequence_ids"]).max() < 0
-        )
-
+def without_blocks(function: MaskFunction) -> MaskFunction:
+    """The mask of tokens that lie in no block, as do all those that follow a prompt's images."""
     name, given = mask_term(function)
     if name == "and_masks":
-        return and_masks(*(without_empty_blocks(part, ring) for part in given["mask_functions"]))
+        return and_masks(*map(without_blocks, given["mask_functions"]))
     if name == "or_masks":
-        parts = [part for part in given["mask_functions"] if not is_empty(part)]
-        return without_empty_blocks(parts[0], ring) if len(parts) == 1 else function
-    return without_empty_blocks(given["mask_function"], ring) if name == _REMAP else function
+        parts = [x for x in given["mask_functions"] if mask_term(x)[0] != "blockwise_overlay"]
+        return without_blocks(parts[0]) if len(parts) == 1 else function
+    return without_blocks(given["mask_function"]) if name == _REMAP else function
 
 
 def _terms(function: MaskFunction) -> Iterator[tuple[str, dict[str, Any]]]:
