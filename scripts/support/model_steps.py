@@ -78,7 +78,7 @@ def time_step(model: Any, passes: Callable[[], Tensor]) -> Step:
     seconds = time.perf_counter() - began
     allocated = device.max_memory_allocated() if cuda else 0
     reserved = device.max_memory_reserved() if cuda else 0
-    gradient = model.model.layers[0].self_attn.k_proj.weight.grad
+    gradient = model.get_decoder().layers[0].self_attn.k_proj.weight.grad
     gradient = torch.empty(0) if gradient is None else gradient.float().cpu()
     return Step(seconds, allocated, reserved, output.detach().float().cpu(), gradient)
 
