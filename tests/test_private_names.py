@@ -20,6 +20,7 @@ SOURCES = {
     "torch": ["nn/modules/module.py"],
     "transformers": ["*.py", "distributed/*.py", "generation/*.py", "utils/*.py"],
     "accelerate": ["*.py"],
+    "datasets": ["arrow_dataset.py"],
     "peft": ["*.py"],
     "trl": ["trainer/*.py", "models/*.py"],
     "diffusers": ["hooks/*.py", "models/*.py"],

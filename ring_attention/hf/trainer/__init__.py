@@ -85,8 +85,8 @@ class RingTrainer(WholeCheckpoints):
         return super().train(*args, **kwargs)
 
     def _averages_gradients(self, model: nn.Module) -> bool:
-        rings = self.accelerator.rings
-        if rings.number * rings.size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+        is_one_copy = self.args.world_size == self.get_tp_size()
+        if is_one_copy or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return True
         return any(isinstance(m, DistributedDataParallel | FSDPModule) for m in model.modules())
 

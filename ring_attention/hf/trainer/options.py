@@ -6,8 +6,6 @@ from typing import Any
 from transformers import Trainer
 
 from ring_attention.hf.accelerator import options as of_accelerator
-from ring_attention.hf.trainer.kinds import kind_of
-from ring_attention.hf.trainer.shards import Shards
 
 # For each option, whether a trainer uses it.
 REFUSED: dict[str, Callable[[Trainer], object]] = {
@@ -15,12 +13,6 @@ REFUSED: dict[str, Callable[[Trainer], object]] = {
         trainer.args.train_sampling_strategy == "batch_rebalance"
     ),
     "dataloader_in_order=False": lambda trainer: not trainer.args.dataloader_in_order,
-    "DeepSpeed with TRL's trainers other than SFTTrainer": lambda trainer: (
-        trainer.is_deepspeed_enabled and kind_of(type(trainer)) is not Shards
-    ),
-    "tensor parallelism with TRL's trainers other than SFTTrainer": lambda trainer: (
-        trainer.get_tp_size() > 1 and kind_of(type(trainer)) is not Shards
-    ),
     "pipeline parallelism": lambda trainer: _as_loaded(trainer, "pp_size", 1) > 1,
     "enable_sequence_parallel": lambda trainer: _as_loaded(trainer, "enable_sequence_parallel"),
     "several GPUs in one process (start it with torchrun)": lambda trainer: trainer.args.n_gpu > 1,
