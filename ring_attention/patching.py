@@ -403,11 +403,10 @@ def around_trl_function(trainer: type, name: str, around: Function) -> None:
 
 
 def around_checkpointing_switches(model: nn.Module, around: Function) -> None:
-    """Wrap the methods that turn checkpointing on and off. TRL takes those of the version."""
-    for kind in ("activation", "gradient"):
-        for name in (f"{kind}_checkpointing_enable", f"{kind}_checkpointing_disable"):
-            if hasattr(type(model), name):
-                wrap_method(model, name, around)
+    """Wrap the methods that turn checkpointing on and off. TRL takes the newest names."""
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    for name in (f"{kind}_checkpointing_enable", f"{kind}_checkpointing_disable"):
+        wrap_method(model, name, around)
 
 
 def keep_from_autocast(head: nn.Module, device_type: str) -> None:

@@ -39,6 +39,7 @@ class Case(NamedTuple):
     rings: int = 1
     model: dict = {}  # noqa: RUF012
     extras: str = ""
+    ring_size: int = 2
 
 
 CASES = {
@@ -47,12 +48,19 @@ CASES = {
     "DPO, precomputed with LoRA": Case("DPO", PRECOMPUTED, rings=2, extras="LoRA"),
     "DPO, experts": Case("DPO", {"router_aux_loss_coef": 0.5}, rings=2, model=EXPERTS),
     "DPO, a hybrid with FSDP2": Case("DPO", {"sync_ref_model": True}, 1, HYBRID, "FSDP2"),
+    "DPO, rings of one rank": Case("DPO", {"max_steps": 3}, 2, {}, "a stream, evaluated first", 1),
     "KTO": Case("KTO", ACCUMULATED, rings=2),
     "KTO, precomputed with FSDP2": Case("KTO", PRECOMPUTED, extras="FSDP2"),
     "Reward": Case("Reward", {"center_rewards_coefficient": 0.1}, rings=2),
     "Reward, a window with LoRA": Case("Reward", {}, 1, {"family": "mistral"}, "LoRA FSDP2"),
     "Reward, an encoder": Case("Reward", {}, rings=2, model={"family": "bert"}),
-    "GRPO": Case("GRPO", {**GROUPS, **ACCUMULATED, "num_iterations": 2}, extras="reward model"),
+    "GRPO": Case(
+        "GRPO",
+        {**GROUPS, **ACCUMULATED, "num_iterations": 2},
+        1,
+        {},
+        "reward model, evaluated first",
+    ),
     "GRPO on two rings": Case("GRPO", {**GROUPS, **ACCUMULATED}, rings=2, extras="LoRA"),
     "GRPO, means over a micro-batch": Case(
         "GRPO",
@@ -168,6 +176,8 @@ def make_trainer(case, folder, on_ring=None, **options):
         )
     data = records(case.trainer)
     given = {"train_dataset": data, "eval_dataset": data.select(range(5))}
+    if "a stream" in case.extras:
+        given["train_dataset"] = data.to_iterable_dataset()
     given |= {"args": make_config(case, folder), "processing_class": make_tokenizer()}
     return kind(**_models(case, folder) | given | options)
 
@@ -187,7 +197,10 @@ def _draw_by_prompt(trainer):
 
 
 def logs_of(trainer):
-    return {
+    """Its history, and the columns that reward functions add to the table of completions."""
+    columns = getattr(trainer, "_logs", {}).get("extra", {})
+    table = {f"{row} {key}": x for key in columns for row, x in enumerate(columns[key])}
+    return table | {
         f"{step} {key}": float(x)
         for step, log in enumerate(trainer.state.log_history)
         for key, x in log.items()
@@ -203,6 +216,8 @@ def _outcome(name, folder):
         if case.rings > 1 and "temperature" in case.settings:
             _draw_by_prompt(trainer)
         start = weights(trainer.model)
+        if "evaluated first" in case.extras:
+            trainer.evaluate()
         trainer.train()
         trainer.evaluate()
         assert is_sharded == any("FSDP" in type(x).__name__ for x in trainer.model.modules())
@@ -213,9 +228,11 @@ def _outcome(name, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_trains_and_logs_as_one_process(ranks, tmp_path, name):
-    logs, updates = _outcome(name, tmp_path)
+    case, (logs, updates) = CASES[name], _outcome(name, tmp_path)
     assert {"loss", "grad_norm", "num_tokens", "eval_loss"} <= {key.split()[1] for key in logs}
-    for found in ranks.run(2 * CASES[name].rings, as_under_torchrun, _outcome, name, tmp_path):
+    for found in ranks.run(
+        case.rings * case.ring_size, as_under_torchrun, _outcome, name, tmp_path
+    ):
         assert found[0] == pytest.approx(logs, rel=1e-4, abs=1e-5, nan_ok=True)
         assert_same(found[1], updates, 1e-4)
 
@@ -307,6 +324,22 @@ def _with_dropout(folder):
 
 def test_ranks_stay_alike_with_dropout_and_keep_their_checkpointing(ranks, tmp_path):
     assert_same(*ranks.run(2, as_under_torchrun, _with_dropout, tmp_path), 0)
+
+
+def _resumed(folder):
+    settings = GROUPS | ACCUMULATED | {"save_strategy": "steps", "save_steps": 1}
+    found = []
+    for checkpoint in (None, f"{folder}/checkpoint-1"):
+        trainer = make_trainer(Case("GRPO", settings, rings=2), folder)
+        start = weights(trainer.model)
+        trainer.train(checkpoint)
+        found.append({name: x - start[name] for name, x in weights(trainer.model).items()})
+    assert trainer.get_total_train_batch_size(trainer.args) == 8
+    assert_same(*found)
+
+
+def test_a_resumed_run_samples_what_the_first_did(ranks, tmp_path):
+    ranks.run(2, as_under_torchrun, _resumed, tmp_path)
 
 
 def _failing_reward(folder):

@@ -119,13 +119,6 @@ class WholeBatches(Kind):
                 "data_group": None,
             }
             trainer.accelerator.rings = rings._replace(**as_one)
-        trainer.gather_function = self._results
-
-    def _results(self, results: Any) -> Any:
-        """What one process keeps of an evaluation's batch. The data set's size cuts the last."""
-        state = self.trainer.accelerator.gradient_state
-        kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
-        return recursively_apply(lambda x: x[:kept], results)
 
     @property
     def trl_class(self) -> type:
@@ -160,6 +153,16 @@ class WholeBatches(Kind):
         wrap_call(model, _call)  # Outside DDP, which must see the shard's outputs.
         with running(self):
             return stock(model, inputs, *args, **kwargs)
+
+    def evaluation_loop(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        self.trainer.gather_function = self._results  # `Trainer` puts its own back afterwards.
+        return stock(*args, **kwargs)
+
+    def _results(self, results: Any) -> Any:
+        """What one process keeps of an evaluation's batch. The data set's size cuts the last."""
+        state = self.trainer.accelerator.gradient_state
+        kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+        return recursively_apply(lambda x: x[:kept], results)
 
     def prediction_step(self, stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with running(self):
