@@ -394,6 +394,7 @@ def test_in_bf16_two_nccl_ranks_follow_one(nccl_ranks, tmp_path, name):
         ("Distillation", "use_vllm", True),
         ("RLOO", "use_transformers_continuous_batching", True),
         ("GRPO", "cache_implementation", "static"),
+        ("RLOO", "generation_kwargs", {"num_return_sequences": 2}),
         ("DPO", "torch_compile", True),
     ],
 )

@@ -48,7 +48,7 @@ def shard_labelled(
     targets = indices(labels[row][offsets[row]] for row in own)
     counts = [len(x) for x in offsets]
     numbers = torch.arange(sum(counts), device="cpu").split(counts)
-    shard = spread.shard(packed, places, targets, model.device)
+    shard = spread.shard(packed, places, targets)
     return Labelled(packed, shard, places, indices(numbers[row] for row in own))
 
 
@@ -112,7 +112,7 @@ def row_scores(
         batch = {"input_ids": rows.ids, "attention_mask": rows.real.long()}
         batch |= {} if token_type_ids is None else {"token_type_ids": token_type_ids.cpu()}
         batch = {
-            name: (x[own] if len(own) else x[:1]).to(inner.device) for name, x in batch.items()
+            name: (x[own] if len(own) else x[:1]).to(spread.device) for name, x in batch.items()
         }
         rings = spread.rings
         shard = shard_batch(batch, rings.group, loss_group=rings.loss_group, **spread.options)
@@ -131,9 +131,9 @@ def _shard_for_last_tokens(
         return ids[: int((torch.arange(len(ids), device="cpu") * is_word).argmax()) + 1]
 
     packed = spread.pack([_branches([read(sequences[row]) for row in x]) for x in groups], model)
-    shard = spread.shard(packed, indices([]), indices([]), model.device)
+    shard = spread.shard(packed, indices([]), indices([]))
     last = [int(places[-1]) for places in packed.places] or [0]
-    return shard | {"pooled_places": torch.tensor(last, device=model.device)}
+    return shard | {"pooled_places": torch.tensor(last, device=spread.device)}
 
 
 def _branches(sequences: list[Tensor]) -> Branches:
@@ -144,7 +144,7 @@ def _branches(sequences: list[Tensor]) -> Branches:
 
 def generated(spread: Spread, model: nn.Module, rows: Rows, config: Any) -> Tensor:
     """What `model.generate` returns. Equal prompts are read once, and each ring draws anew."""
-    rings, device = spread.rings, enabled_model_in(model).device
+    rings, device = spread.rings, spread.device
     prompts = (ids.numpy().tobytes() for ids in rows.sequences())
     groups = spread.own_groups(prompts, rows.real.sum(1).tolist())
     own = torch.tensor([row for group in groups for row in group], dtype=torch.int64, device="cpu")

@@ -45,6 +45,7 @@ class Spread(NamedTuple):
 
     rings: Rings
     options: dict[str, Any]  # Keywords for each `Ring`.
+    device: torch.device  # Where the passes run. FSDP may keep the weights elsewhere.
 
     @property
     def checks(self) -> bool:
@@ -71,11 +72,9 @@ class Spread(NamedTuple):
         """A ring without rows gets a few tokens that count for nothing, to stay in step."""
         return pack(groups, model, self.rings.size)
 
-    def shard(
-        self, packed: Packed, labelled: Tensor, next_ids: Tensor, device: torch.device
-    ) -> dict[str, Any]:
+    def shard(self, packed: Packed, labelled: Tensor, next_ids: Tensor) -> dict[str, Any]:
         groups = self.rings.group, self.rings.loss_group
-        return packed.shard(labelled, next_ids, device, *groups, self.options)
+        return packed.shard(labelled, next_ids, self.device, *groups, self.options)
 
     def total(self, x: Tensor) -> Tensor:
         """The sum of the rings' `x`, for a loss that every rank then takes alike."""

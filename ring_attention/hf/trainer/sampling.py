@@ -22,6 +22,9 @@ class Sampling(WholeBatches):
             x.args, "use_transformers_continuous_batching", False
         ),
         "cache_implementation": lambda x: x.args.cache_implementation not in (None, "dynamic"),
+        "generation_kwargs with num_return_sequences": lambda x: (
+            (x.args.generation_kwargs or {}).get("num_return_sequences", 1) != 1
+        ),
         # Every rank would call these for every row.
         "tools": lambda x: getattr(x, "tools", None),
         "environment_factory": lambda x: getattr(x, "environment_factories", None),

@@ -110,7 +110,8 @@ class WholeBatches(Kind):
                     "Pass it as args."
                 )
             self._converted(trainer.args, 1)
-        self.spread = Spread(rings, {k: x for k, x in trainer.ring_options.items() if k != "mask"})
+        options = {name: x for name, x in trainer.ring_options.items() if name != "mask"}
+        self.spread = Spread(rings, options, trainer.accelerator.device)
         if rings.number > 1:
             as_one: dict[str, Any] = {
                 "number": 1,
