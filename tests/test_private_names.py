@@ -31,7 +31,8 @@ SOURCES = {
 def _private_names():
     nodes = list(ast.walk(ast.parse(Path(patching.__file__).read_text())))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    used |= {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
+    pieces = {x for node in nodes if isinstance(node, ast.JoinedStr) for x in node.values}
+    used |= {str(x.value) for x in nodes if isinstance(x, ast.Constant) and x not in pieces}
     private = {name for name in used if re.fullmatch(r"(_|ds_)(?!ring_)[a-zA-Z]\w+", name)}
     return sorted(private - set(dir(sys)))
 
