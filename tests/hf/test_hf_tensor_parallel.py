@@ -8,7 +8,6 @@ pytest.importorskip("accelerate")
 
 import accelerate
 import transformers
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
 from gradients import assert_same, gradients
@@ -35,28 +34,18 @@ def _trained(trainer):
     return found | {"tokens": torch.tensor(float(trainer.state.num_input_tokens_seen))}
 
 
-class _Reshard(transformers.TrainerCallback):
-    """An evaluation leaves gathered copies of a tied weight, which would count as two weights."""
-
-    def on_evaluate(self, args, state, control, model, **_):
-        for unit in model.modules():
-            if isinstance(unit, FSDPModule):
-                unit.reshard()
-
-
 def _on_a_mesh(folder, ring_size, **options):
     model = load_spread(folder / "model", torch.float64, fsdp_size=2, tp_size=2)
     with tensor_parallelism_on_the_cpu():
         options |= {"settings": SETTINGS, "model": model, "ring_size": ring_size}
         trainer = make_trainer(hf.RingTrainer, folder / "ring", 2 * ring_size, **options)
     assert trainer.get_total_train_batch_size(trainer.args) == 8
-    trainer.add_callback(_Reshard())
     return _trained(trainer)
 
 
-@pytest.mark.parametrize(("ring_size", "tied"), [(2, False), (2, True), (1, False)])
-def test_a_trainer_matches_one_process(ranks, tmp_path, ring_size, tied):
-    model = make_model(tie_word_embeddings=tied)
+@pytest.mark.parametrize("ring_size", [2, 1])
+def test_a_trainer_matches_one_process(ranks, tmp_path, ring_size):
+    model = make_model()
     model.save_pretrained(tmp_path / "model")
     one = make_trainer(transformers.Trainer, tmp_path / "one", 4, settings=SETTINGS, model=model)
     expected = _trained(one)
@@ -87,11 +76,12 @@ def test_an_accelerator_matches_one_process(ranks, tmp_path):
 
 def _refusals(folder):
     for sizes, ring_size, message in (
+        ({"fsdp_size": 2, "tp_size": 2}, 2, "tie_word_embeddings with both"),
         ({"fsdp_size": 2, "tp_size": 2}, 4, "number of tensor-parallel groups, 2"),
         ({"fsdp_size": 2, "tp_size": 2, "enable_sequence_parallel": True}, 2, "enable_sequence"),
         ({"pp_size": 4}, 2, "pipeline parallelism"),
     ):
-        model = load_spread(folder, **sizes)
+        model = load_spread(folder / "tied" if "tie_" in message else folder, **sizes)
         options = {"settings": SETTINGS, "model": model, "ring_size": ring_size}
         with tensor_parallelism_on_the_cpu(), pytest.raises(ValueError, match=message):
             make_trainer(hf.RingTrainer, folder, 2, **options)
@@ -99,4 +89,5 @@ def _refusals(folder):
 
 def test_other_meshes_are_refused_by_name(ranks, tmp_path):
     make_model(num_hidden_layers=4).save_pretrained(tmp_path)
+    make_model(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
     ranks.run(4, as_under_torchrun, _refusals, tmp_path)
