@@ -30,6 +30,8 @@ LAST_OF_RANK_1 = "checkpoint-4/rng_state_1.pth"
 FULL_DISK = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+# On several ranks, transformers 5.17 would load the optimizer to "cpu:0", which PyTorch refuses.
+@mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu")
 def make_trainer(folder, kind=hf.RingTrainer, **settings):
     usual = {"max_steps": 6, "save_steps": 2, "save_total_limit": 1}
     args = transformers.TrainingArguments(
