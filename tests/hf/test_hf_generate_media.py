@@ -71,7 +71,9 @@ def test_gives_stocks_tokens_over_two_turns(ranks, name):
 
 def _equal_tokens_with_other_images():
     stock, model, rows, media = _setting("qwen3_vl")
-    ids = torch.tensor([[TEXT.start, *[stock.config.image_token_id] * 2, *TEXT[:3]]] * 2)
+    ids = torch.tensor(
+        [[stock.config.vision_start_token_id, *[stock.config.image_token_id] * 2, *TEXT[:3]]] * 2
+    )
     batch = {
         "input_ids": ids,
         "mm_token_type_ids": (ids == stock.config.image_token_id).long(),

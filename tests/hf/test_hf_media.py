@@ -313,7 +313,7 @@ def _refusals():
     batch = padded(sample(model, "audio"))
     hf.enable(model)
     with pytest.raises(ValueError, match="did not encode the batch's audio"):
-        model(**hf.shard_batch(batch | {"input_features_mask": None}))
+        model(**hf.shard_batch(batch | {"input_features": None, "input_values": torch.ones(3, 9)}))
     cut_short = {name: x[:, :8] for name, x in batch.items() if not name.startswith("input_feat")}
     with pytest.raises(ValueError, match=r"\d+ audio tokens, but its encoder gives .* truncate"):
         model(**hf.shard_batch(batch | cut_short))

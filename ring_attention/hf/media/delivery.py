@@ -25,11 +25,14 @@ class _Fields(NamedTuple):
 
 
 def _fields(encoded: Any) -> _Fields:
-    deep = list(encoded.get("deepstack_features") or ())
+    """They are attributes, and not always keys: a model may set one that its output lacks."""
+    deep = list(getattr(encoded, "deepstack_features", None) or ())
     layers = [x[0] for x in deep if isinstance(x, tuple) and isinstance(x[0], int)]
-    # Fuyu and the Omni models read the last hidden state.
-    main = encoded.get("pooler_output", None if deep else encoded.get("last_hidden_state"))
-    is_masked = getattr(main, "ndim", 0) == 3 and encoded.get("attention_mask") is not None
+    main = getattr(encoded, "pooler_output", None)
+    if main is None and not deep:  # Fuyu and the Omni models read this.
+        main = encoded.last_hidden_state
+    has_mask = getattr(encoded, "attention_mask", None) is not None
+    is_masked = has_mask and getattr(main, "ndim", 0) == 3
     return _Fields(main, [x[1] for x in deep] if layers else deep, layers, is_masked)
 
 
@@ -37,7 +40,7 @@ def features_of(encoded: Any) -> list[Tensor]:
     """Each set of features in the output of a `get_*_features` method, as `(rows, width)`."""
     fields = _fields(encoded)
     if fields.is_masked:
-        return [fields.main[encoded["attention_mask"].to(fields.main.device, torch.bool)]]
+        return [fields.main[encoded.attention_mask.to(fields.main.device, torch.bool)]]
     return [_rows(x) for x in fields.all]
 
 
@@ -48,13 +51,13 @@ def replace_features(encoded: Any, features: list[Tensor]) -> None:
     if fields.main is not None:
         main = found.pop(0)
         for name in ("pooler_output", "last_hidden_state"):
-            if encoded.get(name) is fields.main:
-                encoded[name] = main
+            if getattr(encoded, name, None) is fields.main:
+                setattr(encoded, name, main)
         if fields.is_masked:
-            encoded["attention_mask"] = main.new_ones(main.shape[:2], dtype=torch.bool)
+            encoded.attention_mask = main.new_ones(main.shape[:2], dtype=torch.bool)
     if fields.deep:
         named = list(zip(fields.layers, found, strict=False))
-        encoded["deepstack_features"] = named or found
+        encoded.deepstack_features = named or found
 
 
 def _rows(features: Any) -> Tensor:

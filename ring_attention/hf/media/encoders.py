@@ -33,8 +33,6 @@ def _routing(config: Any, inputs: dict[str, Any]) -> str | None:
 _ITEMS, _GRIDS, _WHOLE = Encoder(cuts.items), Encoder(cuts.grids), Encoder(cuts.whole)
 _FRAMES, _GRID_FRAMES = Encoder(cuts.frames), Encoder(cuts.grid_frames)
 _EMBEDS = Encoder(None)
-# Earlier versions end LLaVA-OneVision's videos in its `forward`, after they are encoded.
-_ENCODES_NEWLINES = Version(transformers.__version__) >= Version("5.27")
 
 _ROWS: dict[str, dict[str, Encoder]] = {
     """aria aya_vision chameleon cohere2_vision deepseek_vl deepseek_vl_hybrid fast_vlm fuyu gemma3
@@ -61,7 +59,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     "perception_lm": {"image": _FRAMES, "video": _FRAMES},
     "llava_onevision": {
         "image": Encoder(cuts.images_of_samples),
-        "video": Encoder(cuts.frames_before_a_newline) if _ENCODES_NEWLINES else _EMBEDS,
+        "video": Encoder(cuts.frames_before_a_newline),
     },
     "minicpm_ocr minicpmv4_6 minicpmv4_7": {
         "image": Encoder(cuts.strips),
@@ -92,3 +90,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     },
 }
 ENCODERS = {name: encoders for types, encoders in _ROWS.items() for name in types.split()}
+if Version(transformers.__version__) < Version("5.27"):
+    # After encoding, these still end each video, or place their features tile by tile.
+    ENCODERS["llava_onevision"] = ENCODERS["llava_onevision"] | {"video": _EMBEDS}
+    ENCODERS["smolvlm"] = {"image": _EMBEDS}

@@ -61,8 +61,10 @@ def _runs_of_tokens(model: Any, kind: str, entries: Entries) -> list[list[int]]:
     names = list(inspect.signature(getter).parameters)
     first, *others = entries
     given = {name: entries[name] for name in others if name in names}
+    if model.config.model_type == "llama4":  # transformers 5.17 has no default for it.
+        given["vision_feature_select_strategy"] = "default"
     encoded = getter(entries[first], **given, return_dict=True)
-    items = encoded.get("pooler_output")
+    items = getattr(encoded, "pooler_output", None)
     if isinstance(items, tuple | list) and len(items) == 3:
         counts = [len(item.flatten(0, -2)) for item in items]
     else:
