@@ -1,7 +1,9 @@
 """Video and sound, and the types and the ways of training that take them, against one process."""
 
 import copy
+import re
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -113,6 +115,20 @@ def test_the_comparison_finds_frames_out_of_order_and_media_that_are_ignored(ran
     assert {verdict.outcome for verdict in ranks.run(3, _with_frames_out_of_order)} == {"wrong"}
     for verdict in ranks.run(3, _with_a_blind_model):
         assert (verdict.outcome, "Other media move" in verdict.detail) == ("unbuilt", True)
+
+
+def test_the_page_lists_the_media_that_are_taken():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text().split("<!-- media -->")[1]
+    listed = {
+        (name, kind)
+        for *cells, names in re.findall(
+            r"^\| (\w*) \| (\w*) \| (\w*) \| \d+ \| (.*) \|$", page, re.M
+        )
+        for kind, cell in zip(("image", "video", "audio"), cells, strict=True)
+        for name in names.split(", ")
+        if cell in ("Once", "Whole")
+    }
+    assert listed == {(name, kind) for name, kinds in ENCODERS.items() for kind in kinds}
 
 
 # Who encodes what.
