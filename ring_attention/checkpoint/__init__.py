@@ -155,9 +155,7 @@ class RunFolder:
         if saved != run and {**saved, "text": run.get("text")} == run:
             raise ValueError(
                 f"'{path}' was trained on other rows. Its files, its tokenizer or the options that "
-                "read them have changed, or version 0.1.0 garbled or skipped records that are now "
-                "read, as CHANGELOG.md lists under 'Data for finetune.py'. Pass the same files and "
-                "options, or use another --out."
+                "read them have changed. Pass the same files and options, or use another --out."
             )
         if saved != run:
             theirs = {key: x for key, x in saved.items() if key not in run or run[key] != x}

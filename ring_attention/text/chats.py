@@ -52,6 +52,13 @@ def tokenize_chat(template: ChatTemplate, chat: Conversation) -> Iterator[Chat]:
         yield _label(template.tokenizer, text, spans, add_special_tokens=False)
 
 
+def tokenize_as_given(template: ChatTemplate, chat: Conversation) -> Iterator[Chat]:
+    """`tokenize_chat` for packing 1: no message is adapted or checked, and all answers count."""
+    for text, answers in _transcripts(template, chat, _answers(chat.messages)):
+        if spans := [range(answer.start, answer.stop) for answer in answers]:
+            yield _label(template.tokenizer, text, spans, add_special_tokens=False)
+
+
 def tokenize_completion(tokenizer: Any, pair: Completion) -> Chat:
     """Both texts and the end-of-text token, with no labels on the prompt."""
     if (end := tokenizer.eos_token_id) is None:

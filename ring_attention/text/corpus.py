@@ -27,6 +27,7 @@ class Counts(NamedTuple):
     tokens: int  # Those in the rows, without the padding.
     labels: int
     longest: int  # The most tokens that attend to each other.
+    highest_id: int
 
 
 class Corpus:
@@ -114,6 +115,10 @@ class Corpus:
         """How many of a row's documents come before its padding."""
         return len(self._rows[index])
 
+    def documents_shared_with(self, other: "Corpus") -> int:
+        """How many of these documents `other` has too."""
+        return self._documents.count_in(other._documents)
+
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-len(self) // batch_size)
 
@@ -163,7 +168,7 @@ class Corpus:
 
     def _survey(self) -> tuple[str, Counts]:
         """The rows' hash, which checkpoints hold and so must never change, and their counts."""
-        digest, tokens, labels = hashlib.sha256(), 0, 0
+        digest, tokens, labels, highest = hashlib.sha256(), 0, 0, 0
         for index in range(len(self)):
             row = self._row(index)
             digest.update(row["input_ids"].numpy().data)
@@ -172,5 +177,6 @@ class Corpus:
                 digest.update(row["labels"].numpy().data)
             tokens += sum(span.length for span in self._rows[index])
             labels += int((row["labels"] != IGNORE).sum())
-        counts = Counts(len(self._documents), tokens, labels, self._rows.longest)
+            highest = max(highest, int(row["input_ids"].max()))
+        counts = Counts(len(self._documents), tokens, labels, self._rows.longest, highest)
         return digest.hexdigest()[:12], counts

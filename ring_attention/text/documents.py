@@ -1,8 +1,10 @@
 """Tokenized documents, one after another in a temporary file that takes 4 bytes a token."""
 
+import hashlib
 import tempfile
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -59,10 +61,19 @@ class Documents:
         del self._bounds[count + 1 :], self.is_chat[count:]
 
     def read(self, spans: Iterable[Span]) -> Tokens:
-        data = bytearray()
-        for span in spans:
-            self._file.seek(span.start * _TOKEN_BYTES)
-            data += self._file.read(span.length * _TOKEN_BYTES)
+        data = bytearray().join(map(self._bytes, spans))
         empty = torch.empty(0, device="cpu")
         tokens = (torch.frombuffer(data, dtype=torch.int32) if data else empty).long()
         return Tokens(tokens >> 1, tokens & 1 > 0)
+
+    def count_in(self, others: "Documents") -> int:
+        """How many of these documents are also among `others`, with the same labels."""
+        own, lengths = Counter(map(self._hash, self)), {span.length for span in self}
+        return sum(own.pop(others._hash(span), 0) for span in others if span.length in lengths)
+
+    def _hash(self, span: Span) -> bytes:
+        return hashlib.sha256(self._bytes(span)).digest()
+
+    def _bytes(self, span: Span) -> bytes:
+        self._file.seek(span.start * _TOKEN_BYTES)
+        return self._file.read(span.length * _TOKEN_BYTES)

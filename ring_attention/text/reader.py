@@ -21,6 +21,7 @@ from ring_attention.text.templates import ChatTemplate
 from ring_attention.text.tokenizing import tokenize_text
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_REPEATED = "'{}' has been read already, and counts only once. To count it twice, add a copy."
 
 
 class TooLongError(ValueError):
@@ -35,6 +36,9 @@ class Reader:
         column, raw, skip_bad, note: As for `Corpus`.
     """
 
+    _formats_for = staticmethod(formats_for)
+    _tokenize_chat = staticmethod(tokenize_chat)
+
     def __init__(
         self,
         tokenizer: Any,
@@ -48,10 +52,11 @@ class Reader:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, note)
         self._longest, self._column, self._raw = longest, column, raw
         self._skip_bad, self._note = skip_bad, note
-        self._formats = formats_for(column)
+        self._formats = self._formats_for(column)
         self._columns = [name for row in self._formats for name in row.required + row.optional]
         self._documents, self._has_records = Documents(), False
         self._found_texts: list[Path] = []  # Plain text that was in a folder.
+        self._learnt: set[str] = set()  # The names of data sets, and the real paths of files.
 
     def read(self, paths: Iterable[str | Path]) -> Documents:
         for name in paths:
@@ -73,26 +78,42 @@ class Reader:
         return self._documents
 
     def _add_data_set(self, name: str) -> None:
+        if name in self._learnt:
+            self._note(_REPEATED.format(name))
+            return
         before = len(self._documents)
         self._add_records(name, read_data_set(name, self._columns), self._note)
         if len(self._documents) == before:
             raise ValueError(f"'{name}' is empty. Pass a data set with text in it.")
         self._has_records = True
+        self._learnt.add(name)
 
     def _add_file(self, path: Path, named: bool, note: Note) -> bool:
         if not (named or self._raw) and is_bookkeeping(path):
             return False
-        before, has_records = len(self._documents), not self._raw and bool(record_format(path))
+        if (real := os.path.realpath(path)) in self._learnt:
+            note(_REPEATED.format(path))
+            return True
         try:
-            self._check_file(path)
+            _refuse_pointer(path)
+            found = self._read_file(path, named, note, record_format(path) is not None)
+        except UnreadableError as error:
+            if named or self._skip_bad:
+                raise
+            raise ValueError(f"{error} To leave such files out, pass --skip-bad.") from None
+        if found:
+            self._learnt.add(real)
+        return found
+
+    def _read_file(self, path: Path, named: bool, note: Note, holds_records: bool) -> bool:
+        before, has_records = len(self._documents), holds_records and not self._raw
+        try:
             if has_records:
                 self._add_records(str(path), read_records(path, self._columns), note)
             else:
                 blocks = read_blocks(path, note, decompress=named or not self._raw)
                 self._add_text(blocks, f"'{path}'")
-        except UnreadableError as error:
-            if not (named or self._skip_bad):
-                raise ValueError(f"{error} To leave such files out, pass --skip-bad.") from None
+        except UnreadableError:
             self._documents.truncate(before)
             raise
         if len(self._documents) == before:
@@ -101,15 +122,6 @@ class Reader:
         if not (has_records or named):
             self._found_texts.append(path)
         return True
-
-    def _check_file(self, path: Path) -> None:
-        if path.is_file() and os.access(path, os.R_OK):  # A pipe can be read only once.
-            with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise UnreadableError(
-                        f"'{path}' is a Git LFS pointer, and not the file itself. Fetch that with "
-                        "'git lfs pull'."
-                    )
 
     def _add_records(self, source: str, records: Iterable[Record], note: Note) -> None:
         skipped, first = 0, None
@@ -138,15 +150,11 @@ class Reader:
             raise UnreadableError(record.problem)
         place, before = f"{record.place} of '{source}'", len(self._documents)
         try:
-            document = read_document(record.fields, self._formats)
-        except ValueError as error:
-            raise UnreadableError(f"{place} cannot be used. {error}") from None
-        try:
-            self._add_document(document, place)
+            self._add_document(read_document(record.fields, self._formats), place)
         except TooLongError:
             raise
         except ValueError as error:
-            raise ValueError(f"{place} cannot be used. {error}") from None
+            raise UnreadableError(f"{place} cannot be used. {error}") from None
         if len(self._documents) == before:
             raise ValueError(
                 f"{place} has no text, or no answer from the role 'assistant'. Mend or remove it."
@@ -159,7 +167,7 @@ class Reader:
         for chat in (
             [tokenize_completion(self._tokenizer, document)]
             if isinstance(document, Completion)
-            else tokenize_chat(self._template, document)
+            else self._tokenize_chat(self._template, document)
         ):
             self._documents.add([chat], is_chat=True)
             self._check_length(place)
@@ -193,3 +201,13 @@ class Reader:
                 "Raise --seq-len, or pass '--too-long split' to learn such documents in parts, "
                 "'--too-long cut' to learn their beginnings, or '--too-long skip'."
             )
+
+
+def _refuse_pointer(path: Path) -> None:
+    if path.is_file() and os.access(path, os.R_OK):  # A pipe can be read only once.
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UnreadableError(
+                    f"'{path}' is a Git LFS pointer, and not the file itself. Fetch that with "
+                    "'git lfs pull'."
+                )

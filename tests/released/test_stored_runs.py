@@ -107,16 +107,13 @@ def test_finetune_resumes_from_shards(ranks, tmp_path, run, size):
     assert found == pytest.approx(expected, abs=1.5e-4)
 
 
-def test_a_run_on_records_that_were_garbled_is_refused_and_kept(tmp_path, monkeypatch):
+def test_a_run_on_records_that_were_garbled_keeps_its_rows(tmp_path, monkeypatch):
     """The release ignored weights, so it made the stored run's rows of these records too."""
     pytest.importorskip("peft")
     for stored in ("format-1", "format-2"):
         shutil.copytree(STORED / stored, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    records, index = Path("records.jsonl"), Path("lora/checkpoint.json")
+    records = Path("records.jsonl")
     records.write_text(records.read_text().replace('"3 6 12 18"', '"3 6 12 18", "weight": 0'))
-    before = index.read_bytes()
-    main = runpy.run_path(str(ROOT / "scripts/finetune.py"))["main"]
-    result = CliRunner().invoke(main, [*SHARDED["lora"], "--out=lora", "--device=cpu"])
-    assert (result.exit_code, "0.1.0 garbled" in result.output) == (1, True)
-    assert index.read_bytes() == before
+    found = _losses_in(tmp_path, *SHARDED["lora"], "--out=lora", "--steps=6")
+    assert found == pytest.approx(json.loads(Path("losses.json").read_text())["lora"], abs=1.5e-4)

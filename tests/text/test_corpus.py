@@ -186,6 +186,29 @@ def test_packing_1_runs_on_skips_and_drops_as_its_release_did(tokenizer, tmp_pat
     assert _rows(tokenizer, tmp_path / "pointer", 7, **old)[0] == "version"
 
 
+def test_packing_1_knows_only_the_formats_of_its_release(tokenizer, tmp_path):
+    """The rows and their hash are those that 0.1.0 makes of these files."""
+    question = {"role": "user", "content": [{"type": "text", "text": "q"}]}
+    chat = [question, {"role": "assistant", "content": "a", "weight": 0}]
+    (tmp_path / "a.csv").write_text("text\nb")
+    (tmp_path / "b.json").write_text(json.dumps([{"instruction": "lost", "output": "lost"}]))
+    (tmp_path / "c.jsonl").write_text(_lines([{"messages": "[]"}, {"messages": chat}]))
+    paths = tmp_path, tmp_path / "a.csv"
+    rows = EndToEndCorpus(tokenizer, paths, 7, note=print)
+    assert tokenizer.decode(rows[0]["input_ids"]) == "text\nb$"
+    assert EndToEndCorpus(tokenizer, paths * 2, 50, note=print).digest == "e5f2981a8c5f"
+
+
+def test_a_file_that_is_reached_twice_is_learnt_once(tokenizer, tmp_path):
+    (tmp_path / "a.txt").write_text("abc")
+    (tmp_path / "link.txt").symlink_to(tmp_path / "a.txt")
+    (tmp_path / "copy.txt").write_text("abc")
+    notes = []
+    rows = Corpus(tokenizer, [tmp_path, tmp_path / "a.txt", tmp_path], 9, note=notes.append)
+    assert rows.counts.documents == 2
+    assert "link.txt' has been read already" in notes[0]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
