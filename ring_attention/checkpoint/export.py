@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.utils import cached_file
 
 from ring_attention.checkpoint.single_file import replacing, sha256_of
@@ -89,6 +89,10 @@ class Original:
                 f"{min(strays)}. Pass --lora-rank, or save its language model alone and tune that."
             )
         self._weights = self._model.state_dict() | dict(_lost_in_loading(name, self._model))
+        # transformers loads settings that it refuses to save, such as a temperature with no
+        # sampling, so `save` writes them itself.
+        self._generation = self._model.generation_config
+        self._model.generation_config = GenerationConfig()
         self._processor: dict[str, bytes] = {}
         for file in _PROCESSOR_FILES:
             with suppress(OSError):  # Most models have none of them.
@@ -100,6 +104,7 @@ class Original:
 
     def save(self, folder: Path) -> None:
         self._model.save_pretrained(folder, state_dict=self._weights, max_shard_size=_ONE_FILE)
+        self._generation.to_json_file(folder / "generation_config.json")
         for file, content in self._processor.items():
             (folder / file).write_bytes(content)
 

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 from transformers.utils import find_adapter_config_file
 
 from ring_attention import hf
 from ring_attention.checkpoint import base_model
 from ring_attention.checkpoint.export import Original
 from ring_attention.checkpoint.stored_weights import StoredWeights, load_stored
-from ring_attention.hf.compiling import compilable_layers, compile_layers
+from ring_attention.hf.compiling import compilable_layers, compile_layers, compiler_problem
 from ring_attention.launch import World
 
 Result = TypeVar("Result")
@@ -45,6 +45,23 @@ def read_config(name: str) -> Any:
             "resume their run, repeat its command with more --steps."
         )
     return AutoConfig.from_pretrained(name)
+
+
+def read_tokenizer(name: str, model: Any) -> Any:
+    """Where its files are missing, transformers may make one of special tokens alone."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    is_blank = tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1  # One may be the blank.
+    if is_blank and len(tokenizer) < vocabulary(model) / 2:
+        raise ValueError(
+            f"'{name}' lacks its tokenizer's vocabulary, so no text could be read. Save the "
+            "tokenizer there with save_pretrained."
+        )
+    return tokenizer
+
+
+def vocabulary(model: Any) -> int:
+    """How many tokens the model can embed."""
+    return len(model.get_input_embeddings().weight)
 
 
 def build(name: str, config: Any) -> Any:
@@ -74,10 +91,13 @@ def load(world: World, model: Any, args: SimpleNamespace, config: Any = None) ->
 
     With a `config`, rank 0 also gets the `Original` to export, which then has that configuration.
     """
+    compiled = compiled_layers(model, world.device, args.mlp_tiles, args.compile)
+    if compiled and not args.compile and not _all_can_compile(world):
+        compiled = []
     with world.together():
         hf.enable(model, require_ring=True)
         hf.save_memory(model, offload=args.save_memory, mlp_tiles=args.mlp_tiles)
-        if compiled := compiled_layers(model, world.device, args.mlp_tiles, args.compile):
+        if compiled:
             compile_layers(compiled)
         configuration = base_model.configuration(args.name)
     world.agree(**configuration)
@@ -110,6 +130,13 @@ def whole_weights(model: Any, only_trained: bool) -> Iterator[tuple[str, Tensor]
     for key, x in get_model_state_dict(model, options=options).items():
         assert isinstance(x, Tensor)
         yield key, x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def _all_can_compile(world: World) -> bool:
+    """Many images of containers have no C compiler. All ranks must pad their rows alike."""
+    if problem := next(filter(None, world.gather(compiler_problem(world.device))), None):
+        world.say(f"The layers are not compiled, which is slower. The compiler fails: {problem}")
+    return not problem
 
 
 def _load_matching(name: str, model: Any) -> StoredWeights:

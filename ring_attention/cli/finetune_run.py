@@ -10,8 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from ring_attention.checkpoint import RunFolder, base_model
 from ring_attention.checkpoint.export import Adapters, Original, check_destination, export
 from ring_attention.cli import finetune_log, finetune_model, finetune_rope
@@ -25,7 +23,19 @@ from ring_attention.text import Corpus, EndToEndCorpus
 _PACKINGS = {kind.packing: kind for kind in (EndToEndCorpus, Corpus)}
 _WARMUP = 20
 _STEPS_OF_PACKING_1 = 1000  # The default of the release that started such runs.
-_MUST_AGREE = ("accumulate", "ring_size", "save_every", "eval_every", "show_rows", "compile")
+_KEEPS_OLD_ROWS = (
+    "This run keeps the rows of version 0.1.0, which drops and cuts text, ignores the weights of "
+    "answers, and may garble parts and tool calls. A run in another --out does none of that."
+)
+_MUST_AGREE = (
+    "accumulate",
+    "ring_size",
+    "save_every",
+    "eval_every",
+    "show_rows",
+    "compile",
+    "mlp_tiles",
+)
 
 
 def tune(world: World, args: SimpleNamespace) -> None:
@@ -34,22 +44,28 @@ def tune(world: World, args: SimpleNamespace) -> None:
     share, folder = _share(world, args), RunFolder(world, args.out, base_model.comparable)
     with world.together():
         check_destination(args.out, args.name, folder.has_checkpoint)
-        _check_apart(args.paths, args.held_out)
         if args.tensorboard:
             finetune_log.check_tensorboard()
         saved = folder.saved_run()
         kind, settings = _packing(args, saved), _settings(args, share, saved)
+        _check_apart(args.paths, args.held_out)
+        if kind is Corpus:  # Packing 1 skips a checkpoint's files, and its run has begun.
+            _check_written_outside(args)
         config = finetune_model.read_config(args.name)
         context = finetune_rope.choose(config, args.seq_len, args.rope, folder.has_checkpoint)
         model = finetune_model.build(args.name, context.config)
-        tokenizer = AutoTokenizer.from_pretrained(args.name)
+        tokenizer = finetune_model.read_tokenizer(args.name, model)
     if not (folder.has_checkpoint or args.show_rows):
         refuse_what_cannot_fit(world, model, _job(share, args))
 
     raw = args.raw or folder.has_single_file  # A run that wrote checkpoint.pt read no records.
-    read = partial(_read, world, tokenizer, args, context, raw)
+    read = partial(_read, world, tokenizer, args, context, finetune_model.vocabulary(model), raw)
     rows = read(kind, args.paths, "Data")
     held_out = read(Corpus, args.held_out, "Held out") if args.held_out else None
+    if kind is EndToEndCorpus:
+        world.say(_KEEPS_OLD_ROWS)
+    if held_out:
+        _check_unseen(world, held_out, rows)
     if args.show_rows:
         for line in finetune_log.marked_rows(rows, args.show_rows, tokenizer):
             world.say(line)
@@ -113,6 +129,29 @@ def _check_apart(paths: Sequence[str], held_out: Sequence[str]) -> None:
             )
 
 
+def _check_written_outside(args: SimpleNamespace) -> None:
+    """What the run writes would be read as data by the command that resumes it."""
+    written = {"--out": args.out, "--tensorboard": args.tensorboard}
+    for name, (option, target) in product((*args.paths, *args.held_out), written.items()):
+        source = Path(name).resolve()
+        if name and target and target.resolve().is_relative_to(source):
+            parts = target.resolve().relative_to(source).parts
+            if not any(part.startswith(".") for part in parts):  # Hidden folders are not read.
+                raise ValueError(
+                    f"{option} '{target}' lies in '{name}', so its files would be taken for data "
+                    "when the run resumes. Use a folder elsewhere, or name the data's files."
+                )
+
+
+def _check_unseen(world: World, held_out: Corpus, rows: Corpus) -> None:
+    """A copy, a link or another name of a data set gets past `_check_apart`."""
+    with world.together():
+        if (shared := held_out.documents_shared_with(rows)) == held_out.counts.documents:
+            raise ValueError("Every held-out document is also learnt from. Hold out other data.")
+    if shared:
+        world.say(f"{shared:,} of the held-out documents are also learnt from.")
+
+
 def _job(share: Share, args: SimpleNamespace) -> Job:
     return Job(
         seq_len=args.seq_len,
@@ -138,15 +177,25 @@ def _packing(args: SimpleNamespace, saved: dict[str, Any] | None) -> type[Corpus
 
 def _settings(args: SimpleNamespace, share: Share, saved: dict[str, Any] | None) -> dict[str, Any]:
     """What a checkpoint must match. An option that is not in use is left out, as it always was."""
-    rope, before = args.rope, (saved or {}).get("settings", {}).get("rope")
-    if saved is not None and before is None and rope == "keep":
-        rope = None  # That is what the run has done so far.
-    if saved is not None and before != rope:
-        began = f"'--rope {before}'. Pass that" if before else "no --rope. Remove that"
-        raise ValueError(f"The run in '{args.out}' began with {began}, or use another --out.")
-    optional = {"lora_rank": args.lora_rank, "rope": rope, "seed": args.seed}
-    settings = {"model": args.name, "seq_len": args.seq_len, "batch_size": share.batch_size}
-    return settings | {name: value for name, value in optional.items() if value}
+    settings = {"seq_len": args.seq_len, "batch_size": share.batch_size}
+    settings |= {"lora_rank": args.lora_rank, "rope": args.rope, "seed": args.seed or None}
+    if saved is not None:
+        # A single file knows no RoPE or seed. It is compared in full once it has been opened.
+        before = saved.get("settings", settings | {"rope": None, "seed": None})
+        if args.rope == "keep" and not before.get("rope"):
+            settings["rope"] = None  # That is what the run has done so far.
+        if changed := [name for name, value in settings.items() if value != before.get(name)]:
+            began = " and ".join(_as_option(name, before.get(name)) for name in changed)
+            raise ValueError(
+                f"The run in '{args.out}' began with {began}. Resume it with that, or use another "
+                "--out."
+            )
+    return {"model": args.name} | {name: value for name, value in settings.items() if value}
+
+
+def _as_option(name: str, value: Any) -> str:
+    option = "--" + name.replace("_", "-")
+    return f"'{option} {value}'" if value else f"no {option}"
 
 
 def _read(
@@ -154,6 +203,7 @@ def _read(
     tokenizer: Any,
     args: SimpleNamespace,
     context: finetune_rope.Context,
+    vocabulary: int,
     raw: bool,
     kind: type[Corpus],
     paths: Sequence[str],
@@ -166,6 +216,12 @@ def _read(
             raise ValueError(
                 f"A document has {rows.counts.longest:,} tokens, and the model has learnt only "
                 f"{context.longest:,} positions. Pass --seq-len {context.longest}."
+            )
+        if (highest := rows.counts.highest_id) >= vocabulary:
+            raise ValueError(
+                f"The data has the token {tokenizer.decode([highest])!r}, whose id is {highest:,}, "
+                f"and the model has only {vocabulary:,} tokens. Remove it from the data, or call "
+                "resize_token_embeddings on the model and save that."
             )
     world.say(f"{title}: {finetune_log.summary(rows, args.seq_len)}")
     return rows

@@ -5,6 +5,7 @@ at a checkpoint that offloads, or within which the ranks' check leaves a fingerp
 """
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -16,16 +17,29 @@ from ring_attention.patching import checkpoint_function, set_checkpoint_function
 
 # Experts have shapes that depend on the data, and mixers call kernels from other packages.
 _NOT_COMPILED = ("Router", "Experts", "Moe", "MoE", "Conv1d")
+# Later layers add to this mapping, so a layer's recomputation would need another graph than it ran.
+_CHANGING_ARGUMENT = "shared_kv_states"
 
 
 def compilable_layers(model: Any) -> list[nn.Module]:
-    """The layers that have only attention and a dense MLP."""
+    """The layers that have only attention of their own and a dense MLP."""
 
     def is_plain(layer: nn.Module) -> bool:
+        if _CHANGING_ARGUMENT in inspect.signature(layer.forward).parameters:
+            return False
         names = " ".join(type(part).__name__ for part in layer.modules())
         return not any(word in names for word in _NOT_COMPILED)
 
     return list(filter(is_plain, layers_of(model)))
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    """Why not even a sum can be compiled for `device`, if that is so."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(2, device=device))
+    except Exception as error:  # PyTorch, Triton and the C compiler share no class of error.
+        return f"{type(error).__name__}: {error}".partition("\n\n")[0]
+    return None
 
 
 def compile_layers(layers: list[nn.Module]) -> None:

@@ -14,7 +14,7 @@ pytest.importorskip("transformers")
 
 import transformers
 
-from ring_attention.cli import main
+from ring_attention.cli import finetune_model, main
 from ring_attention.cli.loop import Schedule, Trainer
 from ring_attention.runtime import passes
 from ring_attention.text import Corpus
@@ -180,13 +180,76 @@ def test_held_out_data_that_is_also_learnt_is_refused(folder):
         assert "overlaps" in _run(folder, "--held-out", path, exit_code=1)[0]
 
 
+def test_held_out_documents_are_known_by_their_content(folder):
+    options = "--held-out", folder / "held.jsonl", "--show-rows=1"
+    _write(folder / "held.jsonl", [30, 5, 5])
+    assert "Every held-out document" in _run(folder, *options, exit_code=1)[0]
+    _write(folder / "held.jsonl", [30, 5, 6])
+    with (folder / "held.jsonl").open("a") as file:
+        file.write('\n{"text": "2 2 2"}')  # It is as long as one that is learnt.
+    assert "2 of the held-out documents" in _run(folder, *options)[0]
+
+
+@pytest.mark.parametrize("option", ["--out", "--tensorboard"])
+def test_what_a_run_writes_is_never_taken_for_data(folder, option):
+    if option == "--tensorboard":
+        pytest.importorskip("tensorboard")
+    (data := folder / "data").mkdir()
+    _write(data / "more.jsonl", [7])
+    for inside in (data, data / "runs/first"):
+        assert "taken for data" in _run(folder, data, option, inside, exit_code=1)[0]
+    for steps in (1, 2):
+        assert len(_losses(folder, data, option, data / ".hidden", f"--steps={steps}")) == 1
+
+
+def test_changed_settings_are_named_before_the_data_is_read(folder):
+    _run(folder, "--steps=1", "--batch-size=2")
+    (folder / "data.jsonl").unlink()
+    output, _ = _run(folder, "--seq-len=50", "--lora-rank=2", exit_code=1)
+    assert "began with '--seq-len 40' and '--batch-size 2' and no --lora-rank." in output
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen2"])
+def test_a_model_without_its_tokenizer_is_refused(folder, family):
+    """Gemma's would read every text as `<unk>`, and Qwen's as nothing."""
+    shutil.rmtree(folder / "model")
+    make_model(family).save_pretrained(folder / "model")
+    assert "tokenizer" in _run(folder, exit_code=1)[0].partition("Error:")[2].replace(
+        str(folder), ""
+    )
+
+
+def test_a_token_that_the_model_lacks_stops_the_run_before_its_first_step(folder):
+    make_model(vocab_size=49).save_pretrained(folder / "model")
+    output, reports = _run(folder, exit_code=1)
+    assert "the token '49'" in output
+    assert not reports
+
+
+def test_settings_for_generating_are_exported_though_transformers_would_not_save_them(folder):
+    settings = {"temperature": 0.9, "top_p": 0.6, "eos_token_id": [1, 7]}
+    (folder / "model/generation_config.json").write_text(json.dumps(settings))
+    _run(folder, "--steps=1")
+    exported = json.loads((folder / "out/generation_config.json").read_text())
+    assert exported.items() >= settings.items()
+
+
+def _norms(folder, *more):
+    return [report.norm for report in _run(folder, "--steps=2", "--batch-size=2", *more)[1]]
+
+
+def test_the_reported_norm_is_that_of_the_whole_gradient(ranks, folder):
+    expected = _norms(folder, "--out", folder / "alone")
+    assert ranks.run(2, _norms, folder, "--ring-size=1") == [pytest.approx(expected, rel=1e-4)] * 2
+
+
 def test_the_seed_decides_a_run_and_may_not_change(folder):
     first, again, other = (
         _losses(folder, "--steps=3", f"--seed={seed}", "--out", folder / name)
         for seed, name in ((1, "out"), (1, "again"), (2, "other"))
     )
     assert first == again != other
-    assert "'seed': 1" in _run(folder, "--steps=4", exit_code=1)[0]
+    assert "began with '--seed 1'" in _run(folder, "--steps=4", exit_code=1)[0]
 
 
 def test_tensorboard_reads_the_logs_of_a_resumed_run(folder):
@@ -249,6 +312,12 @@ def test_compiled_layers_share_one_graph_over_all_steps(ranks, folder, more):
     assert expected[1:] == (0, 2 * 5)
 
 
+def test_layers_that_pass_keys_on_are_not_compiled():
+    sizes = {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 8}
+    model = make_model("gemma4_text", layer_types=["full_attention"] * 2, **sizes)
+    assert not finetune_model.compiled_layers(model, torch.device("cuda"), mlp_tiles=1)
+
+
 def test_a_compiler_that_fails_names_the_option(folder):
     def backend(graph, inputs):
         raise RuntimeError("Failed to find C compiler")
@@ -257,6 +326,29 @@ def test_a_compiler_that_fails_names_the_option(folder):
     with torch.compiler.set_stance(force_backend=backend):
         output, _ = _run(folder, "--compile", exit_code=1)
     assert re.search("Pass --no-compile.*C compiler", output, re.DOTALL)
+
+
+def _run_as_on_a_gpu(folder, broken_rank):
+    """Whether the output names the cause, and whether layers were compiled."""
+
+    def backend(graph, inputs):
+        if torch.distributed.get_rank() == broken_rank:
+            raise RuntimeError("Failed to find C compiler")
+        return graph
+
+    torch.compiler.reset()
+    with (
+        torch.compiler.set_stance(force_backend=backend),
+        mock.patch.object(finetune_model, "compiled_layers", lambda model, *_: model.model.layers),
+        mock.patch.object(finetune_model, "compile_layers") as compile_layers,
+    ):
+        output, _ = _run(folder, "--steps=1")
+    return "C compiler" in output, compile_layers.called
+
+
+def test_by_default_layers_are_compiled_only_if_every_rank_can(ranks, folder):
+    assert ranks.run(2, _run_as_on_a_gpu, folder, None) == [(False, True)] * 2
+    assert ranks.run(2, _run_as_on_a_gpu, folder, 1) == [(True, False), (False, False)]
 
 
 def test_what_surely_cannot_fit_is_refused_before_the_data_is_read(folder):
@@ -304,7 +396,8 @@ def test_a_run_of_format_2_keeps_its_rows_in_format_3(tmp_path, monkeypatch, nam
     config.write_text(config.read_text().replace("2048", "16"))
     data = ["text.txt"] if name == "full" else ["records.jsonl", "--lora-rank=2"]
     options = "model", *data, "--seq-len=25", "--batch-size=2", "--lr=0.05", "--warmup=2"
-    reports = _invoke(*options, "--out", name, "--steps=4")[1]
+    output, reports = _invoke(*options, "--out", name, "--steps=4")
+    assert "keeps the rows of version 0.1.0" in output
     saved = json.loads(index.read_text())
     assert (saved["version"], saved["run"]["packing"]) == (3, 1)
     reports += _invoke(*options, "--out", name, "--steps=6", "--rope=keep", "--accumulate=2")[1]

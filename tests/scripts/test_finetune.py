@@ -314,7 +314,7 @@ def test_names_what_is_wrong(folder):
     (folder / "old").mkdir()
     torch.save(print, folder / "old" / "checkpoint.pt")
     assert "was not loaded" in _finetune(folder, "old", exit_code=1)
-    assert "'seq_len': 1024" in _finetune(folder, "out", "--seq-len=1k", exit_code=1)
+    assert "'--seq-len 25'" in _finetune(folder, "out", "--seq-len=1k", exit_code=1)
     assert "multiple of 3" in _finetune(folder, "out", "--accumulate=3", exit_code=1)
     assert "path is empty" in _finetune(folder, "out", "", exit_code=1)
     for option in ("--lr=nan", "--lr=inf", "--out=", "--rope=nan", "--rope=ntk"):
