@@ -222,8 +222,11 @@ def _outcome(name, folder):
         trainer.evaluate()
         assert is_sharded == any("FSDP" in type(x).__name__ for x in trainer.model.modules())
         updates = {name: x - start[name] for name, x in weights(trainer.model).items()}
+    logs = logs_of(trainer)
+    if "LoRA" in case.extras:  # The policy starts as the reference, so rounding decides who wins.
+        logs.pop("0 rewards/accuracies", None)
     # Some weights have no gradient but for rounding, so all are compared as one.
-    return logs_of(trainer), {"updates": torch.cat([x.flatten() for x in updates.values()])}
+    return logs, {"updates": torch.cat([x.flatten() for x in updates.values()])}
 
 
 @pytest.mark.parametrize("name", CASES)
