@@ -242,6 +242,60 @@ def _perplexity(run):
     assert error(found, make_model()(ids, labels=ids).loss.exp()) < 1e-5
 
 
+@mock.patch.dict(os.environ, CI="1")
+def _trl_step(run, loss_of, settings, **given):
+    """The example's one step must follow the gradient of `loss_of(model)` in one process."""
+    from tiny_models import make_model, make_tokenizer
+
+    settings |= {"max_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no"}
+    settings |= {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+    model, alone = make_model(), make_model()
+    run(model=model, tokenizer=make_tokenizer(), settings=settings, **given)
+    loss_of(alone).backward()
+    updates = {name: weights(alone)[name] - x for name, x in weights(model).items()}
+    assert_same(updates, gradients(alone), 1e-4)
+
+
+def _completions_log_prob(model, prompt, completion):
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return -F.cross_entropy(logits, torch.tensor(completion), reduction="sum")
+
+
+def _trl_preferences(run):
+    from datasets import Dataset
+
+    from tiny_models import make_model
+
+    def expected(model):
+        chosen, rejected = (_completions_log_prob(model, [5, 6, 7], x) for x in ([8, 9, 1], [4, 1]))
+        margin = chosen - rejected
+        return -F.logsigmoid(0.1 * (margin - margin.detach()))
+
+    pairs = Dataset.from_list([{"prompt": "5 6 7 ", "chosen": "8 9 ", "rejected": "4 "}])
+    _trl_step(run, expected, {}, reference=make_model(), pairs=pairs)
+
+
+def _trl_grpo(run):
+    from datasets import Dataset
+
+    seen = []
+
+    def reward(completion_ids, **_):
+        seen.extend(completion_ids)
+        return [float(ids[0]) for ids in completion_ids]
+
+    def expected(model):
+        sampled = [ids for part in Ring(0).gather(seen) for ids in part]
+        assert len(sampled) == 8
+        rewards = torch.tensor([float(ids[0]) for ids in sampled])
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        scores = torch.stack([_completions_log_prob(model, [5, 6, 7], ids) for ids in sampled])
+        return -(advantages * scores).sum() / sum(map(len, sampled))
+
+    prompts = Dataset.from_list([{"prompt": "5 6 7"}])
+    _trl_step(run, expected, {"max_completion_length": 4}, reward=reward, prompts=prompts)
+
+
 def _checkpointed_layer(run, **given):
     layer, ring = nn.SelfAttention(16, 2), Ring(SEQ_LEN)
     x = ring.shard(torch.randn(2, SEQ_LEN, 16)).requires_grad_()
@@ -332,5 +386,7 @@ CHECKS_WITH_TRANSFORMERS = {
     "training.md#lightning": _lightning,
     "training.md#the-perplexity-of-a-long-document": _perplexity,
     "training.md#trl": _trl,
+    "training.md#trls-preference-trainers": _trl_preferences,
+    "training.md#trls-grpo-rloo-and-distillation": _trl_grpo,
     "training.md#activation-checkpointing": _checkpointing,
 }
