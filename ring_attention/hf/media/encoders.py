@@ -94,3 +94,7 @@ if Version(transformers.__version__) < Version("5.27"):
     # After encoding, these still end each video, or place their features tile by tile.
     ENCODERS["llava_onevision"] = ENCODERS["llava_onevision"] | {"video": _EMBEDS}
     ENCODERS["smolvlm"] = {"image": _EMBEDS}
+    # It calls its projector for each image, and FSDP2 needs as many calls on every rank.
+    ENCODERS["lfm2_vl"] = {"image": _WHOLE}
+    # It needs the longest clip in every call.
+    ENCODERS["vibevoice_asr"] = {"audio": _WHOLE}
