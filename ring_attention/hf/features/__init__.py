@@ -11,6 +11,7 @@ from ring_attention.hf.features import (
     loss,
     media,
     positions,
+    tied_weights,
     trial,
     vocabulary,
     weights,
@@ -22,6 +23,7 @@ from ring_attention.hf.features.feature import Feature
 # An earlier feature's `around_forward` encloses a later one's.
 FEATURES: list[type[Feature]] = [
     weights.Weights,
+    tied_weights.UnevenTiedWeights,
     vocabulary.Vocabulary,
     trial.Trial,
     whole_loss.WholeLoss,

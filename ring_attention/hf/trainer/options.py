@@ -6,7 +6,6 @@ from typing import Any
 from transformers import Trainer
 
 from ring_attention.hf.accelerator import options as of_accelerator
-from ring_attention.hf.structure import models_in
 
 # For each option, whether a trainer uses it.
 REFUSED: dict[str, Callable[[Trainer], object]] = {
@@ -14,19 +13,10 @@ REFUSED: dict[str, Callable[[Trainer], object]] = {
         trainer.args.train_sampling_strategy == "batch_rebalance"
     ),
     "dataloader_in_order=False": lambda trainer: not trainer.args.dataloader_in_order,
-    # In transformers 5.27, `Trainer` itself then strays from one process after the first step.
-    "tie_word_embeddings with both tp_size and fsdp_size": lambda trainer: (
-        1 < trainer.get_tp_size() < trainer.args.world_size
-        and any(getattr(x.config, "tie_word_embeddings", False) for x in _models(trainer))
-    ),
     "pipeline parallelism": lambda trainer: _as_loaded(trainer, "pp_size", 1) > 1,
     "enable_sequence_parallel": lambda trainer: _as_loaded(trainer, "enable_sequence_parallel"),
     "several GPUs in one process (start it with torchrun)": lambda trainer: trainer.args.n_gpu > 1,
 }
-
-
-def _models(trainer: Any) -> list[Any]:
-    return list(models_in(trainer.model))
 
 
 def _as_loaded(trainer: Trainer, name: str, default: Any = None) -> Any:
