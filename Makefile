@@ -11,7 +11,7 @@ CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ring_attention train
 
-test: $(VENV)/.installed-dev $(OLDEST_NVRTC)
+test: $(VENV)/.installed-dev $(VENV)/deepspeed $(OLDEST_NVRTC)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -40,3 +40,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 # The NVRTC of PyTorch's CUDA 12.6 build. Among the other packages, PyTorch would take it for its own.
 $(VENV)/oldest-nvrtc: | $(BIN)/pip
 	$(BIN)/pip install --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.6.77
+
+# Among the other packages, accelerate would import it in every test.
+$(VENV)/deepspeed: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --target $@ 'deepspeed>=0.20.4,<0.21' hjson msgpack ninja py-cpuinfo
