@@ -5,6 +5,7 @@ import re
 import socket
 import warnings
 import zlib
+from contextlib import suppress
 from typing import NamedTuple
 
 _DEFAULT_PORT = 29500  # As torchrun's.
@@ -24,6 +25,7 @@ class Launcher(NamedTuple):
     job: tuple[str, ...] = ()  # Together they tell the job from others on the same node.
     copies: str = ""  # How many copies of the launcher itself have joined each other.
     terminal: str = ""  # It is set in an interactive shell, which only the first task gets.
+    task: str = ""  # The id of the process that the launcher itself has started.
 
 
 # The innermost comes first: srun or mpirun may start torchrun, and mpirun starts its own daemons
@@ -65,6 +67,7 @@ LAUNCHERS = (
         hosts="SLURM_STEP_NODELIST",
         job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
         terminal="SLURM_PTY_PORT",
+        task="SLURM_TASK_PID",
     ),
 )
 
@@ -123,13 +126,21 @@ def _place_under(launcher: Launcher) -> Place | None:
     if not (os.environ.get(launcher.rank) and os.environ.get(launcher.size)):
         return None
     # Tasks that are started from such a shell inherit the variable, but not the terminal.
-    if launcher.terminal in os.environ and any(map(os.isatty, range(3))):
+    if launcher.terminal in os.environ and _has_terminal(os.environ.get(launcher.task)):
         return None
     rank, size = _number(launcher.rank, 0), _number(launcher.size, 1)
     if rank >= size:
         raise ValueError(f"{launcher.rank} is {rank}, but must be below {launcher.size}, {size}.")
     local_rank = _number(launcher.local_rank, 0) if os.environ.get(launcher.local_rank) else None
     return Place(launcher, rank, size, local_rank)
+
+
+def _has_terminal(task: str | None) -> bool:
+    """Whether this process or its task has one. nohup and pytest take it only from the process."""
+    with suppress(OSError):  # A container may not see the task.
+        if os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/"):
+            return True
+    return any(map(os.isatty, range(3)))
 
 
 def _refuse_separate_jobs(joined: int, outer: Place) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import subprocess
 import sys
 import warnings
 from datetime import timedelta
@@ -127,6 +128,26 @@ def test_one_task_runs_alone_and_warns_if_others_are_idle(variables, warns):
         with launch("cpu") as world:
             assert (world.size, dist.is_initialized()) == (1, False)
     assert ["start it with srun" in str(x.message) for x in caught] == [True] * warns
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm's nodes have /proc")
+@pytest.mark.parametrize("is_interactive", [True, False])
+def test_what_nohup_starts_from_an_interactive_shell_is_none_of_sruns_tasks(is_interactive):
+    ends = os.openpty() if is_interactive else os.pipe()
+    with (
+        subprocess.Popen(["sleep", "60"], stdin=ends[1]) as task,
+        mock.patch.object(os, "isatty", return_value=False),
+    ):
+        shell = SRUN | {"SLURM_PTY_PORT": "46071", "SLURM_TASK_PID": str(task.pid)}
+        try:
+            assert found(shell) == (None if is_interactive else (3, 4, 1, "node09"))
+            if is_interactive:
+                torchrun = TORCHRUN | ADDRESS | {"GROUP_WORLD_SIZE": "1"}
+                assert found(shell | torchrun) == (3, 4, 1, "first")
+        finally:
+            task.kill()
+            for end in ends:
+                os.close(end)
 
 
 def test_a_port_that_is_taken_is_named():
