@@ -86,6 +86,16 @@ def _equal_tokens_with_other_images():
     torch.manual_seed(0)
     _assert_same(found, stock.generate(**batch, **options))
     assert error(found.logits[0][0], found.logits[0][2]) > 1e-2
+
+    # The same question about each image: only the cache tells the rows apart.
+    cache = hf.generate(model, **batch, **OPTIONS | {"max_new_tokens": 1}).past_key_values
+    text = torch.cat([ids, torch.tensor([TEXT[3:6]] * 2)], 1)
+    whole = batch | {
+        "input_ids": text,
+        "mm_token_type_ids": F.pad(batch["mm_token_type_ids"], (0, 3)),
+    }
+    answers = hf.generate(model, text, past_key_values=cache, **OPTIONS)
+    _assert_same(answers, stock.generate(**whole, **OPTIONS))
     with pytest.raises(ValueError, match="mm_token_type_ids is no tensor of shape"):
         hf.generate(model, **batch | {"mm_token_type_ids": rows["mm_token_type_ids"]}, **options)
 

@@ -36,12 +36,14 @@ class Decoder:
         ids, real = request.input_ids.cpu(), request.attention_mask.cpu()
         positions = (real.long().cumsum(1) - 1).masked_fill(real == 0, 0)
         whole = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
-        if request.media:  # Equal tokens may stand for different media.
+        differs = ((ids[1:] != ids[:-1]) | (real[1:] != real[:-1])).any(1)
+        # Equal tokens may stand for different media, whether passed now or read into a cache.
+        if request.media:
             copies = request.config.num_return_sequences or 1
-            is_first = torch.arange(len(ids), device="cpu") % copies == 0
-        else:
-            differs = ((ids[1:] != ids[:-1]) | (real[1:] != real[:-1])).any(1)
-            is_first = F.pad(differs, (1, 0), value=True)
+            differs |= torch.arange(1, len(ids), device="cpu") % copies == 0
+        elif request.cached is not None:
+            differs |= request.cached_rows.diff() != 0
+        is_first = F.pad(differs, (1, 0), value=True)
         owners = is_first.cumsum(0) - 1
         batch = {name: x[is_first] for name, x in whole.items()}
 
