@@ -25,7 +25,6 @@ from ring_attention.transport.check.fingerprints import Fingerprint, can_fingerp
 from ring_kernels.choice import choose
 from ring_kernels.contract import Features
 
-_BUCKET_SIZE = 1024  # The reference backend's block length. Few queries afford a long one.
 _FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
 _SAME_QUERIES = (
     "Only the keys and values may differ. Give all ranks the same weights and the same token: "
@@ -86,7 +85,6 @@ def decode(
             scale=scale,
             softcap=softcap,
             backend=backend,
-            bucket_size=_BUCKET_SIZE,
         )
         q, k, v, sinks = tensors.q, tensors.k, tensors.v, tensors.sinks
         d, dv = q.shape[-1], v.shape[-1]

@@ -14,6 +14,7 @@ from oracle import dense, draw, error
 from ring_attention import decode
 from ring_attention.runtime import split_kv
 from ring_attention.transport.distributed import Distributed
+from ring_kernels import reference
 from ring_kernels.choice import BACKENDS
 
 ALLOWED = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 4e-3}
@@ -61,6 +62,19 @@ def test_every_option_in_every_split(dtype, tiling):
     with mock.patch.object(split_kv, "_choose_split", return_value=split_kv.KvSplit(*tiling)):
         for options in _cases(600, "cpu"):
             _check(*tensors, **options)
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "most"), [(1, 1, 3), (16, 1, 48), (1, 20, 8), (1, 256, 100)]
+)
+def test_a_head_that_no_kernel_takes_goes_in_few_buckets_of_a_bounded_size(batch, n, most):
+    """DeepSeek-V3's latents. Off the CPU, each bucket costs the host some thirty launches."""
+    q, k = (torch.empty(batch, *x, 576, device="meta").bfloat16() for x in ((n, 128), (2**17, 1)))
+    with mock.patch.object(reference, "_scores", wraps=reference._scores) as buckets:
+        assert decode(q, k, k).shape == q.shape
+    assert buckets.call_count <= most
+    for queries, keys, _ in (call.args for call in buckets.call_args_list):
+        assert 2 * keys.nbytes + 4 * queries[..., 0].numel() * keys.shape[2] <= 2**28
 
 
 @settings(max_examples=50)

@@ -13,6 +13,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ring_kernels import reference
 from ring_kernels.band import Band
 from ring_kernels.contract import (
     CHUNK_ROWS,
@@ -26,6 +27,8 @@ from ring_kernels.contract import (
 
 _TILE = 128  # Chunks are made of whole tiles of this many keys.
 _WAVE_COST = 8  # Starting one more wave of programs takes as long as this many tiles of keys.
+# The reference backend's buckets. Few queries afford long ones, and a GPU needs far longer ones.
+_LEAST_BUCKET, _BUCKET_NUMBERS = 1024, 2**26
 
 Count = TypeVar("Count", int, Tensor)
 
@@ -60,7 +63,11 @@ def attend(
         return out, torch.full_like(out[..., :1], -math.inf)
 
     rows = n * group
-    split = _choose_split(q.device, batch * kv_heads, rows, _ceil_div(m, _TILE))
+    if backend is reference and not q.is_cpu:  # It would loop over the chunks.
+        split, bucket_size = KvSplit(1, rows), _long_bucket(batch * kv_heads, rows, d + dv)
+    else:
+        split = _choose_split(q.device, batch * kv_heads, rows, _ceil_div(m, _TILE))
+        bucket_size = _LEAST_BUCKET
     copies = q.new_zeros((batch, split.chunks, split.rows, kv_heads, d))
     copies[:, :, :rows] = rearrange(q, "b n (h g) d -> b 1 (n g) h d", g=group)
     band = _unmasked_band(m, split) if ranges is None else _split_band(ranges, group, m, split)
@@ -69,8 +76,8 @@ def attend(
     out = q.new_empty((batch, split.chunks, split.rows, kv_heads, dv), dtype=accumulator)
     lse = q.new_empty((batch, kv_heads, split.chunks, split.rows), dtype=accumulator)
     result = Partial(out.flatten(1, 2), lse.flatten(2))
-    block, settings = Block(k, v, key_mask, band), settings._replace(chunked=True)
-    backend.forward(copies.flatten(1, 2), block, settings, Carry(), result)
+    settings = settings._replace(chunked=True, bucket_size=bucket_size)
+    backend.forward(copies.flatten(1, 2), Block(k, v, key_mask, band), settings, Carry(), result)
     return (
         rearrange(out[:, :, :rows], "b s (n g) h d -> s b n h g d", g=group),
         rearrange(lse[..., :rows], "b h s (n g) -> s b n h g 1", g=group),
@@ -85,6 +92,15 @@ def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None = None) -> Tensor:
     limits = torch.finfo(lses.dtype)
     weights = lses.clamp(limits.min, limits.max).softmax(0)
     return (outs * weights[: len(outs)]).sum(0)
+
+
+def _long_bucket(heads: int, rows: int, width: int) -> int:
+    """So many keys that their fp32 copies and their scores have about `_BUCKET_NUMBERS` numbers.
+
+    The launches of a shorter bucket take longer than its work. A bucket has as many rows at most.
+    """
+    numbers = _BUCKET_NUMBERS // heads
+    return max(numbers // (width + min(rows, math.isqrt(numbers))), _LEAST_BUCKET)
 
 
 @functools.lru_cache(maxsize=64)

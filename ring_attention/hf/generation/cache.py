@@ -112,10 +112,12 @@ class ShardedCache:
             raise _other_calls()
         if self._is_idle:
             return q.new_zeros(*q.shape[:-1], v.shape[-1])
-        places = torch.arange(self.place, self.place + q.shape[1], device="cpu")
         options = {name: x for name, x in arguments.items() if name not in _REPLACED}
+        if isinstance(layer := self.layers[index], Slots):
+            return layer.read(q, k, v, self.place, **options)
+        places = torch.arange(self.place, self.place + q.shape[1], device="cpu")
         new = Keys.of(k, v, key_mask, places, window)
-        out, self.layers[index] = self.layers[index].read(q, new, self.ring, **options)
+        out, self.layers[index] = layer.read(q, new, self.ring, **options)
         return out
 
     def state(self) -> Tensor:

@@ -12,14 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ring_attention.decoding import decode
-from ring_attention.functional import attention
 from ring_attention.ring import Ring
 from ring_attention.torch_helpers import upload
 
 # A layer starts with at most this many slots for new keys, and doubles them when they run out.
 FIRST_ROOM = 1024
-WIDEST_KERNEL = 512  # No GPU kernel takes wider heads.
-_PLAIN_BUCKET = 2**16  # The keys that plain PyTorch takes at once for a single query.
 
 
 class Keys(NamedTuple):
@@ -36,7 +33,7 @@ class Keys(NamedTuple):
         cls, k: Tensor, v: Tensor, key_mask: Tensor | None, places: Tensor, window: int | None
     ) -> "Keys":
         """A view of a layer's own tensors. `part` and `masked` make it fit to keep."""
-        tensors: tuple[Tensor, ...] = (k,) if v is k else (k, v)
+        tensors = _distinct(k, v)
         if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
             tensors = tuple(x.to(torch.get_autocast_dtype(k.device.type)) for x in tensors)
         if key_mask is None:
@@ -98,9 +95,8 @@ class Slots:
         self._cycle = max(math.ceil(new / ring.size), 1)  # The most new keys held at once.
         self.keys = _with_room(keys, min(self._cycle, FIRST_ROOM))
 
-    def read(self, q: Tensor, new: Keys, ring: Ring, **options: Any) -> tuple[Tensor, "Slots"]:
-        """As for `Keys`, of one token."""
-        place = int(new.places[0])
+    def read(self, q: Tensor, k: Tensor, v: Tensor, place: int, **options: Any) -> Tensor:
+        """Attention for the token at `place`, which all ranks have."""
         if self._window is not None and (slot := self._slot(place - self._window)) is not None:
             for x in (*self.keys.tensors, self.keys.key_mask):
                 x[:, slot] = 0
@@ -109,12 +105,10 @@ class Slots:
             if slot == len(self.keys.places):
                 room = slot - len(self._given)
                 self.keys = _with_room(self.keys, min(room, self._cycle - room))
-            for x, own in zip(self.keys.tensors, new.tensors, strict=True):
+            for x, own in zip(self.keys.tensors, _distinct(k, v), strict=True):
                 x[:, slot] = own[:, 0]
             self.keys.key_mask[:, slot], self.keys.places[slot] = True, place
-        if q.shape[-1] > WIDEST_KERNEL:
-            return _attend_without_kernels(q, self.keys, ring, **options), self
-        return _decode(q, self.keys, ring, **options), self
+        return _decode(q, self.keys, self._ring, **options)
 
     def closed(self) -> Keys:
         """The keys in the slots. No token may follow."""
@@ -140,6 +134,10 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x if rows.tolist() == list(range(len(x))) else x[upload(rows, x.device)]
 
 
+def _distinct(k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    return (k,) if v is k else (k, v)
+
+
 def _with_room(keys: Keys, count: int) -> Keys:
     """A copy with `count` more slots. An empty slot's place is -1."""
     tensors = tuple(F.pad(x, (0, 0, 0, 0, 0, count)) for x in keys.tensors)
@@ -158,23 +156,3 @@ def _decode(q: Tensor, keys: Keys, ring: Ring, **options: Any) -> Tensor:
         check=False,  # The ranks have just agreed on the tokens.
         **options,
     )
-
-
-def _attend_without_kernels(
-    q: Tensor, keys: Keys, ring: Ring, sinks: Tensor | None, **options: Any
-) -> Tensor:
-    """`_decode` cuts the keys up for a GPU's kernels, and PyTorch would loop over the pieces."""
-    out, lse = attention(
-        q,
-        keys.tensors[0],
-        keys.tensors[-1],
-        key_mask=keys.key_mask,
-        sinks=sinks if ring.rank == 0 else None,
-        bucket_size=_PLAIN_BUCKET,
-        return_lse=True,
-        **options,
-    )
-    own = torch.cat([out.to(lse.dtype), lse.mT[..., None]], -1)
-    (parts,) = ring.all_to_all(([own] * ring.size, [own.shape] * ring.size), operation="decoding")
-    outs, lses = torch.stack(list(parts)).split([out.shape[-1], 1], -1)
-    return (outs * lses.softmax(0)).sum(0).to(out.dtype)  # Some rank has the token's own key.
