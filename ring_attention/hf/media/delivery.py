@@ -50,9 +50,10 @@ def replace_features(encoded: Any, features: list[Tensor]) -> None:
     found = [_shaped_like(rows, x) for rows, x in zip(features, fields.all, strict=True)]
     if fields.main is not None:
         main = found.pop(0)
-        for name in ("pooler_output", "last_hidden_state"):
-            if getattr(encoded, name, None) is fields.main:
-                setattr(encoded, name, main)
+        if getattr(encoded, "pooler_output", None) is fields.main:
+            encoded.pooler_output = main
+        if getattr(encoded, "last_hidden_state", None) is fields.main:
+            encoded.last_hidden_state = main
         if fields.is_masked:
             encoded.attention_mask = main.new_ones(main.shape[:2], dtype=torch.bool)
     if fields.deep:
