@@ -402,6 +402,13 @@ def around_trl_function(trainer: type, name: str, around: Function) -> None:
     wrap_function(source, name, around)
 
 
+def around_trl_configuration(trainer: type, around: Function) -> None:
+    """Wrap `__post_init__` of a trainer's configuration, which fills in what was left out."""
+    name = trainer.__name__.replace("Trainer", "Config")
+    config = _of_trl(sys.modules[trainer.__module__], name)
+    wrap_function(config, "__post_init__", around)
+
+
 def around_checkpointing_switches(model: nn.Module, around: Function) -> None:
     """Wrap the methods that turn checkpointing on and off. TRL takes the newest names."""
     kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"

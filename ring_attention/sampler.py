@@ -1,6 +1,5 @@
 """`RingSampler`: a `DistributedSampler` that deals samples to rings."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import Dataset, DistributedSampler
 
 from ring_attention.launch import World
+from ring_attention.launchers import find_place
 
 
 class RingSampler(DistributedSampler[Any]):
@@ -29,10 +29,10 @@ class RingSampler(DistributedSampler[Any]):
 
     def __init__(self, dataset: Dataset[Any], ring_size: int | None = None, **options: Any) -> None:
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not dist.is_initialized() and find_place():
             raise ValueError(
                 "The ranks have not met yet, so each would get all samples. Make the RingSampler "
-                "after init_process_group, or with Lightning in train_dataloader()."
+                "after init_process_group or launch(), or with Lightning in train_dataloader()."
             )
         mesh = World(torch.device("cpu"), rank, size).mesh(ring_size)
         self.group = None if mesh is None else mesh.get_group("ring")

@@ -1,5 +1,8 @@
 """`RingSampler` deals to rings what a `DistributedSampler` deals to ranks."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
@@ -28,9 +31,10 @@ def test_one_process_gets_all_samples():
     assert (list(sampler), sampler.group) == ([0, 1, 2, 3, 4], None)
 
 
-def test_refuses_a_size_that_does_not_divide_and_ranks_that_have_not_met(monkeypatch):
+def test_refuses_a_size_that_does_not_divide_and_ranks_that_have_not_met():
     with pytest.raises(ValueError, match="does not divide"):
         RingSampler(range(5), 2)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="after init_process_group"):
-        RingSampler(range(5))
+    for rank, size in (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("RANK", "WORLD_SIZE")):
+        refusal = pytest.raises(ValueError, match="after init_process_group")
+        with mock.patch.dict(os.environ, {rank: "0", size: "2"}), refusal:
+            RingSampler(range(5))

@@ -1,7 +1,9 @@
 """A short run of a `Trainer` on a tiny model, and what to compare of it."""
 
+import accelerate
 import torch
 import transformers
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gradients import weights
 from tiny_models import make_model, tokens
@@ -57,3 +59,18 @@ def outcome(trainer, resume=None):
     figures["mean_loss"] = mean_loss
     updates = {name: x - start[name] for name, x in weights(trainer.model).items()}
     return {name: torch.tensor(x) for name, x in figures.items()} | updates
+
+
+def zero_config(stage, **more):
+    """Without the threshold, ZeRO-3 would keep weights as small as these whole."""
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    zero |= {"reduce_bucket_size": 4096, "allgather_bucket_size": 4096}
+    zero |= {"stage3_gather_16bit_weights_on_model_save": True}
+    automatic = "train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
+    return {"zero_optimization": zero, **dict.fromkeys(automatic.split(), "auto"), **more}
+
+
+def forget_deepspeed():
+    """As in a new process. transformers would partition the next model as it is made."""
+    unset_hf_deepspeed_config()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import pickle
 from contextlib import contextmanager
 from unittest import mock
@@ -186,6 +187,35 @@ def test_resumes_within_an_epoch_as_one_process(ranks, tmp_path, run, world):
         assert_same(found, expected)
 
 
+def _seen_around_a_restart(folder, epoch, has_generator):
+    """As in transformers' examples without `Trainer`, whose loaders have `shuffle=True`."""
+
+    def start():
+        torch.manual_seed(0)
+        accelerator, generator = _accelerator(), torch.Generator() if has_generator else None
+        return accelerator, accelerator.prepare(DataLoader(range(17), 2, True, generator=generator))
+
+    accelerator, loader = start()
+    for _ in range(epoch):
+        list(loader)
+    whole = []
+    for batch in loader:
+        whole.append(batch.tolist())
+        torch.rand(1)  # As dropout does.
+        if len(whole) == 2:
+            accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+    accelerator, loader = start()
+    accelerator.load_state(folder)
+    assert [x.tolist() for x in accelerator.skip_first_batches(loader, 2)] == whole[2:]
+    assert [x.tolist() for x in loader] != whole
+
+
+@pytest.mark.parametrize(("epoch", "has_generator"), [(0, False), (1, False), (1, True)])
+def test_a_resumed_epoch_has_the_samples_that_were_left(ranks, tmp_path, epoch, has_generator):
+    ranks.run(2, as_under_torchrun, _seen_around_a_restart, tmp_path, epoch, has_generator)
+
+
 def _counted():
     accelerator = _accelerator()
     ring, rank = accelerator.process_index, dist.get_rank()
@@ -208,6 +238,9 @@ def _counted():
     for call in (accelerator.gather, accelerator.gather_for_metrics, accelerator.reduce):
         with pytest.raises(ValueError, match=r"gather or reduce.*counting_ranks"):
             call(torch.tensor([float(rank == 3)]))
+    for large in (torch.arange(10**6) + rank, torch.zeros(1 + rank, 2)):
+        with pytest.raises(ValueError, match="gather or reduce"):
+            accelerator.gather({"large": large})
     with pytest.raises(ValueError, match="pad_across_processes"):
         accelerator.gather(torch.zeros(1, ring + 1))
 
@@ -246,11 +279,6 @@ def _dealt():
     shuffled = BatchSampler(RandomSampler(data, generator=generator), 2, False)
     assert sorted(itertools.chain(*seen(DataLoader(data, batch_sampler=shuffled)))) == data
 
-    accelerator.fills_batches = True
-    assert seen(DataLoader(data[:7], 3)) == [[0, 1, 2, 3, 4, 5], [6]]
-    filled = [accelerator.gather(x).tolist() for x in accelerator.prepare(DataLoader(data[:4], 3))]
-    assert filled == [[0, 1, 2, 3, 0, 1]]
-
     collator = accelerator.prepare(DataLoader(data, 2)).collate_fn  # As a spawned worker gets it.
     assert pickle.loads(pickle.dumps(collator))([4, 5]).batch.tolist() == [4, 5]
     longer = _Stream(data[: 8 if dist.get_rank() else 4])
@@ -261,6 +289,32 @@ def _dealt():
 
 def test_any_loader_gives_each_sample_once_and_a_split_one_is_refused(ranks):
     ranks.run(4, as_under_torchrun, _dealt)
+
+
+class _SometimesChanged:
+    """As with a rare augmentation, which only rank 1 happens to meet at the start."""
+
+    def __init__(self):
+        self.draws = itertools.count()
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + 10 * (next(self.draws) == 3 and dist.get_rank() == 1)
+
+
+def _by_first_samples():
+    accelerator = _accelerator()
+    batches = accelerator.prepare(DataLoader(_SometimesChanged(), 2))
+    assert [x.tolist() for x in batches] == [[0, 1], [2, 3]]
+    for split in (range(dist.get_rank(), 8, 2), range(3 + dist.get_rank())):
+        with pytest.raises(ValueError, match="Give every rank the whole dataset"):
+            list(accelerator.prepare(DataLoader(split, 4)))
+
+
+def test_a_dataset_that_is_sometimes_random_is_not_taken_for_a_split_one(ranks):
+    ranks.run(2, as_under_torchrun, _by_first_samples)
 
 
 def _one_cycle():
@@ -310,6 +364,39 @@ def _unknown_to_accelerate():
 
 def test_ranks_that_accelerate_does_not_count_are_refused(ranks):
     ranks.run(2, _unknown_to_accelerate)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"},
+        {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"},
+    ],
+)
+def test_ranks_that_would_train_apart_are_refused(variables):
+    refusal = pytest.raises(ValueError, match=r"started 2 ranks, but they have not met.*launch")
+    with _fresh_state(), mock.patch.dict(os.environ, variables), refusal:
+        hf.RingAccelerator()
+
+
+def _on_gpus():
+    accelerator, rank = hf.RingAccelerator(), dist.get_rank()
+    batches = accelerator.prepare(DataLoader(range(5), 2, shuffle=True, pin_memory=True))
+    gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in batches])
+    assert gathered.is_cuda
+    assert sorted(gathered.tolist()) == [0, 1, 2, 3, 4]
+    torch.cuda._sleep(10**9)  # The check must wait for a value that the GPU has yet to compute.
+    with pytest.raises(ValueError, match="gather or reduce"):
+        accelerator.gather(gathered + rank)
+    rings = hf.RingAccelerator(ring_size=1)
+    assert rings.gather(torch.full((rank + 1,), rank)).tolist() == [0, 1, 1]
+    assert rings.gather_object([rank]) == [0, 1]
+    assert rings.reduce(gathered.sum()) == 20
+
+
+@pytest.mark.gpu
+def test_deals_and_gathers_on_two_nccl_ranks(nccl_ranks):
+    nccl_ranks.run(2, as_under_torchrun, _on_gpus)
 
 
 @pytest.mark.parametrize(

@@ -16,34 +16,18 @@ import accelerate
 import transformers
 from accelerate.utils.deepspeed import DummyScheduler
 from torch.utils.data import DataLoader
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gradients import assert_same, weights
 from ring_attention import hf
 from tiny_models import as_under_torchrun, make_model, make_tokenizer, tokens
-from trainer_runs import SAMPLES, collate, make_trainer, outcome
+from trainer_runs import SAMPLES, collate, forget_deepspeed, make_trainer, outcome, zero_config
 
 LIMIT = 1e-4  # DeepSpeed has no float64.
 IDS = [{"input_ids": sample["input_ids"]} for sample in SAMPLES]
 
 
-def _config(stage, **more):
-    """Without the threshold, ZeRO-3 would keep weights as small as these whole."""
-    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
-    zero |= {"reduce_bucket_size": 4096, "allgather_bucket_size": 4096}
-    zero |= {"stage3_gather_16bit_weights_on_model_save": True}
-    automatic = "train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
-    return {"zero_optimization": zero, **dict.fromkeys(automatic.split(), "auto"), **more}
-
-
-def _forget_deepspeed():
-    """As in a new process. transformers would partition the next model as it is made."""
-    unset_hf_deepspeed_config()
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def _trainer(folder, config=None, settings=(), model=dict, **options):
-    _forget_deepspeed()
+    forget_deepspeed()
     settings = {"max_grad_norm": 3, **dict(settings)}
     if config:
         settings |= {"deepspeed": config, "use_cpu": False}
@@ -59,7 +43,7 @@ def _trained_and_resumed(folder, config=None):
     found = [outcome(first), outcome(_trainer(folder, config), f"{folder}/checkpoint-3")]
     if config:
         assert first.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
-    _forget_deepspeed()
+    forget_deepspeed()
     saved = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint-4")
     return [*found, weights(saved)]
 
@@ -67,7 +51,7 @@ def _trained_and_resumed(folder, config=None):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_trainer_accumulates_evaluates_and_resumes(deepspeed_ranks, tmp_path, stage):
     expected = _trained_and_resumed(tmp_path / "one")
-    run = as_under_torchrun, _trained_and_resumed, tmp_path / "ring", _config(stage)
+    run = as_under_torchrun, _trained_and_resumed, tmp_path / "ring", zero_config(stage)
     for found in deepspeed_ranks.run(2, *run, deadline=300):
         for own, theirs in zip(found, expected, strict=True):
             assert_same(own, theirs, LIMIT)
@@ -100,14 +84,14 @@ def _without_logits(folder, tied, config=None):
 @pytest.mark.parametrize(("stage", "tied"), [(2, True), (3, True), (3, False)])
 def test_the_loss_needs_no_whole_logits(deepspeed_ranks, tmp_path, stage, tied):
     expected = _without_logits(tmp_path, tied)
-    run = as_under_torchrun, _without_logits, tmp_path, tied, _config(stage)
+    run = as_under_torchrun, _without_logits, tmp_path, tied, zero_config(stage)
     for found in deepspeed_ranks.run(2, *run):
         assert_same(found, expected, LIMIT)
 
 
 def _loop(by_steps, stage=None):
     """An epoch of four micro-batches, of which the last is a step by itself."""
-    _forget_deepspeed()
+    forget_deepspeed()
     model = make_model()
     start, optimizer = weights(model), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -122,7 +106,7 @@ def _loop(by_steps, stage=None):
             scheduler.step()
             optimizer.zero_grad()
     else:
-        plugin = accelerate.DeepSpeedPlugin(_config(stage, gradient_clipping=0))
+        plugin = accelerate.DeepSpeedPlugin(zero_config(stage, gradient_clipping=0))
         accelerator = hf.RingAccelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=3)
         hf.enable(model)
         engine, *prepared, loader = accelerator.prepare(model, optimizer, scheduler, loader)
@@ -149,10 +133,10 @@ def test_an_accelerators_loop_matches_one_process(deepspeed_ranks, stage, by_ste
 
 
 def _length_of_deepspeeds_schedule(ring_size):
-    _forget_deepspeed()
+    forget_deepspeed()
     automatic = "warmup_min_lr warmup_max_lr warmup_num_steps total_num_steps"
     schedule = {"type": "WarmupDecayLR", "params": dict.fromkeys(automatic.split(), "auto")}
-    plugin = accelerate.DeepSpeedPlugin(_config(2, scheduler=schedule))
+    plugin = accelerate.DeepSpeedPlugin(zero_config(2, scheduler=schedule))
     accelerator, model = (
         hf.RingAccelerator(deepspeed_plugin=plugin, ring_size=ring_size),
         make_model(),
@@ -176,7 +160,7 @@ def _refusals(folder):
         "sequence_parallel_size": {"sequence_parallel_size": 2},
     }.items():
         with pytest.raises(ValueError, match=f"does not support DeepSpeed's {name}"):
-            _trainer(folder, _config(2, **more))
+            _trainer(folder, zero_config(2, **more))
 
 
 def test_deepspeeds_other_parallelisms_are_refused_by_name(deepspeed_ranks, tmp_path):
@@ -190,7 +174,7 @@ def _fine_tuned(folder, config=None):
     import peft
     import trl
 
-    _forget_deepspeed()
+    forget_deepspeed()
     settings = {"deepspeed": config} if config else {"use_cpu": True}
     settings |= {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1}
     args = trl.SFTConfig(folder, bf16=False, gradient_accumulation_steps=2, **settings)
@@ -214,16 +198,16 @@ def test_trls_sft_with_lora_on_a_model_that_is_loaded_in_parts(deepspeed_ranks, 
     lora.task_type = "CAUSAL_LM"
     peft.get_peft_model(make_model(), lora).save_pretrained(tmp_path / "adapter")
     expected = _fine_tuned(tmp_path)
-    for found in deepspeed_ranks.run(2, as_under_torchrun, _fine_tuned, tmp_path, _config(3)):
+    for found in deepspeed_ranks.run(2, as_under_torchrun, _fine_tuned, tmp_path, zero_config(3)):
         assert_same(found, expected, LIMIT)
 
 
 def _evaluated_first(folder):
-    trainer = _trainer(folder, _config(3))
+    trainer = _trainer(folder, zero_config(3))
     loss = trainer.evaluate()["eval_loss"]
     with pytest.raises(ValueError, match="eval_on_start=True"):
         trainer.train()
-    trainer = _trainer(folder, _config(3), {"eval_on_start": True, "max_steps": 1})
+    trainer = _trainer(folder, zero_config(3), {"eval_on_start": True, "max_steps": 1})
     trainer.train()
     return [loss, trainer.state.log_history[0]["eval_loss"]]
 
@@ -235,11 +219,11 @@ def test_zero_3_evaluates_without_training_but_cannot_train_after_that(deepspeed
 
 
 def _generated_by_each_rank():
-    _forget_deepspeed()
+    forget_deepspeed()
     model, rank = make_model().eval(), dist.get_rank()
     options = {"input_ids": tokens(1, 6, seed=rank), "max_new_tokens": 2 + 3 * rank}
     expected = model.generate(**options)
-    plugin = accelerate.DeepSpeedPlugin(_config(3, train_micro_batch_size_per_gpu=1))
+    plugin = accelerate.DeepSpeedPlugin(zero_config(3, train_micro_batch_size_per_gpu=1))
     accelerator = hf.RingAccelerator(deepspeed_plugin=plugin, ring_size=1)
     hf.enable(model)
     engine, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))

@@ -94,3 +94,9 @@ def test_trls_other_trainers_are_refused_by_name():
     other = type("GRPOTrainer", (trl.GRPOTrainer,), {"__module__": "trl.experimental.other"})
     with pytest.raises(TypeError, match=r"experimental.other.GRPOTrainer .* trl.DPOTrainer"):
         type("T", (hf.RingTrainer, other), {})(make_model())
+
+
+def test_a_class_that_puts_trls_trainer_first_is_refused():
+    wrong = type("T", (trl.SFTTrainer, hf.RingTrainer), {})
+    with pytest.raises(TypeError, match=r"Put RingTrainer first"):
+        hf.RingTrainer.__init__(wrong.__new__(wrong))  # TRL's own `__init__` ends by calling it.

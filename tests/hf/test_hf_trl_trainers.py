@@ -22,6 +22,7 @@ from gradients import assert_same, weights
 from ring_attention import hf
 from ring_attention.patching import checkpoint_function
 from tiny_models import as_under_torchrun, fsdp_on_the_cpu, make_model, make_tokenizer, tokens
+from trainer_runs import forget_deepspeed, zero_config
 
 _TIMES = ("runtime", "per_second", "_time")
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -49,6 +50,7 @@ CASES = {
     "DPO, experts": Case("DPO", {"router_aux_loss_coef": 0.5}, rings=2, model=EXPERTS),
     "DPO, a hybrid with FSDP2": Case("DPO", {"sync_ref_model": True}, 1, HYBRID, "FSDP2"),
     "DPO, rings of one rank": Case("DPO", {"max_steps": 3}, 2, {}, "a stream, evaluated first", 1),
+    "DPO, without the last batch": Case("DPO", {"dataloader_drop_last": True}, 2, ring_size=1),
     "KTO": Case("KTO", ACCUMULATED, rings=2),
     "KTO, precomputed with FSDP2": Case("KTO", PRECOMPUTED, extras="FSDP2"),
     "Reward": Case("Reward", {"center_rewards_coefficient": 0.1}, rings=2),
@@ -74,6 +76,18 @@ CASES = {
     "RLOO, experts": Case("RLOO", {**GROUPS, "router_aux_loss_coef": 0.5}, 2, EXPERTS),
     "Distillation": Case("Distillation", {**SAMPLED, **ACCUMULATED}, extras="LoRA FSDP2"),
     "Distillation, two teachers": Case("Distillation", {**SAMPLED, "beta": 0.5}, 2, {}, "teachers"),
+}
+_UNGATHERED = {"ds3_gather_for_generation": False, "top_k": 1}
+# Each has two ranks: one ring, or two of one rank.
+WITH_DEEPSPEED = {
+    "DPO": Case("DPO", {**ACCUMULATED, "sync_ref_model": True}, extras="ZeRO-3"),
+    "DPO, precomputed with LoRA": Case("DPO", PRECOMPUTED, 2, {}, "ZeRO-3 LoRA", 1),
+    "KTO": Case("KTO", PRECOMPUTED | ACCUMULATED, 2, {}, "ZeRO-2 LoRA", 1),
+    "Reward": Case("Reward", {}, 2, {}, "ZeRO-3", 1),
+    "GRPO": Case("GRPO", GROUPS | ACCUMULATED, extras="ZeRO-3, reward model"),
+    "GRPO, sampling in parts": Case("GRPO", GROUPS | _UNGATHERED, 2, {}, "ZeRO-3", 1),
+    "RLOO": Case("RLOO", GROUPS | ACCUMULATED, extras="ZeRO-2"),
+    "Distillation": Case("Distillation", SAMPLED | ACCUMULATED, extras="ZeRO-3, teachers"),
 }
 
 
@@ -160,6 +174,9 @@ def make_config(case, folder, **changes):
         settings["ref_model_sync_steps"] = 1
     if "FSDP2" in case.extras and dist.is_initialized():
         settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    if "ZeRO" in case.extras and dist.is_initialized():
+        zero = zero_config(3 if "ZeRO-3" in case.extras else 2, zero_allow_untested_optimizer=True)
+        settings |= {"deepspeed": zero, "use_cpu": False}
     return getattr(trl, f"{case.trainer}Config")(folder, **settings | case.settings | changes)
 
 
@@ -175,11 +192,12 @@ def make_trainer(case, folder, on_ring=None, **options):
             target_modules=["q_proj", "v_proj"], task_type=task
         )
     data = records(case.trainer)
-    given = {"train_dataset": data, "eval_dataset": data.select(range(5))}
+    given = _models(case, folder)  # They come first, or ZeRO-3 would draw other weights.
+    given |= {"train_dataset": data, "eval_dataset": data.select(range(5))}
     if "a stream" in case.extras:
         given["train_dataset"] = data.to_iterable_dataset()
     given |= {"args": make_config(case, folder), "processing_class": make_tokenizer()}
-    return kind(**_models(case, folder) | given | options)
+    return kind(**given | options)
 
 
 def _draw_by_prompt(trainer):
@@ -208,8 +226,8 @@ def logs_of(trainer):
     }
 
 
-def _outcome(name, folder):
-    case = CASES[name]
+def _outcome(case, folder):
+    forget_deepspeed()
     is_sharded = "FSDP2" in case.extras and dist.is_initialized()
     with fsdp_on_the_cpu() if is_sharded else contextlib.nullcontext():
         trainer = make_trainer(case, folder)
@@ -225,19 +243,28 @@ def _outcome(name, folder):
     logs = logs_of(trainer)
     if "LoRA" in case.extras:  # The policy starts as the reference, so rounding decides who wins.
         logs.pop("0 rewards/accuracies", None)
+    if "ZeRO-3" in case.extras:  # `Trainer` finds no weights to count in a partitioned model.
+        logs = {key: x for key, x in logs.items() if not key.endswith("total_flos")}
     # Some weights have no gradient but for rounding, so all are compared as one.
     return logs, {"updates": torch.cat([x.flatten() for x in updates.values()])}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_trains_and_logs_as_one_process(ranks, tmp_path, name):
-    case, (logs, updates) = CASES[name], _outcome(name, tmp_path)
+def _trains_and_logs_as_one_process(pool, case, folder):
+    logs, updates = _outcome(case, folder)
     assert {"loss", "grad_norm", "num_tokens", "eval_loss"} <= {key.split()[1] for key in logs}
-    for found in ranks.run(
-        case.rings * case.ring_size, as_under_torchrun, _outcome, name, tmp_path
-    ):
+    for found in pool.run(case.rings * case.ring_size, as_under_torchrun, _outcome, case, folder):
         assert found[0] == pytest.approx(logs, rel=1e-4, abs=1e-5, nan_ok=True)
         assert_same(found[1], updates, 1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_trains_and_logs_as_one_process(ranks, tmp_path, name):
+    _trains_and_logs_as_one_process(ranks, CASES[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", WITH_DEEPSPEED)
+def test_does_so_with_deepspeed(deepspeed_ranks, tmp_path, name):
+    _trains_and_logs_as_one_process(deepspeed_ranks, WITH_DEEPSPEED[name], tmp_path)
 
 
 def _tokens_in_a_step(name, settings, folder):
@@ -446,11 +473,27 @@ def test_refuses_a_batch_that_it_would_misread(tmp_path, change, message):
         trainer.compute_loss(trainer.model, batch | change)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_left_padding_gives_trls_scores_or_a_warning(tmp_path, recwarn, family):
+    case = Case("DPO", model={"family": family})
+    real = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
+    batch = {"input_ids": tokens(2, 5) * real, "attention_mask": real}
+    batch["completion_mask"] = torch.tensor([[0, 0, 0, 1, 1]] * 2)
+    trainers = [make_trainer(case, tmp_path, on_ring) for on_ring in (False, True)]
+    stock, found = (float(x.compute_loss(x.model, batch).detach()) for x in trainers)
+    has_warned = any("absolute positions" in str(x.message) for x in recwarn)
+    assert has_warned == (found != pytest.approx(stock, rel=1e-5)) == (family == "gpt2")
+
+
 def _generation_batches(folder):
-    def sizes(unchosen=None, **settings):
+    type("T", (hf.RingTrainer, trl.GRPOTrainer), {})
+
+    def sizes(changed=(), made_first=False, **settings):
         case = Case("GRPO", {"num_generations": 2} | settings)
         args = make_config(case, folder)
-        vars(args).update({unchosen: None} if unchosen else {})
+        vars(args).update(changed)
+        if made_first:  # Before the class was defined.
+            del args.ring_attention_derived_generation_batch
         given = copy.copy(args)
         found = make_trainer(case, folder, args=args).args
         assert args == given
@@ -459,10 +502,16 @@ def _generation_batches(folder):
         return found.generation_batch_size, found.steps_per_generation
 
     assert sizes(**ACCUMULATED) == (8, 2)
-    assert sizes("generation_batch_size", steps_per_generation=3) == (12, 3)
-    assert sizes("steps_per_generation", generation_batch_size=24) == (24, 6)
+    assert sizes(steps_per_generation=3) == (12, 3)
+    assert sizes(generation_batch_size=24) == (24, 6)
+    assert sizes(generation_batch_size=8) == (8, 2)  # It equals TRL's default for two ranks.
+    assert sizes({"generation_batch_size": 12}) == (12, 3)
+    assert sizes({"generation_batch_size": None}, True, steps_per_generation=3) == (12, 3)
+    assert sizes({"steps_per_generation": None}, True, generation_batch_size=24) == (24, 6)
     with pytest.raises(ValueError, match="set the one that you did not choose to None"):
-        sizes(generation_batch_size=24)
+        sizes(made_first=True, generation_batch_size=24)
+    with pytest.warns(UserWarning, match="generation_batch_size becomes 4 and not 8"):
+        assert sizes(made_first=True, generation_batch_size=8) == (4, 1)
     with pytest.raises(ValueError, match=r"4 completions .* raise per_device_train_batch_size"):
         sizes(num_generations=8)
     with pytest.raises(ValueError, match=r"raise per_device_eval_batch_size"):

@@ -3,19 +3,25 @@
 import zlib
 from collections.abc import Mapping, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _DRAWS = 8  # A sample that comes out the same so many times is taken not to be random.
 
 
-def dataset_checksum(dataset: Any) -> int:
-    """Its length, and its first sample unless that is drawn anew each time."""
+class Glimpse(NamedTuple):
+    """What the ranks compare of a data set that is not a stream."""
+
+    length: int = 0
+    first: int | None = None  # The checksum of its first sample, unless that was seen to be random.
+
+
+def glimpse_of(dataset: Any) -> Glimpse:
     length, firsts = len(dataset) if isinstance(dataset, Sized) else 0, set()
     with suppress(LookupError, TypeError):  # Its sampler may ask for other keys than numbers.
         firsts = {checksum(dataset[0]) for _ in range(_DRAWS if length else 0)}
-    return length + (firsts.pop() if len(firsts) == 1 else 0)
+    return Glimpse(length, firsts.pop() if len(firsts) == 1 else None)
 
 
 def checksum(x: Any) -> int:

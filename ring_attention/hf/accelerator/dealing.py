@@ -27,14 +27,10 @@ class Deal:
     rings: int
     ring: int
     batch_size: int | None  # It is `None` where a batch sampler makes batches of any size.
-    fills: bool  # Whether the last round's batches are filled up with repeated samples.
 
     def part_of(self, batches: list[list[Any]]) -> tuple[list[Any], int]:
         """The ring's samples in a round, and how many of them are not repeated ones."""
         own = batches[self.ring] if self.ring < len(batches) else []
-        if self.fills and self.rings > 1 and self.batch_size and len(own) < self.batch_size:
-            again, start = itertools.cycle(itertools.chain(*batches)), self.ring * self.batch_size
-            return list(itertools.islice(again, start, start + self.batch_size)), len(own)
         # The last round may leave this ring nothing, but it must still take part.
         return own or batches[0][:1], len(own)
 

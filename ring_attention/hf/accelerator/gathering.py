@@ -1,6 +1,6 @@
 """Gathering and reducing a value that all ranks of a ring hold alike, once for each ring."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ring_attention.hf.accelerator.rings import Rings
 from ring_attention.ring import Ring
 
 _NAME = "RingAccelerator's gather or reduce"
+_COMPARED = 2**16  # Of a larger tensor, about so many numbers are compared.
 _ONE_VALUE = (
     "A ring counts as one device, and so gives one value. Unshard a shard's values first, with "
     "shard['ring'].unshard, or for a value from every rank, make the call within `with "
@@ -24,7 +25,7 @@ def check_alike(value: Any, rings: Rings, checks: bool) -> None:
     if not checks or rings.size == 1:
         return
     ranks, problem = Ring(0, rings.group), None
-    ranks.expect_same("a value that they gather or reduce", value, _ONE_VALUE)
+    ranks.expect_same("a value that they gather or reduce", _on_host(value), _ONE_VALUE)
     try:
         ranks.agree(_NAME, {})
     except ValueError as error:
@@ -34,6 +35,17 @@ def check_alike(value: Any, rings: Rings, checks: bool) -> None:
     problems = [problem] if rings.number == 1 else Ring(0).gather(problem, _NAME)
     if problem := next(filter(None, problems), None):
         raise ValueError(problem)
+
+
+def _on_host(value: Any) -> Any:
+    """A GPU's tensors would be compared only at a later check, which a script may never reach."""
+    if isinstance(value, Mapping):
+        return {key: _on_host(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_on_host, value)]
+    if type(value) is not Tensor:
+        return value
+    return [*value.shape, value.detach().flatten()[:: value.numel() // _COMPARED + 1].cpu()]
 
 
 def gather_rows(x: Tensor, rings: Rings, device: torch.device) -> Tensor:

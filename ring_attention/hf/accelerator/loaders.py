@@ -2,18 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from accelerate.data_loader import DataLoaderShard, SeedableRandomSampler, prepare_data_loader
-from accelerate.utils import DataLoaderConfiguration, broadcast_object_list, send_to_device
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import DataLoaderConfiguration, send_to_device
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from ring_attention.hf.accelerator.checksums import dataset_checksum
+from ring_attention.hf.accelerator.checksums import Glimpse, glimpse_of
 from ring_attention.hf.accelerator.dealing import Deal, Dealt, DealtBatchSampler, DealtCollator
 from ring_attention.hf.accelerator.rings import Rings
+from ring_attention.hf.accelerator.shuffling import Shuffling
 from ring_attention.hf.batch import FILLER
 from ring_attention.hf.media.entries import kept_on_host
 from ring_attention.patching import wrap_function
@@ -35,10 +35,9 @@ _KEPT = """
 
 
 class Share(NamedTuple):
-    """How many samples of the current round of batches this ring has, and all rings together."""
+    """How many samples of the current round of batches this ring has."""
 
     own: int
-    total: int
     batch_size: int | None  # That of a full batch, if the loader has one.
 
 
@@ -50,33 +49,34 @@ class Delivery(NamedTuple):
     non_blocking: bool
     checks: bool
     sampler: DealtBatchSampler | None  # A stream has none.
-    dataset_checksum: int
+    glimpse: Glimpse
+    shuffling: Shuffling
 
 
 def ring_loader(
     loader: DataLoader[Any],
     rings: Rings,
     config: DataLoaderConfiguration,
+    shuffling: Shuffling,
     *,
     device: torch.device | None,
     checks: bool,
-    fills: bool,
 ) -> DataLoader[Any]:
     """`loader`, prepared as accelerate prepares it in one process, and dealt to the rings."""
     if loader.num_workers and not loader.in_order:
         raise ValueError("With in_order=False, ranks would get different batches. Leave it out.")
     dataset, is_batched = loader.dataset, loader.batch_sampler is not None
-    deal = Deal(rings.number, rings.own, getattr(loader.batch_sampler, "batch_size", None), fills)
+    deal = Deal(rings.number, rings.own, getattr(loader.batch_sampler, "batch_size", None))
     options = {name: getattr(loader, name) for name in _KEPT.split()}
     if isinstance(dataset, IterableDataset):
-        sampler, checksum = None, 0
+        sampler, glimpse = None, Glimpse()
         options |= {"batch_size": (deal.batch_size or 1) * deal.rings}
         options |= {"drop_last": loader.drop_last}
     else:
         batches = loader.batch_sampler if is_batched else BatchSampler(loader.sampler, 1, False)
         sampler = options["batch_sampler"] = DealtBatchSampler(batches, deal)
-        checksum = dataset_checksum(dataset) if checks else 0
-    delivery = Delivery(rings, device, config.non_blocking, checks, sampler, checksum)
+        glimpse = glimpse_of(dataset) if checks else Glimpse()
+    delivery = Delivery(rings, device, config.non_blocking, checks, sampler, glimpse, shuffling)
     collator = DealtCollator(loader.collate_fn, deal, sampler is None, is_batched, delivery)
     # A subclass would not do: `skip_first_batches` builds a `DataLoaderShard` anew.
     wrap_function(DataLoaderShard, "__iter__", _iterate)
@@ -101,15 +101,15 @@ def _iterate(stock: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any
 
 def _deliver(loader: Any, batches: Iterator[Dealt]) -> Iterator[Any]:
     delivery: Delivery = loader.collate_fn.delivery
-    with _first_ranks_random_state(loader, delivery.sampler):  # This is where samplers shuffle.
-        dealt = next(batches, None)
+    with delivery.shuffling.epoch_start(loader, getattr(delivery.sampler, "sampler", None)):
+        dealt = next(batches, None)  # This is where samplers shuffle.
     while dealt is not None:
         batch, own, checksum = dealt
         if (sampler := delivery.sampler) is not None:
-            checksum = sampler.checksums.popleft() + delivery.dataset_checksum
+            checksum = sampler.checksums.popleft()
             own = sampler.last_own if loader.end_of_dataloader else own
-        total = _count_samples(own, checksum, delivery)
-        loader.ring_share = Share(own, total, loader.collate_fn.deal.batch_size)
+        _check_same_samples(checksum, delivery)
+        loader.ring_share = Share(own, loader.collate_fn.deal.batch_size)
         batch = _first_ranks_batch(batch, delivery.rings)
         if not own and isinstance(batch, MutableMapping):
             batch[FILLER] = torch.tensor(True)
@@ -118,15 +118,18 @@ def _deliver(loader: Any, batches: Iterator[Dealt]) -> Iterator[Any]:
             batch = send_to_device(batch, delivery.device, delivery.non_blocking, on_host)
         yield batch
         dealt = next(batches, None)
-    _count_samples(0, None, delivery)  # Another rank's stream may be longer.
+    _check_same_samples(None, delivery)  # Another rank's stream may be longer.
 
 
-def _count_samples(own: int, checksum: int | None, delivery: Delivery) -> int:
-    """All rings' samples in this round. A rank whose loader has ended has no `checksum`."""
-    counts, checksums = zip(*Ring(0).gather([own, checksum], _NAME), strict=True)
-    if delivery.checks and len(set(checksums)) > 1:
+def _check_same_samples(checksum: int | None, delivery: Delivery) -> None:
+    """A rank whose loader has ended has no `checksum`."""
+    if not delivery.checks:
+        return
+    found = Ring(0).gather([checksum, *delivery.glimpse], _NAME)
+    checksums, lengths, firsts = map(set, zip(*found, strict=True))
+    # A sample that is only sometimes changed at random may have seemed fixed to some of the ranks.
+    if len(checksums) > 1 or len(lengths) > 1 or (len(firsts) > 1 and None not in firsts):
         raise ValueError(_WHOLE_DATASET)
-    return sum(delivery.rings.one_of_each(list(counts)))
 
 
 def _first_ranks_batch(batch: Any, rings: Rings) -> Any:
@@ -165,21 +168,3 @@ def _large_media(batch: Any) -> dict[str, torch.Tensor]:
     """Those of which each rank's model takes only its own part to the GPU."""
     found = kept_on_host(batch) if isinstance(batch, MutableMapping) else {}
     return {name: x.tensor for name, x in found.items()}
-
-
-@contextmanager
-def _first_ranks_random_state(loader: Any, sampler: DealtBatchSampler | None) -> Iterator[None]:
-    """The loader's generators keep rank 0's state, and the global one has it within this block."""
-    order = getattr(sampler, "sampler", None)
-    if isinstance(order, SeedableRandomSampler):  # Without a `data_seed`, it took this rank's seed.
-        (order.initial_seed,) = broadcast_object_list([order.initial_seed])
-    found = (getattr(owner, "generator", None) for owner in (loader, loader.dataset, order))
-    generators = [x for x in found if isinstance(x, torch.Generator)]
-    own = torch.get_rng_state()
-    first, *states = broadcast_object_list([own, *(x.get_state() for x in generators)])
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
-    # Ranks that were seeded alike all move on, and so stay alike.
-    with torch.random.fork_rng(devices=[], enabled=not torch.equal(own, first)):
-        torch.set_rng_state(first)
-        yield

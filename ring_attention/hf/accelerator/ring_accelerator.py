@@ -13,7 +13,7 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ring_attention.hf.accelerator import deepspeed, gathering
+from ring_attention.hf.accelerator import deepspeed, gathering, shuffling
 from ring_attention.hf.accelerator.loaders import Share, ring_loader, share_of
 from ring_attention.hf.accelerator.notes import current_notes
 from ring_attention.hf.accelerator.options import checked_ring_options, refuse, refused_options
@@ -44,10 +44,6 @@ class RingAccelerator(Accelerator):
     The other arguments are `Accelerator`'s.
     """
 
-    # Whether loaders that are prepared from now on fill the rings' last batches with repeated
-    # samples, for a loop that needs equally many on each.
-    fills_batches = False
-
     def __init__(
         self,
         *args: Any,
@@ -58,6 +54,9 @@ class RingAccelerator(Accelerator):
         super().__init__(*args, **kwargs)
         refuse("RingAccelerator", refused_options(self))
         self._form_rings(ring_size, ring_options)
+        if self.is_main_process:
+            self.register_save_state_pre_hook(functools.partial(shuffling.save, self._shufflings))
+            self.register_load_state_pre_hook(functools.partial(shuffling.load, self._shufflings))
 
     @classmethod
     def taking_over(
@@ -74,6 +73,7 @@ class RingAccelerator(Accelerator):
         self.rings = form_rings(self, ring_size)
         self._checks = bool(self.ring_options.get("check", True))
         self._counts_ranks = False
+        self._shufflings: list[shuffling.Shuffling] = []  # One for each prepared loader.
         notes = current_notes()
         assert notes is not None, "an accelerator has set up accelerate's state"
         self._notes, notes.counts_rings = notes, True
@@ -127,21 +127,17 @@ class RingAccelerator(Accelerator):
         """A loader that deals its batches to the rings. All ranks go through it together."""
         if not is_prepared(data_loader):
             places = self.device_placement if device_placement is None else device_placement
+            self._shufflings.append(shuffling.Shuffling())
             data_loader = ring_loader(
                 data_loader,
                 self.rings,
                 self.dataloader_config,
+                self._shufflings[-1],
                 device=self.device if places else None,
                 checks=self._checks,
-                fills=self.fills_batches,
             )
             mark_prepared(data_loader)
         return super().prepare_data_loader(data_loader)
-
-    @property
-    def share(self) -> Share | None:
-        """Within a loop over a prepared loader, the counts of samples of its latest batch."""
-        return share_of(self.gradient_state.active_dataloader)
 
     def shard_batch(self, batch: Mapping[str, Any], **ring_options: Any) -> dict[str, Any]:
         """`hf.shard_batch` on this rank's ring."""
@@ -189,6 +185,11 @@ class RingAccelerator(Accelerator):
             self._step_by_ring(result)
         return prepared
 
+    def free_memory(self, *objects: Any) -> Any:
+        """`Accelerator`'s, which forgets the loaders that it has prepared."""
+        self._shufflings.clear()
+        return super().free_memory(*objects)
+
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
         """A scheduler that steps once for each ring, as `Accelerator`'s does for each process."""
         prepared = super().prepare_scheduler(scheduler)
@@ -220,7 +221,7 @@ class RingAccelerator(Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """`gather` or `gather_object`, without the rows that only fill the loader's last batch."""
-        share = None if self._counts_ranks else self.share
+        share = None if self._counts_ranks else share_of(self.gradient_state.active_dataloader)
         if use_gather_object or not gathering.holds_only_tensors(input_data):
             return self.gather_object(_own_rows(input_data, share))
         return self.gather(recursively_apply(_own_rows, input_data, share))

@@ -1,7 +1,7 @@
 """Which ranks form an accelerator's rings, and the groups over which they communicate."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from ring_attention.groups import Group, strided_group
 from ring_attention.launch import World, would_hang_on_restart
+from ring_attention.launchers import find_place
 
 
 class Rings(NamedTuple):
@@ -22,10 +23,6 @@ class Rings(NamedTuple):
     data_group: ProcessGroup | None = None  # This rank, and its like in each other ring, in order.
     loss_group: Group = None  # Those whose gradients are averaged, where `None` is the world.
     tp_rank: int = 0  # Its place among the tensor-parallel ranks, which all hold the same shard.
-
-    def one_of_each(self, of_ranks: list[Any]) -> list[Any]:
-        """A value for each ring, out of one for each rank of the world."""
-        return of_ranks[:: len(of_ranks) // self.number]
 
 
 def tp_size_of(accelerator: Accelerator) -> int:
@@ -41,12 +38,7 @@ def form_rings(accelerator: Accelerator, ring_size: int | None) -> Rings:
     """
     state, tp_size = accelerator.state, tp_size_of(accelerator)
     world = World(state.device, state.process_index, state.num_processes)
-    if dist.is_initialized() and dist.get_world_size() != world.size:
-        raise ValueError(
-            f"There are {dist.get_world_size()} ranks, but accelerate counts {world.size}. Start "
-            "them with torchrun, or enter launch() first. Without GPUs, pass use_cpu=True to "
-            "TrainingArguments or cpu=True to the accelerator, and leave out DeepSpeed."
-        )
+    _check_all_are_counted(world.size)
     places = world.size // tp_size
     size = places if ring_size is None else ring_size
     if not isinstance(size, int) or size < 1 or places % size:
@@ -76,3 +68,21 @@ def form_rings(accelerator: Accelerator, ring_size: int | None) -> Rings:
         loss_group=None if tp_size == 1 else strided_group(places, tp_size),
         tp_rank=world.rank % tp_size,
     )
+
+
+def _check_all_are_counted(counted: int) -> None:
+    """accelerate knows few launchers, and would otherwise run each rank as a job of its own."""
+    fix = (
+        "Start them with torchrun, or enter ring_attention.launch.launch() first. Without GPUs, "
+        "pass use_cpu=True to TrainingArguments or cpu=True to the accelerator, and leave out "
+        "DeepSpeed."
+    )
+    if dist.is_initialized():
+        if (size := dist.get_world_size()) != counted:
+            raise ValueError(f"There are {size} ranks, but accelerate counts {counted}. {fix}")
+    elif place := find_place():
+        raise ValueError(
+            f"{place.launcher.name} started {place.size} ranks, but they have not met, so each "
+            f"would train on its own. {fix} If you do want separate jobs, unset "
+            f"{place.launcher.size} in each."
+        )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ class RingTrainer(WholeCheckpoints):
     """
 
     accelerator: RingAccelerator
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        with suppress(TypeError):  # A class without a kind is refused once it is used.
+            kind_of(cls).on_definition(cls)
 
     def __init__(
         self,

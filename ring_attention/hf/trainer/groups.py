@@ -1,5 +1,6 @@
 """TRL's trainers that reward a group of completions for each prompt: GRPO and RLOO."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,13 +11,17 @@ from ring_attention.hf.trainer.kind import Stock
 from ring_attention.hf.trainer.regrouping import Regrouped
 from ring_attention.hf.trainer.reward_functions import spread_over_ranks
 from ring_attention.hf.trainer.sampling import Sampling
+from ring_attention.hf.trainer.whole_batches import trl_class_of
 from ring_attention.patching import (
+    around_trl_configuration,
     buffered_batches,
     has_trls_loss,
     keep_from_autocast,
     without_trls_metrics,
 )
 
+# On TRL's configuration: the `generation_batch_size` that it has worked out itself, or else `None`.
+_DERIVED = "ring_attention_derived_generation_batch"
 # GRPO's losses that divide each row's terms by the same number in every micro-batch.
 _SUMS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
 
@@ -27,18 +32,14 @@ class Groups(Sampling):
 
     _step: Regrouped | None = None
 
+    @classmethod
+    def on_definition(cls, trainer: type) -> None:
+        around_trl_configuration(trl_class_of(trainer), _note_derived)
+
     def convert(self, args: Any, rings: int, is_new: bool) -> None:
         """TRL's configuration has counted ranks."""
         batch, steps = args.per_device_train_batch_size, args.steps_per_generation
-        is_default = steps == args.gradient_accumulation_steps
-        if is_new and rings < args.world_size and args.generation_batch_size and steps:
-            if not is_default:
-                raise ValueError(
-                    f"{type(args).__name__} has worked out generation_batch_size or "
-                    "steps_per_generation from the other by counting ranks, and does not say "
-                    "which. Once it is made, set the one that you did not choose to None."
-                )
-        elif steps is None:
+        if is_new and _has_chosen_the_batch(args, rings):
             steps, rest = divmod(args.generation_batch_size, batch)
             if rest:
                 raise ValueError(
@@ -109,6 +110,35 @@ class Groups(Sampling):
             and not trainer.aux_loss_enabled
             and has_trls_loss(trainer, self.trl_class)
         )
+
+
+def _note_derived(stock: Stock, args: Any) -> None:
+    is_chosen = args.generation_batch_size is not None
+    stock(args)
+    setattr(args, _DERIVED, None if is_chosen else args.generation_batch_size)
+
+
+def _has_chosen_the_batch(args: Any, rings: int) -> bool:
+    """Whether the user set `generation_batch_size`, and not `steps_per_generation` or neither."""
+    size, steps = args.generation_batch_size, args.steps_per_generation
+    if size is None or steps is None:
+        return steps is None
+    if hasattr(args, _DERIVED):
+        return size != getattr(args, _DERIVED)
+    if rings < args.world_size:
+        problem = (
+            f"{type(args).__name__} has worked out generation_batch_size or steps_per_generation "
+            "by counting ranks, and does not say which. Define your trainer's class before you "
+            "make it, or afterwards set the one that you did not choose to None."
+        )
+        if steps != args.gradient_accumulation_steps:
+            raise ValueError(problem)
+        warnings.warn(
+            f"generation_batch_size becomes {args.per_device_train_batch_size * steps} and not "
+            f"{size}, as by default. {problem}",
+            stacklevel=1,
+        )
+    return False
 
 
 def _check_groups(option: str, rows: int, size: int) -> None:

@@ -1,5 +1,6 @@
 """`Kind`: what `RingTrainer` does differently for one kind of trainer."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,14 +20,17 @@ Stock = Callable[..., Any]  # The method of the class that `RingTrainer` is comb
 class Kind:
     """Each method that takes `stock` runs in the place of the trainer's of the same name.
 
-    By default, all ranks of a ring get the whole batch, and the trainer's own code runs unchanged
-    with an accelerator that counts rings. A subclass then shards inside its models' `forward`.
+    `Shards` hands the trainer's own code a rank's shard, and `WholeBatches` all rings' batch.
     """
 
     trainers: ClassVar[tuple[str, ...]] = ()  # The classes that it serves, as `package.Class`.
 
     def __init__(self, trainer: "RingTrainer") -> None:
         self.trainer = trainer
+
+    @classmethod
+    def on_definition(cls, trainer: type) -> None:
+        """Called as the class `trainer` is defined, which is usually before its arguments are."""
 
     @property
     def ranks_of_a_batch(self) -> int:
@@ -63,17 +67,21 @@ class Kind:
         """A step's micro-batches, and the `num_items_in_batch` that each of their losses gets."""
         return stock(batches, count, device)
 
+    @abstractmethod
     def training_step(self, stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        return stock(model, *args, **kwargs)
+        """A micro-batch's passes, and this rank's loss."""
 
+    @abstractmethod
     def compute_loss(
         self, stock: Stock, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        return stock(model, inputs, *args, **kwargs)
+        """A micro-batch's loss."""
 
+    @abstractmethod
     def evaluation_loop(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        return stock(*args, **kwargs)
+        """The loop, with each sample gathered once."""
 
+    @abstractmethod
     def prediction_step(
         self,
         stock: Stock,
@@ -82,7 +90,7 @@ class Kind:
         prediction_loss_only: bool,
         ignore_keys: list[str] | None,
     ) -> Any:
-        return stock(model, inputs, prediction_loss_only, ignore_keys)
+        """A batch's loss, logits and labels."""
 
     def count_tokens(self, stock: Stock, inputs: Any) -> None:
         """In the place of the method that adds a micro-batch to `num_input_tokens_seen`."""

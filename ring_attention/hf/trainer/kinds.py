@@ -15,8 +15,14 @@ KINDS: list[type[Kind]] = [
 def kind_of(trainer: type) -> type[Kind]:
     """The kind of the class's nearest base that has one. TRL's other trainers are refused."""
     served = {name: kind for kind in KINDS for name in kind.trainers}
-    for base in trainer.__mro__:
-        package, name = base.__module__.partition(".")[0], base.__name__
+    packages = [base.__module__.partition(".")[0] for base in trainer.__mro__]
+    if "trl" in packages[: packages.index("ring_attention")]:
+        raise TypeError(
+            f"{trainer.__name__} has TRL's trainer before RingTrainer, whose methods it would thus "
+            f"pass over. Put RingTrainer first: class {trainer.__name__}(hf.RingTrainer, ...)."
+        )
+    for package, base in zip(packages, trainer.__mro__, strict=True):
+        name = base.__name__
         is_experimental = base.__module__.startswith("trl.experimental.")  # Names recur there.
         if (kind := served.get(f"{package}.{name}")) and not is_experimental:
             return kind

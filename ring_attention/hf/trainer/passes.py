@@ -1,5 +1,6 @@
 """A model's results for a batch that all ranks hold. Each ring computes some of the rows."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from ring_attention.hf.trainer.rows import Rows, Spread, indices
 from ring_attention.nn import sum_over_ring
 from ring_attention.ring import Ring
 
+# What transformers' models call the module that gives learnt or sinusoidal positions.
+_POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
+
 
 class Labelled(NamedTuple):
     """A ring's part of some rows with labels."""
@@ -32,6 +36,7 @@ def shard_labelled(
     spread: Spread, model: Any, rows: Rows, next_ids: Tensor, shares_prompts: bool = True
 ) -> Labelled:
     """`next_ids` has each token's label. A row's prompt ends with the first token that has one."""
+    _warn_of_left_padding(model, rows)
     sequences = rows.sequences()
     labels = next_ids[rows.real].split([len(ids) for ids in sequences])
     offsets = [(x != IGNORE).nonzero()[:, 0] for x in labels]
@@ -50,6 +55,19 @@ def shard_labelled(
     numbers = torch.arange(sum(counts), device="cpu").split(counts)
     shard = spread.shard(packed, places, targets)
     return Labelled(packed, shard, places, indices(numbers[row] for row in own))
+
+
+def _warn_of_left_padding(model: Any, rows: Rows) -> None:
+    """A row's positions start at its first real token here, which only absolute ones can tell."""
+    if rows.real[:, 0].all():
+        return
+    if any(name.rpartition(".")[2] in _POSITION_TABLES for name, _ in model.named_modules()):
+        warnings.warn(
+            f"{type(model).__name__} has absolute positions, and some rows are padded on the left. "
+            "RingTrainer counts from a row's first real token, as sampling does. Stock TRL counts "
+            "the padding too for most such models, so its scores would differ.",
+            stacklevel=1,
+        )
 
 
 def shifted(rows: Rows, labels: Tensor) -> Tensor:
@@ -107,6 +125,7 @@ def row_scores(
     groups = spread.own_groups(keys, rows.real.sum(1).tolist())
     own = torch.tensor([row for group in groups for row in group], dtype=torch.int64, device="cpu")
     if is_packed:
+        _warn_of_left_padding(inner, rows)
         shard = _shard_for_last_tokens(spread, inner, rows, groups)
     else:
         batch = {"input_ids": rows.ids, "attention_mask": rows.real.long()}

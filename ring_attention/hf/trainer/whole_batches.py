@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch.distributed as dist
-from accelerate import DistributedType
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -55,12 +54,16 @@ def running_kind() -> Any:
     return _running.get()
 
 
+def trl_class_of(trainer: type) -> type:
+    """The class of TRL's that `trainer` comes from."""
+    return next(x for x in trainer.__mro__ if x.__module__.startswith("trl."))
+
+
 class WholeBatches(Kind):
     """The trainer's accelerator has one process, and its arguments the batch size of all rings."""
 
     # For each option, whether a trainer uses it. These are refused before TRL acts on them.
     refused: ClassVar[dict[str, Callable[[Any], object]]] = {
-        "deepspeed": lambda x: x.accelerator.distributed_type == DistributedType.DEEPSPEED,
         "parallelism_config": lambda x: x.accelerator.parallelism_config,
         "FSDP's version 1": lambda x: x.is_fsdp_enabled and not x.accelerator.is_fsdp2,
         "torch_compile": lambda x: x.args.torch_compile,
@@ -91,9 +94,9 @@ class WholeBatches(Kind):
         before = getattr(args, _RINGS, None)
         for name in _BATCH_SIZES:
             if size := getattr(args, name, None):
-                vars(args).update({name: size // (before or 1) * rings})
+                setattr(args, name, size // (before or 1) * rings)
         self.convert(args, rings, is_new=before is None)
-        args.ring_attention_rings = rings
+        setattr(args, _RINGS, rings)
         return args
 
     def convert(self, args: Any, rings: int, is_new: bool) -> None:
@@ -123,8 +126,7 @@ class WholeBatches(Kind):
 
     @property
     def trl_class(self) -> type:
-        """The class of TRL's that the trainer comes from."""
-        return next(x for x in type(self.trainer).__mro__ if x.__module__.startswith("trl."))
+        return trl_class_of(type(self.trainer))
 
     def install(self) -> None:
         fused_head_output()  # A version without it would run every pass whole, and say nothing.
@@ -162,7 +164,8 @@ class WholeBatches(Kind):
     def _results(self, results: Any) -> Any:
         """What one process keeps of an evaluation's batch. The data set's size cuts the last."""
         state = self.trainer.accelerator.gradient_state
-        kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
+        is_short = state.end_of_dataloader and not self.trainer.args.dataloader_drop_last
+        kept = state.remainder if is_short and state.remainder > 0 else None
         return recursively_apply(lambda x: x[:kept], results)
 
     def prediction_step(self, stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
