@@ -1,6 +1,7 @@
 """The cache of `generate()`: as it fills during a call, and as it is handed from call to call."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,7 @@ class CachedTokens:
     input_ids: Tensor  # `(batch, length)` on the host: all that the model has read.
     attention_mask: Tensor
     position_shift: Tensor  # `(batch, 1)`: what media add to the positions of later tokens.
-    model_id: int
+    model: weakref.ref[Any]  # An `id` could pass to a model that is loaded after this one is gone.
     rank: int
     ring_size: int
     prompt_length: int  # How many of the tokens a ring read, which decides who holds their keys.
@@ -76,7 +77,7 @@ class ShardedCache:
             input_ids.to("cpu", copy=True),
             attention_mask.to("cpu", torch.bool, copy=True),
             position_shift,
-            id(model),
+            weakref.ref(model),
             self.ring.rank,
             self.ring.size,
             self.prompt_length,

@@ -200,7 +200,7 @@ def _passed_cache(model: Any, options: dict[str, Any], ranks: Ring) -> CachedTok
             f"hf.generate got a {type(cached).__name__} as {names[0]}. Pass none, or the one that "
             "it returned with return_dict_in_generate=True."
         )
-    if cached.model_id != id(model):
+    if cached.model() is not model:
         raise ValueError("The cache is another model's. Remove it, to read the prompt again.")
     if (cached.rank, cached.ring_size) != (ranks.rank, ranks.size):
         raise ValueError(
