@@ -194,6 +194,8 @@ def make_trainer(case, folder, on_ring=None, **options):
     data = records(case.trainer)
     given = _models(case, folder)  # They come first, or ZeRO-3 would draw other weights.
     given |= {"train_dataset": data, "eval_dataset": data.select(range(5))}
+    if case.settings.get("dataloader_drop_last"):  # Two batches stay, which must weigh the same.
+        given["eval_dataset"] = data
     if "a stream" in case.extras:
         given["train_dataset"] = data.to_iterable_dataset()
     given |= {"args": make_config(case, folder), "processing_class": make_tokenizer()}
