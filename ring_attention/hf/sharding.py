@@ -14,7 +14,10 @@ from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardN
 from ring_attention.hf.floats import differing_floats, float_entries
 from ring_attention.hf.keywords import check_ring_options
 from ring_attention.hf.media.entries import (
+    DTYPE_PROBE,
+    UNCAST,
     Entries,
+    OnHost,
     blank_as_text,
     blank_from_text,
     kept_on_host,
@@ -145,8 +148,10 @@ def _shard_together(
 
     rings = round(sum(1 / report.ring_size for report in reports), 3)
     shards = [_shard(whole, group, ranks.size, ring_options) for whole in wholes]
-    absent = _absent_media(wholes, reports, ranks, loss_group)
-    for whole, shard, absent_media in zip(wholes, shards, absent, strict=True):
+    for whole, shard, uneven in zip(wholes, shards, _uneven_media(own, reports), strict=True):
+        absent_media = _absent_media(whole, uneven, ranks, loss_group)
+        if absent_media or any(isinstance(x, OnHost) for x in shard.values()):
+            shard[DTYPE_PROBE] = torch.empty(0, dtype=UNCAST, device="cpu")
         # A divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
         shard["num_items_in_batch"] = per_rank("predicted")
         labels = {name: shard[name] for name in LABELS if name in whole.tokens}
@@ -159,6 +164,7 @@ def _shard_together(
             extremes=whole.extremes(),
             labels={name: AsSharded(x, version_of(x)) for name, x in labels.items()},
             absent_media=absent_media,
+            has_uneven_media=bool(uneven),
             loss_groups=_loss_groups(loss_group, reports),
             labelled=per_rank("labelled"),
             rows=per_rank("rows") * ranks.size,
@@ -169,20 +175,26 @@ def _shard_together(
     return shards
 
 
+def _uneven_media(own: _Report, reports: list[_Report]) -> list[list[str]]:
+    """For each micro-batch, the kinds of media that some rings have in it and others lack."""
+    if any(report.batches != own.batches for report in reports):  # The passes are not in step.
+        return [[] for _ in own.media]
+    return [
+        sorted(set().union(*kinds) - set(kinds[0]).intersection(*kinds))
+        for kinds in zip(*(report.media for report in reports), strict=True)
+    ]
+
+
 def _absent_media(
-    wholes: list[Sequences], reports: list[_Report], ranks: Ring, loss_group: Group
-) -> list[dict[str, Entries]]:
-    """For each micro-batch, blanks of the kinds of media that only other rings have in it."""
-    held = [media_in(whole.rest) for whole in wholes]
-    absent: list[dict[str, Entries]] = [{} for _ in wholes]
-    if len({report.batches for report in reports}) > 1:  # The rings' passes are not in step.
-        return absent
-    for index, kinds in enumerate(zip(*(report.media for report in reports), strict=True)):
-        for kind in sorted(set().union(*kinds) - set(kinds[0]).intersection(*kinds)):
-            sends = ranks.rank == 0 and kind in held[index]
-            blanks = _gather(blank_as_text(held[index][kind]) if sends else None, loss_group)
-            if kind not in held[index]:
-                absent[index][kind] = blank_from_text(min(filter(None, blanks), key=len))
+    whole: Sequences, uneven: list[str], ranks: Ring, loss_group: Group
+) -> dict[str, Entries]:
+    """Blanks of those `uneven` kinds of media that this ring lacks."""
+    held, absent = media_in(whole.rest), {}
+    for kind in uneven:
+        sends = ranks.rank == 0 and kind in held
+        blanks = _gather(blank_as_text(held[kind]) if sends else None, loss_group)
+        if kind not in held:
+            absent[kind] = blank_from_text(min(filter(None, blanks), key=len))
     return absent
 
 

@@ -1,6 +1,7 @@
 """Video and sound, and the types and the ways of training that take them, against one process."""
 
 import copy
+import pickle
 import re
 from functools import partial
 from pathlib import Path
@@ -242,6 +243,107 @@ def test_a_ring_without_media_keeps_step_with_one_that_has_them(ranks, wrapper, 
 
 def test_rings_may_have_different_kinds_of_media_that_share_a_placeholder(ranks):
     ranks.run(4, _two_rings, "fsdp", False, "glm4v")
+
+
+def _a_small_image_in_a_long_text(name):
+    """The last rank has no placeholder, and in ERNIE no token for the experts of images."""
+    model = _model(name)
+    drawn = sample(model, *ENCODERS[name])
+    first, text, last = drawn.documents
+    batch = padded(Sample(drawn.media, [{x: torch.cat([first[x], last[x]]) for x in first}]))
+    length = batch["input_ids"].shape[1]
+    for key, x in text.items() | {("labels", text["input_ids"])}:
+        batch[key] = torch.cat([batch[key], x.repeat(1, length)[:, :length]], 1)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    expected = {key: x.clone() for key, x in step(model, batch).items()}
+    hf.enable(model)
+    model.gradient_checkpointing_enable()
+    found = step(model, hf.shard_batch(batch, layout="contiguous"))
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, sorted(found))
+    assert everyones == [sorted(expected)] * len(everyones)
+    _assert_same(mean_over_ranks(found), expected)
+
+
+@pytest.mark.parametrize("name", ["ernie4_5_vl_moe", "gemma4", "ovis2"])
+def test_a_rank_without_placeholders_uses_the_same_weights(ranks, name):
+    ranks.run(2, _a_small_image_in_a_long_text, name)
+
+
+def _rings_of_one(model, *kinds):
+    """The first rank's shard has these kinds of media, and the other's has none."""
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "ring"))
+    batch = _first_document(model, *(() if dist.get_rank() else kinds))
+    hf.enable(model)
+    return batch, mesh["ring"]
+
+
+def _beside_a_ring_with_media():
+    model = _model("llava")
+    batch, ring = _rings_of_one(model, "image")
+    embeddings = model.model.vision_tower.get_input_embeddings()
+    model.model.vision_tower.norm = norm = torch.nn.BatchNorm2d(3)
+    embeddings.register_forward_pre_hook(lambda _, args: norm(args[0]))
+    model(**hf.shard_batch(batch, ring))
+    assert (bool(norm.running_mean.any()), norm.momentum) == (dist.get_rank() == 0, 0.1)
+
+    batch["input_ids"][0, 0] = model.config.image_token_id
+    with pytest.raises(ValueError, match=r"\d+ image tokens, but its encoder gives"):
+        model(**hf.shard_batch(batch, ring))
+
+    model = _model("phi4_multimodal")
+    batch, ring = _rings_of_one(model, "audio")
+    model(**hf.shard_batch(batch, ring))
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="different kinds of media"):
+        model(**hf.shard_batch(batch, ring))
+
+
+def test_a_blank_leaves_no_trace_or_all_rings_refuse(ranks):
+    ranks.run(2, _beside_a_ring_with_media)
+
+
+def _draws_in_the_encoder():
+    model, drawn = _model("voxtral"), []
+    batch, encoder = padded(sample(model, "audio")), model.base_model.audio_tower
+    hf.enable(model)
+    encoder.register_forward_pre_hook(lambda _, args: drawn.append(torch.rand(len(args[0]))))
+    torch.manual_seed(0)
+    model(**hf.shard_batch(batch))
+    after = torch.rand(()).item()
+
+    encoder.layerdrop = 0.1
+    with pytest.raises(ValueError, match="layerdrop of Voxtral"):
+        model(**hf.shard_batch(batch))
+    encoder.eval()
+    model(**hf.shard_batch(batch))
+    return drawn[0][0].item(), after
+
+
+def test_ranks_draw_apart_in_the_encoder_and_alike_after_it(ranks):
+    within, after = zip(*ranks.run(2, _draws_in_the_encoder), strict=True)
+    assert (len(set(within)), len(set(after))) == (2, 1)
+
+
+def _shards_that_are_cast():
+    """`Trainer` casts a shard's floats under DeepSpeed, and users cast them by hand."""
+    model = _model("llama4")
+    batch = padded(sample(model, "image"))
+    model.bfloat16()
+    expected = model(**batch | {"pixel_values": batch["pixel_values"].bfloat16()}).loss
+    hf.enable(model)
+    shard = pickle.loads(pickle.dumps(hf.shard_batch(batch)))
+    pixels = shard["pixel_values"].to("meta", torch.bfloat16, non_blocking=True)
+    assert (pixels.shape, pixels.dtype) == (batch["pixel_values"].shape, torch.bfloat16)
+    floats = [name for name, x in shard.items() if torch.is_tensor(x) and x.is_floating_point()]
+    for cast in ({"pixel_values": pixels}, {name: shard[name].bfloat16() for name in floats}):
+        torch.testing.assert_close(model(**shard | cast).loss, expected, rtol=2e-2, atol=0)
+    with pytest.raises(AttributeError, match=r"before hf\.shard_batch"):
+        pixels.flip(0)
+
+
+def test_pixels_on_the_host_follow_a_cast(ranks):
+    ranks.run(2, _shards_that_are_cast)
 
 
 def _in_mixed_precision():

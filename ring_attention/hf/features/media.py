@@ -6,12 +6,13 @@ methods return the features of this rank's tokens in place of those of that shar
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ring_attention.hf.batch import notes_of
@@ -21,9 +22,19 @@ from ring_attention.hf.features.whole_embeddings import EMBEDS_WHOLE
 from ring_attention.hf.media.cuts import Units, deal
 from ring_attention.hf.media.delivery import NOWHERE, deliver, features_of, replace_features
 from ring_attention.hf.media.encoders import ENCODERS
-from ring_attention.hf.media.entries import KIND_OF, KINDS, SIGNALS, Entries, blank, media_in
+from ring_attention.hf.media.entries import (
+    DTYPE_PROBE,
+    KIND_OF,
+    KINDS,
+    SIGNALS,
+    UNCAST,
+    Entries,
+    blank,
+    media_in,
+)
 from ring_attention.patching import wrap_method
 from ring_attention.ring import Ring
+from ring_attention.torch_helpers import own_generator
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _COMPRESSION = "video_compression_mask"  # VideoLLaMA 3's flags on the features that have a token.
@@ -55,9 +66,11 @@ class Media(Feature):
                     wrap_method(part, _getter(kind), functools.partial(_encode, kind))
 
     def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
+        probe = run.inputs.pop(DTYPE_PROBE, None)
         if not (media_in(run.inputs) or notes_of(run.ring).absent_media):
             return forward()
-        waiting = _take_shares(model, run)
+        dtype = None if probe is None or probe.dtype == UNCAST else probe.dtype
+        waiting = _take_shares(model, run, dtype)
         outputs = forward()
         if waiting:
             raise ValueError(
@@ -72,16 +85,17 @@ def _getter(kind: str) -> str:
 
 
 @torch.compiler.disable
-def _take_shares(model: Any, run: ShardRun) -> list[_Share]:
+def _take_shares(model: Any, run: ShardRun, dtype: torch.dtype | None) -> list[_Share]:
     """Replace the media among the model's keywords by this rank's shares of them."""
     ring, given, ids = run.ring, media_in(run.inputs), run.inputs.get("input_ids")
     absent, encoders = notes_of(ring).absent_media, ENCODERS[model.config.model_type]
     _check_taken(model, absent | given, run.inputs)
+    _check_in_step(model, absent | given, ring)
     if ids is None:  # Only other rings have media.
         return []
     if any(encoders[kind].cut is None for kind in given):
         for entries in given.values():
-            run.inputs |= _uploaded(entries, ids.device, model)
+            run.inputs |= _uploaded(entries, ids.device, dtype)
         run.state[EMBEDS_WHOLE] = True
         return []
 
@@ -89,6 +103,10 @@ def _take_shares(model: Any, run: ShardRun) -> list[_Share]:
     holders = torch.empty(ring.seq_len, dtype=torch.int64, device="cpu")
     for rank, positions in enumerate(ring.shards):
         holders[positions] = rank
+
+    def holders_of(kind: str) -> Tensor:
+        return holders.expand_as(all_ids)[all_ids == _placeholder(model, kind)]
+
     shares = []
     for kind, entries in given.items():
         for name in entries:
@@ -99,9 +117,8 @@ def _take_shares(model: Any, run: ShardRun) -> list[_Share]:
             own = deal(units.costs, ring.size)[ring.rank]
             is_blank = not own
             entries = _smallest_blank(units) if is_blank else units.take(own.start, own.stop)
-        run.inputs |= _uploaded(entries, ids.device, model)
-        held_by = holders.expand_as(all_ids)[all_ids == _placeholder(model, kind)]
-        shares.append(_Share(kind, held_by, units, is_blank, compression))
+        run.inputs |= _uploaded(entries, ids.device, dtype)
+        shares.append(_Share(kind, holders_of(kind), units, is_blank, compression))
 
     for kind, entries in absent.items():
         # Kinds that have one placeholder never meet in a batch, and pass the same encoder.
@@ -110,8 +127,8 @@ def _take_shares(model: Any, run: ShardRun) -> list[_Share]:
             entries = {name: x for name, x in entries.items() if name != _COMPRESSION}
             units = units_of(model, kind, entries)
             entries = entries if units is None else _smallest_blank(units)
-            run.inputs |= _uploaded(entries, ids.device, model)
-            shares.append(_Share(kind, holders[:0], units=None, is_blank=True))
+            run.inputs |= _uploaded(entries, ids.device, dtype)
+            shares.append(_Share(kind, holders_of(kind), units=None, is_blank=True))
     run.state["media"] = sorted(shares, key=lambda share: KINDS.index(share.kind))
     return run.state["media"]
 
@@ -122,6 +139,25 @@ def _check_taken(model: Any, media: dict[str, Entries], inputs: dict[str, Any]) 
         if reason := encoder.refusal(model.config, inputs) if encoder else _NEVER_COMPARED:
             name = min(SIGNALS & entries.keys())
             raise ValueError(f"{type(model).__name__} cannot take {name} on a ring: {reason}.")
+
+
+def _check_in_step(model: Any, media: dict[str, Entries], ring: Ring) -> None:
+    """Refuse what would have ranks run different layers, and wait for each other's weights."""
+    name, encoders = type(model).__name__, ENCODERS[model.config.model_type]
+    parts = (part for kind in media for part in _parts_in_training(model, kind))
+    if ring.size > 1 and any(getattr(part, "layerdrop", 0) for part in parts):
+        raise ValueError(
+            f"The layerdrop of {name}'s encoder would skip other layers on each rank. Set it to "
+            "0.0 in the encoder's configuration before loading, or call eval() on the encoder."
+        )
+    embedded = [kind for kind in media if encoders[kind].cut is None]
+    lacks_blanks = embedded and notes_of(ring).has_uneven_media
+    if lacks_blanks and any(isinstance(part, FSDPModule) for part in model.modules()):
+        raise ValueError(
+            f"The rings' batches have different kinds of media. In a pass with {embedded[0]}, "
+            f"{name} cannot encode a blank for a missing kind, as FSDP2 needs. Give all rings the "
+            "same kinds in each pass, or use one ring."
+        )
 
 
 def _placeholder(model: Any, kind: str) -> int:
@@ -140,31 +176,38 @@ def units_of(model: Any, kind: str, entries: Entries) -> Units | None:
     """The units that ranks may encode apart, or `None` if each must encode everything."""
     if not all(isinstance(x, Tensor) for name, x in entries.items() if name in SIGNALS):
         return None
-    if _trains_batch_norm(model, kind):
+    if _batch_norms(model, kind):  # They make each item's features depend on the others.
         return None
     cut = ENCODERS[model.config.model_type][kind].cut
     return None if cut is None else cut(entries, model.config)
 
 
-def _trains_batch_norm(part: nn.Module, kind: str) -> bool:
-    """That makes each item's features depend on the others. Images pass no encoder of sound."""
-    if kind != "audio" and getattr(part, "input_modalities", None) in ("audio", ("audio",)):
-        return False
-    if isinstance(part, _BATCH_NORMS):
-        return part.training
-    return any(_trains_batch_norm(child, kind) for child in part.children())
+def _parts_in_training(part: nn.Module, kind: str) -> Iterator[nn.Module]:
+    """The modules in training mode that this kind may pass. Images pass no encoder of sound."""
+    if kind == "audio" or getattr(part, "input_modalities", None) not in ("audio", ("audio",)):
+        if part.training:
+            yield part
+        for child in part.children():
+            yield from _parts_in_training(child, kind)
 
 
-def _uploaded(entries: Entries, device: torch.device, model: Any) -> Entries:
-    """FSDP2 casts the floats that a model gets to its weights' dtype, and has not seen these."""
-    dtype = None
-    if any(isinstance(part, FSDPModule) for part in model.modules()):
-        gathered = (x for x in model.parameters() if not isinstance(x, DTensor))
-        dtype = next((x.dtype for x in gathered if x.is_floating_point()), None)
+def _batch_norms(model: Any, kind: str) -> list[nn.Module]:
+    return [part for part in _parts_in_training(model, kind) if isinstance(part, _BATCH_NORMS)]
+
+
+@contextmanager
+def _statistics_kept(norm: Any) -> Iterator[None]:
+    """A blank must not move the running mean and variance of a batch norm."""
+    momentum, norm.momentum = norm.momentum, 0.0
+    try:
+        yield
+    finally:
+        norm.momentum = momentum
+
+
+def _uploaded(entries: Entries, device: torch.device, dtype: torch.dtype | None) -> Entries:
     return entries | {
-        name: x.to(
-            device, dtype if name in SIGNALS and x.is_floating_point() else None
-        ).contiguous()
+        name: x.to(device, dtype if x.is_floating_point() else None).contiguous()
         for name, x in entries.items()
         if isinstance(x, Tensor)
     }
@@ -192,7 +235,11 @@ def _encode(kind: str, model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -
     # Perception LM encodes its video with the method for images.
     kinds = [share.kind for share in waiting]
     share = waiting.pop(kinds.index(kind) if kind in kinds else 0)
-    with run.ring.checked():
+    with run.ring.checked(), ExitStack() as stack:
+        if model.training and share.units is not None:  # Other items get other dropout and noise.
+            stack.enter_context(own_generator(run.inputs["input_ids"].device, run.ring.rank))
+        for norm in _batch_norms(model, share.kind) if share.is_blank else ():
+            stack.enter_context(_statistics_kept(norm))
         encoded = within(None, stock, *args, **kwargs | {"return_dict": True})
     replace_features(encoded, _for_own_tokens(share, run.ring, features_of(encoded)))
     return encoded

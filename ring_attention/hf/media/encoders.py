@@ -98,3 +98,5 @@ if Version(transformers.__version__) < Version("5.27"):
     ENCODERS["lfm2_vl"] = {"image": _WHOLE}
     # It needs the longest clip in every call.
     ENCODERS["vibevoice_asr"] = {"audio": _WHOLE}
+    # It merges the patches of all slices in a call by the shape of the first.
+    ENCODERS["minicpmv4_6"] = {"image": _WHOLE, "video": _WHOLE}

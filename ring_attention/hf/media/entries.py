@@ -10,6 +10,11 @@ from torch import Tensor
 
 Entries = dict[str, Any]  # Those of one kind of media, by their names in a batch.
 
+# FSDP2, DeepSpeed and users cast the floats among a model's keywords, and see neither media on the
+# host nor blanks. So a shard with those has this empty tensor, and they follow if it is cast.
+DTYPE_PROBE = "media_dtype"
+UNCAST = torch.float64
+
 # What an encoder turns into features.
 _SIGNALS = {
     "image": """pixel_values pixel_values_images pixel_values_local high_res_pixel_values
@@ -53,8 +58,26 @@ class OnHost:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def to(self, *args: Any, **kwargs: Any) -> "OnHost":
+        """As `Tensor.to`, but only the dtype changes."""
+        return OnHost(self.tensor.to(self.tensor.new_empty(0).to(*args, **kwargs).dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A shard's pixels and sound stay on the host, in a wrapper that has no {name}. Change "
+            "them before hf.shard_batch, or use the wrapper's tensor."
+        )
+
     def __repr__(self) -> str:
-        return f"OnHost(shape={tuple(self.tensor.shape)}, dtype={self.tensor.dtype})"
+        return f"OnHost(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
 def kept_on_host(batch: Mapping[str, Any]) -> dict[str, OnHost]:
