@@ -21,7 +21,6 @@ from ring_attention.patching import (
 )
 
 # On TRL's configuration: the `generation_batch_size` that it has worked out itself, or else `None`.
-_DERIVED = "ring_attention_derived_generation_batch"
 # GRPO's losses that divide each row's terms by the same number in every micro-batch.
 _SUMS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
 
@@ -115,7 +114,7 @@ class Groups(Sampling):
 def _note_derived(stock: Stock, args: Any) -> None:
     is_chosen = args.generation_batch_size is not None
     stock(args)
-    setattr(args, _DERIVED, None if is_chosen else args.generation_batch_size)
+    args.ring_attention_derived_batch = None if is_chosen else args.generation_batch_size
 
 
 def _has_chosen_the_batch(args: Any, rings: int) -> bool:
@@ -123,8 +122,8 @@ def _has_chosen_the_batch(args: Any, rings: int) -> bool:
     size, steps = args.generation_batch_size, args.steps_per_generation
     if size is None or steps is None:
         return steps is None
-    if hasattr(args, _DERIVED):
-        return size != getattr(args, _DERIVED)
+    if hasattr(args, "ring_attention_derived_batch"):
+        return size != args.ring_attention_derived_batch
     if rings < args.world_size:
         problem = (
             f"{type(args).__name__} has worked out generation_batch_size or steps_per_generation "

@@ -31,12 +31,6 @@ from ring_attention.patching import (
     wrap_call,
 )
 
-_RINGS = "ring_attention_rings"  # On the trainer's arguments: how many rings their batches are for.
-_BATCH_SIZES = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "precompute_ref_batch_size",
-)
 _running: ContextVar["WholeBatches | None"] = ContextVar("running", default=None)
 
 
@@ -91,12 +85,17 @@ class WholeBatches(Kind):
 
     def _converted(self, args: Any, rings: int) -> Any:
         """Change `args` to those of one process. They may already be another trainer's."""
-        before = getattr(args, _RINGS, None)
-        for name in _BATCH_SIZES:
-            if size := getattr(args, name, None):
-                setattr(args, name, size // (before or 1) * rings)
+        before = _rings_counted(args)
+
+        def of_all_rings(size: int) -> int:
+            return size // (before or 1) * rings
+
+        args.per_device_train_batch_size = of_all_rings(args.per_device_train_batch_size)
+        args.per_device_eval_batch_size = of_all_rings(args.per_device_eval_batch_size)
+        if getattr(args, "precompute_ref_batch_size", None):
+            args.precompute_ref_batch_size = of_all_rings(args.precompute_ref_batch_size)
         self.convert(args, rings, is_new=before is None)
-        setattr(args, _RINGS, rings)
+        args.ring_attention_rings = rings
         return args
 
     def convert(self, args: Any, rings: int, is_new: bool) -> None:
@@ -106,7 +105,7 @@ class WholeBatches(Kind):
         trainer, rings = self.trainer, self.trainer.accelerator.rings
         used = [name for name, is_used in self.refused.items() if is_used(trainer)]
         refuse(f"RingTrainer with TRL's {self.trl_class.__name__}", used)
-        if not hasattr(trainer.args, _RINGS):  # TRL has made them itself, and has used them.
+        if _rings_counted(trainer.args) is None:  # TRL has made them itself, and has used them.
             if rings.number > 1:
                 raise ValueError(
                     "With several rings, RingTrainer must see the trainer's configuration first. "
@@ -213,6 +212,11 @@ class WholeBatches(Kind):
     def prompt_numbers(self, rows: int) -> Sequence[Hashable]:
         """For each row that a reward model gets, which prompt it starts with."""
         return range(rows)
+
+
+def _rings_counted(args: Any) -> int | None:
+    """How many rings the batch sizes in a trainer's arguments are for, once they are converted."""
+    return getattr(args, "ring_attention_rings", None)
 
 
 def _call(model: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
