@@ -211,7 +211,9 @@ def _restarts(run):
 
 def _deepspeed(run):
     from tiny_models import make_model
+    from trainer_runs import forget_deepspeed
 
+    forget_deepspeed()
     _one_step(run, model=make_model(), settings={})
 
 
