@@ -1,26 +1,27 @@
 """What reading, tokenizing and packing cost one rank, at one size and at ten times that.
 
-It needs Linux, and no GPU. Each size has a forked process. Time is CPU time, and memory is how far
+It needs Linux, and no GPU. Each size has a new process. Time is CPU time, and memory is how far
 the process's peak rises.
 """
 
 import json
-import multiprocessing
 import random
 import resource
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 from transformers import AutoTokenizer
 
+from ring_attention.local_ranks import LocalRanks
 from ring_attention.text import Corpus
 from support.runner import Run, benchmark, count
 
 WORDS = ["the", "ring", "passes", "keys", "between", "ranks", "while", "a", "kernel", "runs."]
+_SLOW_IMPORTS = "ring_attention.text", "transformers.models.auto.tokenization_auto"
 LINEAR = 15  # Ten times the input may take this many times as long, for caches and noise.
 
 
@@ -53,35 +54,31 @@ CASES = {
 }
 
 
-def measure(tokenizer: Any, path: Path, results: Any) -> None:
+def measure(name: str, path: Path) -> dict[str, float]:
+    """The figures of reading `path`, for a process that has done nothing else."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     began = time.process_time()
     rows = Corpus(tokenizer, [path], 32768, too_long="split", note=lambda message: None)
     rows.batches(1, 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     figures = {"documents": rows.counts.documents, "tokens": rows.counts.tokens}
-    results.put(figures | {"time_s": time.process_time() - began, "peak_MB": (peak - before) / 1e6})
+    return figures | {"time_s": time.process_time() - began, "peak_MB": (peak - before) / 1e6}
 
 
 @benchmark(__doc__, CASES, devices=["cpu"])
 @click.option("--tokenizer", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @count("--shrink", default=1, help="Divide every size by this.")
 def main(run: Run, name: str, shrink: int) -> None:
-    tokenizer, processes = AutoTokenizer.from_pretrained(name), multiprocessing.get_context("fork")
-
     def at_both_sizes(case_name: str) -> None:
         case, seconds = CASES[case_name], []
         for times in (1, 10):
             with tempfile.TemporaryDirectory() as folder:
                 random.seed(0)
-                path, results = Path(folder, f"data.{case.suffix}"), processes.SimpleQueue()
+                path = Path(folder, f"data.{case.suffix}")
                 path.write_text(case.content(times * case.size // shrink))
-                process = processes.Process(target=measure, args=(tokenizer, path, results))
-                process.start()
-                process.join()
-                if process.exitcode:
-                    raise RuntimeError(f"Reading ended with status {process.exitcode}.")
-                figures = results.get()
+                with LocalRanks(preload=_SLOW_IMPORTS) as ranks:
+                    (figures,) = ranks.run(1, measure, name, path, deadline=None)
                 run.row(f"{times}x", file_MB=path.stat().st_size / 1e6, **figures)
             seconds.append(figures["time_s"])
         run.require("growth of the time", seconds[1] / seconds[0], at_most=LINEAR)

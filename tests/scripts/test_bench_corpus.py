@@ -1,8 +1,6 @@
 """The benchmark of reading runs on every kind of file, at a tiny size."""
 
 import json
-import runpy
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -11,9 +9,8 @@ pytest.importorskip("transformers")
 
 import tokenizers
 
+import bench_corpus
 from tiny_models import make_tokenizer
-
-SCRIPT = Path(__file__).parents[2] / "scripts/bench_corpus.py"
 
 
 def test_it_reads_ten_times_the_tokens(tmp_path):
@@ -22,7 +19,7 @@ def test_it_reads_ten_times_the_tokens(tmp_path):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
     tokenizer.save_pretrained(tmp_path)
     options = [f"--tokenizer={tmp_path}", "--shrink=500", f"--json={tmp_path / 'report.json'}"]
-    CliRunner().invoke(runpy.run_path(str(SCRIPT))["main"], options, catch_exceptions=False)
+    CliRunner().invoke(bench_corpus.main, options, catch_exceptions=False)
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     growth = {name: rows["10x"]["tokens"] / rows["1x"]["tokens"] for name, rows in cases.items()}
     assert growth.pop("blanks") == 1  # This tokenizer drops them.
