@@ -495,7 +495,7 @@ def _generation_batches(folder):
         args = make_config(case, folder)
         vars(args).update(changed)
         if made_first:  # Before the class was defined.
-            del args.ring_attention_derived_generation_batch
+            del args.ring_attention_derived_batch
         given = copy.copy(args)
         found = make_trainer(case, folder, args=args).args
         assert args == given
