@@ -181,6 +181,27 @@ def test_a_process_that_ends_well_waits_for_its_last_copies(monkeypatch, crashed
     assert bool(memory.watchdog.pending) == crashed
 
 
+def _flags_of_the_waits(can_flush):
+    from support.host_engine import HostDriver
+
+    def ability(self, attribute, device):
+        return 0, can_flush or "FLUSH" not in attribute.name
+
+    with mock.patch.object(HostDriver, "cuDeviceGetAttribute", ability), peer_group(LIKE) as group:
+        memory = memory_of(group, LIKE)
+        with mock.patch.object(memory, "start", wraps=memory.start) as start:
+            _call(Ring(N, group, peer_memory=True, strategy="gather", head_split=1))
+        exchange = start.call_args.args[0]
+        shakes = exchange.before, exchange.after
+        return [[x.waitValue.flags for x in shake.operations] for shake in shakes]
+
+
+@pytest.mark.parametrize("can_flush", [False, True])
+def test_a_gpu_that_can_flush_does_so_once_all_data_has_come(ranks, can_flush):
+    flush = can_flush << 30  # CU_STREAM_WAIT_VALUE_FLUSH, which other GPUs refuse.
+    assert ranks.run(3, _flags_of_the_waits, can_flush) == [[[0, 0, 0], [0, 0, flush]]] * 3
+
+
 def test_the_keyword_is_honoured_or_refused():
     q, k, v = draw(n=N, **LIKE)
     assert torch.equal(attention(q, k, v, ring=Ring(N, peer_memory=True)), attention(q, k, v))

@@ -46,9 +46,10 @@ class CopyEngine:
         self.device = device
         self._driver, self.context = self._open()
         driver = self._driver
-        wide = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
-        if not self._call("cuDeviceGetAttribute", wide, self._call("cuDeviceGet", device.index)):
+        if not self._can("USE_64_BIT_STREAM_MEM_OPS"):
             raise RuntimeError("its GPU's streams cannot wait on 64-bit counters")
+        flush = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_FLUSH)
+        self._flush = flush if self._can("FLUSH_REMOTE_WRITES") else 0
         # CUDA clamps the priority to its highest, which keeps the streams off the kernels' queues.
         independent = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._stream, *self._side_streams = (
@@ -95,8 +96,11 @@ class CopyEngine:
     def unregister(self, address: int) -> None:
         self._call("cuMemHostUnregister", address)
 
-    def handshake(self, own: int, awaited: Sequence[int]) -> Handshake:
-        """From the addresses of the counters. A write comes after all that the stream has done."""
+    def handshake(self, own: int, awaited: Sequence[int], for_data: bool = False) -> Handshake:
+        """From the addresses of the counters. A write comes after all that the stream has done.
+
+        A GPU may reorder its peers' writes, so waits `for_data` end in a flush, if it has one.
+        """
         kinds, handshake = self._driver.CUstreamBatchMemOpType, Handshake([], [])
         for index, address in enumerate([own, *awaited]):
             operation = self._driver.CUstreamBatchMemOpParams()
@@ -107,6 +111,8 @@ class CopyEngine:
             value.operation, value.address, value.flags = kind, address, 0
             handshake.operations.append(operation)
             handshake.values.append(value)
+        if for_data and awaited:
+            handshake.values[-1].flags = self._flush
         return handshake
 
     def begin_pass(self) -> None:
@@ -182,6 +188,11 @@ class CopyEngine:
         untimed = int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._events.append(self._call("cuEventCreate", untimed))
         return self._events[-1]
+
+    def _can(self, ability: str) -> bool:
+        attribute = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_CAN_{ability}")
+        gpu = self._call("cuDeviceGet", self.device.index)
+        return bool(self._call("cuDeviceGetAttribute", attribute, gpu))
 
     def _call(self, function: str, *arguments: object) -> Any:
         with self.context:

@@ -211,7 +211,7 @@ class PeerMemory:
 
     def _handshake(self, counter: Counter, places: Sequence[int]) -> Handshake:
         own, *awaited = (self.counters.address(counter, x) for x in (self.counters.place, *places))
-        return self.engine.handshake(own, awaited)
+        return self.engine.handshake(own, awaited, for_data=counter is Counter.SENT)
 
 
 class _SharedWorkspace:
