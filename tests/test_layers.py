@@ -24,10 +24,10 @@ LAYERS = {
         "patching torch_helpers torch_internals",
     ],
     "ring_kernels": [
-        "choice",
-        "triton cuda trial",
-        "reference",
-        "__init__ contract band strides tables tile_order cache",
+        "choice sparse_choice",
+        "triton cuda trial sparse_trial",
+        "reference sparse_reference",
+        "__init__ contract sparse_contract band strides tables tile_order cache",
     ],
 }
 DEPTHS = {

@@ -15,8 +15,9 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,15 +50,21 @@ _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import ring_kernels.trial as x; x.serve()"
 _MARK = "ring_kernels.trial: "  # It starts each line of the process's report, among others' output.
 
+# From a backend, a device and the features of a call, to what the backend gets wrong there.
+Check = Callable[[Any, torch.device, Any], str | None]
+
 
 class TrialFailure(LoadFailure):
     """The unsupported reason of a backend whose kernels are wrong on this GPU."""
 
 
 def failure(
-    load: Callable[[], Backend], device: torch.device, features: Features
+    load: Callable[[], Any], device: torch.device, features: Any, check: Check | None = None
 ) -> LoadFailure | None:
-    """Why the backend cannot be trusted with such calls, or `None`. `load` must suit pickle."""
+    """Why the backend cannot be trusted with such calls, or `None`.
+
+    The default `check` is that of a dense backend. It and `load` must suit pickle.
+    """
     key = load().trial_key(device, features)
     if key is None:
         return None
@@ -65,7 +72,7 @@ def failure(
     record = cache_folder() / f"passed-{hashlib.sha256(f'{name} {key}'.encode()).hexdigest()[:32]}"
     if os.path.exists(record):  # `Path.exists` would raise if the folder cannot be entered.
         return None
-    if fault := _fault_apart(load, device, features):
+    if fault := _fault_apart(load, device, features, check):
         return TrialFailure(f"its kernels failed their trial on this {name}: {fault}")
     with contextlib.suppress(OSError):  # A read-only cache only costs time.
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -74,13 +81,13 @@ def failure(
 
 
 def _fault_apart(
-    load: Callable[[], Backend], device: torch.device, features: Features
+    load: Callable[[], Any], device: torch.device, features: Any, check: Check | None = None
 ) -> str | None:
-    """`_fault` in a new process, or in this one if the GPU admits no other or has no room."""
+    """`check` in a new process, or in this one if the GPU admits no other or has no room."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     command = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
-    request, report = pickle.dumps((load, device, features, DEADLINE)), {}
+    request, report = pickle.dumps((load, device, features, check, DEADLINE)), {}
     with contextlib.suppress(OSError):
         done = subprocess.run(command, input=request, capture_output=True)
         for line in re.findall(f"{_MARK}(.*)", done.stdout.decode(errors="replace")):
@@ -93,7 +100,7 @@ def _fault_apart(
         return f"they ended their process, with status {done.returncode}"
     # A new thread is outside the caller's autocast, dispatch modes and stream.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_fault, load(), device, features).result()
+        return pool.submit(check or _fault, load(), device, features).result()
 
 
 def serve() -> None:
@@ -102,7 +109,7 @@ def serve() -> None:
     def tell(**news: object) -> None:
         print(f"{_MARK}{json.dumps(news)}", flush=True)
 
-    load, device, features, deadline = pickle.load(sys.stdin.buffer)
+    load, device, features, check, deadline = pickle.load(sys.stdin.buffer)
     faulthandler.dump_traceback_later(deadline, exit=True)
     torch.set_num_threads(1)  # Every rank of the node may be doing the same.
     backend = load()
@@ -110,7 +117,7 @@ def serve() -> None:
         torch.ones(1, device=device).item()
         tell(running=True)
         try:
-            tell(fault=_fault(backend, device, features))
+            tell(fault=(check or _fault)(backend, device, features))
         except torch.OutOfMemoryError:
             tell(running=False)
     signal.raise_signal(signal.SIGTERM)  # After a fault on the GPU, an orderly exit may hang.
@@ -165,16 +172,30 @@ def _fault(backend: Backend, device: torch.device, features: Features) -> str | 
         return {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}
 
     exact = run(reference, q.double())
+    return compared(lambda: run(backend, q.to(device)), exact, device, features.dtype)
+
+
+def compared(
+    run: Callable[[], Mapping[str, Tensor]],
+    exact: Mapping[str, Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> str | None:
+    """What `run` raises, or which of its results is farther from `exact` than `dtype` allows."""
     try:
         with torch.accelerator.device_index(device.index):
-            found = {name: x.cpu() for name, x in run(backend, q.to(device)).items()}
+            found = {name: x.cpu() for name, x in run().items()}
     except Exception as error:  # Triton's compiler raises kinds of its own.
         if re.search("out.of.memory", str(error), re.IGNORECASE):  # That is not the kernels' fault.
             raise torch.OutOfMemoryError(str(error)) from error
         return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
     for name, x in found.items():
+        if not x.is_floating_point():
+            if not torch.equal(x, exact[name]):
+                return f"{name} differs from the reference"
+            continue
         off = float((x - exact[name]).norm() / exact[name].norm())
-        if not off < _tolerance(features.dtype):
+        if not off < _tolerance(dtype):
             return f"{name} differs from the reference by {off:.2g} of its size"
     return None
 
