@@ -1,14 +1,16 @@
 """Long video on a ring: Qwen3-VL-8B's whole encoder and four of its layers, random and in bf16.
 
 \b
-encoder  The forward and backward passes over one rank's frames, against those over all frames.
+encoder  The forward and backward passes over one rank's frames, against an eighth of one
+         device's. That takes the frames in eight equal parts, since all at once would not fit.
 step     The time and the peak memory of a training step.
 
 The rank is one of eight, and is emulated: it sends its messages to itself, so their time on real
 links is not included. The pixels start on the host, and the layers of both parts are checkpointed.
 """
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, cast
 from unittest import mock
@@ -23,7 +25,7 @@ from ring_attention import Ring, hf
 from ring_attention.hf.batch import FOR_LOSS
 from support.emulation import ByteLoopback, Emulated
 from support.model_steps import QWEN3_8B, TINY, time_step
-from support.runner import Run, benchmark, count, seconds_option, switch
+from support.runner import Run, benchmark, count, switch
 
 MOST_TIME = 1.15  # Of a rank's encoding, over an eighth of one device's.
 MOST_GB = 60
@@ -41,7 +43,7 @@ class Bench(NamedTuple):
     model: Any
     batch: dict[str, Tensor]
     rank: Any  # An `Emulated` one, in place of a process group.
-    seconds: float
+    rounds: int
 
     def shard(self) -> dict[str, Any]:
         return hf.shard_batch(self.batch, self.rank, loss_group=self.rank)
@@ -76,7 +78,7 @@ def make_batch(model: Any, frames: int, side: int) -> dict[str, Tensor]:
         "input_ids": ids,
         "mm_token_type_ids": 2 * (ids == VIDEO).long(),
         "labels": ids.masked_fill(ids == VIDEO, -100),
-        "pixel_values_videos": torch.randn(frames * patches**2, width),
+        "pixel_values_videos": torch.randn(patches**2, width).repeat(frames, 1),
         "video_grid_thw": torch.tensor([[frames, patches, patches]]),
     }
 
@@ -95,6 +97,11 @@ def with_true_tokens(batch: dict[str, Tensor]) -> Iterator[None]:
         yield
 
 
+def _with_backward(loss: Tensor) -> Tensor:
+    loss.backward()
+    return loss
+
+
 def time_encoder(run: Run, bench: Bench) -> None:
     """A rank's time includes its positions, and sending the features and their gradients."""
     backbone, pixels = bench.model.model, bench.batch["pixel_values_videos"]
@@ -105,20 +112,22 @@ def time_encoder(run: Run, bench: Bench) -> None:
         sums = [x.sum() for x in (inputs_embeds, *deepstack_visual_embeds)]
         return BaseModelOutputWithPast(cast(torch.FloatTensor, torch.stack(sums)))
 
-    def on_a_rank() -> None:
+    def on_a_rank() -> Tensor:
         with mock.patch.object(backbone.language_model, "forward", no_layers):
-            backbone(**shard).last_hidden_state.sum().backward()
-        backbone.zero_grad()
+            return backbone(**shard).last_hidden_state.sum()
 
-    def on_one_device() -> None:
-        for part in pixels.chunk(RANKS):  # All their activations at once would not fit.
-            found = backbone.visual(part.to(run.device).to(backbone.dtype), eighth)
-            torch.stack([found.pooler_output, *found.deepstack_features]).sum().backward()
-        backbone.zero_grad()
+    def an_eighth() -> Tensor:
+        found = backbone.visual(pixels.chunk(RANKS)[0].to(run.device).to(backbone.dtype), eighth)
+        return torch.stack([found.pooler_output, *found.deepstack_features]).sum()
 
-    seconds = run.time({"rank": on_a_rank, "one_device": on_one_device}, bench.seconds)
-    run.row(**{f"{name}_seconds": x for name, x in seconds.items()})
-    ratio = seconds["rank"] / (seconds["one_device"] / RANKS)
+    def timed(forward: Callable[[], Tensor]) -> float:
+        return time_step(bench.model, lambda: _with_backward(forward())).seconds
+
+    # The first round compiles the kernels.
+    _, *rounds = ((timed(on_a_rank), timed(an_eighth)) for _ in range(1 + bench.rounds))
+    rank, stock = map(statistics.median, zip(*rounds, strict=True))
+    run.row(rank_seconds=rank, eighth_seconds=stock)
+    ratio = rank / stock
     if run.on_gpu:  # With tiny sizes, the host's own work outweighs the encoder's.
         run.require("time over an eighth", ratio, at_most=MOST_TIME)
 
@@ -127,9 +136,7 @@ def take_step(run: Run, bench: Bench) -> None:
     shard = bench.shard()
 
     def passes() -> Tensor:
-        loss = hf.loss(bench.model, shard)
-        loss.backward()
-        return loss
+        return _with_backward(hf.loss(bench.model, shard))
 
     time_step(bench.model, passes)  # This compiles the kernels.
     step = time_step(bench.model, passes)
@@ -144,9 +151,9 @@ CASES = {"encoder": time_encoder, "step": take_step}
 
 @benchmark(__doc__, CASES, autograd_thread=True)
 @count("--frames", default=128, help="Frames of each rank. One has 256 tokens, and two pictures.")
-@seconds_option(1.0)
+@count("--rounds", default=2, help="Timed runs of the encoder.")
 @switch("--small", help="Use tiny sizes, to try the script on a CPU.")
-def main(run: Run, frames: int, seconds: float, small: bool) -> None:
+def main(run: Run, frames: int, rounds: int, small: bool) -> None:
     if not run.on_gpu and not small:
         raise click.UsageError("Run this on a GPU, or pass --small.")
     model = make_model(run.device, small)
@@ -155,7 +162,7 @@ def main(run: Run, frames: int, seconds: float, small: bool) -> None:
     numbers = 2 * batch["input_ids"].numel() // RANKS * model.config.text_config.hidden_size
     noise = torch.randn(numbers, dtype=torch.bfloat16, device=run.device)
     with closing(ByteLoopback(noise)) as loopback, with_true_tokens(batch):
-        bench = Bench(model, batch, Emulated(RANKS // 2, RANKS, loopback), seconds)
+        bench = Bench(model, batch, Emulated(RANKS // 2, RANKS, loopback), rounds)
         run.each(lambda name: CASES[name](run, bench))
 
 

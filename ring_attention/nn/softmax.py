@@ -50,7 +50,8 @@ class Softmax(NamedTuple):
     def at(self, temperature: float) -> "Softmax":
         """The same, with the finished logits divided by `temperature`."""
         softcap = None if self.softcap is None else self.softcap / temperature
-        return self._replace(scale=self.scale / temperature, softcap=softcap)
+        # PyTorch 2.11 cannot take what `_replace` returns across a graph break.
+        return Softmax(self.scale / temperature, softcap, self.statistics)
 
 
 def score_chunk(

@@ -54,9 +54,10 @@ def _finished(
     x = tl.load(row + words, exists, other=0.0).to(tl.float32) * factor
     slope = 1.0
     if softcap is not None:
-        x = tanh(x, False)
-        slope = 1 - x * x
-        x *= softcap
+        # The slope is `1 - tanh(x) ** 2`, which would cancel where the cap bites.
+        decay = tl.exp(-2 * tl.abs(x))
+        slope = 4 * decay / ((1 + decay) * (1 + decay))
+        x = softcap * tanh(x, False)
     return tl.where(exists, x, -INF), slope
 
 

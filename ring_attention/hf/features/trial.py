@@ -67,8 +67,9 @@ class Trial(Feature):
             if isinstance(x, Tensor) and x.is_floating_point():
                 outputs[part].append(x.clone())
 
-        tokens = next(x for x in run.inputs.values() if isinstance(x, Tensor))
-        positions = ring.positions[None].to(tokens.device)
+        # Media may still be on the host, so only the tokens tell the device.
+        given = (run.inputs.get(name) for name in ("input_ids", "inputs_embeds"))
+        positions = ring.positions[None].to(next(x for x in given if x is not None).device)
         ids = (7 * positions + 3) % text.config.vocab_size
         inputs = {"input_ids": ids, "position_ids": positions, "ring": ring, "return_dict": True}
         modes, layers = {part: part.training for part in text.modules()}, layers_of(model)
