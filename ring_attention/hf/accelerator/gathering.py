@@ -9,7 +9,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from ring_attention.hf.accelerator.rings import Rings
-from ring_attention.ring import Ring
+from ring_attention.ring import Ring, checked
 
 _NAME = "RingAccelerator's gather or reduce"
 _COMPARED = 2**16  # Of a larger tensor, about so many numbers are compared.
@@ -24,17 +24,12 @@ def check_alike(value: Any, rings: Rings, checks: bool) -> None:
     """Raise on every rank if some ring's ranks hold different values, as only one would count."""
     if not checks or rings.size == 1:
         return
-    ranks, problem = Ring(0, rings.group), None
+    ranks, world = Ring(0, rings.group), Ring(0) if rings.number > 1 else None
     ranks.expect_same("a value that they gather or reduce", _on_host(value), _ONE_VALUE)
-    try:
+    with checked(world):
         ranks.agree(_NAME, {})
-    except ValueError as error:
-        if _ONE_VALUE not in str(error):  # Some rank is not in this call.
-            raise
-        problem = str(error)
-    problems = [problem] if rings.number == 1 else Ring(0).gather(problem, _NAME)
-    if problem := next(filter(None, problems), None):
-        raise ValueError(problem)
+    if world is not None:
+        world.agree(_NAME, {})
 
 
 def _on_host(value: Any) -> Any:
