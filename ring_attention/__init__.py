@@ -4,28 +4,36 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ring_attention import masks
-from ring_attention.decoding import decode
+from ring_attention.decoding import decode, select_cached_keys
 from ring_attention.functional import attention
+from ring_attention.indexer import select_keys
 from ring_attention.interfaces import FlashAttention, scaled_dot_product_attention
+from ring_attention.merging import merge
 from ring_attention.ring import Ring
 from ring_attention.sampler import RingSampler
+from ring_attention.selection import Latent, Selection
 from ring_attention.transport import LostPeerError
 
 __version__ = "0.2.0"
 __all__ = [
     "FlashAttention",
+    "Latent",
     "LostPeerError",
     "Ring",
     "RingAttention",
     "RingSampler",
     "RingTransformer",
+    "Selection",
     "attention",
     "decode",
     "default_attention",
     "masks",
+    "merge",
     "ring_flash_attn",
     "ring_flash_attn_cuda",
     "scaled_dot_product_attention",
+    "select_cached_keys",
+    "select_keys",
     "tree_attn_decode",
 ]
 

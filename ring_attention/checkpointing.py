@@ -16,18 +16,20 @@ from torch.utils.checkpoint import (
 
 from ring_attention.runtime import operators
 from ring_attention.runtime.offload import HostCopy, Offload
+from ring_attention.runtime.sparse import operators as sparse_operators
 from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import TorchDispatchMode
 
-_Kept = list[list[HostCopy | Tensor]]  # The results of each call of attention, in order.
+_OPERATORS = frozenset({operators.forward, sparse_operators.forward, sparse_operators.select})
+_Kept = list[list[HostCopy | Tensor]]  # The results of each call of those, in order.
 
 
 def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep attention's output and log-sum-exp, and recompute the rest.
+    """Keep attention's output and log-sum-exp and what `select_keys` chose, and recompute the rest.
 
     A policy of your own can decide the operators that it cares about, and leave the others to this.
     """
-    if operator is operators.forward:
+    if operator in _OPERATORS:
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -35,7 +37,8 @@ def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> Checkpoint
 def keep_attention() -> tuple[Any, Any]:
     """`policy` as `checkpoint(layer, x, use_reentrant=False, context_fn=keep_attention)` takes it.
 
-    It costs one `(batch, n, heads, dv)` and one `(batch, heads, n)` tensor for each call.
+    It costs one `(batch, n, heads, dv)` and one `(batch, heads, n)` tensor for each call, and
+    the indices of each selection.
     """
     return create_selective_checkpoint_contexts(policy)
 
@@ -86,8 +89,9 @@ class _AttentionMode(TorchDispatchMode):
 class _StoreAttention(_AttentionMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **kwargs or {})
-        if func is operators.forward:
-            self.kept.append([self.offload.store(x) for x in results])
+        if func in _OPERATORS:
+            tensors = [results] if isinstance(results, Tensor) else results
+            self.kept.append([self.offload.store(x) for x in tensors])
         return results
 
 
@@ -97,7 +101,7 @@ class _LoadAttention(_AttentionMode):
         return super().__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not operators.forward:
+        if func not in _OPERATORS:
             return func(*args, **kwargs or {})
         stored = next(self.calls, None)
         if stored is None:
@@ -105,4 +109,5 @@ class _LoadAttention(_AttentionMode):
                 "A checkpointed function called attention() more often when it was recomputed. "
                 "Make it do the same both times."
             )
-        return tuple(self.offload.load(x) for x in stored)
+        loaded = tuple(self.offload.load(x) for x in stored)
+        return loaded if len(loaded) > 1 else loaded[0]

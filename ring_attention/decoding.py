@@ -5,16 +5,23 @@ by their log-sum-exps. The argument checks, the options and the ranks' check are
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ring_attention import validation
+from ring_attention import indexer, selection, validation
 from ring_attention.masks import make_mask
+from ring_attention.masks.mask import MAX_LENGTH
 from ring_attention.runtime import split_kv
 from ring_attention.runtime.call import NO_HANDLES, Call, compared_fields
 from ring_attention.runtime.options import Options, apply_sign, kernel_settings, read_options
+from ring_attention.runtime.sparse import cached
+from ring_attention.runtime.sparse.attending import Attending, Sparsity
+from ring_attention.runtime.sparse.selecting import Selecting
+from ring_attention.selection import Latent, Selection
 from ring_attention.torch_helpers import untraced
 from ring_attention.torch_internals import require
 from ring_attention.transport import Group, Transport, all_to_all, connect
@@ -24,6 +31,11 @@ from ring_attention.transport.check.comparison import is_due
 from ring_attention.transport.check.fingerprints import Fingerprint, can_fingerprint
 from ring_kernels.choice import choose
 from ring_kernels.contract import Features
+from ring_kernels.sparse_contract import Chosen
+from ring_kernels.sparse_reference import best
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
 _SAME_QUERIES = (
@@ -35,11 +47,47 @@ _SAME_QUERIES = (
 _kernel_settings = functools.lru_cache(maxsize=64)(kernel_settings)
 
 
+class _Keywords(TypedDict, total=False):
+    """The keywords of `decode()` but `return_lse`, for the overloads that type checkers read."""
+
+    selected: Selection | None
+    group: Group | Transport
+    key_mask: Tensor | None
+    zero_padded: bool
+    query_positions: Tensor | None
+    key_positions: Tensor | None
+    window: tuple[int | None, int | None] | None
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    backend: str
+    check: bool
+
+
+@overload
 def decode(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | Latent,
     *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[_Keywords]",
+) -> Tensor: ...
+@overload
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | Latent,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[_Keywords]",
+) -> tuple[Tensor, Tensor]: ...
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | Latent,
+    *,
+    selected: Selection | None = None,
     group: Group | Transport = None,
     key_mask: Tensor | None = None,
     zero_padded: bool = False,
@@ -51,7 +99,8 @@ def decode(
     sinks: Tensor | None = None,
     backend: str = "auto",
     check: bool = True,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of a few queries over the keys of all ranks, merged in one collective.
 
     It has no gradient. A query that sees no key gives 0.
@@ -59,7 +108,9 @@ def decode(
     Args:
         q: `(batch, n, heads, d)`, the same on every rank, as are all options but the keys' own.
         k: `(batch, m, kv_heads, d)`: this rank's part of the cache, of any length, 0 included.
-        v: `(batch, m, kv_heads, dv)`.
+        v: `(batch, m, kv_heads, dv)`, or with `selected` a `Latent`.
+        selected: As in `attention()`, and the same on every rank. It names keys by their
+            `key_positions`, which then may repeat only past the last query.
         group: A `ProcessGroup` or a 1-D `DeviceMesh`. The default is the world, if there is one.
         key_mask: `(batch, m)`, true where the key counts. It costs a copy of `k` and `v`.
         zero_padded: A promise that `k` and `v` are 0 where `key_mask` is false, to save that copy.
@@ -70,6 +121,7 @@ def decode(
         scale, softcap, sinks, backend: As in `attention()`.
         check: As for `Ring`: first make sure over the host that all ranks make the same call,
             with the same `q`, `sinks` and `query_positions`.
+        return_lse: Also return the log-sum-exp, as `attention()` does and `merge()` takes it.
 
     Returns:
         `(batch, n, heads, dv)`, the same on every rank.
@@ -77,7 +129,12 @@ def decode(
     transport = connect(group)
     check = check and transport.size > 1
     with Checked(transport if check else None):
-        tensors = validation.read_tensors(q, k, v, sinks=sinks, key_mask=key_mask)
+        sparsity = None
+        if selected is not None or isinstance(v, Latent):
+            q, k, v, sparsity = selection.read_sparsity(q, k, v, selected)
+        tensors = validation.read_tensors(
+            q, k, v, sinks=sinks, key_mask=key_mask, checked=sparsity is not None
+        )
         left, right = (None, None) if window is None else validation.read_window(window)
         options = read_options(
             window_left=left,
@@ -87,52 +144,165 @@ def decode(
             backend=backend,
         )
         q, k, v, sinks = tensors.q, tensors.k, tensors.v, tensors.sinks
-        d, dv = q.shape[-1], v.shape[-1]
-        capped, masked = options.softcap is not None, tensors.key_mask is not None
-        # Every backend's forward pass is deterministic, so that mode rules none of them out.
-        kernels = choose(options.backend, q.device, Features(q.dtype, d, dv, capped, masked))
-        ranges = None
+        call, ranges = Call(tensors, NO_HANDLES, options), None
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
-        terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None) if check else None
+        if sparsity is None:
+            step = _dense_step(call, ranges)
+        else:
+            step = _sparse_step(call, sparsity, ranges, query_positions, key_positions)
+        terms = _terms(call, ranges is not None, step.compared) if check else None
         if check:
-            _leave_fingerprints(transport, q, sinks, query_positions)
+            shared = {"sinks": sinks, **step.shared}
+            _leave_fingerprints(transport, "decode()", q, query_positions, shared)
 
-    with transport.taking_part("decode()", terms) as announced, torch.no_grad():
-        settings, queries = _kernel_settings(options, d), apply_sign(q, options)
+    with transport.taking_part(step.operation, terms) as announced, torch.no_grad():
+        settings, queries = _kernel_settings(options, q.shape[-1]), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
             k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
-        outs, lses = split_kv.attend(kernels, queries, k, v, key_mask, ranges, settings)
+        outs, lses = step.attend(queries, k, v, key_mask, settings=settings)
         if transport.size > 1:
             own = torch.cat([split_kv.merge(outs, lses), lses.logsumexp(0)], dim=-1)
             announced.await_check()
-            outs, lses = _all_gather(transport, own).split([dv, 1], dim=-1)
-        out = split_kv.merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)
-    if validation.needs_grad(tensors):
-        return _NoGradient.apply(out, q, tensors.k, tensors.v, sinks)
-    return out
+            outs, lses = _all_gather(transport, own).split([outs.shape[-1], 1], dim=-1)
+        results = [split_kv.merge(outs, lses, sinks).flatten(2, 3).to(q.dtype)]
+        if return_lse:
+            lse = lses.logsumexp(0).flatten(2).mT
+            results.append(lse if sinks is None else torch.logaddexp(lse, sinks[:, None]))
+    if validation.needs_grad(tensors) or (sparsity is not None and sparsity.needs_grad):
+        inputs = q, tensors.k, tensors.v, sinks, *step.shared.values()
+        results = [_NoGradient.apply(x, *inputs) for x in results]
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+class _Step(NamedTuple):
+    """Attention over this rank's keys, and what else ranks must then have alike."""
+
+    attend: Callable[..., tuple[Tensor, Tensor]]  # As `split_kv.attend`.
+    operation: str = "decode()"
+    compared: Mapping[str, object] = {}
+    shared: Mapping[str, Tensor | None] = {}
+
+
+def _dense_step(call: Call, ranges: Tensor | None) -> _Step:
+    (q, _, v, _, key_mask, *_), options = call.tensors, call.options
+    capped, masked = options.softcap is not None, key_mask is not None
+    # Every backend's forward pass is deterministic, so that mode rules none of them out.
+    features = Features(q.dtype, q.shape[-1], v.shape[-1], capped, masked)
+    kernels = choose(options.backend, q.device, features)
+    return _Step(functools.partial(split_kv.attend, kernels, ranges=ranges))
+
+
+def _sparse_step(
+    call: Call, sparsity: Sparsity, ranges: Tensor | None, query_positions: Any, key_positions: Any
+) -> _Step:
+    if ranges is None:
+        raise ValueError(
+            "selected names keys by position. Pass query_positions and key_positions, on ranks "
+            "with no keys too."
+        )
+    work, positions = Attending.of(call, sparsity), _distinct(key_positions, query_positions)
+    places = cached.Places(positions, ranges)
+    attend = functools.partial(cached.attend, work.backend(call), sparsity, places)
+    shared = {
+        "selected": sparsity.indices,
+        "key_up": sparsity.key_up,
+        "value_up": sparsity.value_up,
+    }
+    return _Step(attend, "decode() over a selection", work.compared(), shared)
+
+
+def select_cached_keys(
+    q: Tensor,
+    k: Tensor,
+    top_k: int,
+    *,
+    query_positions: Tensor,
+    key_positions: Tensor,
+    weights: Tensor | None = None,
+    activation: str | None = "relu",
+    block: int = 1,
+    per_head: bool = False,
+    always: tuple[int | None, int | None] | None = None,
+    group: Group | Transport = None,
+    key_mask: Tensor | None = None,
+    zero_padded: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    backend: str = "auto",
+    check: bool = True,
+) -> Selection:
+    """`select_keys()` for `decode()`: a few queries select among the index keys of all ranks.
+
+    Args:
+        q, top_k, weights, activation, per_head: As in `select_keys()`, and the same on every rank.
+        k: `(batch, m, kv_heads, d)`: this rank's part of the indexer's cache, of any length.
+        query_positions, key_positions: As in `decode()` over a selection.
+        block: As in `select_keys()`. Blocks are counted from position 0.
+        always: A `window` whose keys, with their blocks, outrank all others.
+        group, key_mask, zero_padded, window, backend, check: As in `decode()`.
+
+    Returns:
+        A `Selection` of positions, `top_k` for each query, which is the same on every rank.
+    """
+    transport = connect(group)
+    check = check and transport.size > 1
+    with Checked(transport if check else None):
+        tensors, weights = indexer.read_indexer(q, k, weights, key_mask=key_mask)
+        q, k, key_mask = tensors.q, tensors.k, tensors.key_mask
+        left, right = (None, None) if window is None else validation.read_window(window)
+        options = read_options(window_left=left, window_right=right, backend=backend)
+        call = Call(tensors, NO_HANDLES, options)
+        ranges, forced = _key_ranges(q, k, query_positions, key_positions, options), None
+        places = cached.Places(_distinct(key_positions, query_positions), ranges)
+        if always is not None:
+            always = validation.read_window(always)
+            sides = read_options(window_left=always[0], window_right=always[1])
+            forced = _key_ranges(q, k, query_positions, key_positions, sides)
+        scoring = indexer.read_scoring(top_k, activation, block, per_head)
+        work = Selecting(scoring, weights is not None, None)
+        selector = work._replace(scoring=cached.by_single_keys(scoring)).backend(call)
+        terms = _terms(call, True, work.compared() | {"always": always}) if check else None
+        if check:
+            shared = {"weights": weights}
+            _leave_fingerprints(transport, "select_cached_keys()", q, query_positions, shared)
+
+    with transport.taking_part("select_cached_keys()", terms) as announced:
+        if key_mask is not None and not zero_padded:
+            k = torch.where(key_mask[:, :, None, None], k, 0)
+        chosen = cached.select(selector, scoring, places, forced, q, k, key_mask, weights)
+        if transport.size > 1:
+            own = torch.stack([x.double() for x in chosen])  # Both are exact in it.
+            announced.await_check()
+            parts = [Chosen(x.int(), scores) for x, scores in _all_gather(transport, own)]
+            chosen = best(parts, scoring.top_k)
+    return Selection(chosen.indices, scoring.block, distinct=True)
 
 
 @untraced
 def _leave_fingerprints(
-    transport: Transport, q: Tensor, sinks: Tensor | None, positions: Tensor | None
+    transport: Transport,
+    caller: str,
+    q: Tensor,
+    positions: Tensor | None,
+    others: Mapping[str, Tensor | None],
 ) -> None:
     """Have the check compare the tensors that all ranks must pass alike."""
     if q.is_cuda and not is_due(transport.checks):
         return
     if positions is not None:  # One row may stand for all.
         positions = positions.long().expand(q.shape[:2])
-    for name, x in {"q": q, "sinks": sinks, "query_positions": positions}.items():
+    for name, x in {"q": q, **others, "query_positions": positions}.items():
         if x is not None and can_fingerprint(x):
-            transport.fingerprints.append(Fingerprint(f"decode()'s {name}", _SAME_QUERIES, [x]))
+            transport.fingerprints.append(Fingerprint(f"{caller}'s {name}", _SAME_QUERIES, [x]))
 
 
-def _terms(call: Call, has_positions: bool) -> Terms:
+def _terms(call: Call, has_positions: bool, others: Mapping[str, object]) -> Terms:
     fields = {
         "q's shape": tuple(call.tensors.q.shape),
         **compared_fields(call),
         "whether there are positions": has_positions,
+        **others,
     }
     return _hashed_once(tuple(fields.items()))
 
@@ -193,6 +363,20 @@ def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
         ascending = (positions[..., 1:] >= positions[..., :-1]).all()
         require(ascending, f"{name} is not ascending. Sort the tokens by position.")
     return positions
+
+
+def _distinct(key_positions: Tensor, query_positions: Tensor) -> Tensor:
+    """The keys' checked positions as a selection names them: int64 `(batch or 1, m)`."""
+    keys = torch.atleast_2d(key_positions).long()
+    if keys.numel() and query_positions.numel():
+        is_own = (keys > F.pad(keys, (1, 0), value=-1)[:, :-1]) & (keys < MAX_LENGTH)
+        is_unseen = keys > query_positions.to(keys.device)[..., -1:]
+        require(
+            (is_own | is_unseen).all(),
+            "A selection names keys by key_positions, but some that a query sees repeat, are "
+            "negative or pass 31 bits. Give each key its own, padding included.",
+        )
+    return keys
 
 
 class _NoGradient(torch.autograd.Function):

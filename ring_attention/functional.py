@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
 from torch import Tensor
 
-from ring_attention import validation
+from ring_attention import selection, validation
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, checked, is_shard, refuse_shard
@@ -12,6 +12,8 @@ from ring_attention.runtime import operators
 from ring_attention.runtime.call import Call
 from ring_attention.runtime.expectations import SAME_WEIGHTS
 from ring_attention.runtime.options import NO_DROPOUT, read_options
+from ring_attention.runtime.sparse import operators as sparse_operators
+from ring_attention.selection import Latent, Selection
 from ring_attention.transport.dtensors import spread_of
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 class _Keywords(TypedDict, total=False):
     """The keywords of `attention()` but `return_lse`, for the overloads that type checkers read."""
 
+    selected: Selection | None
     mask: Pattern | None
     causal: bool
     window: tuple[int | None, int | None] | None
@@ -44,24 +47,30 @@ class _Keywords(TypedDict, total=False):
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | Latent,
     *,
     return_lse: Literal[False] = False,
     **options: "Unpack[_Keywords]",
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: "Unpack[_Keywords]"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | Latent,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[_Keywords]",
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: "Unpack[_Keywords]"
+    q: Tensor, k: Tensor, v: Tensor | Latent, *, return_lse: bool, **options: "Unpack[_Keywords]"
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | Latent,
     *,
+    selected: Selection | None = None,
     mask: Pattern | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
@@ -92,7 +101,9 @@ def attention(
             `key_mask` and the results. It may be a DTensor that is sharded on batch or heads, and
             the results then are too.
         k: `(batch, m, kv_heads, d)`. Query head `h` reads K/V head `h // (heads // kv_heads)`.
-        v: `(batch, m, kv_heads, dv)`.
+        v: `(batch, m, kv_heads, dv)`. With `selected`, a `Latent` says that it is a part of `k`.
+        selected: Each query's own keys, from `select_keys()` or `Selection(indices)`. It sees those
+            that the masks show too. Dropout and ALiBi are refused.
         mask: A mask from `ring_attention.masks`, over the whole sequence. The default is the
             ring's. A query sees the keys that it, `causal`, `window` and `cu_seqlens` all show.
         causal: Query `i` sees only keys `j <= i'`.
@@ -132,8 +143,10 @@ def attention(
         if isinstance(ring, Ring) and (causal or window is not None or mask is not None):
             ring.check_own_shard("q", q)
             (kv_ring if isinstance(kv_ring, Ring) else ring).check_own_shard("k", k)
-        spread = None
-        if not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
+        spread = sparsity = None
+        if selected is not None or isinstance(v, Latent):
+            q, k, v, sparsity = selection.read_sparsity(q, k, v, selected, dropout, alibi_slopes)
+        elif not (type(q) is type(k) is type(v) is Tensor) and (spread := spread_of(q, k, v)):
             if isinstance(ring, Ring):
                 ring.check_apart_from(q.device_mesh, "q")  # type: ignore[attr-defined]
             q, k, v = spread.attended(q, k, v)
@@ -153,6 +166,7 @@ def attention(
             dropout=dropout,
             seed=seed,
             alibi_slopes=alibi_slopes,
+            checked=sparsity is not None,
         )
         if spread is not None and tensors.seed is not None:
             tensors = tensors._replace(seed=spread.own_seed(tensors.seed))
@@ -167,14 +181,18 @@ def attention(
             backend=backend,
             bucket_size=bucket_size,
             deterministic=deterministic,
-            needs_grad=validation.needs_grad(tensors),
+            needs_grad=validation.needs_grad(tensors)
+            or (sparsity is not None and sparsity.needs_grad),
         )
         call = Call(tensors, validation.read_handles(ring, kv_ring, mask), options)
         if ring is not None and not (sinks is None and alibi_slopes is None):
             for_heads = tensors.sinks, tensors.alibi_slopes
             ring.expect_same("sinks or alibi_slopes", for_heads, SAME_WEIGHTS, every_layer=True)
+        if ring is not None and sparsity is not None and sparsity.key_up is not None:
+            maps = sparsity.key_up, sparsity.value_up
+            ring.expect_same("key_up or value_up", maps, SAME_WEIGHTS, every_layer=True)
 
-    out, lse = operators.run(call)
+    out, lse = operators.run(call) if sparsity is None else sparse_operators.run(call, sparsity)
     if spread is not None:
         out, lse = spread.joined(out, heads=2), spread.joined(lse, heads=1)
     return (out, lse) if return_lse else out

@@ -34,9 +34,14 @@ def read_tensors(
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    checked: bool = False,
 ) -> Tensors:
-    """The tensors of a call, checked, and cast to the dtypes that the passes take."""
-    check_tensors(q, k, v)
+    """The tensors of a call, checked, and cast to the dtypes that the passes take.
+
+    The shapes of q, k and v may be `checked` already, by the rules of a selection.
+    """
+    if not checked:
+        check_tensors(q, k, v)
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
     if (dtype := q.dtype) not in _DTYPES or not dtype == k.dtype == v.dtype:
@@ -45,7 +50,7 @@ def read_tensors(
             "Give all three one of bfloat16, float16, float32 and float64."
         )
     if sinks is not None:
-        sinks = _read_sinks(sinks, q)
+        sinks = read_sinks(sinks, q)
     if key_mask is not None:
         key_mask = _read_key_mask(key_mask, k)
     if cu_seqlens is not None:
@@ -57,7 +62,7 @@ def read_tensors(
     if alibi_slopes is not None:
         alibi_slopes = _read_slopes(alibi_slopes, q)
     if forward_mode_is_on():
-        _check_no_tangents(q, k, v, sinks, alibi_slopes)
+        check_no_tangents(q, k, v, sinks, alibi_slopes)
     return Tensors(q, k, v, sinks, key_mask, cu_seqlens, kv_cu_seqlens, seed, alibi_slopes)
 
 
@@ -101,8 +106,11 @@ def read_handles(ring: Any, kv_ring: Any, mask: Any) -> Handles:
     return Handles(ring._handle, None if kv_ring is None else kv_ring._handle, mask)
 
 
-def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Refuse q, k and v whose shapes or devices do not fit together."""
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, absorbs: bool = False) -> None:
+    """Refuse q, k and v whose shapes or devices do not fit together.
+
+    If the call `absorbs` a projection into q, q and k may differ in their head size.
+    """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         _refuse_non_4d(q=q, k=k, v=v)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
@@ -110,6 +118,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         _refuse_non_4d(q=q, k=k, v=v)
     batch, _, heads, d = q_shape
     k_batch, m, kv_heads, k_d = k_shape
+    k_d = d if absorbs else k_d
     v_batch, v_m, v_heads, dv = v_shape
     if not (batch == k_batch == v_batch and d == k_d and m == v_m and kv_heads == v_heads):
         raise ValueError(
@@ -153,7 +162,7 @@ def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
-def _check_no_tangents(*tensors: Tensor | None) -> None:
+def check_no_tangents(*tensors: Tensor | None) -> None:
     """Kernels and transfers would silently drop a forward-mode tangent."""
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise TypeError(
@@ -163,7 +172,7 @@ def _check_no_tangents(*tensors: Tensor | None) -> None:
 
 
 def _read_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
-    _check_beside("key_mask", key_mask, k.shape[:2], "(batch, keys)", k.device)
+    check_beside("key_mask", key_mask, k.shape[:2], "(batch, keys)", k.device)
     if key_mask.is_floating_point() or key_mask.is_complex():
         raise TypeError(
             f"key_mask has dtype {key_mask.dtype}. Pass bool or integers, true where the key "
@@ -172,8 +181,8 @@ def _read_key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
     return key_mask.bool()
 
 
-def _read_sinks(sinks: Tensor, q: Tensor) -> Tensor:
-    _check_beside("sinks", sinks, q.shape[2:3], "(heads,)", q.device)
+def read_sinks(sinks: Tensor, q: Tensor) -> Tensor:
+    check_beside("sinks", sinks, q.shape[2:3], "(heads,)", q.device)
     if not sinks.is_floating_point():
         raise TypeError(f"sinks has dtype {sinks.dtype}. Pass floating-point logits.")
     return sinks.to(accumulator_dtype(q.dtype))
@@ -202,9 +211,9 @@ def _read_slopes(slopes: Tensor, q: Tensor) -> Tensor:
     batch, _, heads, _ = q.shape
     if isinstance(slopes, Tensor) and slopes.dim() == 2:
         rows = 1 if len(slopes) == 1 else batch
-        _check_beside("alibi_slopes", slopes, (rows, heads), "(batch, heads)", q.device)
+        check_beside("alibi_slopes", slopes, (rows, heads), "(batch, heads)", q.device)
     else:
-        _check_beside("alibi_slopes", slopes, (heads,), "(heads,)", q.device)
+        check_beside("alibi_slopes", slopes, (heads,), "(heads,)", q.device)
     if not slopes.is_floating_point():
         raise TypeError(f"alibi_slopes has dtype {slopes.dtype}. Pass floating-point slopes.")
     if slopes.requires_grad and torch.is_grad_enabled():
@@ -212,7 +221,7 @@ def _read_slopes(slopes: Tensor, q: Tensor) -> Tensor:
     return torch.atleast_2d(slopes).to(accumulator_dtype(q.dtype))
 
 
-def _check_beside(
+def check_beside(
     name: str, x: Any, shape: tuple[int, ...], meaning: str, device: torch.device
 ) -> None:
     if not isinstance(x, Tensor):

@@ -1,4 +1,4 @@
-"""Compare random calls of `attention()` with float64: shapes, strides, options and rings."""
+"""Compare random calls of `attention()` with float64: shapes, options, selections and rings."""
 
 import faulthandler
 import json
@@ -19,6 +19,7 @@ from ring_kernels.choice import BACKENDS, STAND_INS, unsupported_reason
 from ring_kernels.contract import Features
 from support.fuzz_cases import FuzzCase, FuzzVariant, draw_case, draw_variant
 from support.fuzz_run import run_case
+from support.fuzz_selections import SparseVariant, draw_sparse_case, draw_sparse_variant
 from support.long_forms import pair_short_bands
 from support.runner import count
 
@@ -57,6 +58,7 @@ def _judge_or_exit(case: FuzzCase, device: torch.device, patience: float) -> Ver
 @click.command(context_settings={"show_default": True})
 @count("--cases", default=200, help="The number of calls in all.")
 @count("--variants", default=8, help="The number of kernel variants that the calls share.")
+@click.option("--sparse", default=0.25, help="The share of the variants that have selections.")
 @click.option("--seed", default=0, help="The seed of the random calls.")
 @count("--longest", default=1500, help="The most tokens in a sequence.")
 @click.option(
@@ -75,6 +77,7 @@ def _judge_or_exit(case: FuzzCase, device: torch.device, patience: float) -> Ver
 def main(
     cases: int,
     variants: int,
+    sparse: float,
     seed: int,
     longest: int,
     backends: tuple[str, ...],
@@ -96,14 +99,19 @@ def main(
     for _ in range(jobs):
         idle.put(LocalRanks())
 
-    def run_variant(index: int) -> tuple[FuzzVariant, list[Verdict]]:
+    def run_variant(index: int) -> tuple[FuzzVariant | SparseVariant, list[Verdict]]:
         rng, worker, verdicts = random.Random(f"{seed} {index}"), idle.get(), []
-        variant = draw_variant(rng, names[index * len(names) // variants], device)
+        name, selects = names[index * len(names) // variants], (index + 1) * sparse % 1 < sparse
+        drawn = draw_sparse_variant(rng, name, device) if selects else None
+        variant = drawn or draw_variant(rng, name, device)
         began = time.monotonic()
         for _ in range(index, cases, variants):
             if time.monotonic() > deadline:
                 break
-            case = draw_case(rng, variant, longest, device)
+            if isinstance(variant, SparseVariant):
+                case = draw_sparse_case(rng, variant, longest, device)
+            else:
+                case = draw_case(rng, variant, longest, device)
             try:
                 (verdict,) = worker.run(1, _judge_or_exit, case, device, patience, deadline=None)
             except RankError as error:

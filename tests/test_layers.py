@@ -15,7 +15,8 @@ LAYERS = {
         "__main__ cli",
         "checkpoint text",
         "__init__ hf diffusion compat nn sampler",
-        "functional decoding interfaces validation ring checkpointing launch local_ranks",
+        "functional decoding indexer selection merging interfaces validation ring checkpointing "
+        "launch local_ranks",
         "launchers",
         "runtime",
         "transport",

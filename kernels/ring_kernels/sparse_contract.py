@@ -46,7 +46,7 @@ class Candidates(NamedTuple):
     band: Band  # On the host, or in decoding on the device.
     # For blocks of several keys: contiguous int32 `(batch or 1, queries)` on K's device. Block `t`
     # of a query begins at row `origin + t * block`. An origin may be negative, and is never past
-    # the query's first key. The queries of one document share theirs.
+    # the query's first key. Neighbours in one document usually share theirs.
     origins: Tensor | None = None
 
 

@@ -230,6 +230,15 @@ def bind(rule: Rule | None, keywords: WindowMask) -> BoundMask:
     return keywords if rule is None else _bind(rule, keywords)
 
 
+def packing_of(rule: Rule | None, keywords: WindowMask) -> WindowMask:
+    """The mask that shows each query all of its document, as `keywords` or `rule` give those."""
+    keywords = keywords._replace(left=None, right=None)
+    for term in [] if rule is None else terms_of(rule, "&"):
+        if isinstance(term, Packed) and _takes_documents(keywords, term.documents):
+            keywords = keywords._replace(documents=term.documents, kv_documents=term.documents)
+    return keywords
+
+
 @functools.lru_cache(maxsize=8)  # A `Ring` and the kinds of calls on it ask for the same few.
 def _bind(rule: Rule, keywords: WindowMask) -> BoundMask:
     for leaf in rule.leaves():

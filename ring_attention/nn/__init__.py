@@ -1,6 +1,7 @@
 """Modules that take `ring=`, pieces for layers that mix tokens, and a loss for DDP and FSDP."""
 
 from ring_attention.nn.decoder import Decoder
+from ring_attention.nn.groups import Groups
 from ring_attention.nn.halo import with_halo
 from ring_attention.nn.log_probs import token_log_probs
 from ring_attention.nn.loss import cross_entropy, next_token_labels
@@ -12,6 +13,7 @@ from ring_attention.nn.states import scan_by_state
 
 __all__ = [
     "Decoder",
+    "Groups",
     "SelfAttention",
     "TokenScores",
     "cross_entropy",

@@ -37,15 +37,26 @@ Rows = range | Tensor  # Of a slot. A range stands for consecutive ones.
 
 
 class GatherPlan(Plan["Gathered"]):
-    """The plan of `shard`, where rank `peers[s]` of the group holds shard `s`."""
+    """The plan of `shard`, where rank `peers[s]` of the group holds shard `s`.
+
+    If queries are `selective`, they name keys by position. A block then keeps that order, and has
+    one launch, whose band has the rows of every band of the mask.
+    """
 
     def __init__(
-        self, demand: Demand, schedule: Schedule, shard: int, peers: Sequence[int]
+        self,
+        demand: Demand,
+        schedule: Schedule,
+        shard: int,
+        peers: Sequence[int],
+        selective: bool = False,
     ) -> None:
         chunks = (*schedule.chunks("forward"), *schedule.chunks("backward"))
         self._shares = list(dict.fromkeys((chunk.own, chunk.messages) for chunk in chunks))
         intervals = demand.mask.intervals(demand.queries[shard])
-        blocks = [Gathered(demand, shard, peers, intervals, *shares) for shares in self._shares]
+        blocks = [
+            Gathered(demand, shard, peers, intervals, *shares, selective) for shares in self._shares
+        ]
         own = demand.keys.counts[shard]
         tables = sum(16 * block.keys + 4 * own * (4 + len(block.serves)) for block in blocks)
         super().__init__(blocks, 8 * demand.mask.rows * intervals.shape[2], tables)
@@ -98,13 +109,15 @@ class Gathered:
         intervals: Tensor,
         own: Share,
         messages: Share,
+        selective: bool,
     ) -> None:
         shards, (read, served) = demand.keys, _keys_of(demand, shard, own, messages)
         if isinstance(shards, RunShards) and read:
-            self.cuts, placed, whole = _in_runs(shards, read, intervals)
+            self.cuts, placed, whole = _in_runs(shards, read, intervals, selective)
         else:
             self.cuts, placed, whole = _by_position(shards, read, intervals)
-        self.keys, self.parts = whole.keys, parts_of(whole, demand.mask.rows)
+        self.keys = whole.keys
+        self.parts = parts_of(whole, len(intervals) if selective else demand.mask.rows)
         self._own = read.get(shard, ()), placed.pop(shard, range(0))
         self.own_keys, self._served = shards.counts[shard], served
         spans, rows = self._own
@@ -196,12 +209,14 @@ class _Arrangement(NamedTuple):
     band: Band  # With the rows of every band of the mask.
 
 
-def _in_runs(shards: RunShards, read: Mapping[int, Spans], intervals: Tensor) -> _Arrangement:
+def _in_runs(
+    shards: RunShards, read: Mapping[int, Spans], intervals: Tensor, in_order: bool
+) -> _Arrangement:
     """Runs of keys in order of position, but with each owner's together where they look alike."""
     runs = [
         (run, owner) for owner in read for span in read[owner] for run in shards.cut(owner, span)
     ]
-    if len(runs) == len(read):
+    if in_order or len(runs) == len(read):
         runs.sort(key=lambda entry: entry[0].start)
     else:
         at = Viewpoint(intervals).probe(key for run, _ in runs for key in (run[0], run[-1]))

@@ -1,7 +1,7 @@
 """From a call to the job that runs it, which is worked out once for each signature."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from ring_kernels.choice import choose
 from ring_kernels.contract import Backend, Features, Modifiers
 
 Result = TypeVar("Result")
-Pass = Callable[[Call, Job, Announced], Result]
+Pass = Callable[[Call, Any, Announced], Result]  # It gets the job that its `Work` prepared.
 
 # Calls without a ring share these two. A ring has its own.
 _jobs, _plans = Cache(), Cache()
@@ -46,6 +46,7 @@ class _Signature(NamedTuple):
     kv_ring: int | None  # The number in its handle, which is never used again.
     options: Options
     deterministic_mode: bool
+    work: "Work"
 
 
 class _ReadBoundaries(NamedTuple):
@@ -55,39 +56,86 @@ class _ReadBoundaries(NamedTuple):
     documents: Documents
 
 
-class _Masks(NamedTuple):
+class Masks(NamedTuple):
     """What a call's queries see."""
 
     keywords: WindowMask  # What `causal`, `window` and the documents show.
     bound: BoundMask  # What those and `mask` both show.
+    rule: Rule | None  # That `mask`, or the ring's.
+
+
+class Work(Protocol):
+    """What a call does with the keys that it sees. Equal values share their jobs."""
+
+    def operation(self, backward: bool) -> str:
+        """What an error calls a pass."""
+
+    def compared(self) -> dict[str, object]:
+        """What else ranks compare, in the words of an error."""
+
+    def check_rings(self, rings: Rings) -> None:
+        """Refuse rings whose options it cannot honour."""
+
+    def backend(self, call: Call) -> Any: ...
+
+    def prepare(self, call: Call, masks: Masks, rings: Rings | None, backend: Any) -> Any:
+        """The job: a named tuple with `nbytes` and a `name`, as `Job` is."""
+
+
+class _Dense:
+    """The `Work` of attention over all keys in sight."""
+
+    def operation(self, backward: bool) -> str:
+        return "the backward pass" if backward else "the forward pass"
+
+    def compared(self) -> dict[str, object]:
+        return {}
+
+    def check_rings(self, rings: Rings) -> None:
+        pass
+
+    def backend(self, call: Call) -> Backend:
+        return backend_for(call)
+
+    def prepare(self, call: Call, masks: Masks, rings: Rings | None, backend: Backend) -> Job:
+        shapes, plans = shapes_of(call), _plans if rings is None else rings.queries.plans
+        settings = kernel_settings(call.options, shapes.d)
+        job = prepare(shapes, masks.bound, rings, backend, settings, plans)
+        return with_places(job, masks.keywords, rings) if _modifiers(call) else job
+
+
+_DENSE = _Dense()
 
 
 class _Prepared(NamedTuple):
     """What a ring keeps for each signature."""
 
-    job: Job
+    job: Any
     terms: Terms | None  # `None` if the ring does not check.
 
 
-def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -> Result:
+def run_job(
+    call: Call, run_pass: Pass[Result], forward_id: int | None = None, work: Work = _DENSE
+) -> Result:
     """Find the job of `call`, announce the call to the other ranks, and give both to `run_pass`.
 
     With `forward_id` it is a backward pass. If any rank's call contradicts its ring or another
     rank's call, all ranks raise: here, or in the announced call's `await_check`.
     """
     if call.handles.ring is None:
-        key = _key(call)
+        key = _key(call, work)
         return run_pass(call, _jobs.get(key) or _new_job_alone(call, key), UNCHECKED)
 
     ring: Sharding = resolve(call.handles.ring)
     with Checked(ring.transport if ring.check else None):
         kv_ring = ring if call.handles.kv_ring is None else resolve(call.handles.kv_ring)
         ring.transport.check_network(ring.peer_memory, call.tensors.q.device)
-        key = _key(call)
+        key = _key(call, work)
         prepared = ring.jobs.get(key)
         if prepared is None:
             rings, signature = Rings(queries=ring, keys=kv_ring), _Signature(*key)
-            mask, backend = _ring_mask(call, rings, signature), backend_for(call)
+            work.check_rings(rings)
+            mask, backend = _ring_mask(call, rings, signature), work.backend(call)
             named = _terms(call, rings, signature)
             terms = named if ring.check else None
         else:
@@ -95,24 +143,24 @@ def run_job(call: Call, run_pass: Pass[Result], forward_id: int | None = None) -
     if prepared is not None and ring.transport.size == 1:
         return run_pass(call, prepared.job, UNCHECKED)
 
-    operation = "the forward pass" if forward_id is None else "the backward pass"
+    operation = work.operation(forward_id is not None)
     used = [ring] if kv_ring is ring else [ring, kv_ring]
     with ring.transport.taking_part(operation, terms, used, forward_id) as announced:
         if prepared is None:
             announced.await_check()  # Preparing may connect the ranks, which all must join.
             announced = Announced(announced.call_id)
-            job = _prepare(call, mask, rings, backend, ring.plans)
+            job = _prepare(work, call, mask, rings, backend)
             prepared = _Prepared(job._replace(name=named.digest), terms)
             ring.jobs.put(key, prepared, prepared.job.nbytes)
         return run_pass(call, prepared.job, announced)
 
 
-def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Job:
+def _new_job_alone(call: Call, key: tuple[Any, ...]) -> Any:
     signature, n, m = _Signature(*key), call.tensors.q.shape[1], call.tensors.k.shape[1]
     if max(n, m) > MAX_LENGTH:
         raise ValueError(f"q or k has {max(n, m)} tokens. Use at most {MAX_LENGTH}.")
     mask = _mask(call, n, m, signature)
-    job = _prepare(call, mask, None, backend_for(call), _plans)
+    job = _prepare(signature.work, call, mask, None, signature.work.backend(call))
     _jobs.put(key, job, job.nbytes)
     return job
 
@@ -137,7 +185,7 @@ def _modifiers(call: Call) -> Modifiers:
     return dropout if call.tensors.alibi_slopes is None else (*dropout, "alibi_slopes")
 
 
-def _key(call: Call) -> tuple[Any, ...]:
+def _key(call: Call, work: Work) -> tuple[Any, ...]:
     """The fields of a `_Signature`. A warm call only looks them up, and so need not name them."""
     tensors, (_, kv_ring, mask) = call.tensors, call.handles
     q, bounds, kv_bounds = tensors.q, tensors.cu_seqlens, tensors.kv_cu_seqlens
@@ -155,6 +203,7 @@ def _key(call: Call) -> tuple[Any, ...]:
         None if kv_ring is None else int(kv_ring),
         call.options,
         torch.are_deterministic_algorithms_enabled(),
+        work,
     )
 
 
@@ -173,14 +222,16 @@ def _documents(name: str, boundaries: Tensor) -> Documents:
     return last.documents
 
 
-def _prepare(call: Call, mask: _Masks, rings: Rings | None, backend: Backend, plans: Cache) -> Job:
-    q = call.tensors.q
-    (batch, queries, heads, d), (_, keys, kv_heads, dv) = q.shape, call.tensors.v.shape
+def shapes_of(call: Call) -> Shapes:
+    q, d = call.tensors.q, call.tensors.k.shape[3]
+    (batch, queries, heads, _), (_, keys, kv_heads, dv) = q.shape, call.tensors.v.shape
     masked = call.tensors.key_mask is not None
-    shapes = Shapes(batch, queries, keys, heads, kv_heads, d, dv, q.dtype, q.device, masked)
+    return Shapes(batch, queries, keys, heads, kv_heads, d, dv, q.dtype, q.device, masked)
+
+
+def _prepare(work: Work, call: Call, mask: Masks, rings: Rings | None, backend: Any) -> Any:
     with torch.inference_mode(False), torch.no_grad():  # The job serves later calls in any mode.
-        job = prepare(shapes, mask.bound, rings, backend, kernel_settings(call.options, d), plans)
-        return with_places(job, mask.keywords, rings) if _modifiers(call) else job
+        return work.prepare(call, mask, rings, backend)
 
 
 def _terms(call: Call, rings: Rings, signature: _Signature) -> Terms:
@@ -197,18 +248,21 @@ def _terms(call: Call, rings: Rings, signature: _Signature) -> Terms:
         "kv_cu_seqlens": signature.kv_documents,
         "whether there is a key_mask": signature.has_key_mask,
         "whether there are alibi_slopes": signature.has_alibi,
+        **signature.work.compared(),
     }
     return Terms(fields)
 
 
-def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> _Masks:
+def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> Masks:
     """The mask of a call whose tensors fit its rings. What it leaves out, the rings supply."""
     _check_rings(call, rings)
     documents, kv_documents = signature.documents, signature.kv_documents
-    if documents is None:
-        documents = rings.queries.documents
     if kv_documents is None and rings.keys is not rings.queries:
         kv_documents = rings.keys.documents
+    if documents is None:
+        documents = rings.queries.documents
+        if kv_documents is None and documents == ((0, rings.queries.length),):
+            documents = None  # One document has all keys, however many they are.
     mask = call_rule(signature.mask, rings.queries.mask)
     whole = signature._replace(documents=documents, kv_documents=kv_documents, mask=mask)
     masks = _mask(call, rings.queries.length, rings.keys.length, whole)
@@ -218,7 +272,7 @@ def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> _Masks:
     return masks
 
 
-def _mask(call: Call, n: int, m: int, signature: _Signature) -> _Masks:
+def _mask(call: Call, n: int, m: int, signature: _Signature) -> Masks:
     batch, options = len(call.tensors.q), call.options
     documents, kv_documents = signature.documents, signature.kv_documents
     for name, rows in (("cu_seqlens", documents), ("kv_cu_seqlens", kv_documents)):
@@ -235,7 +289,7 @@ def _mask(call: Call, n: int, m: int, signature: _Signature) -> _Masks:
             f"The mask has {mask.rows} rows for a batch of {batch}. "
             "Build one mask for all rows, or one with a row for each."
         )
-    return _Masks(keywords, mask)
+    return Masks(keywords, mask, signature.mask)
 
 
 def _check_rings(call: Call, rings: Rings) -> None:

@@ -40,10 +40,10 @@ def run(call: Call) -> tuple[Tensor, Tensor]:
         out, lse = _Direct.apply(q, tensors.k, tensors.v, tensors.sinks, call)
     else:
         out, lse, _ = run_job(call, _forward_pass)
-    return (out if out.dtype == q.dtype else _round(out, call)), lse
+    return (out if out.dtype == q.dtype else rounded(out, call)), lse
 
 
-def _round(out: Tensor, call: Call) -> Tensor:
+def rounded(out: Tensor, call: Call) -> Tensor:
     """The output in the input's dtype, from a backend that keeps it wider for the backward pass."""
     try:
         return out.to(call.tensors.q.dtype)
@@ -111,7 +111,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     dout = torch.zeros_like(out) if dout is None else dout
     # Gradients are enabled only for a second derivative, which the operator refuses.
     if torch.is_grad_enabled() or _needs_operator((dout, dlse, *tensors)) or out.is_meta:
-        call_id = ctx.call_id if isinstance(ctx.call_id, Tensor) else _as_tensor(ctx.call_id)
+        call_id = ctx.call_id if isinstance(ctx.call_id, Tensor) else as_tensor(ctx.call_id)
         dq, dk, dv, dsinks = backward(out, lse, dout, dlse, call_id, *flatten(call))
     else:
         saved = Saved(call.tensors.q, out, lse, dout, dlse)
@@ -119,7 +119,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     return dq, dk, dv, None if call.tensors.sinks is None else dsinks
 
 
-def _as_tensor(call_id: int) -> Tensor:
+def as_tensor(call_id: int) -> Tensor:
     return torch.tensor(call_id, dtype=torch.int64, device="cpu")
 
 
@@ -144,7 +144,7 @@ class _Direct(torch.autograd.Function):
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, call_id = run_job(unflatten(arguments), _forward_pass)
-    return out, lse, _as_tensor(call_id)
+    return out, lse, as_tensor(call_id)
 
 
 def _backward(
@@ -187,7 +187,7 @@ def _differentiate_operator(
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
-def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
+def refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError(
         "attention() has no second derivative. Detach its gradients, or use dense attention here."
     )
@@ -195,12 +195,12 @@ def _refuse_double_backward(ctx: Any, *grads: Tensor) -> None:
 
 _library = torch.library.Library("ring_attention", "DEF")
 # A graph that the compiler replays would keep the mask and the Ring of the call that it recorded.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-_library.define(f"forward({schema()}) -> (Tensor out, Tensor lse, Tensor call_id)", tags=_TAGS)
+TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"forward({schema()}) -> (Tensor out, Tensor lse, Tensor call_id)", tags=TAGS)
 _library.define(
     f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor call_id, {schema()}) "
     "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dsinks)",
-    tags=_TAGS,
+    tags=TAGS,
 )
 _library.impl("forward", _forward, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
@@ -212,4 +212,4 @@ torch.library.register_fake(backward, _backward_shapes, lib=_library)
 torch.library.register_autograd(
     forward, _differentiate_operator, setup_context=_save_operator, lib=_library
 )
-torch.library.register_autograd(backward, _refuse_double_backward, lib=_library)
+torch.library.register_autograd(backward, refuse_double_backward, lib=_library)

@@ -69,7 +69,7 @@ def forward(
 
     `await_check` is called once, before anything is sent. It raises if the ranks disagree.
     """
-    own, result = _own_keys(k, v, key_mask), _new_result(job, q, v)
+    own, result = own_keys(k, v, key_mask), _new_result(job, q, v)
     with job.network.running(job.name, "forward"):
         if job.split is None:
             _forward(job, q, own, sinks, result, await_check)
@@ -87,7 +87,7 @@ def backward(
     await_check: Wait = no_wait,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dQ, dK, dV and delta of this rank's tokens. `await_check` is as for `forward`."""
-    own = _own_keys(k, v, key_mask)
+    own = own_keys(k, v, key_mask)
     with job.network.running(job.name, "backward"):
         if job.split is None:
             return _backward(job, saved, own, k.dtype, await_check)
@@ -112,7 +112,7 @@ def _backward_chunk(
     return dq, Rows(dk, dv)
 
 
-def _own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
+def own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
     if key_mask is None:
         return Keys(k, v, None)
     keep = key_mask[:, :, None, None]  # A weight of zero would not silence a NaN in the padding.

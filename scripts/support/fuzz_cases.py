@@ -24,7 +24,7 @@ _MODIFIERS: tuple[Modifiers, ...] = (
     ("dropout", "alibi_slopes"),
 )
 # A case with more scores is cut down, since the float64 answer holds a dozen copies of them.
-_MOST_SCORES = 10**7
+MOST_SCORES = 10**7
 
 
 class FuzzVariant(NamedTuple):
@@ -68,6 +68,7 @@ class FuzzCase(NamedTuple):
     mask_in_ring: bool = False  # The `Ring` gets the mask, and the call does not.
     slope_rows: int | None = None  # ALiBi's slopes have so many rows. With 0 they are `(heads,)`.
     cluster: dict[str, Any] | None = None  # The fields of a `Cluster`, or `None` for a host's ring.
+    selection: dict[str, Any] | None = None  # As `fuzz_selections` draws it.
 
 
 def draw_variant(rng: random.Random, backend: str, device: torch.device) -> FuzzVariant:
@@ -104,7 +105,7 @@ def draw_case(
     n = length()
     m = length() if rng.random() < 0.3 else n
     batch, kv_heads = rng.choices((0, 1, 2, 3), (1, 40, 40, 20))[0], rng.choice((1, 2, 2, 3, 4))
-    if batch * kv_heads * variant.group * n * m > _MOST_SCORES:
+    if batch * kv_heads * variant.group * n * m > MOST_SCORES:
         batch, kv_heads = 1, 2 if variant.group <= 2 else 1
 
     options: dict[str, Any] = {"backend": variant.backend, "causal": rng.random() < 0.6}

@@ -7,34 +7,44 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ring_attention import Ring, attention
+from ring_attention import Latent, Ring, Selection, attention, select_keys
 from ring_attention.transport import Transport
 from ring_kernels.contract import Settings
 from ring_kernels.reference import dropout_keeps, dropout_words
 from support.fuzz_cases import VIEWS, FuzzCase
 from support.fuzz_clusters import Cluster, planned_for
 from support.mask_recipes import build_mask, dense_mask
-from support.rounding import exact_results, shares_of_limit
+from support.rounding import Exact, exact_results, shares_of_limit
+from support.selections import covered, draw_indexer, draw_indices, top_keys
 from support.stand_ins import run_threads
 
 
 def run_case(case: FuzzCase, device: torch.device) -> dict[str, float]:
     """Each result's error as a share of what is allowed."""
     tensors, key_mask = _inputs(case, device)
+    selecting = _selecting(case, device)
     with _poisoned(), planned_for(Cluster(**case.cluster)) if case.cluster else nullcontext():
-        found = _whole_results(case, tensors, key_mask)
+        found = _whole_results(case, tensors | selecting, key_mask)
         if case.options.get("deterministic"):
-            for name, x in _whole_results(case, tensors, key_mask).items():
+            for name, x in _whole_results(case, tensors | selecting, key_mask).items():
                 assert torch.equal(x, found[name]), f"{name} differs in a rerun, or has a NaN"
     seen, key_ahead = (x.to(device) for x in _visible(case))
-    seen = seen & key_mask[:, None]
+    seen = (seen & key_mask[:, None])[:, None]
+    if case.selection:
+        indices = _true_indices(case, selecting, seen[:, 0], key_ahead, found.pop("indices"))
+        chosen = covered(indices, case.selection["block"], case.v[1])
+        seen = seen & chosen.repeat_interleave(case.q[2] // chosen.shape[1], dim=1)
     slopes = _slopes(case, device)
     bias = 0.0 if slopes is None else -slopes[..., None, None].double() * key_ahead[:, None].abs()
     scale, softcap = case.options.get("scale", case.q[3] ** -0.5), case.options.get("softcap")
     heads_first = {name: x.transpose(1, 2) for name, x in tensors.items()}
-    exact = exact_results(heads_first, seen[:, None], scale, softcap, bias, _gains(case, device))
+    exact = exact_results(heads_first, seen, scale, softcap, bias, _gains(case, device))
+    if _is_latent(case):
+        dv = (F.pad(x, (0, case.q[3] - case.v[3])) for x in exact["dv"])
+        exact["dk"] = Exact(*map(torch.add, exact["dk"], dv))
     return shares_of_limit({name: x.transpose(1, 2) for name, x in found.items()}, exact)
 
 
@@ -52,6 +62,8 @@ def _inputs(case: FuzzCase, device: torch.device) -> tuple[dict[str, Tensor], Te
         "v": normal(*case.v) + case.mean,
         "dout": normal(batch, n, heads, dv),
     }
+    if _is_latent(case):
+        in_dtype["v"] = in_dtype["k"][..., :dv]
     in_fp32 = {
         "dlse": normal(batch, n, heads, 1) * case.uses_lse,
         "sinks": normal(1, 1, heads, 1) * 2 + (0 if case.sinks else -math.inf),
@@ -65,6 +77,69 @@ def _inputs(case: FuzzCase, device: torch.device) -> tuple[dict[str, Tensor], Te
     tensors = {name: x.to(dtype) for name, x in in_dtype.items()}
     tensors |= {name: x.to(torch.promote_types(dtype, x.dtype)) for name, x in in_fp32.items()}
     return tensors, key_mask.to(device)
+
+
+def _is_latent(case: FuzzCase) -> bool:
+    return case.selection is not None and case.selection["latent"]
+
+
+def _selecting(case: FuzzCase, device: torch.device) -> dict[str, Tensor]:
+    """The whole sequence's random indices, or its indexer's tensors."""
+    if not (selection := case.selection):
+        return {}
+    (batch, n, _, _), m = case.q, case.v[1]
+    if not (indexer := selection.get("indexer")):
+        shape = batch, n, selection["heads"], selection["count"]
+        return {"indices": draw_indices(shape, m, case.seed).to(device)}
+    sizes = indexer["heads"], indexer["d"], indexer["kv_heads"]
+    drawn = (
+        x.to(device, getattr(torch, case.dtype))
+        for x in draw_indexer(batch, n, m, *sizes, case.seed)
+    )
+    return dict(zip(("index_q", "index_k", "weights"), drawn, strict=True))
+
+
+def _scoring(case: FuzzCase, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The keywords that `select_keys` shares with its dense statement."""
+    assert case.selection
+    indexer = case.selection["indexer"]
+    return {
+        "weights": tensors["weights"] if indexer["weighted"] else None,
+        "activation": "relu" if indexer["relu"] else None,
+        "block": case.selection["block"],
+        "per_head": case.selection["heads"] > 1,
+    }
+
+
+def _true_indices(
+    case: FuzzCase, tensors: dict[str, Tensor], seen: Tensor, key_ahead: Tensor, found: Tensor
+) -> Tensor:
+    """The selection. If it is an indexer's, the one that was `found` must be just the same."""
+    assert case.selection
+    if "indices" in tensors:
+        return tensors["indices"]
+    q, k, always = tensors["index_q"], tensors["index_k"], case.selection["always"]
+    forced = None if always is None else dense_mask(always, key_ahead.cpu()).to(q.device)
+    how: dict[str, Any] = {"forced": forced, "starts": _document_starts(case).to(q.device)}
+    true = top_keys(q, k, case.selection["count"], seen, **how, **_scoring(case, tensors))
+    found = F.pad(found, (0, true.shape[3] - found.shape[3]), value=-1)
+    assert torch.equal(found, true), f"queries {(found != true).nonzero()[:3]} selected other keys"
+    return true
+
+
+def _document_starts(case: FuzzCase) -> Tensor:
+    """The first key of each query's document, `(rows, queries)`."""
+    bounds = case.options.get("cu_seqlens", [[0, case.q[1]]])
+    kv_bounds = case.options.get("kv_cu_seqlens", bounds)
+    terms = [] if case.mask is None else [case.mask]
+    for name, *arguments in terms:  # Without `cu_seqlens`, a mask may give the documents.
+        if name == "&":
+            terms += arguments
+    packings = [x[1] for x in terms if x[0] == "documents"]
+    if packings and len(bounds[0]) == 2:
+        bounds = kv_bounds = min(packings, key=lambda x: repr(build_mask(["documents", x])))
+    document = (torch.arange(case.q[1])[:, None] >= torch.tensor(bounds)[:, None, 1:]).sum(-1)
+    return torch.tensor(kv_bounds).gather(1, document)
 
 
 def _slopes(case: FuzzCase, device: torch.device) -> Tensor | None:
@@ -124,8 +199,11 @@ def _whole_results(
         if len(case.layouts) == 2:
             rings["kv_ring"] = _ring(case, transport, for_keys=True)
         queries, keys = rings["ring"], rings.get("kv_ring", rings["ring"])
-        own = {name: queries.shard(tensors[name]) for name in ("q", "dout", "dlse")}
-        own |= {name: keys.shard(tensors[name]) for name in ("k", "v")}
+        own = {
+            name: (keys if name in ("k", "v", "index_k") else queries).shard(x)
+            for name, x in tensors.items()
+            if name != "sinks"
+        }
         return _rank_results(case, tensors | own, keys.shard(key_mask), rings), queries, keys
 
     found, query_rings, key_rings = zip(*run_threads(case.size, on_rank), strict=True)
@@ -163,28 +241,59 @@ def _rank_results(
     given = tensors["q"], k, v, tensors["dout"]
     q, k, v, dout = views = [VIEWS[name](x) for name, x in zip(case.views, given, strict=True)]
     leaves = {"dq": q.requires_grad_(), "dk": k.requires_grad_(), "dv": v.requires_grad_()}
+    if _is_latent(case):
+        del leaves["dv"]
     if case.sinks:
         leaves["dsinks"] = tensors["sinks"].clone().requires_grad_()
+    masking: dict[str, Any] = {
+        "mask": build_mask(case.mask) if case.mask and not case.mask_in_ring else None,
+        "key_mask": key_mask if case.padding else None,
+        **rings,
+    }
+    selected = _selection(case, tensors, masking)
     out, lse = attention(
         q,
         k,
-        v,
-        mask=build_mask(case.mask) if case.mask and not case.mask_in_ring else None,
-        key_mask=key_mask if case.padding else None,
+        Latent(case.v[3]) if _is_latent(case) else v,
+        selected=selected,
         sinks=leaves["dsinks"].flatten() if case.sinks else None,
         alibi_slopes=_slopes(case, q.device),
         return_lse=True,
-        ring=rings.get("ring"),
-        kv_ring=rings.get("kv_ring"),
+        **masking,
         **case.options,
     )
     lse = lse.mT[..., None]
     outputs, upstream = ([out, lse], [dout, tensors["dlse"]]) if case.uses_lse else ([out], [dout])
     grads = torch.autograd.grad(outputs, list(leaves.values()), upstream)
-    assert all(x.dtype == dout.dtype for x in (out, *grads[:3])), "a result has another dtype"
+    inputs = grads[: len(grads) - case.sinks]
+    assert all(x.dtype == dout.dtype for x in (out, *inputs)), "a result has another dtype"
     kept = [((x == y) | y.isnan()).all() for x, y in zip(views, given, strict=True)]
     assert torch.stack(kept).all(), "an input was written"
-    return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, grads, strict=True))}
+    found = {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, grads, strict=True))}
+    return found if selected is None else found | {"indices": selected.indices}
+
+
+def _selection(
+    case: FuzzCase, tensors: dict[str, Tensor], masking: dict[str, Any]
+) -> Selection | None:
+    """One rank's selection, under the masks of its call."""
+    if not (selection := case.selection):
+        return None
+    if "indices" in tensors:
+        return Selection(tensors["indices"], selection["block"])
+    q, k, key_mask = tensors["index_q"], tensors["index_k"], masking["key_mask"]
+    k = k if key_mask is None else k.masked_fill(~key_mask[:, :, None, None], math.nan)
+    names = case.options.keys() & {"causal", "window", "cu_seqlens", "kv_cu_seqlens"}
+    return select_keys(
+        VIEWS[case.views[0]](q),
+        VIEWS[case.views[1]](k),
+        selection["count"],
+        always=selection["always"] and build_mask(selection["always"]),
+        backend=selection["backend"],
+        **_scoring(case, tensors),
+        **masking,
+        **{name: case.options[name] for name in names},
+    )
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def test_a_new_option_touches_its_declaration_the_signature_and_the_backends(tmp
 
 
 def test_every_keyword_is_declared_and_reaches_the_operator():
-    keywords = set(inspect.signature(attention).parameters) - {"window", "return_lse"}
+    keywords = set(inspect.signature(attention).parameters) - {"window", "return_lse", "selected"}
     declared = [*Tensors._fields, *Handles._fields, *Options._fields]
     assert keywords == set(declared) - {"window_left", "window_right", "needs_grad"}
     assert [argument.name for argument in operators.forward._schema.arguments] == declared

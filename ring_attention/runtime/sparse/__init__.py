@@ -1,0 +1,1 @@
+"""Selecting keys and attending to a selection, on one device and on a ring."""
