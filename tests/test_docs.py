@@ -42,7 +42,8 @@ def _examples(page):
             yield pytest.param(page, section, code, id=section, marks=marks)
 
 
-EXAMPLES = [example for page in PAGES for example in _examples(page)]
+# The tutorial's examples build on each other, so `test_tutorial.py` runs them.
+EXAMPLES = [x for page in PAGES if page.name != "tutorial.md" for x in _examples(page)]
 
 
 def _on_rank(page, code, check, folder):
