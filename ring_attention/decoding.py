@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
+_MOST_SELECTED = 2**24
 _SAME_QUERIES = (
     "Only the keys and values may differ. Give all ranks the same weights and the same token: "
     "sample it on one rank and broadcast it. For ranks that each decode their own sequence, call "
@@ -260,6 +261,11 @@ def select_cached_keys(
             sides = read_options(window_left=always[0], window_right=always[1])
             forced = _key_ranges(q, k, query_positions, key_positions, sides)
         scoring = indexer.read_scoring(top_k, activation, block, per_head)
+        if scoring.top_k * scoring.block > _MOST_SELECTED:  # No rank knows how many keys there are.
+            raise ValueError(
+                f"top_k={top_k} and block={block} would select over {_MOST_SELECTED} keys for each "
+                "query. Pass a smaller top_k, or leave out selected to attend to all keys."
+            )
         work = Selecting(scoring, weights is not None, None)
         selector = work._replace(scoring=cached.by_single_keys(scoring)).backend(call)
         terms = _terms(call, True, work.compared() | {"always": always}) if check else None

@@ -140,7 +140,8 @@ def attention(
     with checked(ring):
         if ring is None and is_shard(q):  # Sharded queries may well read whole keys.
             refuse_shard("k", k)
-        if isinstance(ring, Ring) and (causal or window is not None or mask is not None):
+        by_position = causal or window is not None or mask is not None or selected is not None
+        if by_position and isinstance(ring, Ring):
             ring.check_own_shard("q", q)
             (kv_ring if isinstance(kv_ring, Ring) else ring).check_own_shard("k", k)
         spread = sparsity = None
@@ -188,9 +189,8 @@ def attention(
         if ring is not None and not (sinks is None and alibi_slopes is None):
             for_heads = tensors.sinks, tensors.alibi_slopes
             ring.expect_same("sinks or alibi_slopes", for_heads, SAME_WEIGHTS, every_layer=True)
-        if ring is not None and sparsity is not None and sparsity.key_up is not None:
-            maps = sparsity.key_up, sparsity.value_up
-            ring.expect_same("key_up or value_up", maps, SAME_WEIGHTS, every_layer=True)
+        if sparsity is not None:
+            selection.check_on_ring(selected, sparsity, ring)
 
     out, lse = operators.run(call) if sparsity is None else sparse_operators.run(call, sparsity)
     if spread is not None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ring_attention import validation
+from ring_attention.ring import Ring
+from ring_attention.runtime.expectations import SAME_WEIGHTS
 from ring_attention.runtime.options import is_integer
 from ring_attention.runtime.sparse.attending import Sparsity
 from ring_attention.torch_internals import forward_mode_is_on, version_of
@@ -27,7 +29,7 @@ class Selection:
             queries, the whole-sequence position of each block's first key, in any order.
         block: How many consecutive keys each index stands for.
         distinct: A promise that no query's blocks overlap, which saves sorting them. It lapses when
-            `indices` is changed in place, outside a compiled graph.
+            `indices` is changed in place, which compiled graphs and inference mode do not show.
     """
 
     def __init__(self, indices: Tensor, block: int = 1, distinct: bool = False) -> None:
@@ -92,6 +94,16 @@ def read_sparsity(
         read_block("The selection's block", selected.block),
     )
     return q, k, v, Sparsity(indices, key_up, value_up, block, selected.distinct, size)
+
+
+def check_on_ring(selected: Any, sparsity: Sparsity, ring: Ring | None) -> None:
+    """Refuse indices that were cut for another ring, and have ranks compare their projections."""
+    if ring is None:
+        return
+    ring.check_own_shard("selected.indices", selected.indices)
+    if sparsity.key_up is not None:
+        maps = sparsity.key_up, sparsity.value_up
+        ring.expect_same("key_up or value_up", maps, SAME_WEIGHTS, every_layer=True)
 
 
 def no_values(k: Tensor) -> Tensor:

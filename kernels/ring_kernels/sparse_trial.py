@@ -47,7 +47,7 @@ def _selecting(
     def draw(*shape: int) -> Tensor:
         return torch.randint(-2, 3, (1, *shape), generator=generator, device="cpu").to(device)
 
-    kept = torch.arange(count, device=device)[None] % 200 != 7
+    kept = torch.arange(count, device=device)[None] % 13 != 7
     q = draw(_QUERIES, features.heads, features.d).to(dtype)
     k = (draw(count, features.kv_heads, features.d) * kept[..., None, None]).to(dtype)
     weights = draw(_QUERIES, features.heads).to(accumulator_dtype(dtype))
@@ -72,7 +72,7 @@ def _attending(
         x = torch.randn(1, *shape, generator=generator, device="cpu")
         return x.to(features.dtype).to(device, dtype)
 
-    kept = torch.arange(rows, device=device)[None] % 200 != 7
+    kept = torch.arange(rows, device=device)[None] % 13 != 7
     q, dout = (draw(_QUERIES, kv_heads * features.group, x) for x in (features.d, features.dv))
     k, v = (draw(rows, kv_heads, x) * kept[..., None, None] for x in (features.d, features.dv))
     order = torch.rand(1, _QUERIES, kv_heads, blocks, generator=generator, device="cpu").argsort()

@@ -1,5 +1,6 @@
 """The fuzzer: a quick run, and proof that it neither misses faults nor invents them."""
 
+import itertools
 import json
 import math
 import random
@@ -11,9 +12,11 @@ from click.testing import CliRunner
 import fuzz
 from cases import make_case
 from oracle import dense, error, visible
+from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.runtime import preparation
-from ring_kernels import reference
+from ring_kernels import reference, sparse_reference
 from support.fuzz_cases import FuzzVariant, draw_case, draw_variant
+from support.fuzz_selections import draw_sparse_case, draw_sparse_variant
 from support.rounding import exact_results
 
 CPU = torch.device("cpu")
@@ -91,6 +94,37 @@ def test_faults_are_found(monkeypatch, name, spoil):
     assert (
         len(_faults(_cases(10, FuzzVariant("reference", "bfloat16", 16, 8, 2, False, False)))) >= 3
     )
+
+
+def _sparse_cases(count):
+    rng = random.Random(0)
+    variants = (draw_sparse_variant(rng, "reference", CPU) for _ in range(10 * count))
+    small = (x for x in variants if x.sizes.d * x.sizes.group <= 256)
+    return [draw_sparse_case(rng, x, 40, CPU) for x in itertools.islice(small, count)]
+
+
+def test_selections_on_every_kind_of_ring(monkeypatch):
+    monkeypatch.setattr(sparse_reference, "_ELEMENTS", 2**14)
+    cases = _sparse_cases(70)
+    assert {x for case in cases if case.size > 1 for x in case.layouts} == {*LAYOUTS, "owners"}
+    assert any(case.selection.get("always") and case.mask for case in cases)
+    assert not _faults(cases)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        (
+            "_ranking",
+            lambda f: lambda x: x.indices.shape[-1] - 1 - f(type(x)(*(y.flip(-1) for y in x))),
+        ),
+        ("_scores", lambda f: lambda *args: f(*args) * 1.05),
+    ],
+    ids=["the later key wins a tie", "wrong scores"],
+)
+def test_faults_over_selections_are_found(monkeypatch, name, spoil):
+    monkeypatch.setattr(sparse_reference, name, spoil(getattr(sparse_reference, name)))
+    assert any(fuzz.judge(case, CPU).fault for case in _sparse_cases(20))
 
 
 def test_its_float64_is_the_oracles():

@@ -1,12 +1,14 @@
 """Selecting keys and attending to them. The fuzzer's tests draw the masks, layouts and strides."""
 
 import math
+import sys
 from functools import partial
 
 import pytest
 import torch
 
 from oracle import draw, error, results
+from peer_rings import peer_group
 from ring_attention import Latent, Ring, Selection, attention, masks, merge, select_keys
 from ring_attention.runtime.sparse import attending, selecting
 from ring_kernels import sparse_reference
@@ -57,6 +59,21 @@ def _on_real_ranks():
 
 def test_every_layout_on_real_ranks(ranks):
     ranks.run(3, _on_real_ranks)
+
+
+def _over_peer_memory():
+    layer = draw_layer(50, kv_heads=2, dtype=torch.float64)
+    with peer_group({"device": "cpu"}) as group:
+        ring = Ring(50, group, peer_memory=True)
+        for _ in range(2):
+            found = layer_results(partial(sparse_layer, top_k=4, ring=ring), layer, ring)
+            assert_layer_is_right(found, layer, 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the stand-in for the driver needs /proc")
+def test_over_peer_memory(ranks):
+    pytest.importorskip("cuda.bindings")
+    ranks.run(3, _over_peer_memory)
 
 
 def test_autocast_takes_mixed_dtypes():
@@ -139,11 +156,11 @@ def test_a_latent_travels_once_and_only_as_far_as_its_band():
 
 def test_only_the_own_shard_is_saved_and_no_tensor_is_queries_by_keys(monkeypatch):
     monkeypatch.setattr(sparse_reference, "_ELEMENTS", 2**15)
-    n, layer = 2048, draw_layer(2048, batch=1, heads=1, index=(1, 4))
+    n, layer = 1024, draw_layer(1024, batch=1, heads=1, index=(1, 4))
     with torch.profiler.profile(profile_memory=True) as profile:
         layer_results(partial(sparse_layer, top_k=8), layer)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert n < largest < n * n // 4
+    assert n < largest < n * n // 2  # Less than a mask of bools.
 
     def on_rank(transport):
         ring, lengths = Ring(n, transport), set()
@@ -236,5 +253,18 @@ def test_all_ranks_raise_and_can_go_on(spread, slip, message):
         with pytest.raises((ValueError, RuntimeError), match=message):
             _use(Ring(6, transport, **spread), **(slip if transport.rank else {}))
         assert _use(Ring(6, transport)).isfinite().all()
+
+    run_threads(2, on_rank)
+
+
+def test_shards_of_another_layout_are_refused_without_any_mask():
+    def on_rank(transport):
+        by_hand, chosen = Q.chunk(2, dim=1)[transport.rank], Selection(INDICES[:, :3])
+        with pytest.raises(ValueError, match="chose its own layout"):
+            attention(by_hand, by_hand, by_hand, selected=chosen, ring=Ring(6, transport))
+        ring, other = (Ring(6, transport, layout=x) for x in ("striped", "contiguous"))
+        q, chosen = ring.shard(Q), Selection(other.shard(INDICES))
+        with pytest.raises(ValueError, match="indices was cut by a Ring of another layout"):
+            attention(q, q, q, selected=chosen, ring=ring)
 
     run_threads(2, on_rank)

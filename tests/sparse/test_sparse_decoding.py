@@ -84,11 +84,13 @@ def test_dense_decoding_returns_its_log_sum_exp():
     assert all(error(lse, exact) < 1e-12 for lse in run_threads(4, on_rank))
 
 
-def test_keys_need_positions_of_their_own():
+def test_bad_input_is_refused():
     q, k, v = draw(1, 1, m=3)
     chosen, query = Selection(torch.zeros(1, 1, 1, 1, dtype=torch.int64)), torch.tensor([2])
     with pytest.raises(ValueError, match="names keys by position"):
         decode(q, k, v, selected=chosen)
+    with pytest.raises(ValueError, match="smaller top_k"):
+        select_cached_keys(q, k, 10**9, query_positions=query, key_positions=torch.arange(3))
     for keys in (torch.tensor([0, 0, 1]), torch.tensor([-1, 0, 1])):
         with pytest.raises(ValueError, match="repeat, are negative"):
             decode(q, k, v, selected=chosen, query_positions=query, key_positions=keys)

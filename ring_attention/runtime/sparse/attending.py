@@ -14,7 +14,7 @@ from ring_attention.runtime.options import apply_sign, is_deterministic, kernel_
 from ring_attention.runtime.passes import own_keys
 from ring_attention.runtime.preparation import Rings
 from ring_attention.runtime.sparse.absorption import Projections
-from ring_attention.runtime.sparse.gather import Gather, Sight, check_ring, plan_gather
+from ring_attention.runtime.sparse.gather import Gather, Sight, check_rings, plan_gather
 from ring_attention.runtime.sparse.indices import select_rows, spans_of
 from ring_attention.runtime.workspace import Keys
 from ring_attention.transport.check.calls import Announced
@@ -95,7 +95,7 @@ class Attending(NamedTuple):
         }
 
     def check_rings(self, rings: Rings) -> None:
-        check_ring(rings.queries)
+        check_rings(rings)
 
     def backend(self, call: Call) -> SparseBackend:
         tensors, options = call.tensors, call.options

@@ -22,7 +22,6 @@ from ring_attention.planning.program_builder import Target
 from ring_attention.planning.schedule import Chunks, Schedule
 from ring_attention.runtime import interpreter
 from ring_attention.runtime.preparation import Rings, Shapes
-from ring_attention.runtime.ring_state import Sharding
 from ring_attention.runtime.workspace import Keys
 from ring_attention.transport.base import Network
 from ring_attention.transport.check.agreement import Wait
@@ -119,10 +118,13 @@ class _Visiting(interpreter.Kernels):
         pass
 
 
-def check_ring(ring: Sharding) -> None:
-    """Refuse a ring that was told to move its keys in a way that a selection cannot follow."""
+def check_rings(rings: Rings) -> None:
+    """Refuse rings whose shards have no known positions, or whose keys would not be gathered."""
+    ring = rings.queries
     if ring.transport.size == 1:
         return
+    for side in rings:
+        side.check_layout_is_known()
     if ring.strategy == "ring":
         raise ValueError(
             "The Ring has strategy='ring', but a selection needs its keys gathered. Make the Ring "

@@ -56,5 +56,9 @@ def select_rows(
         first = firsts.maximum(start)
         length = (spans.lengths - (first - firsts.clamp(min=0))).minimum(end - first).clamp(min=0)
         parts.append((torch.where(length > 0, first - shift, NONE), length))
-    rows, lengths = (torch.cat(x, dim=-1).contiguous() for x in zip(*parts, strict=True))
-    return Selected(k, v, rows, block, lengths, keys.mask, latent is not None)
+    rows, lengths = (
+        parts[0] if len(parts) == 1 else (torch.cat(x, -1) for x in zip(*parts, strict=True))
+    )
+    return Selected(
+        k, v, rows.contiguous(), block, lengths.contiguous(), keys.mask, latent is not None
+    )

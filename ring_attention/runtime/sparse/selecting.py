@@ -12,7 +12,7 @@ from ring_attention.runtime.jobs import Masks, shapes_of
 from ring_attention.runtime.passes import own_keys
 from ring_attention.runtime.preparation import Rings
 from ring_attention.runtime.sparse.attending import even_runs
-from ring_attention.runtime.sparse.gather import Gather, Sight, check_ring, plan_gather
+from ring_attention.runtime.sparse.gather import Gather, Sight, check_rings, plan_gather
 from ring_attention.runtime.workspace import Keys
 from ring_attention.transport.check.calls import Announced
 from ring_kernels.band import Band, visible_pairs
@@ -84,7 +84,7 @@ class Selecting(NamedTuple):
         }
 
     def check_rings(self, rings: Rings) -> None:
-        check_ring(rings.queries)
+        check_rings(rings)
 
     def backend(self, call: Call) -> Selector:
         q, k, masked = call.tensors.q, call.tensors.k, call.tensors.key_mask is not None
