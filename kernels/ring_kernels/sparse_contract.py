@@ -129,7 +129,11 @@ class QueryGradients(NamedTuple):
 
 
 class SparseBackend(Protocol):
-    """A module with these members. Of `Settings`, dropout is never set."""
+    """A module with these members.
+
+    Of `Settings`, dropout is never set, and `keys_per_query` counts the rows from a query's first
+    visible key to its last, among which its selection lies.
+    """
 
     def unsupported_reason(self, device: torch.device, features: SparseFeatures) -> str | None:
         """As for `contract.Backend`."""

@@ -3,6 +3,7 @@
 import math
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -152,6 +153,16 @@ def test_a_latent_travels_once_and_only_as_far_as_its_band():
         return apart, sent(transport, Latent(6)), sent(transport, Latent(6), window=(5, 0))
 
     assert run_threads(2, on_rank) == [(32 * 16, 32 * 10, 5 * 10), (0, 0, 0)]
+
+
+def test_kernels_are_told_how_far_apart_a_querys_keys_may_lie():
+    def told(**options):
+        with mock.patch.object(sparse_reference, "forward", wraps=sparse_reference.forward) as spy:
+            _attend(**options)
+        return spy.call_args.args[2].keys_per_query
+
+    assert told(causal=True, cu_seqlens=[0, 3, 6]) == 2
+    assert told(mask=masks.window(0, 0) | masks.first(1)) == 3.5
 
 
 def test_only_the_own_shard_is_saved_and_no_tensor_is_queries_by_keys(monkeypatch):

@@ -116,8 +116,19 @@ class Attending(NamedTuple):
         self, call: Call, masks: Masks, rings: Rings | None, backend: SparseBackend
     ) -> SparseJob:
         gather = plan_gather(masks.bound, rings, shapes_of(call))
+        sights = gather.sights(masks.bound)
         settings = kernel_settings(call.options, call.tensors.q.shape[3])
-        return SparseJob(gather, gather.sights(masks.bound), backend, settings)
+        return SparseJob(gather, sights, backend, settings._replace(keys_per_query=_reach(sights)))
+
+
+def _reach(sights: list[Sight]) -> float:
+    """The rows from a query's first key to its last, on average. Its selection lies among them."""
+    if not sights:
+        return 0.0
+    start, end = torch.stack([sight.band.ranges for sight in sights]).unbind(2)
+    first = start.masked_fill(start == end, sights[0].band.keys).amin(0)
+    last = end.masked_fill(start == end, 0).amax(0)
+    return (last - first).clamp(min=0).double().mean().item()
 
 
 class Results(NamedTuple):
