@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,13 @@ from ring_attention.transport.check.calls import Announced
 from ring_kernels.contract import Partial, Rows, Saved, Settings, accumulator_dtype
 from ring_kernels.reference import _without_autocast
 from ring_kernels.sparse_choice import choose_sparse
-from ring_kernels.sparse_contract import Selected, SparseBackend, SparseFeatures, Sums
+from ring_kernels.sparse_contract import (
+    QueryGradients,
+    Selected,
+    SparseBackend,
+    SparseFeatures,
+    Sums,
+)
 
 RUN_INDICES = 2**25  # A run of queries has at most so many indices,
 RUN_ABSORBED = 2**29  # and so many numbers once it is absorbed.
@@ -243,17 +250,19 @@ def even_runs(count: int, most: int) -> list[slice]:
 
 
 class _Forward(_Pass):
-    def __init__(self, call: Call, sparsity: Sparsity, job: SparseJob) -> None:
-        super().__init__(call, sparsity, job)
-        self._results = new_results(call, sparsity, job.backend)
+    @cached_property
+    def _results(self) -> Results:
+        """A run that has all queries gives its own tensors, and then these are never made."""
+        return new_results(self.call, self.sparsity, self.job.backend)
 
     def visit(self, keys: Keys, served: range | None, gradients: Rows | None) -> None:
         for run in self.runs(keys, served):
-            results, projections = self._results, run.projections
+            projections = run.projections
             out, lse = self.attend(run, run.q if projections is None else projections.absorb(run.q))
-            if projections is None and out.shape == results.out.shape:
-                self._results = results._replace(out=out, lse=lse)
+            if projections is None and run.q.shape == self.call.tensors.q.shape:
+                self._results = Results(out, lse, out.new_empty(*out.shape[:3], 0))
                 continue
+            results = self._results
             run.cut(results.out).copy_(out if projections is None else projections.expand(out))
             run.cut_statistics(results.lse).copy_(lse)
             if results.absorbed.shape[3]:
@@ -274,9 +283,14 @@ class _Backward(_Pass):
     def __init__(self, call: Call, sparsity: Sparsity, job: SparseJob, saved: Saved) -> None:
         super().__init__(call, sparsity, job)
         self._saved, lse = saved, saved.lse
-        self._dq, self._delta = saved.q.new_empty(saved.q.shape), lse.new_empty(lse.shape)
         maps = sparsity.projections or (lse.new_empty(0), lse.new_empty(0))
         self._map_sums = Projections(*(lse.new_zeros(x.shape) for x in maps))
+
+    @cached_property
+    def _found(self) -> QueryGradients:
+        """As `_Forward._results`."""
+        q, lse = self._saved.q, self._saved.lse
+        return QueryGradients(q.new_empty(q.shape), lse.new_empty(lse.shape))
 
     def visit(self, keys: Keys, served: range | None, gradients: Rows | None) -> None:
         assert gradients is not None
@@ -285,11 +299,11 @@ class _Backward(_Pass):
         for run in self.runs(keys, served):
             dq, delta = self._differentiate(run, sums)
             dq = apply_sign(dq, self.call.options)
-            if dq.shape == self._dq.shape:
-                self._dq, self._delta = dq, delta
+            if dq.shape == self._saved.q.shape:
+                self._found = QueryGradients(dq, delta)
             else:
-                run.cut(self._dq).copy_(dq)
-                run.cut_statistics(self._delta).copy_(delta)
+                run.cut(self._found.dq).copy_(dq)
+                run.cut_statistics(self._found.delta).copy_(delta)
         gradients.k.copy_(dk)
         gradients.v.copy_(dv)
 
@@ -308,7 +322,7 @@ class _Backward(_Pass):
         return projections.expand_gradient(dq), delta
 
     def finish(self, gradients: Rows) -> InputGradients:
-        saved, sinks, dq, delta = self._saved, self.call.tensors.sinks, self._dq, self._delta
+        saved, sinks, (dq, delta) = self._saved, self.call.tensors.sinks, self._found
         if not self.sees_keys:
             dq.zero_()
             delta = delta.zero_() if saved.dlse is None else -saved.dlse
