@@ -145,24 +145,30 @@ def decode(
             backend=backend,
         )
         q, k, v, sinks = tensors.q, tensors.k, tensors.v, tensors.sinks
-        call, ranges = Call(tensors, NO_HANDLES, options), None
+        d, ranges, step = q.shape[-1], None, _DENSE
         if query_positions is not None or key_positions is not None or window is not None:
             ranges = _key_ranges(q, k, query_positions, key_positions, options)
         if sparsity is None:
-            step = _dense_step(call, ranges)
+            capped, masked = options.softcap is not None, tensors.key_mask is not None
+            # Every backend's forward pass is deterministic, so that mode rules none of them out.
+            features = Features(q.dtype, d, v.shape[-1], capped, masked)
+            kernels: Any = choose(options.backend, q.device, features)
         else:
-            step = _sparse_step(call, sparsity, ranges, query_positions, key_positions)
-        terms = _terms(call, ranges is not None, step.compared) if check else None
+            call = Call(tensors, NO_HANDLES, options)
+            step = _sparse_step(call, sparsity, query_positions, key_positions)
+            kernels = Attending.of(call, sparsity).backend(call)
+        terms = None
         if check:
+            terms = _terms(Call(tensors, NO_HANDLES, options), ranges is not None, step.compared)
             shared = {"sinks": sinks, **step.shared}
             _leave_fingerprints(transport, "decode()", q, query_positions, shared)
 
     with transport.taking_part(step.operation, terms) as announced, torch.no_grad():
-        settings, queries = _kernel_settings(options, q.shape[-1]), apply_sign(q, options)
+        settings, queries = _kernel_settings(options, d), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
             k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
-        outs, lses = step.attend(queries, k, v, key_mask, settings=settings)
+        outs, lses = step.attend(kernels, queries, k, v, key_mask, ranges, settings)
         if transport.size > 1:
             own = torch.cat([split_kv.merge(outs, lses), lses.logsumexp(0)], dim=-1)
             announced.await_check()
@@ -186,32 +192,24 @@ class _Step(NamedTuple):
     shared: Mapping[str, Tensor | None] = {}
 
 
-def _dense_step(call: Call, ranges: Tensor | None) -> _Step:
-    (q, _, v, _, key_mask, *_), options = call.tensors, call.options
-    capped, masked = options.softcap is not None, key_mask is not None
-    # Every backend's forward pass is deterministic, so that mode rules none of them out.
-    features = Features(q.dtype, q.shape[-1], v.shape[-1], capped, masked)
-    kernels = choose(options.backend, q.device, features)
-    return _Step(functools.partial(split_kv.attend, kernels, ranges=ranges))
+_DENSE = _Step(split_kv.attend)
 
 
-def _sparse_step(
-    call: Call, sparsity: Sparsity, ranges: Tensor | None, query_positions: Any, key_positions: Any
-) -> _Step:
-    if ranges is None:
+def _sparse_step(call: Call, sparsity: Sparsity, query_positions: Any, key_positions: Any) -> _Step:
+    if key_positions is None:
         raise ValueError(
             "selected names keys by position. Pass query_positions and key_positions, on ranks "
             "with no keys too."
         )
-    work, positions = Attending.of(call, sparsity), _distinct(key_positions, query_positions)
-    places = cached.Places(positions, ranges)
-    attend = functools.partial(cached.attend, work.backend(call), sparsity, places)
+    attend = functools.partial(cached.attend, sparsity, _distinct(key_positions, query_positions))
     shared = {
         "selected": sparsity.indices,
         "key_up": sparsity.key_up,
         "value_up": sparsity.value_up,
     }
-    return _Step(attend, "decode() over a selection", work.compared(), shared)
+    return _Step(
+        attend, "decode() over a selection", Attending.of(call, sparsity).compared(), shared
+    )
 
 
 def select_cached_keys(
@@ -255,7 +253,7 @@ def select_cached_keys(
         options = read_options(window_left=left, window_right=right, backend=backend)
         call = Call(tensors, NO_HANDLES, options)
         ranges, forced = _key_ranges(q, k, query_positions, key_positions, options), None
-        places = cached.Places(_distinct(key_positions, query_positions), ranges)
+        positions = _distinct(key_positions, query_positions)
         if always is not None:
             always = validation.read_window(always)
             sides = read_options(window_left=always[0], window_right=always[1])
@@ -276,7 +274,9 @@ def select_cached_keys(
     with transport.taking_part("select_cached_keys()", terms) as announced:
         if key_mask is not None and not zero_padded:
             k = torch.where(key_mask[:, :, None, None], k, 0)
-        chosen = cached.select(selector, scoring, places, forced, q, k, key_mask, weights)
+        chosen = cached.select(
+            selector, scoring, q, k, key_mask, weights, positions, ranges, forced
+        )
         if transport.size > 1:
             own = torch.stack([x.double() for x in chosen])  # Both are exact in it.
             announced.await_check()

@@ -1,7 +1,10 @@
-"""A few queries' selection among one rank's part of a cache, and their attention over it."""
+"""A few queries' selection among one rank's part of a cache, and their attention over it.
+
+The keys' `positions` are int64 `(batch or 1, keys)`, and ascend. `ranges` has the rows that each
+query sees, int32 `(batch or 1, 2, queries)`. Both are on the host, or on the keys' device.
+"""
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +22,6 @@ from ring_kernels.sparse_contract import NONE, Candidates, Chosen, Scoring, Sele
 from ring_kernels.sparse_reference import best
 
 
-class Places(NamedTuple):
-    """Where this rank's keys lie. Both are on the host, or on the keys' device."""
-
-    positions: Tensor  # Int64 `(batch or 1, keys)`, rising.
-    ranges: Tensor  # Int32 `(batch or 1, 2, queries)`: the rows that each query sees.
-
-
 def by_single_keys(scoring: Scoring) -> Scoring:
     """A block's keys lie on any ranks. These are enough to include the best of each top block."""
     return scoring._replace(top_k=(scoring.top_k - 1) * scoring.block + 1, block=1)
@@ -34,15 +30,16 @@ def by_single_keys(scoring: Scoring) -> Scoring:
 def select(
     selector: Selector,
     scoring: Scoring,
-    places: Places,
-    forced: Tensor | None,
     q: Tensor,
     k: Tensor,
     key_mask: Tensor | None,
     weights: Tensor | None,
+    positions: Tensor,
+    ranges: Tensor,
+    forced: Tensor | None,
 ) -> Chosen:
     """The first positions of the best blocks, by this rank's keys alone. `forced` has ranges."""
-    ranges, (batch, n, heads, _) = places.ranges, q.shape
+    batch, n, heads, _ = q.shape
     if not (q.numel() and k.numel()):
         shape = batch, n, heads if scoring.per_head else 1, scoring.top_k
         scores = q.new_zeros(shape, dtype=accumulator_dtype(q.dtype))
@@ -50,7 +47,7 @@ def select(
     bands = [(ranges, False)]
     if forced is not None:
         bands.append((forced.clamp(ranges[:, :1], ranges[:, 1:]), True))
-    positions, parts = _on(q.device, places.positions).expand(batch, -1), []
+    positions, parts = _on(q.device, positions).expand(batch, -1), []
     for seen, is_forced in bands:
         candidates = Candidates(k, key_mask, Band(seen, k.shape[1]))
         rows, scores = ranked(selector, q, weights, candidates, by_single_keys(scoring), is_forced)
@@ -60,21 +57,22 @@ def select(
 
 
 def attend(
-    backend: SparseBackend,
     sparsity: Sparsity,
-    places: Places,
+    positions: Tensor,
+    backend: SparseBackend,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     key_mask: Tensor | None,
+    ranges: Tensor,
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp over this rank's keys, as one chunk of `split_kv.attend`."""
     keys, projections, (batch, n, heads, _) = Keys(k, v, key_mask), sparsity.projections, q.shape
     with _without_autocast(q.device):
         if q.numel() and keys.k.numel() and sparsity.indices.numel():
-            band = F.pad(_on(q.device, places.ranges), (0, 0, 0, 1))  # Spans are in rows already.
-            spans = _in_rows(sparsity, _on(q.device, places.positions))
+            band = F.pad(_on(q.device, ranges), (0, 0, 0, 1))  # Spans are in rows already.
+            spans = _in_rows(sparsity, _on(q.device, positions))
             selected = select_rows(spans, sparsity.block, [band], keys, sparsity.latent)
             absorbed = q if projections is None else projections.absorb(q)
             out, lse = backend.forward(absorbed, selected, settings, None)
