@@ -14,10 +14,12 @@ from ring_kernels.sparse_contract import SelectFeatures, Selector, SparseBackend
 
 # By the name that `backend=` takes, the module in `ring_kernels`. The fastest come first.
 SELECTORS = {
+    "triton": "triton.sparse.selector",
     "reference": "sparse_reference",
 }
 
 SPARSE_BACKENDS = {
+    "triton": "triton.sparse.attention",
     "reference": "sparse_reference",
 }
 
