@@ -62,9 +62,14 @@ class Watchdog:
     def _first_unfinished(self) -> tuple[int, list[int]]:
         """The exchange that the GPU is in, if any, and the peers that keep it there."""
         read = self._counters.read
+        posted = read(Counter.POSTED, self._counters.place)
+        # A stream posts an exchange only once the earlier ones have ended. Reading their counters
+        # would keep the interpreter from the thread that launches kernels.
+        while self.pending and self.pending[0][0] < posted < NEVER:
+            self.pending.popleft()
         while self.pending:
             number, (receivers, senders) = self.pending[0]
-            if read(Counter.POSTED, self._counters.place) < number:
+            if posted < number:
                 break
             absent = [x for x in receivers if read(Counter.POSTED, x) < number]
             if absent := absent or [x for x in senders if read(Counter.SENT, x) < number]:
