@@ -22,12 +22,19 @@ from ring_attention import Ring, attention
 from ring_attention.local_ranks import LocalRanks
 from ring_attention.planning import machine
 from ring_attention.transport import LostPeerError, connect
-from ring_attention.transport.peer import joining
+from ring_attention.transport.peer import joining, self_test
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.memory import PeerMemory
 from rings import CHUNKS, LAYOUTS, STRATEGIES, check_cases, chunked, in_halves, make_ring, pause
 
 MASKS = ("full", "causal", "window", "holes", "documents", "everything", "forests with images")
+
+
+WHOLE_SELF_TEST = {"BYTES": self_test.BYTES, "ROUNDS": self_test.ROUNDS}
+
+
+def short_self_test():
+    return mock.patch.multiple(self_test, BYTES=2**18, ROUNDS=2)
 
 
 @contextmanager
@@ -41,7 +48,8 @@ def peer_group(like, *, seconds=30, node_size=None, backend=None, destroy=True, 
     node = dist.get_rank() // (node_size or dist.get_world_size())
     connect(None).agree("making a group", {})
     group = dist.new_group(timeout=timedelta(seconds=seconds), backend=backend)
-    with mock.patch.multiple(joining, CopyEngine=engine, node_name=lambda: f"node {node}"):
+    nodes = mock.patch.multiple(joining, CopyEngine=engine, node_name=lambda: f"node {node}")
+    with nodes, short_self_test():
         yield group
     if destroy:
         dist.destroy_process_group(group)
@@ -252,6 +260,30 @@ def check_growth_and_freeing(n, like, **setting):
         assert all(map(torch.equal, found, copies))
     with pytest.raises(RuntimeError, match="destroyed"):
         attention(*leaves, causal=True, ring=ring)
+
+
+def check_self_test(like, sizes, **setting):
+    """It takes all lanes and keeps no memory. It also sees a wait that is skipped just once."""
+    transfer, lanes = CopyEngine.transfer, []
+
+    def counted(engine, *arguments):
+        lanes.append(len(arguments[3]))
+        return transfer(engine, *arguments)
+
+    def hasty(engine, number, *arguments):
+        if number != sizes["ROUNDS"] // 2:
+            return transfer(engine, number, *arguments)
+        time.sleep(0.3 * (dist.get_rank() == 1))
+        wait = transfer(engine, number, *arguments)
+        return wait if dist.get_rank() else lambda: None
+
+    with peer_group(like, **setting) as group, mock.patch.multiple(self_test, **sizes):
+        refusal = pytest.raises(ValueError, match="other bytes arrived than were sent, in")
+        with mock.patch.object(CopyEngine, "transfer", hasty), refusal:
+            memory_of(group, like)
+        with mock.patch.object(CopyEngine, "transfer", counted):
+            assert memory_of(group, like).buffers.nbytes == 0
+    assert lanes == [machine.COPY_LANES] * sizes["ROUNDS"]
 
 
 def check_beside_fsdp(n, like, **setting):

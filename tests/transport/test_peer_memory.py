@@ -15,6 +15,7 @@ from oracle import check_ring, draw
 from peer_rings import forked_ranks, memory_of, peer_group
 from ring_attention import Ring, attention
 from ring_attention.transport.peer import memory as peer_memory
+from ring_attention.transport.peer import self_test
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from rings import check_cases
 from support.stand_ins import run_threads
@@ -152,6 +153,27 @@ def _unusable():
 
 def test_if_one_rank_cannot_use_it_all_say_why_and_the_group_goes_on(ranks):
     ranks.run(3, _unusable)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_self_test_takes_all_lanes_and_sees_one_early_read(ranks, size):
+    ranks.run(size, peer_rings.check_self_test, LIKE, {"BYTES": 17 * 2**20, "ROUNDS": 6})
+
+
+def _stuck_copy():
+    def stuck(engine, target, source, nbytes, stream):
+        return engine.stand_in._put(stream, threading.Event().wait)
+
+    with peer_group(LIKE) as group, mock.patch.object(self_test, "DEADLINE", 0.5):
+        hanging = mock.patch.object(CopyEngine, "_copy", stuck)
+        refusal = pytest.raises(ValueError, match=r"did not end in 0.5 s.* restart the job")
+        with hanging if dist.get_rank() == 1 else nullcontext(), refusal:
+            _call(Ring(N, group, peer_memory=True))
+
+
+def test_a_copy_that_hangs_ends_the_self_test_on_all_ranks():
+    with forked_ranks() as ranks:
+        ranks.run(2, _stuck_copy, deadline=20)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,10 @@ class TestRingsOfSeveralSizes:
         expandable.run(size, peer_rings.check_many_calls, *arguments, deadline=120 + calls)
 
 
+def test_the_whole_self_test(expandable):
+    expandable.run(3, peer_rings.check_self_test, LIKE, peer_rings.WHOLE_SELF_TEST)
+
+
 def _growth_beside_expandable_segments():
     peer_rings.check_growth_and_freeing(N, LIKE)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

@@ -1,25 +1,21 @@
 """The first use of peer memory on a group: all ranks set it up and try it, or all raise."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
 from ring_attention.planning.machine import Machine, machine_of
-from ring_attention.planning.program import Bytes, Exchange, Traffic
 from ring_attention.transport.base import Transport
-from ring_attention.transport.check.agreement import no_wait
 from ring_attention.transport.errors import DisagreementError
 from ring_attention.transport.hardware import node_name
 from ring_attention.transport.peer.buffers import SharedBuffers, StepFailedError, together
 from ring_attention.transport.peer.copy_engine import CopyEngine
 from ring_attention.transport.peer.counters import Counters, create_file
 from ring_attention.transport.peer.memory import Node, PeerMemory
-
-_TRIAL_BYTES = 2**17  # To each peer.
-_TRIAL_ROUNDS = 2  # The second would find what the first left, if a wait ended too early.
+from ring_attention.transport.peer.self_test import SelfTest
 
 
 def _ban_on_peer_access() -> str | None:
@@ -75,8 +71,11 @@ def join(
         buffers = SharedBuffers(made["engine"], node.hosts, ranks)
         memory = PeerMemory(group, machine, node, made["counters"], buffers)
         with ExitStack() as undo:
-            undo.callback(memory.close)
-            step("pass known data to its peers", lambda: _try_out(memory))
+            test = SelfTest(memory)
+            undo.callback(lambda: None if test.hangs else memory.close())
+            step("pass known data to its peers", test.run)
+            step("let go of its peers' memory", buffers.detach_all)
+            buffers.free_all()
             undo.pop_all()
     except StepFailedError as error:
         raise DisagreementError(
@@ -85,46 +84,6 @@ def join(
             "the Ring with peer_memory=False."
         ) from None
     return memory
-
-
-def _try_out(memory: PeerMemory) -> None:
-    """Send each rank of the node its own pattern, and compare what arrives."""
-    rank = memory.rank
-    peers = [peer for peer in memory.node.ranks if peer != rank]
-    nbytes = len(peers) * _TRIAL_BYTES
-    sends, receives = (
-        [
-            Bytes(peer, start + index * _TRIAL_BYTES, _TRIAL_BYTES)
-            for index, peer in enumerate(peers)
-        ]
-        for start in (0, nbytes)
-    )
-    traffic, arrived = Traffic("blocks", 2 * nbytes, [Exchange(sends, receives)]), []
-    try:
-        with memory.engine.context:  # Not `running`, whose assertion would end the use of the GPU.
-            memory.begin_pass("the trial")
-            for turn in range(_TRIAL_ROUNDS):
-                workspace = memory.workspace(traffic, no_wait)
-                sent, received = workspace.memory.data.tensor_split([nbytes])
-                sent.copy_(_patterns([(rank, peer) for peer in peers], turn))
-                workspace.await_check()
-                workspace.post(0)()
-                arrived.append(received.to("cpu", copy=True))
-    except Exception:
-        memory.abort()  # So that no peer waits for it.
-        raise
-    memory.raise_if_lost()
-    for turn, found in enumerate(arrived):
-        if not torch.equal(found, _patterns([(peer, rank) for peer in peers], turn)):
-            raise RuntimeError("other bytes arrived than were sent")
-
-
-def _patterns(pairs: Sequence[tuple[int, int]], turn: int) -> torch.Tensor:
-    """Bytes that tell each sender, receiver, turn and offset from any other."""
-    seeds = [(sender << 16 | receiver) * _TRIAL_ROUNDS + turn for sender, receiver in pairs]
-    offsets = torch.arange(_TRIAL_BYTES // 8, device="cpu")
-    words = (torch.tensor(seeds, dtype=torch.int64, device="cpu")[:, None] << 24) + offsets
-    return words.flatten().view(torch.uint8)
 
 
 def _quietly(close: Callable[[], None]) -> None:
