@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ring_attention import patching
 from ring_attention.torch_helpers import untraced
-from ring_attention.torch_internals import group_timeout
+from ring_attention.torch_internals import gpu_backend_of, group_timeout, is_aborting_all_groups
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Value = TypeVar("Value")
@@ -82,4 +83,23 @@ def when_destroyed(group: dist.ProcessGroup, action: Callable[[], object]) -> No
     weakref.finalize(store() or group, action)
 
 
+def when_aborted(group: dist.ProcessGroup, action: Callable[[], object]) -> None:
+    """Run `action` just before `group` or its NCCL backend is aborted, or all groups are."""
+    patching.precede_abort(dist.ProcessGroup, _before_abort)
+    if dist.is_nccl_available():
+        patching.precede_abort(dist.distributed_c10d.ProcessGroupNCCL, _before_abort)
+    _abort_actions[group] = action
+    when_destroyed(group, lambda: _abort_actions.pop(group, None))
+
+
+def _before_abort(target: object) -> None:
+    # The first group to be aborted may have kernels that are queued behind any other's.
+    all_of_them = is_aborting_all_groups()
+    for group in list(_abort_actions):
+        is_hit = all_of_them or target is group or target is gpu_backend_of(group)
+        if is_hit and (action := _abort_actions.pop(group, None)):
+            action()
+
+
+_abort_actions: dict[dist.ProcessGroup, Callable[[], object]] = {}
 _strided_groups = per_group(lambda world: dict[tuple[int, int], dist.ProcessGroup]())

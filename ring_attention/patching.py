@@ -40,6 +40,23 @@ def is_from(function: object, module_name: str) -> bool:
     return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
+@functools.cache
+def precede_abort(owner: Any, notice: Callable[[object], None]) -> None:
+    """Call `notice` with each process group or backend of the class `owner` before it is aborted.
+
+    PyTorch has no hook for that. By the time that it forgets a group, NCCL's abort has already
+    waited for the GPU, and so for any transfer that is stuck on a communicator of the ring's own.
+    """
+    stock = owner.abort
+
+    @functools.wraps(stock)
+    def abort(self: object, *args: Any, **kwargs: Any) -> Any:
+        notice(self)
+        return stock(self, *args, **kwargs)
+
+    owner.abort = abort
+
+
 # The methods and hooks of one PyTorch module.
 
 

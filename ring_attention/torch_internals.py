@@ -4,6 +4,8 @@ PyTorch may rename any of these. Each has a fallback that is slower or that refu
 wrong. `attention()` keeps working without any of them.
 """
 
+import inspect
+import traceback
 from datetime import timedelta
 from typing import Any
 
@@ -81,6 +83,24 @@ def group_named(name: str) -> Any:
         return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     except (AttributeError, RuntimeError):
         return None
+
+
+def gpu_backend_of(group: Any) -> object:
+    """The backend that carries a `ProcessGroup`'s GPU tensors, or `None` if none is found."""
+    try:
+        return group._get_backend(torch.device("cuda"))
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def is_aborting_all_groups() -> bool:
+    """Whether this thread is inside PyTorch's abort of the world. The fallback is no."""
+    world = torch.distributed.group.WORLD
+    return any(
+        frame.f_code.co_name == "_abort_process_group"
+        and frame.f_locals.get("group") in (None, world)
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def can_drive(backend: Any) -> bool:

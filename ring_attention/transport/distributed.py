@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ring_attention.groups import Group, per_group
+from ring_attention.groups import Group, per_group, when_aborted
 from ring_attention.planning.machine import Machine
 from ring_attention.planning.program import Manner
 from ring_attention.torch_internals import group_named, group_timeout
@@ -78,6 +78,12 @@ class Distributed(Transport):
         # If all ranks have heard of the failure, none is waiting, and the user's group is spared.
         self._hosts.unless_answered(lambda: _cut_gloo(self.group))
 
+    def end_transfers(self) -> None:
+        """The user is aborting the group, which would wait for any transfer that is stuck."""
+        for memory in self._peer_memories.values():
+            memory.watchdog.hurry()
+        self._links.abort()
+
     def close(self) -> None:
         """Free the threads and connections that were made for the group."""
         for memory in self._peer_memories.values():
@@ -117,7 +123,13 @@ def _cut_gloo(group: dist.ProcessGroup) -> None:
                 group.recv(never_sent, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-_transport_of = per_group(Distributed, Distributed.close)
+def _make_transport(group: dist.ProcessGroup) -> Distributed:
+    transport = Distributed(group)
+    when_aborted(group, transport.end_transfers)
+    return transport
+
+
+_transport_of = per_group(_make_transport, Distributed.close)
 
 
 def connect(group: Group | Transport) -> Transport:

@@ -8,6 +8,7 @@ are no others, since each takes much memory for every peer that it reaches.
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ring_attention.transport import hardware
 from ring_attention.transport.base import Messages
 from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_attention.transport.errors import lost_peer
-from ring_attention.transport.nccl import Communicator, can_make_communicator
+from ring_attention.transport.nccl import Communicator, can_make_communicator, side_by_side
 
 Gather = Callable[[Any], list[Any]]  # From this rank's value to those of all ranks.
 
@@ -104,11 +105,14 @@ class Links:
         buffers = sends, receives
         return self._start(lambda: route.communicator.exchange(*buffers), buffers, peers)
 
+    def abort(self) -> None:
+        """End all transfers now. An abort waits for its kernels, which may be behind another's."""
+        side_by_side([route.communicator.abort for route in self._routes.values()])
+
     def close(self, failed: bool) -> None:
-        """Free the communicators, in the same order on all ranks, which may wait for each other."""
-        while self._routes:
-            _, route = self._routes.popitem()
-            route.communicator.close(failed)
+        """Free the communicators. Each may wait for other ranks, or for the other's kernels."""
+        routes, self._routes = self._routes.values(), {}
+        side_by_side([partial(route.communicator.close, failed) for route in routes])
 
     def _all_to_alls(self, route: _Route, sends: Messages, receives: Messages, count: int) -> Wait:
         peers, places = route.places.keys() - {self._rank}, route.places

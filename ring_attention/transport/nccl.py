@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 import torch
@@ -11,6 +12,10 @@ from torch import Tensor
 from ring_attention import torch_internals
 from ring_attention.planning.machine import CHANNELS
 from ring_attention.transport.base import Messages
+
+# A send's kernel ends once NCCL's proxy thread has its bytes, and only `shutdown` waits until they
+# have left the node. A process that ends gives its peers so many seconds to take them.
+_LAST_BYTES = 30.0
 
 
 def can_make_communicator() -> bool:
@@ -39,6 +44,7 @@ class Communicator:
         self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
         self._size = size
         self._devices: set[torch.device] = set()
+        self._aborted = False
 
     def connect(self, device: torch.device) -> None:
         """Set NCCL up on `device`. All ranks do so together, so that later only some need to."""
@@ -85,19 +91,42 @@ class Communicator:
             taken[peer] += 1
         return lists
 
+    def abort(self) -> None:
+        """End all transfers now. Streams go on with whatever had arrived, here and on peers."""
+        if not self._aborted:
+            self._aborted = True
+            self._backend.abort()
+
     def close(self, failed: bool = False) -> None:
         """Free NCCL's memory and threads. If the group has `failed`, wait for no other rank."""
-        # An aborted transfer would let this rank's stream, or a peer's, go on with whatever had
-        # arrived. PyTorch's watchdog bounds the wait for one. But after a crash, nothing that the
+        # PyTorch's watchdog bounds the wait for a transfer. But after a crash, nothing that the
         # process still owes matters, and a transfer may be waiting for a rank that died.
         exiting = not threading.main_thread().is_alive()
         crashed = exiting and (failed or hasattr(sys, "last_value"))
-        for device in () if crashed else self._devices:
+        for device in () if crashed or self._aborted else self._devices:
             try:
                 torch.cuda.synchronize(device)
             except RuntimeError:  # The GPU has faulted, so nothing more will leave it.
                 failed = True
-        if failed or exiting:  # At exit, `shutdown` might wait for peers that wait for this rank.
-            self._backend.abort()
-        else:  # A send's kernel may end before its bytes leave the node, and `abort` drops them.
+        if failed or crashed or self._aborted:
+            self.abort()
+        elif exiting:
+            # `shutdown` also waits for the ranks that send through this one's network card, and
+            # they may be waiting for this rank, if it leaves in the middle of the job.
+            side_by_side([self._backend.shutdown], _LAST_BYTES)
+        else:
             self._backend.shutdown()
+
+
+def side_by_side(actions: Iterable[Callable[[], object]], seconds: float | None = None) -> None:
+    """Run each of the `actions` on a thread, and wait for at most so many `seconds` for each."""
+    threads = []
+    for action in actions:
+        thread = threading.Thread(target=action, name="ring_attention NCCL", daemon=True)
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # Some releases of Python 3.12 start no thread at exit.
+            action()
+    for thread in threads:
+        thread.join(seconds)

@@ -1,8 +1,10 @@
 """The life of the ring's own NCCL communicators, among real processes but with NCCL mocked."""
 
+import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ring_attention import groups
+from ring_attention.local_ranks import LocalRanks
 from ring_attention.planning.machine import CHANNELS, Machine
 from ring_attention.planning.program import Manner
 from ring_attention.transport import LostPeerError, Transport, connect, hardware
@@ -91,10 +95,11 @@ def test_every_kind_of_nccl_group_gets_a_communicator(ranks, name):
         ("destroyed", ["synchronize", "shutdown"]),
         ("destroyed, failed", ["synchronize", "abort"]),
         ("destroyed, faulted", ["synchronize", "abort"]),
-        ("exit", ["synchronize", "abort"]),
+        ("exit", ["synchronize", "shutdown"]),
         ("exit, faulted", ["synchronize", "abort"]),
         ("exit, failed", ["abort"]),
         ("exit, crashed", ["abort"]),
+        ("aborted", ["abort"]),
     ],
 )
 def test_only_a_rank_that_ends_badly_drops_its_last_transfers(monkeypatch, end, calls):
@@ -105,6 +110,8 @@ def test_only_a_rank_that_ends_badly_drops_its_last_transfers(monkeypatch, end, 
     communicator = nccl_module.Communicator(None, 0, 2, timedelta(seconds=1))
     communicator.connect(torch.device("meta"))
     nccl.reset_mock()
+    if end == "aborted":
+        communicator.abort()
     with monkeypatch.context() as patch:
         patch.setattr(threading.main_thread(), "is_alive", lambda: "exit" not in end)
         patch.setattr(sys, "last_value", ValueError(), raising=False)
@@ -114,20 +121,112 @@ def test_only_a_rank_that_ends_badly_drops_its_last_transfers(monkeypatch, end, 
     assert [call[0] for call in nccl.mock_calls] == calls
 
 
+def test_a_peer_that_never_takes_the_last_bytes_holds_no_exit_for_long(monkeypatch):
+    taken = threading.Event()
+    nccl = mock.Mock(shutdown=mock.Mock(side_effect=taken.wait))
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", mock.Mock(return_value=nccl))
+    monkeypatch.setattr(nccl_module, "_LAST_BYTES", 0.2)
+    monkeypatch.delattr(sys, "last_value", raising=False)
+    with mock.patch.object(threading.main_thread(), "is_alive", return_value=False):
+        nccl_module.Communicator(None, 0, 2, timedelta(seconds=1)).close()
+    assert nccl.shutdown.called
+    taken.set()
+
+
+def _aborted(how):
+    from torch.distributed.distributed_c10d import _abort_process_group
+
+    with _mock_nccl(node_size=2) as (group, made):
+        other = dist.new_group()
+        for within_nodes in (False, True):
+            connect(group).open(GPU, within_nodes)
+        both = threading.Barrier(2, timeout=10)  # Each may be waiting for the other's kernels.
+        for backend in made:
+            backend.abort.side_effect = both.wait
+        connect(None).agree("opening", {})
+        _abort_process_group(other)
+        assert not any(x.abort.called for x in made)
+        if how == "group":
+            group.abort()
+        elif how == "backend":
+            with mock.patch.object(groups, "gpu_backend_of", lambda x: x is group and how):
+                groups._before_abort(how)
+        else:
+            _abort_process_group()
+        assert [x.abort.call_count for x in made] == [1, 1]
+        assert not both.broken
+        if dist.is_initialized():
+            dist.destroy_process_group(group)
+        assert not torch.cuda.synchronize.called
+        assert not any(x.shutdown.called for x in made)
+
+
+@pytest.mark.parametrize("how", ["group", "backend", "world"])
+def test_an_abort_ends_its_groups_transfers_first_and_no_others(ranks, how):
+    try:
+        ranks.run(4, _aborted, how)
+    finally:
+        ranks.leave()
+
+
+def _abort_with_a_stuck_transfer(how):
+    """Rank 1 never sends, and another group's collective is queued behind the wait for it."""
+    from torch.distributed.distributed_c10d import _abort_process_group
+
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # As PyTorch asks of those who abort.
+    group, later, x = dist.new_group(), dist.new_group(), torch.ones(2**20, device="cuda")
+    transport, peer = connect(group), 1 - dist.get_rank()
+    transport.open(x.device)
+    transport.exchange([(peer, x)], [(peer, torch.empty_like(x))])()
+    for each in (group, later):
+        dist.all_reduce(x, group=each)
+    torch.cuda.synchronize()
+    if peer:
+        transport.exchange([], [(peer, x)])()
+    dist.all_reduce(x, group=later)
+    time.sleep(0.5 if peer else 2)
+    assert not (peer and torch.cuda.current_stream().query())
+    began = time.monotonic()
+    if how == "backend":
+        group._get_backend(x.device).abort()
+        dist.destroy_process_group(group)
+    else:
+        _abort_process_group(group if how == "group" else None)
+    torch.cuda.synchronize()
+    return time.monotonic() - began
+
+
+@pytest.mark.gpu
+def test_a_stuck_transfer_blocks_no_abort():
+    with LocalRanks("nccl", preload=["pytest", "ring_attention"]) as pool:
+        for how in ("group", "backend", "world"):
+            seconds = pool.run(2, _abort_with_a_stuck_transfer, how, deadline=60)
+            print(f"Aborting the {how} took {max(seconds):.1f} s.")
+
+
 _ENDS_EARLY = """
-import torch
+import sys, time, torch
 from ring_attention import Ring
 from ring_attention.launch import launch
+from ring_attention.transport import connect
 
 world = (never_left := launch("cuda")).__enter__()
 ring, whole = Ring(2**22), torch.arange(2**25, device="cuda").view(1, 2**22, 8)
 shard = ring.shard(whole)
 ring.unshard(-shard)
 if world.rank == 0:
-    torch.cuda._sleep(5 * 10**9)
+    torch.cuda._sleep(2 * 10**9)
 found = ring.unshard(shard)
-if world.rank == 0:
-    print("It arrived:", torch.equal(found, whole))
+
+# This fits NCCL's buffers and not a socket's, so its kernel ends before its bytes have left.
+last = torch.arange(3 * 2**20, device="cuda")
+if world.rank == 1:
+    connect(None).exchange([(0, last)], [])()
+    sys.exit()
+arrived = torch.equal(found, whole)
+time.sleep(5)
+connect(None).exchange([], [(1, landed := torch.zeros_like(last))])()
+print("It arrived:", arrived, torch.equal(landed, last))
 """
 
 
@@ -135,8 +234,11 @@ if world.rank == 0:
 def test_a_rank_that_ends_without_destroying_its_group_still_delivers():
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = [sys.executable, *torchrun.split(), "--no-python", sys.executable, "-c", _ENDS_EARLY]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert "It arrived: True" in done.stdout, done.stderr
+    sizes = {"NCCL_BUFFSIZE": 2**24, "NCCL_P2P_NET_CHUNKSIZE": 2**21, "NCCL_MAX_P2P_NCHANNELS": 2}
+    variables = os.environ | {name: str(value) for name, value in sizes.items()}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=variables)
+    assert "It arrived: True True" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
 
 
 def _one_rank_does_not_open(stop, expected):

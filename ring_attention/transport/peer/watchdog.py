@@ -38,6 +38,10 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="ring_attention peers", daemon=True)
         self._thread.start()
 
+    def hurry(self) -> None:
+        """Stop waiting for peers that are more than a moment late."""
+        self._timeout = min(self._timeout, _LAST_PATIENCE)
+
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
