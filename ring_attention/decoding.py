@@ -151,7 +151,7 @@ def decode(
         if sparsity is None:
             capped, masked = options.softcap is not None, tensors.key_mask is not None
             # Every backend's forward pass is deterministic, so that mode rules none of them out.
-            features = Features(q.dtype, d, v.shape[-1], capped, masked)
+            features = Features(q.dtype, d, v.shape[-1], capped, masked, decoding=True)
             kernels: Any = choose(options.backend, q.device, features)
         else:
             call = Call(tensors, NO_HANDLES, options)

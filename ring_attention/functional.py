@@ -126,8 +126,8 @@ def attention(
             backend, layout and ring. The default is drawn from that device's generator.
         ring: How the queries, and by default the keys, are spread over ranks.
         kv_ring: How the keys are spread, when they have another length.
-        backend: `"reference"`, `"triton"`, `"cuda"`, or `"auto"` for the fastest that can do the
-            call. A named backend runs or raises.
+        backend: `"reference"`, `"triton"`, `"cudnn"`, `"cuda"`, or `"auto"` for the fastest that
+            can do the call. A named backend runs or raises.
         bucket_size: The reference backend's block length. It changes memory, never the function.
         deterministic: Make reruns bit-identical, gradients included.
             `torch.use_deterministic_algorithms(True)` implies it.

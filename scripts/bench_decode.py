@@ -35,7 +35,7 @@ def measure(run: Run, keys: int, heads: int, kv_heads: int, head_size: int, seco
     positions = torch.arange(keys, device=q.device)
     filled = torch.ones(1, keys, dtype=torch.bool, device=q.device)
 
-    calls, features = {}, Features(q.dtype, head_size, head_size)
+    calls, features = {}, Features(q.dtype, head_size, head_size, decoding=True)
     for backend in BACKENDS:
         if backend != "reference" and not unsupported_reason(backend, q.device, features):
             calls[backend] = partial(decode, q, k, v, backend=backend)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +10,8 @@ from ring_attention.local_ranks import LocalRanks
 pytest.register_assert_rewrite("oracle")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# All processes then share what cuDNN has compiled.
+os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """Skipping the tests of a GPU backend that cannot run here."""
 
+import os
+
 import pytest
 import torch
 
@@ -18,3 +20,24 @@ def require(backend, head_size=64):
         pytest.skip(reason)
     pair_short_bands()
     return backend
+
+
+def require_for(request, usual=True):
+    """`require` of a fixture's parameter, for the test that made this `request`.
+
+    cuDNN compiles for some ten seconds for each dtype, head size and head group. So it takes only
+    the `usual` tests, in bf16 with two heads of 128 to a group, unless RING_TEST_CUDNN=all.
+    """
+    backend, given = require(request.param), request.node.callspec.params
+    found = given.get("like", {}) | given
+    shapes = {"dtype": torch.bfloat16, "d": 128, "dv": 128, "kv_heads": 2}
+    usual &= all(found.get(key, value) == value for key, value in shapes.items())
+    usual &= given.get("name") not in ("one kv head", "more keys")
+    if backend == "cudnn" and not usual and os.environ.get("RING_TEST_CUDNN") != "all":
+        pytest.skip("cuDNN takes this test with RING_TEST_CUDNN=all")
+    return backend
+
+
+def within_reach(backend, options):
+    """`options`, without the softcap if `backend` has none."""
+    return {key: x for key, x in options.items() if (backend, key) != ("cudnn", "softcap")}

@@ -15,7 +15,6 @@ from ring_attention import decode
 from ring_attention.runtime import split_kv
 from ring_attention.transport.distributed import Distributed
 from ring_kernels import reference
-from ring_kernels.choice import BACKENDS
 
 ALLOWED = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 4e-3}
 
@@ -182,7 +181,7 @@ def test_sub_groups(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize(("d", "dv"), TUNED)
 def test_gpu_backends(backend, d, dv):
     require(backend, d)

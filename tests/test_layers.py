@@ -26,6 +26,7 @@ LAYERS = {
     ],
     "ring_kernels": [
         "choice sparse_choice",
+        "cudnn",
         "triton cuda trial sparse_trial",
         "reference sparse_reference",
         "__init__ contract sparse_contract band strides tables tile_order cache",

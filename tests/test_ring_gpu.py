@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gpu_backends import require
+from gpu_backends import require_for
 from oracle import check_ring, draw
 from ring_attention import Ring, attention
 from ring_attention.planning import cost, ring_program
@@ -38,7 +38,8 @@ N = 613
 
 @pytest.fixture(params=[*(x for x in BACKENDS if x != "reference"), "cuda:sm_86", "cuda:long"])
 def backend(request):
-    return require(request.param)
+    usual = ("ring_of_two", "synchronises", "error_does_not_grow")
+    return require_for(request, any(part in request.node.name for part in usual))
 
 
 def _bench(backend, heads, kv_heads):
@@ -144,8 +145,12 @@ def test_error_does_not_grow_with_the_ring(backend, gain):
     q, k, v, dout = bench.tensors(8192)
     tensors = [gain * q, gain * k, v, dout]
     alone, *rings = (measure.errors(bench, tensors, size, "ring") for size in (1, 2, 8, 32))
+    # cuDNN rounds each step's share, which costs any ring what one more rounding would.
     for ring in rings:
-        assert all(0 < x <= 1.1 * limit for x, limit in zip(ring, alone, strict=True))
+        most = 2**0.5 if backend == "cudnn" else 1.1
+        assert all(0 < x <= most * limit for x, limit in zip(ring, alone, strict=True))
+    if backend == "cudnn":
+        assert all(x <= 1.1 * limit for x, limit in zip(rings[-1], rings[-2], strict=True))
     # A gather rounds each rank's share of dK and dV once, however many ranks there are. Under a
     # softmax so sharp that the last rounding is nearly all the error, that makes two like it.
     gathered, most = measure.errors(bench, tensors, 16, "gather"), 1.25 if gain == 1 else 2**0.5

@@ -10,11 +10,11 @@ import torch
 from ring_kernels import trial
 from ring_kernels.contract import Backend, Features, LoadFailure
 
-BACKENDS = ("cuda", "triton", "reference")  # Fastest first.
+BACKENDS = ("cuda", "cudnn", "triton", "reference")  # Fastest first.
 # For tests and timings, these run CUDA kernels that the call would not get: those of other GPUs,
 # and those that Hopper takes for long sequences.
 STAND_INS = ("cuda:sm_80", "cuda:sm_86", "cuda:long")
-_LARGEST_HEAD_SIZE = {"cuda": 256, "triton": 512}
+_LARGEST_HEAD_SIZE = {"cuda": 256, "cudnn": 256, "triton": 512}
 
 
 @functools.cache
@@ -35,7 +35,8 @@ def unsupported_reason(name: str, device: torch.device, features: Features) -> s
         backend = _load(name)
     except ImportError as error:
         return LoadFailure(f"it failed to import ({error}), so install or repair that package")
-    return backend.unsupported_reason(device, features) or _trial_failure(name, device, features)
+    kernels = features._replace(decoding=False)  # Decoding needs no trial of its own.
+    return backend.unsupported_reason(device, features) or _trial_failure(name, device, kernels)
 
 
 @functools.cache

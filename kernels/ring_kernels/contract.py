@@ -43,6 +43,7 @@ class Features(NamedTuple):
     key_mask: bool = False
     deterministic: bool = False
     modifiers: Modifiers = ()
+    decoding: bool = False  # Whether each call has a new band, which may live on the GPU.
 
     @property
     def head_size(self) -> int:

@@ -27,7 +27,8 @@ def versions() -> str:
         except metadata.PackageNotFoundError:
             return f"{package} not installed"
 
-    packages = version("ring-attention"), f"torch {torch.__version__}", version("triton")
+    kernels = map(version, ("triton", "nvidia-cudnn-frontend"))
+    packages = version("ring-attention"), f"torch {torch.__version__}", *kernels
     return ", ".join([*packages, f"Python {platform.python_version()}", platform.platform()])
 
 

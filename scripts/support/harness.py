@@ -39,12 +39,12 @@ def command(check: Check, *options: Any, slack: float = 1) -> click.Command:
     """A command that runs `check`, with `options` and those that every script has."""
     common = [
         click.option(
-            "--backend", default="auto", help="The kernels: auto, reference, triton or cuda."
+            "--backend", default="auto", help="The kernels: auto, reference, triton, cudnn or cuda."
         ),
         click.option(
             "--dtype",
             type=click.Choice(list(TOLERANCES)),
-            help="The default is float32, or bfloat16 for the cuda backend.",
+            help="The default is float32, or bfloat16 for the cuda and cudnn backends.",
         ),
         click.option("--seed", default=0, help="The seed of the weights and inputs."),
     ]
@@ -146,7 +146,7 @@ def compare_models(model: nn.Module, plain: nn.Module, x: Tensor, dtype: torch.d
 def _run(check: Check, arguments: dict[str, Any], slack: float) -> None:
     """Run `check` on every rank, and exit with status 1 if any rank finds a mismatch."""
     options = SimpleNamespace(**{"world_size": 1, **arguments})
-    name = options.dtype or ("bfloat16" if options.backend == "cuda" else "float32")
+    name = options.dtype or ("bfloat16" if options.backend in ("cuda", "cudnn") else "float32")
     options.dtype, options.tolerance = getattr(torch, name), slack * TOLERANCES[name]
     if options.use_cuda and not torch.cuda.is_available():
         raise click.ClickException("PyTorch finds no CUDA device. Run without the CUDA switch.")

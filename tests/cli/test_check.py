@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 
+from peer_rings import short_self_test
 from ring_attention.cli import accuracy, diagnosis, main, set_up
 from ring_attention.cli.ring_speed import RingSeconds, likely_cause
 from ring_attention.launch import World, launch
@@ -62,7 +63,7 @@ def test_a_wrong_or_broken_backend_is_a_fault(monkeypatch, spoilt, words):
 def test_a_failed_trial_is_a_fault(monkeypatch):
     monkeypatch.setattr(diagnosis, "unsupported_reason", lambda *_: TrialFailure("wrong"))
     code, output = _check()
-    assert (code, output.count("FAULT: unavailable: wrong")) == (1, 3)
+    assert (code, output.count("FAULT: unavailable: wrong")) == (1, 4)
 
 
 _STUCK = """
@@ -234,6 +235,7 @@ def _check_with_peer_memory(slow):
 
     with (
         mock.patch.object(joining, "CopyEngine", HostEngine),
+        short_self_test(),
         mock.patch.object(owner, name, slowly),
         _without_timing(),
     ):

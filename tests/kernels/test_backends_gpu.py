@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from cases import CASES, make_case
-from gpu_backends import TUNED, require
+from gpu_backends import TUNED, require, require_for, within_reach
 from oracle import assert_matches, check, dense, draw, error, expectations, results
 from ring_attention import attention
 from ring_kernels.band import Band
-from ring_kernels.choice import STAND_INS, choose
+from ring_kernels.choice import STAND_INS, choose, unsupported_reason
 from ring_kernels.contract import Block, Carry, Features, Partial, Settings
 
 pytestmark = pytest.mark.gpu
@@ -21,9 +21,9 @@ FP16 = {"device": "cuda", "dtype": torch.float16}
 FP32 = {"device": "cuda", "dtype": torch.float32}
 
 
-@pytest.fixture(params=["cuda", *STAND_INS, "triton"])
+@pytest.fixture(params=["cuda", *STAND_INS, "cudnn", "triton"])
 def backend(request):
-    return require(request.param)
+    return require_for(request)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,11 @@ def poisoned_memory():
 @pytest.mark.parametrize("name", CASES)
 def test_every_option(backend, name, like, d, n, kv_heads):
     tensors, options = make_case(name, n, d=d, kv_heads=kv_heads, **like)
-    check(*tensors, backend=backend, **options)
+    if (backend, name) == ("cudnn", "softcap"):
+        with pytest.raises(RuntimeError, match="takes no softcap"):
+            attention(*tensors, backend=backend, **options)
+        return
+    check(*tensors, backend=backend, **within_reach(backend, options))
 
 
 @pytest.mark.parametrize(
@@ -73,8 +77,10 @@ def test_head_sizes(backend, d, dv):
 @pytest.mark.parametrize(("d", "dv"), [(192, 128), (256, 256)])
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_every_option_at_once_with_wide_heads(backend, d, dv, kv_heads):
+    if (backend, d) == ("cudnn", 256):
+        pytest.skip("cuDNN has no room for a key mask")
     tensors, options = make_case("everything", 700, d=d, dv=dv, kv_heads=kv_heads, **FP16)
-    check(*tensors, backend=backend, **options)
+    check(*tensors, backend=backend, **within_reach(backend, options))
 
 
 @pytest.mark.parametrize(("d", "dv"), TUNED)
@@ -257,10 +263,12 @@ def test_auto_takes_the_fastest_backend_that_can():
         features = Features(dtype, head_size, head_size, deterministic=deterministic)
         return choose("auto", device, features).__name__.split(".")[-1]
 
-    assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else "triton")
+    lacks_cudnn = unsupported_reason("cudnn", device, Features(torch.bfloat16, 128, 128))
+    other = "triton" if lacks_cudnn else "cudnn"
+    assert chosen(torch.bfloat16) == chosen(torch.float16) == ("cuda" if served else other)
     assert chosen(torch.float32) == "triton"
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert chosen(torch.bfloat16, deterministic=True) == ("cuda" if on_hopper else "triton")
+    assert chosen(torch.bfloat16, deterministic=True) == ("cuda" if on_hopper else other)
     assert chosen(torch.float64) == chosen(torch.bfloat16, 513) == "reference"
     with pytest.raises(RuntimeError, match=r"not deterministic|needs compute capability"):
         attention(*draw(**BF16), backend="cuda:sm_86", deterministic=True)
@@ -300,6 +308,9 @@ def test_streams_run_side_by_side_without_synchronising(backend):
     tensors = draw(1, 2001, 4, 128, kv_heads=2, **BF16)
     attention(*(x[:, :9] for x in tensors), backend=backend)  # Compiling may synchronise.
     streams, outs = [torch.cuda.Stream() for _ in range(3)], []
+    for stream in streams if backend == "cudnn" else ():  # So does making a mask plan.
+        with torch.cuda.stream(stream):
+            attention(*tensors, causal=True, backend=backend)
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("error")
     try:

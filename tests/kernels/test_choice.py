@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ring_kernels import choice
+import fake_cudnn
+from ring_kernels import choice, trial
 from ring_kernels.contract import Features
 from ring_kernels.cuda import bindings, compiler
 
@@ -25,7 +26,11 @@ def hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(bindings, "import_error", None)
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
+    monkeypatch.setattr(trial, "failure", lambda *_: None)
+    fake_cudnn.install(monkeypatch, present=False)
     choice._warn_once.cache_clear()
+    yield
+    fake_cudnn.forget()
 
 
 def auto(dtype=torch.bfloat16, head_size=128, device="cuda:0", **options):
@@ -58,7 +63,7 @@ def test_it_warns_once_and_only_where_the_backend_would_run(
     assert auto(device="cpu") == auto(head_size=513) == ("reference", [])
     with monkeypatch.context() as blackwell:
         blackwell.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
-        assert auto() == ("triton", [])
+        assert auto(softcap=True) == ("triton", [])
     chosen, [warning] = auto()
     assert chosen == "triton"
     assert cause in warning
@@ -93,3 +98,31 @@ def test_a_modifier_takes_triton_and_cuda_refuses_it_by_name(modifier):
     features = Features(torch.bfloat16, 128, 128, modifiers=(modifier,))
     with pytest.raises(RuntimeError, match=f"takes no {modifier}. Use backend='auto'"):
         choice.choose("cuda", torch.device("cuda:0"), features)
+
+
+@pytest.mark.parametrize("capability", [(10, 0), (10, 3)])
+def test_blackwell_takes_cudnn_or_is_told_once_of_the_extra(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    beyond_it = [{"softcap": True}, {"decoding": True}, {"modifiers": ("dropout",)}]
+    beyond_it += [{"dtype": torch.float32}, {"head_size": 256, "key_mask": True}]
+    assert [auto(**options) for options in beyond_it] == [("triton", [])] * 5
+    chosen, [warning] = auto()
+    assert (chosen, auto(torch.float16, 64)) == ("triton", ("triton", []))
+    assert "pip install 'ring-attention[cudnn]'" in warning
+
+    fake_cudnn.install(monkeypatch)
+    assert auto() == auto(key_mask=True, deterministic=True) == auto(head_size=256) == ("cudnn", [])
+    assert [auto(**options) for options in beyond_it] == [("triton", [])] * 5
+    assert "1.35.1" in choice._load("cudnn").trial_key("cuda:0", Features(torch.bfloat16, 64, 64))
+
+
+@pytest.mark.parametrize(
+    ("capability", "fastest"), [((9, 0), "cuda"), ((12, 0), "cuda"), ((12, 1), "triton")]
+)
+def test_cudnn_is_neither_taken_nor_missed_on_other_gpus(monkeypatch, capability, fastest):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert auto() == (fastest, [])
+    with pytest.raises(RuntimeError, match=r"\[cudnn\]|needs compute capability"):
+        choice.choose("cudnn", torch.device("cuda:0"), Features(torch.bfloat16, 128, 128))
+    fake_cudnn.install(monkeypatch)
+    assert auto() == (fastest, [])

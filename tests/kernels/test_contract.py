@@ -233,3 +233,11 @@ def test_tritons_interpreter(interpreted, promise, d, masked):
 def test_on_a_gpu(promise, backend, shape):
     require(backend)
     check(promise, ContractCase(backend, "cuda:0", torch.bfloat16, **shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", GPU_SHAPES[:3], ids=["plain", "masked", "narrow"])
+@pytest.mark.parametrize("promise", PROMISES)
+def test_on_cudnn(promise, shape):
+    """These shapes need no kernel that other tests do not compile."""
+    check(promise, ContractCase(require("cudnn"), "cuda:0", torch.bfloat16, **shape | {"heads": 4}))

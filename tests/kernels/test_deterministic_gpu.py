@@ -82,8 +82,10 @@ def test_without_the_option_reruns_do_differ(hopper):
     assert not all(torch.equal(first, backward()) for _ in range(50))
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("backend", ["auto", "cudnn", "triton"])
 def test_pytorchs_deterministic_mode_implies_the_option(backend):
+    if backend == "cudnn":
+        require(backend)
     torch.use_deterministic_algorithms(True)
     try:
         backward = rerun(draw(2, 3000, 16, 128, kv_heads=8, **BF16), causal=True, backend=backend)

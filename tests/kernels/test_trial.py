@@ -15,9 +15,10 @@ import torch
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 pytest.importorskip("triton")
 
+import fake_cudnn
 import triton_interpreter
 from ring_attention import attention, decode
-from ring_kernels import choice, cuda, reference, trial
+from ring_kernels import choice, cuda, cudnn, reference, trial
 from ring_kernels import triton as triton_backend
 from ring_kernels.contract import Features, Partial
 from ring_kernels.cuda import compiler
@@ -35,6 +36,7 @@ class Kernels:
 
     def __init__(self, spoil=lambda name, x, block: x):
         self.runs, self.spoil, self.gpu, self.arch = 0, spoil, "RTX 4090", 89
+        self.factors = {}  # Of the results that belong to no block.
 
     def output_dtype(self, dtype):
         return dtype
@@ -54,8 +56,15 @@ class Kernels:
             return self.spoil("dK", dk, block), self.spoil("dV", dv, block)
 
         return SimpleNamespace(
-            step=step, finish=lambda: self.spoil("dQ", backward.finish(), blocks[0])
+            step=step,
+            finish=lambda: self.spoil("dQ", backward.finish(), blocks[0]),
+            delta=backward.delta * self.factors.get("delta", 1),
         )
+
+    def sum_rows(self, source, target, table, carry):
+        reference.sum_rows(source, target, table, carry)
+        name = "a copy of rows" if len(table.table) == 2 else "a sum of rows"
+        target.v.mul_(self.factors.get(name, 1))
 
 
 @pytest.fixture
@@ -69,9 +78,11 @@ def kernels(monkeypatch, tmp_path):
     monkeypatch.setattr(targets, "target_of", lambda device: targets.TritonTarget(fake.arch, 128))
     monkeypatch.setattr(trial.subprocess, "run", mock.Mock(side_effect=OSError))
     monkeypatch.setattr(trial, "_fault", lambda _, __, features: fault(fake, CPU, features))
+    fake_cudnn.install(monkeypatch, present=False)
     new_process()
     yield fake
     new_process()
+    fake_cudnn.forget()
 
 
 def new_process():
@@ -114,12 +125,13 @@ def test_a_call_asks_for_the_trial_of_its_own_binaries(monkeypatch):
     attention(q, k, v, softcap=3.0, backend="reference")
     decode(q, k, v, key_mask=torch.ones(1, 3, dtype=torch.bool), backend="reference")
     plain = Features(torch.float32, 11, 7)
-    assert asked == [plain._replace(softcap=True), plain._replace(key_mask=True)]
+    assert asked == [plain._replace(softcap=True), plain._replace(key_mask=True, decoding=True)]
 
 
 @pytest.mark.parametrize("factor", [0, 1.02, math.nan])
 @pytest.mark.parametrize("wrong", ["the output", "dQ", "dK", "dV"])
 def test_any_wrong_result_fails_and_is_not_remembered(kernels, wrong, factor):
+    kernels.factors[wrong] = factor
     kernels.spoil = lambda name, x, block: x * factor if name == wrong else x
     assert f"on this RTX 4090: {wrong} differs from the reference" in unsupported_reason()
     assert not list(compiler.cache_folder().iterdir())
@@ -134,6 +146,7 @@ def test_auto_then_warns_and_takes_triton_and_cuda_raises(kernels):
         choice.choose("cuda", GPU, PLAIN)
 
 
+@pytest.mark.filterwarnings("ignore:.*slower backend than 'cudnn'")
 @pytest.mark.parametrize("arch", [100, 103, 121, "gfx942"])
 def test_triton_stands_one_too(kernels, monkeypatch, arch):
     kernels.arch = arch
@@ -145,6 +158,18 @@ def test_triton_stands_one_too(kernels, monkeypatch, arch):
     kernels.spoil = lambda name, x, block: x if block.alibi_slopes is None else 2 * x
     with pytest.warns(RuntimeWarning, match="uses 'reference'.*'triton'.*failed their trial"):
         assert choice.choose("auto", GPU, PLAIN._replace(modifiers=("alibi_slopes",))) is reference
+
+
+@pytest.mark.parametrize("arch", [100, 103])
+def test_cudnn_stands_one_on_blackwell_or_triton_takes_over(kernels, monkeypatch, arch):
+    fake_cudnn.install(monkeypatch)
+    properties = SimpleNamespace(shared_memory_per_block_optin=227 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    kernels.arch = arch
+    assert (choice.choose("auto", GPU, PLAIN), kernels.runs) == (cudnn, 1)
+    kernels.spoil = lambda name, x, block: 2 * x if kernels.runs == 2 else x
+    with pytest.warns(RuntimeWarning, match="slower backend than 'cudnn'.*failed their trial"):
+        assert choice.choose("auto", GPU, PLAIN._replace(key_mask=True)) is triton_backend
 
 
 def test_hopper_needs_none(kernels):
@@ -232,6 +257,7 @@ def test_tritons_real_kernels_pass_it_in_the_interpreter(interpreted, features):
     ("name", "features"),
     [
         ("cuda:sm_86", PLAIN._replace(key_mask=True)),
+        ("cudnn", PLAIN._replace(key_mask=True)),
         ("triton", Features(torch.float32, 64, 64)),
         ("triton", Features(torch.float16, 128, 128, **EVERYTHING)),
     ],

@@ -15,7 +15,7 @@ DEVICE = "cuda"
 LIKE = {"device": DEVICE, "dtype": torch.bfloat16, "d": 128}
 
 
-@pytest.fixture(params=["cuda", "cuda:sm_86", "triton"])
+@pytest.fixture(params=["cuda", "cuda:sm_86", "cudnn", "triton"])
 def backend(request):
     return require(request.param, 128)
 

@@ -74,8 +74,8 @@ def test_padding_is_inert(backend, like, size):
         dirty = k.masked_fill(hidden, junk), v.masked_fill(hidden, junk)
         found = _in_ring([backend] * size, q, *dirty, **options)
         assert_matches(found, expected)
-        # The CUDA backend adds up dQ in an order that varies.
-        exact = found.keys() - ({"dq", "dk", "dv"} if backend == "cuda" else set())
+        # These backends add up dQ in an order that varies.
+        exact = found.keys() - ({"dq", "dk", "dv"} if backend in ("cuda", "cudnn") else set())
         assert all(torch.equal(found[name], clean[name]) for name in exact)
         assert not any((found[name] * hidden).any() for name in ("dk", "dv"))
 
