@@ -1,6 +1,7 @@
 """Time our backends beside cuDNN, FlashAttention-2 and -4 and FlexAttention on one GPU.
 
-FlashAttention-4 takes part if `flash-attn-4` is installed. `speed_chart.py` draws the report
+FlashAttention-4 takes part if `flash-attn-4` is installed. Our cudnn backend ("ours:cudnn") and
+the kernels under it ("cudnn-flex") take part if they are named. `speed_chart.py` draws the report
 that `--json` writes.
 """
 
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from ring_kernels.choice import STAND_INS, unsupported_reason
 from ring_kernels.contract import Features, LoadFailure, Modifiers
-from support.kernel_cases import CASES, OURS, SDPA, Case, contender
+from support.kernel_cases import CASES, CUDNN_FLEX, OURS, OVER_CUDNN, SDPA, Case, contender
 from support.runner import Run, benchmark, seconds_option, several
 
 # A result that is right to its dtype's rounding lies well below these relative errors.
@@ -29,14 +30,17 @@ TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
 # error outweighs the others in dQ and dK, and grows in proportion.
 SHARP_SPREAD = 6
 PASSES = {"forward": 1.0, "backward": 2.5}  # FLOPs, relative to forward.
-BACKENDS = (*OURS, *STAND_INS)
-CONTENDERS = (*BACKENDS, "flash4", *SDPA, "flex")
+BACKENDS = (*OURS, *STAND_INS, OVER_CUDNN)
+CONTENDERS = (*BACKENDS, "flash4", CUDNN_FLEX, *SDPA, "flex")
+# Each of our backends, and the contender that its speed is given over.
+RIVALS = {"cuda": "flash4", OVER_CUDNN: CUDNN_FLEX}
 
 
 @benchmark(__doc__, CASES, devices=["cuda"])
-@several("--contender", "wanted", of=CONTENDERS, default=(), help="Default: all but the stand-ins.")
+@several("--contender", "wanted", of=CONTENDERS, default=(), help="Default: most of them.")
 @seconds_option(0.25)
 def main(run: Run, wanted: tuple[str, ...], seconds: float) -> None:
+    os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # cuDNN reads it at import.
     wanted = _installed(wanted)
     entries = {name: _able(CASES[name], wanted) for name in run.selected}
     _compile_in_parallel(entries)
@@ -57,7 +61,7 @@ def _installed(wanted: tuple[str, ...]) -> tuple[str, ...]:
     has_flash4 = any(importlib.metadata.distributions(name="flash-attn-4"))
     if "flash4" in wanted and not has_flash4:
         raise click.ClickException("FlashAttention-4 is missing. Run `pip install flash-attn-4`.")
-    left_out = STAND_INS if has_flash4 else (*STAND_INS, "flash4")
+    left_out = *STAND_INS, OVER_CUDNN, CUDNN_FLEX, *["flash4"] * (not has_flash4)
     return wanted or tuple(name for name in CONTENDERS if name not in left_out)
 
 
@@ -65,11 +69,11 @@ def _able(case: Case, wanted: tuple[str, ...]) -> list[str]:
     gpu = torch.device("cuda", 0)
     modifiers: Modifiers = ("dropout",) if case.dropout else ()
     features = Features(
-        case.dtype, case.d, case.d, deterministic=case.deterministic, modifiers=modifiers
+        case.dtype, case.d, case.d, case.softcap is not None, False, case.deterministic, modifiers
     )
     able = []
-    for name in (name for name in (*case.contenders, *STAND_INS) if name in wanted):
-        reason = name in BACKENDS and unsupported_reason(name, gpu, features)
+    for name in (name for name in (*case.contenders, *STAND_INS, OVER_CUDNN) if name in wanted):
+        reason = name in BACKENDS and unsupported_reason(name.removeprefix("ours:"), gpu, features)
         if isinstance(reason, LoadFailure):
             raise click.ClickException(f"The backend {name} cannot run: {reason}.")
         if not reason:
@@ -155,12 +159,12 @@ def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
 
 
 def _leads(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
-    """The CUDA backend's speed over FlashAttention-4's, where both were timed."""
-    for name, row in rows.items():
-        ours, theirs = row.get("cuda", {}), row.get("flash4", {})
+    """A backend's speed over its rival's, where both were timed."""
+    for (name, row), (backend, rival) in itertools.product(rows.items(), RIVALS.items()):
+        ours, theirs = row.get(backend, {}), row.get(rival, {})
         if "forward" in ours and "forward" in theirs:
             lead = " / ".join(f"{ours[x]['tflops'] / theirs[x]['tflops']:.3f}" for x in PASSES)
-            yield f"cuda over flash4, {name}: {lead}"
+            yield f"{backend} over {rival}, {name}: {lead}"
 
 
 def _cell(result: dict[str, Any] | None) -> str:

@@ -21,6 +21,8 @@ from ring_kernels.reference import dropout_keeps, dropout_words
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # Tokens come before heads.
 OURS = ("cuda", "triton")
+# Our backend over cuDNN's interval-mask kernels, and those kernels called directly.
+OVER_CUDNN, CUDNN_FLEX = "ours:cudnn", "cudnn-flex"
 SDPA = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash2": SDPBackend.FLASH_ATTENTION,
@@ -160,7 +162,7 @@ CASES = {
     "8k-causal": Case(8192, _ALL),
     "8k-dropout": Case(8192, _FLASH2, dropout=0.1, beside="8k-causal"),
     "32k-full": Case(32768, _ALL, causal=False),
-    "32k-causal": Case(32768, _ALL),
+    "32k-causal": Case(32768, (*_ALL, CUDNN_FLEX)),
     **{f"32k-spread{x}": Case(32768, _FLASH4, spread=x) for x in (1, 4, 9)},
     "32k-deterministic": Case(32768, _FLASH4, deterministic=True, beside="32k-causal"),
     "32k-documents": Case(32768, _MASKED, documents=DOCUMENTS, beside="32k-causal"),
@@ -199,6 +201,8 @@ def contender(name: str, case: Case, device: str) -> Attend:
         return _flex(case, device)
     if name == "flash4":
         return _flash4(case, device)
+    if name == CUDNN_FLEX:
+        return _cudnn_flex(case, device)
     if name in SDPA:
         return functools.partial(_sdpa, SDPA[name], case)
     key_mask = None
@@ -208,7 +212,7 @@ def contender(name: str, case: Case, device: str) -> Attend:
         attention,
         key_mask=key_mask,
         softcap=case.softcap,
-        backend=name,
+        backend=name.removeprefix("ours:"),
         dropout=case.dropout,
         seed=SEED if case.dropout else None,
         deterministic=case.deterministic,
@@ -247,6 +251,16 @@ def _flash4(case: Case, device: str) -> Attend:
     )
     # Indexing would add a pass over each gradient, where these views add nothing.
     return lambda *qkv: flash_attn_varlen_func(*(x.squeeze(0) for x in qkv), **options)[0][None]
+
+
+def _cudnn_flex(case: Case, device: str) -> Attend:
+    """For a causal case: query `i` sees the keys `[0, i + 1)`."""
+    from cudnn.flex_attention import create_mask_plan, flex_attn_func
+
+    ends = torch.arange(1, case.length + 1, dtype=torch.int32, device=device)
+    ends = ends.repeat(1, 1, case.batch)
+    plan = create_mask_plan(ends, *case.inputs(device)[:3], build_backward=True)
+    return functools.partial(flex_attn_func, mask_plan=plan)
 
 
 def _flex(case: Case, device: str) -> Attend:
