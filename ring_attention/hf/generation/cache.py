@@ -29,6 +29,7 @@ class CachedTokens:
     rank: int
     ring_size: int
     prompt_length: int  # How many of the tokens a ring read, which decides who holds their keys.
+    pools_tokens: bool  # Then no later mask can hide a token that it has read.
     layers: tuple[Keys, ...] = field(repr=False)
     states: tuple[Tensor, ...] = field(repr=False)
 
@@ -41,7 +42,7 @@ class ShardedCache:
     """Keys for each call of attention in a forward pass, and features' states, both in order.
 
     The order also serves models that call one module several times. Each rank has a part of the
-    keys, and all of each state. A model gets the cache as its keyword `sharded_cache`.
+    keys. A model gets the cache as its keyword `sharded_cache`.
     """
 
     def __init__(self, ring: Ring, prompt_length: int) -> None:
@@ -50,10 +51,12 @@ class ShardedCache:
         self.states: list[Tensor] = []  # Each is `(batch, ...)`, and is never changed in place.
         # Of the first token of a pass in which all ranks have all tokens. `None` in the prompt's.
         self.place: int | None = None
-        self._layers_run, self._states_run, self._is_idle = 0, 0, False
+        self.is_idle = self.pools_tokens = False
+        self._layers_run = self._states_run = 0
 
     def resume(self, cached: CachedTokens, rows: Tensor, attention_mask: Tensor) -> None:
         """Start from these `rows` of an earlier call's cache, less the keys that the mask hides."""
+        self.pools_tokens = cached.pools_tokens
         hides = (cached.attention_mask[rows] & ~attention_mask).any()
         for kept in cached.layers:
             keys = kept.rows(rows)
@@ -81,6 +84,7 @@ class ShardedCache:
             self.ring.rank,
             self.ring.size,
             self.prompt_length,
+            self.pools_tokens,
             tuple(x.closed() if isinstance(x, Slots) else x for x in self.layers),
             tuple(self.states),
         )
@@ -88,7 +92,7 @@ class ShardedCache:
     @contextlib.contextmanager
     def in_use(self, place: int | None, is_idle: bool = False) -> Iterator[None]:
         """Around a pass from `place` on. An idle one, for another ring's sake, keeps nothing."""
-        self.place, self._is_idle = place, is_idle
+        self.place, self.is_idle = place, is_idle
         self._layers_run = self._states_run = 0
         yield
         counts = len(self.layers), len(self.states)
@@ -103,35 +107,50 @@ class ShardedCache:
         """
         q, k, v, key_mask = (arguments[name] for name in ("q", "k", "v", "key_mask"))
         window = None if arguments["window"] is None else arguments["window"][0] + 1
+        keys = self.keep(k, v, key_mask, window)
+        if self.place is None:
+            return None
+        if self.is_idle:
+            return q.new_zeros(*q.shape[:-1], v.shape[-1])
+        options = {name: x for name, x in arguments.items() if name not in _REPLACED}
+        if isinstance(layer := self.layers[self._layers_run - 1], Slots):
+            return layer.read(q, **options)
+        return keys.read(q, self.place, self.ring, **options)
+
+    def keep(
+        self, k: Tensor, v: Tensor, key_mask: Tensor | None, window: int | None = None
+    ) -> Keys:
+        """Keep the next layer's keys of this pass, and return all that this rank has of them."""
         index, self._layers_run = self._layers_run, self._layers_run + 1
         if self.place is None:
             keys = Keys.of(k, v, key_mask, self.ring.positions, window)
             # A prompt that is shorter than the ring has been padded beyond its length.
             self.layers.append(keys.in_sight(self.prompt_length - 1).masked())
-            return None
-        if index == len(self.layers):
+        elif index == len(self.layers):
             raise _other_calls()
-        if self._is_idle:
-            return q.new_zeros(*q.shape[:-1], v.shape[-1])
-        options = {name: x for name, x in arguments.items() if name not in _REPLACED}
-        if isinstance(layer := self.layers[index], Slots):
-            return layer.read(q, k, v, self.place, **options)
-        places = torch.arange(self.place, self.place + q.shape[1], device="cpu")
-        new = Keys.of(k, v, key_mask, places, window)
-        out, self.layers[index] = layer.read(q, new, self.ring, **options)
-        return out
+        elif not self.is_idle:
+            if isinstance(layer := self.layers[index], Slots):
+                layer.write(k, v, self.place)
+            else:
+                places = torch.arange(self.place, self.place + k.shape[1], device="cpu")
+                new = Keys.of(k, v, key_mask, places, window)
+                self.layers[index] = layer.with_share_of(new, self.ring)
+        return layer.keys if isinstance(layer := self.layers[index], Slots) else layer
 
-    def state(self) -> Tensor:
-        """What the part that is running kept in the last pass. It must then call `keep_state`."""
-        if self._states_run == len(self.states):
+    def state(self, later: int = 0) -> Tensor:
+        """What the part that is running kept in the last pass. It must then call `keep_state`.
+
+        A part that keeps several states finds the others so many `later`.
+        """
+        if self._states_run + later >= len(self.states):
             raise _other_calls()
-        return self.states[self._states_run]
+        return self.states[self._states_run + later]
 
     def keep_state(self, state: Tensor) -> None:
-        """Keep `(batch, ...)`, the same on all ranks, for the same part in the next pass."""
+        """Keep `(batch, ...)` for the same part in the next pass."""
         if self.place is None:
             self.states.append(state)
-        elif not self._is_idle:
+        elif not self.is_idle:
             self.states[self._states_run] = state
         self._states_run += 1
 

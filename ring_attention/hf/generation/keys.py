@@ -64,20 +64,23 @@ class Keys(NamedTuple):
         key_mask = torch.cat([self.key_mask, later.key_mask], 1)
         return Keys(tensors, key_mask, torch.cat([self.places, later.places]), self.window)
 
-    def read(self, q: Tensor, new: "Keys", ring: Ring, **options: Any) -> tuple[Tensor, "Keys"]:
-        """Attention for the next tokens, which all ranks have, and the keys after them."""
+    def with_share_of(self, new: "Keys", ring: Ring) -> "Keys":
+        """The keys that the next tokens, which all ranks have, may see on this rank."""
         first = int(new.places[0])
         own = new.part(slice((ring.rank - first) % ring.size, None, ring.size))
-        keys = self.in_sight(first).followed_by(own.masked())
+        return self.in_sight(first).followed_by(own.masked())
+
+    def read(self, q: Tensor, place: int, ring: Ring, **options: Any) -> Tensor:
+        """Attention for the tokens from `place` on, whose keys have been added."""
         return _decode(
             q,
-            keys,
+            self,
             ring,
-            query_positions=new.places,
-            key_positions=keys.places,
+            query_positions=torch.arange(place, place + q.shape[1], device="cpu"),
+            key_positions=self.places,
             window=None if self.window is None else (self.window - 1, 0),
             **options,
-        ), keys
+        )
 
 
 class Slots:
@@ -95,8 +98,8 @@ class Slots:
         self._cycle = max(math.ceil(new / ring.size), 1)  # The most new keys held at once.
         self.keys = _with_room(keys, min(self._cycle, FIRST_ROOM))
 
-    def read(self, q: Tensor, k: Tensor, v: Tensor, place: int, **options: Any) -> Tensor:
-        """Attention for the token at `place`, which all ranks have."""
+    def write(self, k: Tensor, v: Tensor, place: int) -> None:
+        """Take the token at `place`, which all ranks have, if it is this rank's turn."""
         if self._window is not None and (slot := self._slot(place - self._window)) is not None:
             for x in (*self.keys.tensors, self.keys.key_mask):
                 x[:, slot] = 0
@@ -108,6 +111,9 @@ class Slots:
             for x, own in zip(self.keys.tensors, _distinct(k, v), strict=True):
                 x[:, slot] = own[:, 0]
             self.keys.key_mask[:, slot], self.keys.places[slot] = True, place
+
+    def read(self, q: Tensor, **options: Any) -> Tensor:
+        """Attention for the token that was written last."""
         return _decode(q, self.keys, self._ring, **options)
 
     def closed(self) -> Keys:

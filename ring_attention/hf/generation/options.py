@@ -235,6 +235,11 @@ def _check_goes_on(request: Request, cached: CachedTokens) -> None:
             "their mask. For several questions about one document, pass the cache of a call on "
             "the document alone, with max_new_tokens=1."
         )
+    if cached.pools_tokens and (real != was_real).any():
+        raise ValueError(
+            "attention_mask hides tokens that the cache has read, but the model's sparse layers "
+            "have pooled them with others. Leave them unmasked, or leave the cache out."
+        )
 
 
 def _check_rotary_switch(request: Request) -> None:
