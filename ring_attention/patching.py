@@ -177,6 +177,29 @@ def attention_name(config: Any) -> str | None:
     return config._attn_implementation
 
 
+class _WithAttention:
+    """A configuration, but for the name of its attention."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        self.config, self._attn_implementation = config, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.config, name)
+
+
+@contextmanager
+def with_attention(modules: Iterable[Any], name: str) -> Iterator[None]:
+    """Within this block, `modules` take another attention. Its setter would change all layers'."""
+    shared = {x: x.config for x in modules if not isinstance(x.config, _WithAttention)}
+    for module, config in shared.items():
+        module.config = _WithAttention(config, name)
+    try:
+        yield
+    finally:
+        for module, config in shared.items():
+            module.config = config
+
+
 def tensor_parallel_mesh(model: Any) -> Any:
     """The ranks over which transformers has spread a model that expects one batch, or `None`.
 

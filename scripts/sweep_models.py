@@ -38,6 +38,12 @@ _COMPASS = {
     },
 }
 _SPARSE = {"num_hidden_layers": 2, "sparse_attention_config": {"sparse_attention_freq": [0, 1]}}
+_SHARING = {"index_topk_freq": 2}
+_NGRAMS = {"ple_layer_ids": [2], "eos_token_id": 1}
+_QWEN4_EXP = _NGRAMS | {
+    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256},
+    **{"indexer_budget": 2048, "indexer_compress_ratio": 4},
+}
 _IMAGE_WORDS = {"vocabulary_map": {"<image>": 1, "IMGIMGAZ": 0}}
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "chameleon": _IMAGE_WORDS,
@@ -51,12 +57,15 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
         }
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {"num_hidden_layers": 4, "compress_ratios": [0, 128, 4, 4]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "emu3": _IMAGE_WORDS,
     "esm": {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"},
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
+    "glm5_next": {"text_config": _SHARING},
+    "glm_moe_dsa": _SHARING,
     "granite4_vision": {"downsample_rate": "1/7", "deepstack_layer_map": [[-1, 0]]},
     "granitemoehybrid": {
         "num_hidden_layers": 2,
@@ -75,9 +84,14 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl": {"text_config": _SPARSE},
     "minimax_m3_vl_text": _SPARSE,
     "ministral": {"head_dim": 128},
+    "mistral_large4": {"text_config": _SHARING | {"kv_source_layers": [0, 0, *range(2, 72)]}},
     "nemotron": {"num_key_value_heads": 8},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 1},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
+    "qwen4_exp": {"text_config": _QWEN4_EXP},
+    "qwen4_exp_text": _QWEN4_EXP,
+    "qwen4_moe": {"text_config": _NGRAMS},
+    "qwen4_moe_text": _NGRAMS,
     "step3p7": {"text_config": {"sliding_window": 512}},
 }
 

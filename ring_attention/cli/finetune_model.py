@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GradientCheckpointingLayer,
+)
 from transformers.utils import find_adapter_config_file
 
 from ring_attention import hf
@@ -64,8 +70,20 @@ def vocabulary(model: Any) -> int:
     return len(model.get_input_embeddings().weight)
 
 
+def untunable_reason(config: Any) -> str | None:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    return (
+        f"finetune cannot tune a {config.model_type}, which AutoModelForCausalLM does not load. If "
+        "it holds a language model that this loads, save that alone and pass it. Otherwise, train "
+        "it with hf.enable and hf.shard_batch."
+    )
+
+
 def build(name: str, config: Any) -> Any:
     """The model in fp32, with its weights on the meta device and its buffers on the host."""
+    if reason := untunable_reason(config):
+        raise ValueError(reason)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
     for part in model.modules():
@@ -191,8 +209,18 @@ def with_lora(model: Any, rank: int, seed: int = 0) -> Any:
         from peft import LoraConfig, get_peft_model
     except ImportError:
         raise ValueError("--lora-rank needs peft. Run: pip install peft") from None
+    # No loss reaches an indexer, and peft takes DeepSeek V4's grouped layers for plain ones.
+    excluded = [
+        name
+        for name, part in model.named_modules()
+        if ".indexer." in name or type(part).__name__.endswith("GroupedLinear")
+    ]
     config = LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=excluded or None,
+        task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):  # All ranks must draw the same adapters.
         torch.default_generator.manual_seed(seed)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ring_attention.hf.context import ShardRun, Stock, current_run, within
+from ring_attention.hf.features.sparse import sparse_modules
 from ring_attention.hf.structure import layers_of
 from ring_attention.patching import checkpoint_function, set_checkpoint_function
 
@@ -22,10 +23,13 @@ _CHANGING_ARGUMENT = "shared_kv_states"
 
 
 def compilable_layers(model: Any) -> list[nn.Module]:
-    """The layers that have only attention of their own and a dense MLP."""
+    """The layers that have only dense attention of their own and a dense MLP."""
+    sparse = set(sparse_modules(model))
 
     def is_plain(layer: nn.Module) -> bool:
         if _CHANGING_ARGUMENT in inspect.signature(layer.forward).parameters:
+            return False
+        if not sparse.isdisjoint(layer.modules()):  # Its graph would break there.
             return False
         names = " ".join(type(part).__name__ for part in layer.modules())
         return not any(word in names for word in _NOT_COMPILED)

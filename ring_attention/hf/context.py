@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 Stock = Callable[..., Any]  # A function or a method as it was before it was wrapped.
 
+# The names avoid the word "flash", which transformers reserves for its own implementations.
+IMPLEMENTATION = "ring_attention"
+REQUIRED = "ring_attention_required"  # The same attention, with `require_ring=True`.
+OUR_ATTENTIONS = IMPLEMENTATION, REQUIRED
+
 
 @dataclass
 class Setup:

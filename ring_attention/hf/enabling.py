@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from ring_attention.hf.context import Setup
+from ring_attention.hf.context import IMPLEMENTATION, OUR_ATTENTIONS, REQUIRED, Setup
 from ring_attention.hf.features import FEATURES
 from ring_attention.hf.model.attention import attend, describe_mask
 from ring_attention.hf.model.forward import run_model
-from ring_attention.hf.model.guards import IMPLEMENTATION, REQUIRED, has_our_attention
+from ring_attention.hf.model.guards import has_our_attention
 from ring_attention.hf.model.supported import check_adapters, unsupported_reason
 from ring_attention.hf.structure import language_model, levels, models_in
 from ring_attention.patching import (
@@ -45,7 +45,7 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
     for inner in found:
         if reason := unsupported_reason(inner):
             raise ValueError(f"{type(inner).__name__} cannot run on a ring: {reason}.")
-    for name in (IMPLEMENTATION, REQUIRED):
+    for name in OUR_ATTENTIONS:
         register_attention(name, attend, describe_mask)
     for inner in found:
         _switch_attention(inner, REQUIRED if require_ring else IMPLEMENTATION)

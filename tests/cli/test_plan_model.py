@@ -70,6 +70,7 @@ def test_the_command_that_it_prints_runs(tmp_path, monkeypatch):
         ('{"model_type": "unheard_of"}', "Cannot read the configuration"),
         ('{"model_type": "llama", "quantization_config": {"bits": 4}}', "is quantized"),
         ('{"model_type": "qwen3_vl"}', "finetune cannot tune a qwen3_vl"),
+        ('{"model_type": "deepseek_v32"}', "sparse attention is not modelled"),
         ('{"model_type": "bloom"}', "cannot run on a ring"),
     ],
 )

@@ -147,7 +147,7 @@ def _mixer_that_a_kernel_replaced():
     mixer = model.model.layers[0].conv
     mixer.forward = MethodType(fused, mixer)
     hf.enable(model)
-    with pytest.raises(ValueError, match=r"Lfm2ShortConv has mixed tokens.*use_kernels=True"):
+    with pytest.raises(ValueError, match=r"Lfm2ShortConv has mixed tokens.*use_kernels=False"):
         _on_ring(model, plain())
     _works(make_model("lfm2", **layers))
 

@@ -76,10 +76,7 @@ def test_the_comparison_finds_a_layer_that_sees_one_shard(ranks):
     ("name", "reason"),
     [
         ("minimax", "'linear_attention'"),
-        # Its defaults build no model. The second name is that layer's in transformers 5.17.
-        ("qwen4_exp", "'indexed_attention'|'qwen_sparse_attention'"),
-        ("minimax_m3_vl", "layers of type"),
-        ("minimax_m3_vl_text", "layers of type"),
+        ("zaya", "layers of type"),
         ("kyutai_speech_to_text", "not text"),
         ("bloom", "AttentionInterface"),
         ("mobilebert", "may count"),

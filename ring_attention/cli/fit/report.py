@@ -13,6 +13,7 @@ from ring_attention.cli import finetune_model, finetune_rope
 from ring_attention.cli.fit.advice import Adviser, Candidate
 from ring_attention.cli.fit.job import GIB, Job
 from ring_attention.hf.features.hybrids import mixers_in
+from ring_attention.hf.features.sparse import Sparse
 from ring_attention.hf.verify.tiny_models import skeleton
 from ring_attention.masks.boundaries import Rows
 from ring_attention.planning.machine import Machine
@@ -35,14 +36,17 @@ def report(name: str, job: Job, machine: Machine, documents: Rows | None, gpu_by
         raise click.ClickException(
             f"{name!r} is quantized, and finetune refuses that. Pass the model as it was before."
         )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise click.ClickException(
-            f"finetune cannot tune a {config.model_type}, which AutoModelForCausalLM does not "
-            "load. If it holds a language model, save that alone and pass it."
-        )
+    if reason := finetune_model.untunable_reason(config):
+        raise click.ClickException(reason)
     node_ranks, chosen = len(machine.neighbours(0)), None
     with _explaining(f"Cannot estimate a step of this {config.model_type}"):
         whole, rope = skeleton(config), _rope_options(config, job.seq_len)
+    if Sparse().applies(whole):
+        raise click.ClickException(
+            f"Cannot estimate a step of this {config.model_type}: the cost of its sparse attention "
+            "is not modelled. Measure a step instead, with finetune --steps 1."
+        )
+    with _explaining(f"Cannot estimate a step of this {config.model_type}"):
         click.echo(
             f"Modelled, not measured: {whole.num_parameters() / 1e9:,.2f}B parameters, rows of "
             f"{job.seq_len:,} tokens, {job.ranks:,} x {gpu_bytes / GIB:g} GiB\n{_HEADING}"

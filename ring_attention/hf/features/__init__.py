@@ -11,7 +11,9 @@ from ring_attention.hf.features import (
     loss,
     media,
     modality_experts,
+    ngrams,
     positions,
+    sparse,
     tied_weights,
     trial,
     vocabulary,
@@ -42,6 +44,8 @@ FEATURES: list[type[Feature]] = [
     experts.RouterLoss,
     modality_experts.ModalityExperts,
     hybrids.Mixers,
+    ngrams.NGrams,
+    sparse.Sparse,  # It takes its layers' `expand_kv` before `Latents` can.
     latents.Latents,
     whole_embeddings.WholeEmbeddings,
 ]

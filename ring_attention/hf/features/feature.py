@@ -50,6 +50,10 @@ class Feature:
     ) -> None:
         """Change the `arguments` of `attention()`, and pop those of the layer's `options` used."""
 
+    def attend(self, module: nn.Module, arguments: dict[str, Any]) -> Tensor | None:
+        """A layer's output in place of `attention(**arguments)` and of the cache's, or `None`."""
+        return None
+
     def around_cache(
         self, module: nn.Module, run: ShardRun, cached: Cached, arguments: dict[str, Any]
     ) -> Tensor | None:

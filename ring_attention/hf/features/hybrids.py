@@ -22,9 +22,9 @@ from ring_attention.nn.states import suits_states
 from ring_attention.patching import lacking, source_of, wrap_method
 
 _TYPES = """
-    bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid jamba kimi_linear lara_mini lfm2
-    lfm2_moe lfm3 mamba mamba2 nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text qwen3_next zamba
-    zamba2
+    bailing_hybrid bamba falcon_h1 falcon_mamba glm5_next_text granitemoehybrid jamba kimi_linear
+    lara_mini lfm2 lfm2_moe lfm3 mamba mamba2 nemotron_h olmo_hybrid qwen3_5_moe_text qwen3_5_text
+    qwen3_next qwen4_exp_text qwen4_moe_text qwen4_text zamba zamba2
 """
 # These describe the shard's documents as transformers sees them. The ring's own replace them.
 _PACKING = ("cu_seqlens", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "ring")
@@ -79,8 +79,8 @@ def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> 
     if not run.state["convolved"] or (is_recurrent and not run.state["scanned"]):
         raise ValueError(
             f"{type(mixer).__name__} has mixed tokens without transformers' shared convolution and "
-            "scans, and so within one shard. If its layers were replaced, as by use_kernels=True, "
-            "load the model without that."
+            "scans, and so within one shard. If its layers were replaced by kernels from the Hub, "
+            "load the model with use_kernels=False."
         )
     return out
 

@@ -57,13 +57,13 @@ def _own_positions(model: PreTrainedModel, inputs: dict[str, Any], ring: Ring) -
         if inputs.get("input_ids") is None:
             return positions + embeddings.padding_idx + 1
         real = inputs["input_ids"] != embeddings.padding_idx
-        return _count(real, positions, ring) * real + embeddings.padding_idx
+        return count_real(real, positions, ring) * real + embeddings.padding_idx
     if model.config.model_type == "opt" and mask is not None:
-        return _count(mask, positions, ring) * mask - 1
+        return count_real(mask, positions, ring) * mask - 1
     return None
 
 
-def _count(real: Tensor, positions: Tensor, ring: Ring) -> Tensor:
+def count_real(real: Tensor, positions: Tensor, ring: Ring) -> Tensor:
     """How many `real` tokens each token's document has up to it. `positions` count all of them."""
     before = nn.functional.pad(ring.unshard(real.long()).cumsum(1), (1, 0))
     index = ring.positions.to(real.device)

@@ -38,15 +38,15 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     """aria aya_vision chameleon cohere2_vision deepseek_vl deepseek_vl_hybrid fast_vlm fuyu gemma3
     got_ocr2 granite4_vision internvl janus lfm2_vl llama4 llava_next ovis2 paligemma
     pp_chart2table qianfan_ocr shieldgemma2 vipllava""": {"image": _ITEMS},
-    "lighton_ocr llava mistral3": {"image": Encoder(cuts.sized_images)},
+    "lighton_ocr llava mistral3 mistral_large4": {"image": Encoder(cuts.sized_images)},
     "idefics2 idefics3 smolvlm": {"image": Encoder(cuts.padded_tiles)},
     "molmo2 molmo3": {"image": Encoder(cuts.images_with_crops)},
     "hunyuan_vl paddleocr_vl": {"image": _GRIDS},
     "deepseek_ocr2 emu3 step3p7": {"image": _WHOLE},
     "granite_docling": {"image": Encoder(cuts.whole, refusal=_routing)},
-    """cohere_compass cosmos3_edge cosmos3_omni ernie4_5_vl_moe exaone4_5
-    hyperclovax_vision_v2 lfm3_vl llava_onevision1_5 muse_glimmer qwen2_5_vl qwen2_vl
-    qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe video_llama_3""": {
+    """cohere_compass cosmos3_edge cosmos3_omni ernie4_5_vl_moe exaone4_5 hy_v4_vl
+    hyperclovax_vision_v2 lfm3_vl llava_onevision1_5 muse_glimmer qwen2_5_vl qwen2_vl qwen3_5
+    qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe video_llama_3""": {
         "image": _GRIDS,
         "video": _GRID_FRAMES,
     },
@@ -54,7 +54,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
         "image": _GRIDS,
         "video": Encoder(cuts.grid_frames, "image_token_id"),
     },
-    "kimi_k25": {"image": _GRIDS, "video": _GRIDS},  # It attends across a video's frames.
+    "kimi_k25 minimax_m3_vl": {"image": _GRIDS, "video": _GRIDS},  # They attend across frames.
     "llava_next_video video_llava": {"image": _ITEMS, "video": _FRAMES},
     "perception_lm": {"image": _FRAMES, "video": _FRAMES},
     "llava_onevision": {
@@ -67,6 +67,8 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     },
     "moss_transcribe_diarize": {"audio": Encoder(cuts.chunks)},
     "glmasr omniasr qwen3_asr vibevoice_asr voxtral": {"audio": _ITEMS},
+    # It tells a video's placeholders from an image's by the marks around them, in other shards.
+    "glm5_next": {"image": _GRIDS, "video": Encoder(None, "image_token_id")},
     "gemma3n": {"image": _ITEMS, "audio": _EMBEDS},
     "ovis2_5": {"image": _EMBEDS, "video": _EMBEDS},
     "phi4_multimodal": {"image": _EMBEDS, "audio": _EMBEDS},
@@ -76,7 +78,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
         "video": Encoder(cuts.positioned_frames),
         "audio": _ITEMS,
     },
-    "muse_spark": {"image": _GRIDS, "video": _GRID_FRAMES, "audio": _ITEMS},
+    "dots3_note muse_spark": {"image": _GRIDS, "video": _GRID_FRAMES, "audio": _ITEMS},
     "nemotron_h_omni": {
         "image": _GRIDS,
         "video": Encoder(cuts.frames, "image_token_id", _pruning),

@@ -30,8 +30,8 @@ _LAYOUTS = {
     "video": """image_sizes_videos num_frames_per_video second_per_grid_ts target_sizes_videos
         video_compression_mask video_grid_thw video_grids video_merge_sizes video_position_ids
         video_second_per_grid video_token_pooling""",
-    "audio": """audio_attention_mask audio_embed_sizes audio_feature_lengths feature_attention_mask
-        input_features_mask input_values_mask padding_mask""",
+    "audio": """audio_attention_mask audio_embed_sizes audio_feature_lengths chunk_sample_lengths
+        feature_attention_mask input_features_mask input_values_mask padding_mask""",
 }
 KINDS = tuple(_SIGNALS)
 SIGNALS = frozenset(" ".join(_SIGNALS.values()).split())

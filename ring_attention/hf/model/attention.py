@@ -165,9 +165,14 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
+    layer_mask: LayerMask | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The entry in `AttentionInterface`: `(batch, heads, n, d)` in, `(batch, n, heads, d)` out."""
+    """The entry in `AttentionInterface`: `(batch, heads, n, d)` in, `(batch, n, heads, d)` out.
+
+    A feature passes `layer_mask` through a layer that makes something else of its `attention_mask`.
+    """
+    attention_mask = layer_mask or attention_mask
     if not isinstance(attention_mask, LayerMask):
         raise ValueError(
             f"{type(module).__name__} got a ready-made attention mask. Pass attention_mask as "
@@ -202,6 +207,9 @@ def attend(
     for feature in mask.features:
         feature.before_attention(module, arguments, options)
     _check_options(module, options)
+    for feature in mask.features:
+        if (out := feature.attend(module, arguments)) is not None:
+            return out, None
 
     if run is not None and run.cache is not None:
         is_causal_later = mask.is_causal_later or (mask.pattern is None and mask.dense is None)

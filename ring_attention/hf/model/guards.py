@@ -8,16 +8,12 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from ring_attention.hf.batch import notes_of
-from ring_attention.hf.context import ShardRun, current_run
+from ring_attention.hf.context import OUR_ATTENTIONS, REQUIRED, ShardRun, current_run
 from ring_attention.hf.media.entries import media_in
 from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches
 from ring_attention.hf.structure import tokens_in
 from ring_attention.patching import attention_name, is_wrapped, source_of
 from ring_attention.ring import Ring, is_shard
-
-# The names avoid the word "flash", which transformers reserves for its own implementations.
-IMPLEMENTATION = "ring_attention"
-REQUIRED = "ring_attention_required"  # The same attention, with `require_ring=True`.
 
 _WITHOUT_POSITIONS = ("mamba", "mamba2", "falcon_mamba")
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -35,7 +31,7 @@ _MEDIA = (
 
 
 def has_our_attention(model: Any) -> bool:
-    return attention_name(model.config.get_text_config()) in (IMPLEMENTATION, REQUIRED)
+    return attention_name(model.config.get_text_config()) in OUR_ATTENTIONS
 
 
 def check_ring_is_optional(config: Any) -> None:

@@ -14,9 +14,11 @@ from ring_attention.hf.model.supported import check_takes_shards, unsupported_co
 from ring_attention.hf.sharding import shard_batch
 from ring_attention.hf.structure import Head, head_of
 from ring_attention.hf.verify.tiny_models import VOCABULARY, skeleton, tiny_model
+from ring_attention.hf.verify.tiny_sparse import without_budgets
 from ring_attention.patching import checkpoint_layers
 
 LIMIT = 3e-4  # Relative. Rounding in fp32 stays well below it, and a wrong token is far above.
+LEAST_EFFECT = 10 * LIMIT  # On the logits, of a control that a ring must not be able to match.
 _OURS = ("ring_attention.hf.", "ring_attention.patching")
 _LENGTH = 23
 _DOCUMENTS = (9, 1, 13)
@@ -44,7 +46,8 @@ class Result(NamedTuple):
 def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
     """Compare the logits, the loss and all gradients on plain, padded and packed batches.
 
-    All ranks of the world call it together. The packed batch runs with checkpointing.
+    All ranks of the world call it together. The packed batch runs with checkpointing. A sparse
+    model counts only if it would fail with dense attention.
     """
     if refusal := refusal_of(config):
         return refusal
@@ -54,8 +57,12 @@ def compare(config: PreTrainedConfig, device: str = "cpu") -> Verdict:
     try:
         model = tiny_model(config).to(device).train()
         expected = {name: step(model, _unpacked(batch)) for name, batch in batches.items()}
+        dense = without_budgets(model)
+        control = None if dense is None else step(dense, batches["plain"])
     except Exception as error:
         return Verdict("unbuilt", describe(error))
+    if control and (effect := errors_of(control, expected["plain"])["the logits"]) < LEAST_EFFECT:
+        return Verdict("unbuilt", f"Dense attention moves its logits by only {effect:.1e}.")
     return verdict_on(model, batches, expected)
 
 

@@ -17,7 +17,7 @@ from ring_attention.hf.media.encoders import ENCODERS
 from ring_attention.hf.media.entries import SIGNALS, Entries, media_in
 from ring_attention.hf.structure import language_model, token_modules
 from ring_attention.hf.verify.compare import (
-    LIMIT,
+    LEAST_EFFECT,
     Batch,
     Result,
     Verdict,
@@ -38,7 +38,6 @@ _TAKEN_AS = {
     "video": ("pixel_values_videos", "vision_config"),
     "audio": ("input_features input_values audio_input_features", "audio_config"),
 }
-_LEAST_EFFECT = 10 * LIMIT  # Of other media on the logits, or a ring that lost them would match.
 
 
 def compare_media(config: PreTrainedConfig, device: str = "cpu") -> dict[str, Verdict]:
@@ -77,7 +76,7 @@ def compare_kinds(config: PreTrainedConfig, *kinds: str, device: str = "cpu") ->
         control = step(model, unpacked | _to(_other(drawn.media), device))
     except Exception as error:
         return Verdict("unbuilt", describe(error))
-    if (effect := errors_of(control, expected["packed"])["the logits"]) < _LEAST_EFFECT:
+    if (effect := errors_of(control, expected["packed"])["the logits"]) < LEAST_EFFECT:
         return Verdict("unbuilt", f"Other media move its logits by only {effect:.1e}.")
 
     with _calls_of_encoders(model) as calls:

@@ -20,7 +20,7 @@ _IMAGE_GRIDS = [[1, 4, 6], [1, 2, 4], [1, 4, 2]]  # In frames and patches.
 _VIDEO_GRIDS = [[6, 4, 4], [2, 2, 4], [2, 4, 2]]
 _SIZES = [[2 * SIDE, 2 * SIDE], [SIDE, 2 * SIDE], [2 * SIDE, SIDE - 2]]
 # Their processors put a time stamp between the frames of a video.
-_STAMPED = "cohere_compass cosmos3 glm qwen3_5 qwen3_vl"
+_STAMPED = "cohere_compass cosmos3 glm qwen3_5 qwen3_vl qwen4"
 _PHI4_IMAGE_TOKENS, _PHI4_SOUND_TOKENS = [19, 13, 17], [4, 2, 3]
 
 Document = dict[str, Tensor]
@@ -261,6 +261,10 @@ _RECIPES: dict[tuple[str, str], Callable[[Any], Entries]] = {
     ("deepseek_vl_hybrid", "image"): lambda _: {
         "pixel_values": _pixels(3),
         "high_res_pixel_values": _pixels(3),
+    },
+    ("dots3_note", "audio"): lambda _: {
+        "input_features": torch.randn(3, BINS, 32),
+        "chunk_sample_lengths": torch.tensor([64, 21, 40]),
     },
     ("fuyu", "image"): lambda model: {
         "image_patches" if _takes(model, "image_patches") else "pixel_values": torch.randn(

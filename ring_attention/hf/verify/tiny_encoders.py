@@ -46,6 +46,7 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
         "image_token_id": 2,
     },
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [32, 32], "global_attn_indexes": []},
+    "dots3_note_audio_encoder": {"feature_size": BINS, "hop_length": 2, "conv_output_size": 32},
     "emu3": {
         "vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}
         | {f"<|visual token {i:06}|>": TEXT.stop + i for i in _CODES},
@@ -71,6 +72,7 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
     "granite4_vision": {"downsample_rate": "1/2", "spatial_target_layers": [1]},
     "blip_2_qformer": {"hidden_size": 64, "encoder_hidden_size": 64},
     "hunyuan_vl_vision": {"max_image_size": 2 * SIDE},
+    "hy_v4_vl_vision": {"max_image_size": 2 * SIDE},
     "idefics2_perceiver": {
         "resampler_n_latents": 3,
         "resampler_n_heads": 4,

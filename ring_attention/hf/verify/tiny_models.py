@@ -8,6 +8,8 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ring_attention.hf.verify.tiny_sparse import shrink_sparse
+
 VOCABULARY = 64
 _MOST_WEIGHTS = 30_000_000
 
@@ -57,6 +59,15 @@ _CORRECTIONS: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32, "moe_num_experts": 4},
     },
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32},
+    "dots3_note_text": {
+        "head_dim": 16,
+        **dict.fromkeys(("swa_num_attention_heads", "swa_num_key_value_heads"), 2),
+        **dict.fromkeys(("swa_qk_nope_head_dim", "swa_v_head_dim"), 8),
+        **dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_head_dim"), 16),
+        "shared_experts_intermediate_size": 16,
+    },
+    "dots3_note_vision_encoder": {"adapter_in_dim": 32, "adapter_out_dim": 32},
     "dory": {
         "num_hidden_layers": 6,
         "layer_types": [
@@ -113,6 +124,9 @@ def random_model(small: PreTrainedConfig) -> PreTrainedModel:
         for weight in model.parameters():
             if weight.is_floating_point():
                 weight.add_(0.1 * torch.randn_like(weight))
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):  # Each id's experts in DeepSeek V4, which start as zeros.
+                table.copy_(torch.arange(table.numel()).view_as(table) % 3)
     return model
 
 
@@ -155,7 +169,9 @@ def shrunk(config: PreTrainedConfig) -> dict[str, Any]:
         if given.get("head_dim", 0) == given.get("qk_head_dim"):
             settings["head_dim"] = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
     settings.pop("quantization_config", None)
+    settings.pop("kv_source_layers", None)  # Its entries are indices, and no kinds of layer.
     _keep_few_layers(settings)
+    shrink_sparse(settings, given)
     _shrink_rotary(settings)
     return settings | _CORRECTIONS.get(config.model_type, {})
 

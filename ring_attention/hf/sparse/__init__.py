@@ -1,0 +1,1 @@
+"""Sparse attention layers. `features/sparse.py` installs them."""
