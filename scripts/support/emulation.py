@@ -115,7 +115,7 @@ class ByteLoopback(Loopback):
             [(peer, x.view(-1).view(torch.uint8)) for peer, x in side if x.numel()]
             for side in (sends, receives)
         )
-        return super().exchange(sends, receives, blocks)
+        return super().exchange(sends, receives, blocks) if sends or receives else no_wait
 
 
 def _waiter(work: dist.Work) -> Wait:
