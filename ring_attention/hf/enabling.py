@@ -7,6 +7,7 @@ from torch import nn
 
 from ring_attention.hf.context import IMPLEMENTATION, OUR_ATTENTIONS, REQUIRED, Setup
 from ring_attention.hf.features import FEATURES
+from ring_attention.hf.features.feature import Feature
 from ring_attention.hf.model.attention import attend, describe_mask
 from ring_attention.hf.model.forward import run_model
 from ring_attention.hf.model.guards import has_our_attention
@@ -45,6 +46,8 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
     for inner in found:
         if reason := unsupported_reason(inner):
             raise ValueError(f"{type(inner).__name__} cannot run on a ring: {reason}.")
+        for feature in _features_of(inner):
+            feature.check_wrapper(inner, model)
     for name in OUR_ATTENTIONS:
         register_attention(name, attend, describe_mask)
     for inner in found:
@@ -53,8 +56,12 @@ def enable(model: nn.Module, require_ring: bool = False) -> None:
             _install(level, is_text_only=inner.config.get_text_config() is inner.config)
 
 
+def _features_of(model: Any) -> tuple[Feature, ...]:
+    return tuple(feature for kind in FEATURES if (feature := kind()).applies(model))
+
+
 def _install(model: Any, is_text_only: bool) -> None:
-    features = tuple(feature for kind in FEATURES if (feature := kind()).applies(model))
+    features = _features_of(model)
     for feature in features:
         feature.install(model)
     parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]

@@ -174,6 +174,19 @@ def test_a_second_step_under_ddp_and_fsdp2(ranks, name, wrapper, lora):
     ranks.run(2, _two_steps, name, wrapper, lora)
 
 
+def _enabling_within_ddp():
+    stock, model = _models("deepseek_v32")
+    with pytest.raises(ValueError, match="first, and then wrap"):
+        hf.enable(DistributedDataParallel(stock))
+    assert all(x.requires_grad for x in stock.parameters())
+    hf.enable(DistributedDataParallel(model))
+
+
+@needs_hooks
+def test_ddp_must_not_wait_for_an_indexer_that_enable_freezes(ranks):
+    ranks.run(2, _enabling_within_ddp)
+
+
 def _tensor_parallel(folder):
     model, group = load_spread(folder, torch.float32, tp_size=2), dist.new_subgroups(1)[0]
     hf.enable(model)

@@ -35,6 +35,9 @@ class Feature:
         """Why a ring would get this part of `model` wrong, and what to do. Nothing is changed."""
         return None
 
+    def check_wrapper(self, model: Any, wrapper: nn.Module) -> None:
+        """Refuse what `enable` was given, which holds `model` or is it. Nothing is changed."""
+
     def install(self, model: Any) -> None:
         """Prepare `model`. This may be called again, and for its backbone too."""
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ring_attention.hf.batch import notes_of
 from ring_attention.hf.context import ShardRun, divert
@@ -12,7 +13,7 @@ from ring_attention.hf.features.feature import Forward, LayerFeature
 from ring_attention.hf.features.positions import count_real, scales_by_length
 from ring_attention.hf.sparse import hooks
 from ring_attention.hf.structure import language_model, tokens_in
-from ring_attention.patching import source_of, wrap_method
+from ring_attention.patching import is_wrapped, source_of, wrap_method
 from ring_attention.torch_helpers import untraced
 
 _TYPES = """
@@ -60,9 +61,17 @@ class Sparse(LayerFeature):
             wrap_method(module, "forward", hooks.run_attention)
             if hasattr(module, "expand_kv"):
                 wrap_method(module, "expand_kv", hooks.keep_latents)
-            if (indexer := hooks.indexer_of(module)) is not None:
-                wrap_method(indexer, "forward", hooks.run_indexer)
-                indexer.requires_grad_(False)  # It has no loss, and DDP would wait for it.
+        for indexer in _new_indexers(model):
+            wrap_method(indexer, "forward", hooks.run_indexer)
+            indexer.requires_grad_(False)  # It has no loss, and DDP would wait for it.
+
+    def check_wrapper(self, model: Any, wrapper: nn.Module) -> None:
+        weights = (x for indexer in _new_indexers(model) for x in indexer.parameters())
+        if isinstance(wrapper, DistributedDataParallel) and any(x.requires_grad for x in weights):
+            raise ValueError(
+                f"hf.enable freezes the indexers of {type(model).__name__}, which get no gradient, "
+                "but DDP already waits for theirs. Call hf.enable() first, and then wrap the model."
+            )
 
     def around_forward(self, model: Any, run: ShardRun, forward: Forward) -> Any:
         with run.ring.checked():
@@ -111,6 +120,12 @@ def sparse_modules(model: Any) -> list[Any]:
         return hasattr(module, "attention_dropout") and (selects or hasattr(module, "compressor"))
 
     return list(filter(is_sparse, language_model(model).modules()))
+
+
+def _new_indexers(model: Any) -> list[nn.Module]:
+    """Those that `enable` has yet to see."""
+    indexers = map(hooks.indexer_of, sparse_modules(model))
+    return [x for x in indexers if x is not None and not is_wrapped(x, "forward")]
 
 
 def _check_module(module: Any) -> None:
