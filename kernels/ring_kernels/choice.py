@@ -48,7 +48,7 @@ def _fastest(device: torch.device, features: Features) -> str:
     # Off a GPU, Triton could only be interpreting, which is far slower than the reference.
     if device.type != "cuda":
         if device.type not in ("cpu", "meta"):
-            _warn_once("reference", "triton", f"it has no kernels for {device.type} devices")
+            warn_once("reference", "triton", f"it has no kernels for {device.type} devices")
         return "reference"
     dtype, head_size, missed = features.dtype, features.head_size, {}
     for name in BACKENDS:
@@ -61,12 +61,12 @@ def _fastest(device: torch.device, features: Features) -> str:
         if matters and dtype != torch.float64 and head_size <= _LARGEST_HEAD_SIZE[name]:
             missed[name] = reason
     for faster, reason in missed.items():
-        _warn_once(name, faster, reason)
+        warn_once(name, faster, reason)
     return name
 
 
 @functools.cache
-def _warn_once(name: str, faster: str, reason: str) -> None:
+def warn_once(name: str, faster: str, reason: str) -> None:
     warnings.warn(
         f"backend='auto' uses {name!r}, a slower backend than {faster!r}, because {reason}. "
         "To silence this, name the backend that you want.",

@@ -53,7 +53,7 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
         None if carry.lse is None else result.lse,
     )
     modifiers = _StepModifiers(q, block, settings)
-    with _without_autocast(q.device):
+    with without_autocast(q.device):
         for rows, tiles in _buckets(block, settings):
             queries = _heads_first(q[:, rows])
             shape = (*queries.shape[:-1], block.v.shape[-1])
@@ -70,7 +70,7 @@ def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: P
                 k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
                 scores = _hide(modifiers.bias(_scores(queries, k, settings), rows, columns), hidden)
                 new_max = torch.maximum(row_max, scores.amax(-1))
-                shift = _finite(new_max)
+                shift = finite(new_max)
                 weights, decay = (scores - shift[..., None]).exp(), (row_max - shift).exp()
                 row_sum = row_sum * decay + weights.sum(-1)
                 kept = modifiers.drop(weights, rows, columns)
@@ -88,7 +88,7 @@ class Backward:
         sum_dtype = saved.lse.dtype
         self._dq = saved.q.new_zeros(saved.q.shape, dtype=sum_dtype)
         # Delta is formed by a matrix product, as dP is, so that their rounding errors cancel.
-        with _without_autocast(self._dq.device):
+        with without_autocast(self._dq.device):
             self.delta = torch.einsum(
                 "bnhd,bnhd->bhn", saved.dout.to(sum_dtype), saved.out.to(sum_dtype)
             )
@@ -103,10 +103,10 @@ class Backward:
         lses, deltas = block.of_heads(saved.lse, 1), block.of_heads(self.delta, 1)
         dk, dv = self._dq.new_zeros(block.k.shape), self._dq.new_zeros(block.v.shape)
         modifiers = _StepModifiers(queries, block, settings)
-        with _without_autocast(dk.device):
+        with without_autocast(dk.device):
             for rows, tiles in _buckets(block, settings):
                 q, dout = _heads_first(queries[:, rows]), _heads_first(douts[:, rows])
-                lse, delta = _finite(lses[..., rows, None]), deltas[..., rows, None]
+                lse, delta = finite(lses[..., rows, None]), deltas[..., rows, None]
 
                 for columns, hidden in tiles:
                     k, v = _heads_first(block.k[:, columns]), _heads_first(block.v[:, columns])
@@ -249,7 +249,7 @@ def _hide(scores: Tensor, hidden: Tensor) -> Tensor:
     return scores.masked_fill(hidden, -math.inf)
 
 
-def _finite(logit: Tensor) -> Tensor:
+def finite(logit: Tensor) -> Tensor:
     """0 in place of an empty row's `-inf`, so that subtracting it gives no NaN."""
     return logit.masked_fill(logit == -math.inf, 0)
 
@@ -271,7 +271,7 @@ def _sum_over_group(weights: Tensor, x: Tensor, kv_heads: int) -> Tensor:
     return _by_kv_head(weights, kv_heads).mT @ _by_kv_head(x, kv_heads)
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext()
     return torch.autocast(device.type, enabled=False)

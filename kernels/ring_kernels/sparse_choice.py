@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ring_kernels import sparse_trial, trial
-from ring_kernels.choice import _warn_once
+from ring_kernels.choice import warn_once
 from ring_kernels.contract import LoadFailure
 from ring_kernels.sparse_contract import SelectFeatures, Selector, SparseBackend, SparseFeatures
 
@@ -79,7 +79,7 @@ def _fastest(device: torch.device, features: _Features) -> str:
     for place, (faster, reason) in enumerate(missed.items(), 1):
         # The reference is many times slower than any kernel, so the last refusal always matters.
         if isinstance(reason, LoadFailure) or (name == "reference" and place == len(missed)):
-            _warn_once(name, faster, reason)
+            warn_once(name, faster, reason)
     return name
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ring_kernels.band import key_ranges
 from ring_kernels.contract import Partial, Saved, Settings, accumulator_dtype
-from ring_kernels.reference import _finite, _without_autocast
+from ring_kernels.reference import finite, without_autocast
 from ring_kernels.sparse_contract import (
     NONE,
     Candidates,
@@ -41,7 +41,7 @@ def select(q: Tensor, weights: Tensor | None, keys: Candidates, scoring: Scoring
     shape = batch, n, heads if scoring.per_head else 1, scoring.top_k
     indices = q.new_full(shape, NONE, dtype=torch.int32)
     scores = q.new_zeros(shape, dtype=accumulator_dtype(q.dtype))
-    with _without_autocast(q.device):
+    with without_autocast(q.device):
         for first in range(0, n, _QUERIES):
             rows = slice(first, first + _QUERIES)
             found = Chosen(indices[:, rows], scores[:, rows])
@@ -125,22 +125,22 @@ def forward(q: Tensor, keys: Selected, settings: Settings, sinks: Tensor | None)
     batch, n, heads, _ = q.shape
     out = q.new_empty(batch, n, heads, keys.v.shape[3], dtype=accumulator_dtype(q.dtype))
     lse = out.new_empty(batch, heads, n)
-    with _without_autocast(q.device):
+    with without_autocast(q.device):
         for rows in _runs(q, keys, settings):
             own = _OwnKeys(keys, rows)
             scores = own.hide(_scores(own.grouped(q), own.k, settings))
             total = scores.logsumexp(-1)
             if sinks is not None:
                 total = torch.logaddexp(total, sinks.view(total.shape[2:]))
-            out[:, rows] = ((scores - _finite(total)[..., None]).exp() @ own.v).flatten(2, 3)
+            out[:, rows] = ((scores - finite(total)[..., None]).exp() @ own.v).flatten(2, 3)
             lse[..., rows] = total.flatten(2).mT
     return Partial(out, lse)
 
 
 def backward(saved: Saved, keys: Selected, settings: Settings, sums: Sums) -> QueryGradients:
     dq, deltas = saved.q.new_empty(saved.q.shape), delta(saved)
-    lses = _finite(saved.lse).mT[..., None]
-    with _without_autocast(dq.device):
+    lses = finite(saved.lse).mT[..., None]
+    with without_autocast(dq.device):
         for rows in _runs(dq, keys, settings):
             own = _OwnKeys(keys, rows)
             q, dout = own.grouped(saved.q), own.grouped(saved.dout)
@@ -163,7 +163,7 @@ def backward(saved: Saved, keys: Selected, settings: Settings, sums: Sums) -> Qu
 def delta(saved: Saved) -> Tensor:
     """`sum(dout * out, -1) - dlse`, contiguous fp32 `(batch, heads, queries)`."""
     dout, out = (x.to(saved.lse.dtype) for x in (saved.dout, saved.out))
-    with _without_autocast(out.device):
+    with without_autocast(out.device):
         found = torch.einsum("bnhd,bnhd->bhn", dout, out)
     return (found if saved.dlse is None else found - saved.dlse).contiguous()
 

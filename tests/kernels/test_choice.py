@@ -28,7 +28,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
     monkeypatch.setattr(trial, "failure", lambda *_: None)
     fake_cudnn.install(monkeypatch, present=False)
-    choice._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
     yield
     fake_cudnn.forget()
 

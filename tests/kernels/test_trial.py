@@ -86,7 +86,7 @@ def kernels(monkeypatch, tmp_path):
 
 
 def new_process():
-    for cached in (choice._trial_failure, cuda._family, choice._warn_once, choice.choose):
+    for cached in (choice._trial_failure, cuda._family, choice.warn_once, choice.choose):
         cached.cache_clear()
 
 

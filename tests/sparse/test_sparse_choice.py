@@ -57,7 +57,7 @@ def listed(monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "pickle", mock.Mock())
     monkeypatch.setattr(trial.subprocess, "run", mock.Mock(side_effect=OSError))
     monkeypatch.setattr(sparse_trial, "fault", lambda kernels, _, x: fault(kernels, CPU, x))
-    caches = sparse_choice.choose_sparse, sparse_choice._trial_failure, choice._warn_once
+    caches = sparse_choice.choose_sparse, sparse_choice._trial_failure, choice.warn_once
     for cached in caches:
         cached.cache_clear()
     yield modules["fast"]

@@ -20,7 +20,7 @@ from ring_attention.runtime.sparse.indices import select_rows, spans_of
 from ring_attention.runtime.workspace import Keys
 from ring_attention.transport.check.calls import Announced
 from ring_kernels.contract import Partial, Rows, Saved, Settings, accumulator_dtype
-from ring_kernels.reference import _without_autocast
+from ring_kernels.reference import without_autocast
 from ring_kernels.sparse_choice import choose_sparse
 from ring_kernels.sparse_contract import (
     QueryGradients,
@@ -178,7 +178,7 @@ def forward(
     """The results, and the call id by which the backward pass names this one."""
     work, tensors = _Forward(call, sparsity, job), call.tensors
     own = own_keys(tensors.k, tensors.v, tensors.key_mask)
-    with _without_autocast(tensors.q.device):
+    with without_autocast(tensors.q.device):
         job.gather.forward(job.name, own, work.visit, announced.await_check)
     return work.finish(), announced.call_id
 
@@ -189,7 +189,7 @@ def backward(
     """The gradients of this rank's tensors. With projections, `saved.out` is `absorbed`."""
     work, tensors = _Backward(call, sparsity, job, saved), call.tensors
     own = own_keys(tensors.k, tensors.v, tensors.key_mask)
-    with _without_autocast(tensors.q.device):
+    with without_autocast(tensors.q.device):
         gradients = job.gather.backward(job.name, own, work.visit, announced.await_check)
     return work.finish(gradients)
 

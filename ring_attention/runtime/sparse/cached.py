@@ -17,7 +17,7 @@ from ring_attention.runtime.workspace import Keys
 from ring_attention.torch_helpers import upload
 from ring_kernels.band import Band
 from ring_kernels.contract import Settings, accumulator_dtype
-from ring_kernels.reference import _without_autocast
+from ring_kernels.reference import without_autocast
 from ring_kernels.sparse_contract import NONE, Candidates, Chosen, Scoring, Selector, SparseBackend
 from ring_kernels.sparse_reference import best
 
@@ -69,7 +69,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp over this rank's keys, as one chunk of `split_kv.attend`."""
     keys, projections, (batch, n, heads, _) = Keys(k, v, key_mask), sparsity.projections, q.shape
-    with _without_autocast(q.device):
+    with without_autocast(q.device):
         if q.numel() and keys.k.numel() and sparsity.indices.numel():
             band = F.pad(_on(q.device, ranges), (0, 0, 0, 1))  # Spans are in rows already.
             spans = _in_rows(sparsity, _on(q.device, positions))
