@@ -23,9 +23,9 @@ _STEP_SECONDS = 20e-6  # What a step of a ring takes beyond its launch and its s
 # A gather's launch spares SMs if it takes at most so many times as long as the exchange beside it.
 MOST_SPARING = 3.0
 # The host's seconds: for a pass with autograd and the ranks' check, for a step or a chunk without
-# its messages, for an exchange with its copies, and for an all-to-all of a head split with its own.
-_HOST_PASS, _HOST_STEP = 500e-6, {"forward": 150e-6, "backward": 210e-6}
-_HOST_EXCHANGE, _HOST_ALL_TO_ALL = 210e-6, 500e-6
+# its messages, for an exchange, for NCCL's part in one, and for an all-to-all of a head split.
+_HOST_PASS, _HOST_STEP = 270e-6, {"forward": 115e-6, "backward": 150e-6}
+_HOST_EXCHANGE, _HOST_NCCL, _HOST_ALL_TO_ALL = 55e-6, 125e-6, 400e-6
 _HOST_MESSAGE, _HOST_COPY = 20e-6, 8e-6  # For a message that NCCL is given singly, and for a copy.
 
 
@@ -224,8 +224,8 @@ class Model:
         machine = self.machine
         copies = [x for x in transfers if machine.is_copy(x.sender, x.receiver)]
         host = _HOST_EXCHANGE * bool(transfers) + _HOST_COPY * sum(x.sender == rank for x in copies)
-        if not all_to_all:
-            host += _HOST_MESSAGE * (len(transfers) - len(copies))
+        if messages := len(transfers) - len(copies):
+            host += _HOST_NCCL + (0 if all_to_all else _HOST_MESSAGE * messages)
         spared = min(machine.blocks(transfers) / machine.gpu.multiprocessors, 0.5)
         return _Price(machine.seconds(transfers, rank), spared, host)
 
