@@ -19,7 +19,7 @@ _EDGE_KEYS = 128  # Partly masked tiles cost each query that a launch serves so 
 _CARRY_SPEEDUP = 2  # A launch partly hides the traffic of its fp32 sums.
 # The GPU's seconds to start a launch and to drain it, and for a chunk with its small kernels.
 _LAUNCH_SECONDS, _CHUNK_SECONDS = 10e-6, {"forward": 35e-6, "backward": 60e-6}
-_STEP_SECONDS = 20e-6  # What a step of a ring takes beyond its launch and its sums.
+_STEP_SECONDS = 40e-6  # What a step of a ring takes beyond its launch and its sums.
 # A gather's launch spares SMs if it takes at most so many times as long as the exchange beside it.
 MOST_SPARING = 3.0
 # The host's seconds: for a pass with autograd and the ranks' check, for a step or a chunk without

@@ -24,7 +24,7 @@ LATENCY = 10e-6  # Seconds from the launch of an exchange to its first byte.
 COPY_GAP = 3e-6  # Seconds between two copies on a copy engine.
 # Large copies leave on several streams, or *lanes*. On one, a copy to a busy receiver would hold up
 # those behind it, and leave the sender's links partly idle.
-COPY_LANES, _LEAST_BYTES_IN_LANES = 3, 16 * 2**20
+COPY_LANES, _LEAST_BYTES_IN_LANES = 3, 4 * 2**20
 _BACKWARD_WORK = 2.5  # The backward pass has five matrix products to the forward's two.
 
 
