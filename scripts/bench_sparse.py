@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ring_attention import attention
+from ring_attention import Selection, attention
 from ring_kernels import sparse_choice
 from support.runner import Run, benchmark, seconds_option, several
 from support.sparse_cases import CASES, Attending, AttentionInputs, Case, Selecting
@@ -45,7 +45,7 @@ def main(run: Run, wanted: tuple[str, ...], seconds: float) -> None:
 
 def _measure(run: Run, case: Case, wanted: tuple[str, ...], seconds: float) -> None:
     inputs: Any = case.inputs(run.device)
-    flops, totals = case.flops(inputs), []
+    flops = case.flops(inputs)
     for name in wanted:
         if (kernels := CONTENDERS[name](case, run.device)) is None:
             continue
@@ -59,21 +59,24 @@ def _measure(run: Run, case: Case, wanted: tuple[str, ...], seconds: float) -> N
         for kind, taken in times.items():
             figures |= {f"{kind}_ms": taken * 1e3, f"{kind}_TFLOP/s": flops[kind] / taken / 1e12}
         run.row(name, **figures, error=error)
-        totals.append(sum(times.values()))
-    if isinstance(case, Attending) and case.speedup is not None and totals:
-        dense = _dense_seconds(run, inputs, seconds)
-        run.row("both passes", dense_ms=dense * 1e3, sparse_ms=min(totals) * 1e3)
-        run.require("speed over dense", dense / min(totals), at_least=case.speedup)
+    if isinstance(case, Attending) and case.speedup is not None:
+        times = _time(run, _whole_calls(inputs), seconds)
+        run.row("attention()", **{f"{name}_ms": taken * 1e3 for name, taken in times.items()})
+        run.require("speed over dense", times["dense"] / times["sparse"], at_least=case.speedup)
 
 
-def _dense_seconds(run: Run, inputs: AttentionInputs, seconds: float) -> float:
-    leaves = [x.detach().requires_grad_() for x in (inputs.q, inputs.keys.k, inputs.keys.v)]
+def _whole_calls(inputs: AttentionInputs) -> dict[str, Callable[[], object]]:
+    """Both passes of `attention()` on its default backends, with the selection and without."""
+    q, keys, dout = inputs
+    leaves = [x.detach().requires_grad_() for x in (q, keys.k, keys.v)]
 
-    def both_passes() -> None:
-        torch.autograd.grad(attention(*leaves, causal=True), leaves, inputs.dout)
+    def both_passes(selected: Selection | None) -> None:
+        torch.autograd.grad(attention(*leaves, selected=selected, causal=True), leaves, dout)
 
-    both_passes()
-    return _time(run, {"dense": both_passes}, seconds)["dense"]
+    chosen = Selection(keys.indices, keys.block, distinct=True)  # As `select_keys` gives it.
+    both_passes(chosen)
+    both_passes(None)
+    return {"dense": lambda: both_passes(None), "sparse": lambda: both_passes(chosen)}
 
 
 def _time(run: Run, calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:

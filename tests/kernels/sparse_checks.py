@@ -89,21 +89,18 @@ class Attending(NamedTuple):
         found = {"out": out, "lse": lse, "dq": dq, "delta": delta, "dk": dk - 1}
         return found if keys.latent else found | {"dv": dv - 1}
 
-    def check(self, kernels, device):
-        q, keys, sinks, dout, dlse = inputs = self.inputs(device)
-        found = self.results(kernels, *inputs)
+    def exact(self, q, keys, *others):
         wide = keys._replace(k=keys.k.double(), v=keys.v.double())
-        exact = self.results(
-            sparse_reference, q.double(), wide, sinks.double(), dout.double(), dlse.double()
-        )
-        empty = exact["lse"] == -math.inf
-        assert torch.equal(found["lse"] == -math.inf, empty)
-        found["lse"], exact["lse"] = (x["lse"].masked_fill(empty, 0) for x in (found, exact))
+        return self.results(sparse_reference, q.double(), wide, *(x.double() for x in others))
+
+    def check(self, kernels, device):
+        inputs = self.inputs(device)
+        found, exact = self.results(kernels, *inputs), self.exact(*inputs)
         errors = {name: error(found[name], exact[name]) for name in exact}
         assert all(x < TOLERANCE[self.features.dtype] for x in errors.values()), errors
         if self.features.deterministic:
             again = self.results(kernels, *inputs)
-            assert all(torch.equal(found[name], again[name]) for name in exact if name != "lse")
+            assert all(torch.equal(found[name], again[name]) for name in exact)
 
 
 class Selecting(NamedTuple):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from oracle import error
 from ring_kernels import sparse_choice
 from ring_kernels.sparse_contract import Scoring, SelectFeatures, SparseFeatures
 from sparse_checks import Attending, selecting
@@ -19,6 +20,10 @@ DEEPSEEK = SparseFeatures(BF16, 576, 512, group=128, latent=True)
 ATTENDING = {
     "fine blocks": Attending(QWEN, 2, 300, 4000, 70),
     "fine blocks of few keys": Attending(QWEN, 2, 500, 150, 70),
+    "few keys, deterministic": Attending(QWEN._replace(deterministic=True), 2, 500, 150, 70),
+    "few keys, narrow heads": Attending(
+        SparseFeatures(FP16, 72, 40, 5, 3, softcap=True, key_mask=True), 2, 200, 150, 70, True
+    ),
     "large blocks": Attending(MINIMAX, 4, 700, 100, 4, per_head=True),
     "large blocks, deterministic": Attending(
         MINIMAX._replace(deterministic=True, key_mask=True), 2, 300, 100, 4
@@ -68,12 +73,15 @@ def test_attention_matches_float64_and_never_waits(backend, name):
 
 
 @pytest.mark.parametrize("name", ["fine blocks", "fine blocks of few keys"])
-def test_huge_logits_give_finite_results(backend, name):
+def test_huge_logits_attend_to_the_best_key(backend, name):
     case = ATTENDING[name]
     q, keys, *rest = case.inputs(GPU)
     found = case.results(_kernels(backend, case.features), q * 2.0**40, keys, *rest)
+    exact = case.exact(q * 2.0**40, keys, *rest)
     assert all(found[name].isfinite().all() for name in found if name != "lse")
-    assert found["out"].abs().mean() > 0.3  # Most rows are one of the values.
+    # Rounding may swap the best two keys of a few rows.
+    assert error(found["out"], exact["out"]) < 0.05
+    assert error(found["dv"], exact["dv"]) < 0.05
 
 
 @pytest.mark.parametrize("name", SELECTING)

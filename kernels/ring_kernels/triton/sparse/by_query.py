@@ -5,7 +5,7 @@ gathers holds heads of a single query, and loads just that query's keys. One tha
 several queries, passes every tile of keys in their span, and hides those that are not marked.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,8 +18,8 @@ from ring_kernels.triton.sparse.operands import (
     add_product,
     capped,
     flip,
+    is_kept,
     load_rows,
-    new_sum,
     row_addresses,
     split_by_columns,
     store_rows,
@@ -39,6 +39,17 @@ class Keys(NamedTuple):
     marks: View | None  # The words of `Marks`, for a walk.
 
 
+class Kept(NamedTuple):
+    """P and dS of a walk, and the first key and the end of the keys that each program passed.
+
+    The first two are `(batch, kv_heads, programs, tiles, rows, columns)`, `in_thread_order`.
+    """
+
+    weights: Any
+    gradients: Any
+    bounds: Any
+
+
 class Place(NamedTuple):
     """A program's rows, and its tiles of keys."""
 
@@ -52,11 +63,22 @@ class Place(NamedTuple):
 
 
 @triton.jit
+def last_first() -> tl.tensor:
+    """This program's number. Later queries tend to have more keys, so they go first."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def find_place(
-    keys: Keys, batch: tl.tensor, n: tl.tensor, SIZES: tl.constexpr, TILE: tl.constexpr
+    keys: Keys,
+    index: tl.tensor,
+    batch: tl.tensor,
+    n: tl.tensor,
+    SIZES: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> Place:
-    """Later queries tend to have more keys, so they go first."""
-    index, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    """That of program `index`, on the head of K that the grid's second side gives."""
+    kv_head = tl.program_id(1)
     if keys.marks is None:
         SHARES: tl.constexpr = (SIZES.group + TILE.rows - 1) // TILE.rows
         query, members = index // SHARES, index % SHARES * TILE.rows + tl.arange(0, TILE.rows)
@@ -119,6 +141,8 @@ def load_parts(addresses: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr) -> 
 @triton.jit
 def load_keys(
     keys: Keys,
+    KTiles: tl.tensor,
+    VTiles: tl.tensor,
     place: Place,
     tile: tl.tensor,
     m: tl.tensor,
@@ -126,7 +150,10 @@ def load_keys(
     SIZES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's K in parts, its V, and which of its keys each row sees."""
+    """A tile's K in parts, its V, and which of its keys each row sees.
+
+    `KTiles` and `VTiles` are descriptors for a walk with TMA, and otherwise `None`.
+    """
     batch, kv_head = place.batch, place.kv_head
     if keys.marks is None:
         rows, exists = gathered_keys(
@@ -139,11 +166,16 @@ def load_keys(
         words = row_addresses(keys.marks, batch, place.query, kv_head)
         seen = is_marked(words + tile * tl.cdiv(TILE.columns, WORD), place.exists, TILE.columns)
     if keys.key_mask is not None:
-        kept = tl.load(row_addresses(keys.key_mask, batch, rows, kv_head), exists, other=0)
-        seen &= (kept != 0)[None, :]
-    k = load_parts(row_addresses(keys.K, batch, rows, kv_head), exists, SIZES)
+        seen &= is_kept(keys.key_mask, batch, rows, exists)[None, :]
+    corner = [batch, kv_head, tile * TILE.columns, 0]
+    if KTiles is None:
+        k = load_parts(row_addresses(keys.K, batch, rows, kv_head), exists, SIZES)
+    else:
+        k = (KTiles.load(corner).reshape(TILE.columns, SIZES.main),)
     if SIZES.v_is_main:
         v = k[0]
+    elif VTiles is not None:
+        v = VTiles.load(corner).reshape(TILE.columns, SIZES.padded_dv)
     else:
         values = row_addresses(keys.V, batch, rows, kv_head)
         v = load_rows(values, exists, 0, SIZES.padded_dv, SIZES.dv)
@@ -155,10 +187,10 @@ def products(
     a: tl.tuple, b: tl.tuple, m: tl.tensor, TILE: tl.constexpr, MATH: tl.constexpr
 ) -> tl.tensor:
     """`a @ b.T`, of rows in parts."""
-    total = add_product(None, a[0], b[0].T, TILE.flipped, MATH)
+    total = add_product(None, a[0], b[0].T, MATH, TILE.flipped)
     if len(a) > 1:
         total = split_by_columns(total, m, TILE.split)
-        total = add_product(total, a[1], b[1].T, TILE.flipped, MATH)
+        total = add_product(total, a[1], b[1].T, MATH, TILE.flipped)
     return flip(split_by_columns(total, m, TILE.split), TILE.flipped)
 
 
@@ -166,6 +198,8 @@ def products(
 def attend(
     Q: View,
     keys: Keys,
+    KTiles: tl.tensor,
+    VTiles: tl.tensor,
     sinks: tl.tensor,
     Out: View,
     Lse: View,
@@ -179,20 +213,19 @@ def attend(
     MATH: tl.constexpr,
 ) -> None:
     """An online softmax. `row_max` is a score, so the largest weight is 1 at any magnitude."""
-    place = find_place(keys, tl.program_id(2), n, SIZES, TILE)
+    place = find_place(keys, last_first(), tl.program_id(2), n, SIZES, TILE)
     q = load_parts(own_rows(Q, place), place.exists, SIZES)
     row_max, row_sum = tl.full([TILE.rows], -INF, tl.float32), tl.full([TILE.rows], 0.0, tl.float32)
-    acc = new_sum(TILE.rows, SIZES.padded_dv, TILE.flipped)
+    acc = tl.full([TILE.rows, SIZES.padded_dv], 0.0, tl.float32)
     for tile in tl.range(place.begin, place.end):
-        k, v, seen = load_keys(keys, place, tile, m, count, SIZES, TILE)
+        k, v, seen = load_keys(keys, KTiles, VTiles, place, tile, m, count, SIZES, TILE)
         s = tl.where(seen, capped(products(q, k, m, TILE, MATH), tanh_scale, MATH), -INF)
         new_max = tl.maximum(row_max, tl.max(s, 1))
         shift = finite(new_max)
         p = tl.exp2((s - shift[:, None]) * logit_scale)
         decay = tl.exp2((row_max - shift) * logit_scale)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(p, 1)
-        acc *= tl.expand_dims(decay, 0 if TILE.flipped else 1)
-        acc = add_product(acc, p.to(v.dtype), v, TILE.flipped, MATH)
+        acc = add_product(acc * decay[:, None], p.to(v.dtype), v, MATH)
 
     largest, share = row_max * logit_scale, tl.full([TILE.rows], 1.0, tl.float32)
     if sinks is not None:
@@ -201,7 +234,7 @@ def attend(
         sink_share = tl.where(sink > largest, 1.0, tl.exp2(sink - finite(largest)))
         largest, row_sum = tl.maximum(largest, sink), row_sum * share + sink_share
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-    out = flip(acc, TILE.flipped) * (share / row_sum)[:, None]
+    out = acc * (share / row_sum)[:, None]
     store_rows(own_rows(Out, place), place.exists, out, 0, SIZES.dv)
     tl.store(own_rows(Lse, place), (largest + tl.log2(row_sum)) / LOG2_E, place.exists)
 
@@ -227,20 +260,34 @@ def row_statistics(
     delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(row_addresses(DLse, batch, query, heads), exists)
+    shift = finite(tl.load(row_addresses(Lse, batch, query, heads), exists) * LOG2_E)
+    # A huge log-sum-exp is rounded so coarsely that the largest weight could come out as zero.
+    shift -= tl.where(tl.abs(shift) < 2.0**23, 0.0, tl.abs(shift) * 2.0**-19)
     to = row_addresses(Statistics, batch, query, heads)
-    tl.store(to, finite(tl.load(row_addresses(Lse, batch, query, heads), exists) * LOG2_E), exists)
+    tl.store(to, shift, exists)
     tl.store(to + 1, delta, exists)
+
+
+@triton.jit
+def in_thread_order(x: tl.tensor) -> tl.tensor:
+    """A tile of 32 columns, reordered so that each thread can store its share of a product whole.
+
+    A thread has two of every eight columns, in two rows that lie eight apart. In any other order,
+    the tile would pass through shared memory, which has no room for it.
+    """
+    return x.reshape(x.shape[0] // 16, 2, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(x.shape)
 
 
 @triton.jit(do_not_specialize=ANY_VALUE)
 def query_gradients(
     Q: View,
     keys: Keys,
+    KTiles: tl.tensor,
+    VTiles: tl.tensor,
     DOut: View,
     Statistics: View,
     DQ: View,
-    Weights: View,
-    Gradients: View,
+    kept: Kept,
     n: tl.tensor,
     m: tl.tensor,
     count: tl.tensor,
@@ -251,30 +298,36 @@ def query_gradients(
     TILE: tl.constexpr,
     MATH: tl.constexpr,
 ) -> None:
-    """Unless they are `None`, `Weights` and `Gradients` get P and dS, for `scatter_gradients`."""
-    place = find_place(keys, tl.program_id(2), n, SIZES, TILE)
+    """dQ, as a sum in registers. Unless `kept` is `None`, P and dS are written there too."""
+    place = find_place(keys, last_first(), tl.program_id(2), n, SIZES, TILE)
     q = load_parts(own_rows(Q, place), place.exists, SIZES)
     dout = load_rows(own_rows(DOut, place), place.exists, 0, SIZES.padded_dv, SIZES.dv)
     shift = tl.load(own_rows(Statistics, place), place.exists, other=0.0)[:, None]
     delta = tl.load(own_rows(Statistics, place) + 1, place.exists, other=0.0)[:, None]
-    dq = new_sum(TILE.rows, SIZES.main, TILE.flipped)
+    dq = tl.full([TILE.rows, SIZES.main], 0.0, tl.float32)
     if SIZES.tail > 0:
-        dq_tail = new_sum(TILE.rows, SIZES.tail, TILE.flipped)
+        dq_tail = tl.full([TILE.rows, SIZES.tail], 0.0, tl.float32)
+    if kept is not None:
+        unit = (place.batch * tl.num_programs(1) + place.kv_head).to(tl.int64)
+        program = unit * tl.num_programs(0) + last_first()
+        tl.store(kept.bounds + 2 * program, place.begin * TILE.columns)
+        tl.store(kept.bounds + 2 * program + 1, place.end * TILE.columns)
     for tile in tl.range(place.begin, place.end):
-        k, v, seen = load_keys(keys, place, tile, m, count, SIZES, TILE)
+        k, v, seen = load_keys(keys, KTiles, VTiles, place, tile, m, count, SIZES, TILE)
         s = capped(products(q, k, m, TILE, MATH), tanh_scale, MATH)
         dp = products((dout,), (v,), m, TILE, MATH)
         p, ds = weights_and_gradients(s, dp, seen, shift, delta, logit_scale, tanh_scale)
         ds = ds.to(v.dtype)
-        dq = add_product(dq, ds, k[0], TILE.flipped, MATH)
+        dq = add_product(dq, ds, k[0], MATH)
         if SIZES.tail > 0:
-            dq_tail = add_product(dq_tail, ds, k[1], TILE.flipped, MATH)
-        if Weights is not None:
-            column = tile * TILE.columns
-            store_rows(own_rows(Weights, place) + column, place.exists, p, 0, TILE.columns)
-            store_rows(own_rows(Gradients, place) + column, place.exists, ds, 0, TILE.columns)
+            dq_tail = add_product(dq_tail, ds, k[1], MATH)
+        if kept is not None:
+            first = (program * tl.cdiv(m, TILE.columns) + tile) * TILE.rows * TILE.columns
+            offsets = tl.arange(0, TILE.rows)[:, None] * TILE.columns + tl.arange(0, TILE.columns)
+            tl.store(kept.weights + first + offsets, in_thread_order(p.to(ds.dtype)))
+            tl.store(kept.gradients + first + offsets, in_thread_order(ds))
 
     to = own_rows(DQ, place)
-    store_rows(to, place.exists, flip(dq, TILE.flipped) * scale, 0, SIZES.d)
+    store_rows(to, place.exists, dq * scale, 0, SIZES.d)
     if SIZES.tail > 0:
-        store_rows(to, place.exists, flip(dq_tail, TILE.flipped) * scale, SIZES.main, SIZES.d)
+        store_rows(to, place.exists, dq_tail * scale, SIZES.main, SIZES.d)

@@ -13,6 +13,18 @@ class Chunk(NamedTuple):
     batch: slice
     queries: slice
 
+    def of(self, outer: "Chunk") -> "Chunk":
+        """This chunk of `outer`, as one of the whole."""
+        batch, queries = (
+            slice(y.start + x.start, y.start + x.stop) for x, y in zip(self, outer, strict=True)
+        )
+        return Chunk(batch, queries)
+
+
+def fitting(query_bytes: int) -> int:
+    """How many queries' scratch fits."""
+    return SCRATCH_BYTES // max(query_bytes, 1)
+
 
 def chunks(batch: int, n: int, most: int) -> Iterator[Chunk]:
     """Chunks of at most `most` queries, but at least one: whole batch rows, or parts of one."""
@@ -20,4 +32,4 @@ def chunks(batch: int, n: int, most: int) -> Iterator[Chunk]:
     size = max(most // 128 * 128 or most, 1) if most < n else n
     for row in range(0, batch, rows):
         for first in range(0, n, size):
-            yield Chunk(slice(row, row + rows), slice(first, min(first + size, n)))
+            yield Chunk(slice(row, min(row + rows, batch)), slice(first, min(first + size, n)))

@@ -4,7 +4,8 @@ Blocks may begin anywhere, so this is the only form in which different queries c
 keys. Sorted by tile, it is the inverse of the selection: the queries of each tile.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from ring_kernels.sparse_contract import Selected
 from ring_kernels.triton.sparse.operands import ANY_VALUE, View, row_addresses, view_of
 
 WORD = tl.constexpr(32)
-_BLOCKS = tl.constexpr(256)  # Those that a program takes at a time.
+_SORTED = 1024  # The slots of one program of `sort_slots`.
 _NO_KEY = tl.constexpr(2**30)
 
 
@@ -49,7 +50,15 @@ def mark(keys: Selected, tile: int, every_tile: bool) -> Marks:
         keys.indices.new_full(shape, batch * heads * tiles),
     )
     mark_blocks[n, heads, batch](
-        *views_of_blocks(keys), *marks, count, tiles, shape[3], keys.block, tile, every_tile
+        *views_of_blocks(keys),
+        *marks,
+        count,
+        tiles,
+        shape[3],
+        keys.block,
+        tile,
+        every_tile,
+        **_steps(count),
     )
     return marks
 
@@ -57,19 +66,23 @@ def mark(keys: Selected, tile: int, every_tile: bool) -> Marks:
 def invert(marks: Marks, all_tiles: int, longest: int | None) -> Inverse:
     """`longest` bounds the slots of a segment, since all queries may select the same tile."""
     tiles, order = marks.tiles.flatten().sort(stable=True)
-    cuts = torch.searchsorted(tiles, torch.arange(all_tiles + 1, **_like(tiles)), out_int32=True)
+    arange = functools.partial(torch.arange, dtype=torch.int32, device=tiles.device)
+    cuts = torch.searchsorted(tiles, arange(all_tiles + 1), out_int32=True)
     if longest is not None:
-        regular = torch.arange(0, len(order), longest, **_like(cuts)).minimum(cuts[-1])
-        cuts = torch.cat([cuts, regular]).sort().values
-    queries = order.int() // marks.tiles.shape[2:].numel()
-    return Inverse(marks.words.flatten(0, 3)[order], queries, tiles, cuts)
+        cuts = torch.cat([cuts, arange(0, len(order), longest).minimum(cuts[-1])]).sort().values
+    inverse = Inverse(torch.empty_like(marks.words), torch.empty_like(tiles), tiles, cuts)
+    _, _, heads, slots, words = marks.words.shape
+    sort_slots[triton.cdiv(len(order), _SORTED),](
+        marks.words, order, inverse, len(order), heads * slots, words, _SORTED
+    )
+    return inverse
 
 
 def spans(keys: Selected) -> Tensor:
     """Each query's first key, the end of its keys, and the end of the blocks that it uses."""
     batch, n, heads, count = keys.indices.shape
     found = keys.indices.new_empty(batch, n, heads, 3)
-    measure_spans[n, heads, batch](*views_of_blocks(keys), view_of(found), count, num_warps=2)
+    measure_spans[n, heads, batch](*views_of_blocks(keys), view_of(found), count, **_steps(count))
     return found
 
 
@@ -77,8 +90,9 @@ def views_of_blocks(keys: Selected) -> tuple[View, View | None]:
     return view_of(keys.indices), None if keys.lengths is None else view_of(keys.lengths)
 
 
-def _like(x: Tensor) -> dict:
-    return {"dtype": x.dtype, "device": x.device}
+def _steps(count: int) -> dict[str, Any]:
+    """How many of a query's `count` blocks its program takes at a time."""
+    return {"STEP": 32, "num_warps": 1} if count <= 64 else {"STEP": 256, "num_warps": 4}
 
 
 @triton.jit
@@ -97,11 +111,13 @@ def load_blocks(
 
 
 @triton.jit(do_not_specialize=ANY_VALUE)
-def measure_spans(indices: View, lengths: View, found: View, count: tl.tensor) -> None:
-    lowest = tl.full([_BLOCKS], _NO_KEY, tl.int32)
+def measure_spans(
+    indices: View, lengths: View, found: View, count: tl.tensor, STEP: tl.constexpr
+) -> None:
+    lowest = tl.full([STEP], _NO_KEY, tl.int32)
     highest, used = tl.zeros_like(lowest), tl.zeros_like(lowest)
-    for place in range(0, count, _BLOCKS):
-        places = place + tl.arange(0, _BLOCKS)
+    for place in range(0, count, STEP):
+        places = place + tl.arange(0, STEP)
         first, end = load_blocks(indices, lengths, places, count)
         lowest = tl.where(first < 0, lowest, tl.minimum(lowest, first))
         highest, used = tl.maximum(highest, end), tl.where(first < 0, used, places + 1)
@@ -123,6 +139,7 @@ def mark_blocks(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     EVERY_TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
     """One program marks one query's blocks. Neighbours that touch the same tile share its slot."""
     BITS: tl.constexpr = min(TILE, WORD)
@@ -130,8 +147,8 @@ def mark_blocks(
     own = (batch * tl.num_programs(0) + query) * tl.num_programs(1) + head
     first_slot, first_tile = own.to(tl.int64) * slots, (batch * tl.num_programs(1) + head) * tiles
     taken = 0
-    for place in range(0, count, _BLOCKS):
-        places = place + tl.arange(0, _BLOCKS)
+    for place in range(0, count, STEP):
+        places = place + tl.arange(0, STEP)
         first, end = load_blocks(indices, lengths, places, count)
         slot_less_tile = tl.zeros_like(first)
         if not EVERY_TILE:
@@ -150,6 +167,25 @@ def mark_blocks(
             word = words + slot * (TILE // BITS) + key % TILE // BITS
             tl.atomic_or(word, bits.to(tl.int32), touched, "relaxed")
             tl.store(slot_tiles + slot, first_tile + key // TILE, touched)
+
+
+@triton.jit(do_not_specialize=ANY_VALUE)
+def sort_slots(
+    words: tl.tensor,
+    order: tl.tensor,
+    inverse: Inverse,
+    count: tl.tensor,
+    slots: tl.tensor,
+    WORDS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Write the words and the queries of `count` slots in this `order`. A query has `slots`."""
+    places, own = tl.program_id(0) * STEP + tl.arange(0, STEP), tl.arange(0, WORDS)[None, :]
+    exists = places < count
+    slot = tl.load(order + places, exists).to(tl.int32)
+    tl.store(inverse.queries + places, slot // slots, exists)
+    found = tl.load(words + slot[:, None] * WORDS + own, exists[:, None])
+    tl.store(inverse.words + places[:, None] * WORDS + own, found, exists[:, None])
 
 
 @triton.jit

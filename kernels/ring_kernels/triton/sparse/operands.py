@@ -9,7 +9,7 @@ from torch import Tensor
 from ring_kernels.triton.primitives import tanh
 
 # The arguments for which Triton must not compile special cases.
-ANY_VALUE = ("n", "m", "count", "slots", "kv_heads", "tiles", "top_k", "band_stride")
+ANY_VALUE = ("n", "m", "count", "slots", "tiles", "top_k")
 
 
 class View(NamedTuple):
@@ -56,6 +56,13 @@ def row_addresses(x: View, batch: tl.tensor, tokens: tl.tensor, heads: tl.tensor
 
 
 @triton.jit
+def is_kept(key_mask: View, batch: tl.tensor, keys: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    addresses = key_mask.base + batch.to(tl.int64) * key_mask.batch
+    addresses += keys.to(tl.int64) * key_mask.token
+    return tl.load(addresses, exists, other=0) != 0
+
+
+@triton.jit
 def load_rows(
     addresses: tl.tensor,
     exists: tl.tensor,
@@ -97,7 +104,7 @@ def flip(x: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_product(
-    total: tl.tensor, a: tl.tensor, b: tl.tensor, FLIPPED: tl.constexpr, MATH: tl.constexpr
+    total: tl.tensor, a: tl.tensor, b: tl.tensor, MATH: tl.constexpr, FLIPPED: tl.constexpr = False
 ) -> tl.tensor:
     """`total + a @ b`, where a `total` of `None` is zero. A flipped sum is held transposed.
 
@@ -141,8 +148,8 @@ def weights_and_gradients(
     tanh_scale: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
     """The softmax's weights, and the gradient of `q . k` less the factor `scale`."""
-    # The rounding of a huge logit could put it far above the log-sum-exp.
-    p = tl.where(seen, tl.exp2(tl.minimum(s * logit_scale - shift, 0.0)), 0.0)
+    # A huge logit may lie far above its shift, which `row_statistics` has lowered.
+    p = tl.where(seen, tl.exp2(tl.minimum(s * logit_scale - shift, 0.0, tl.PropagateNan.ALL)), 0.0)
     ds = p * (dp - delta)
     if tanh_scale is not None:
         ds *= 1 - s * s

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 
 from ring_kernels.triton.primitives import count_tiles, nth_tile
-from ring_kernels.triton.sparse.operands import ANY_VALUE, View, load_rows, row_addresses
+from ring_kernels.triton.sparse.operands import ANY_VALUE, View, is_kept, load_rows, row_addresses
 
 HIDDEN = tl.constexpr(-(2**31))
 FAN = tl.constexpr(8)  # The ranks under one of `largest_of_runs`.
+_STEP = tl.constexpr(1024)  # The ranks that `keep_best` loads at a time.
 
 
 class Indexer(NamedTuple):
@@ -173,10 +174,8 @@ def rank_keys(
     HAS_INNER: tl.constexpr = INDEXER.block % TILE.columns == 0
     tiles = begin, stop, stop, stop
     if HAS_INNER:
-        inner = tl.where(
-            tl.max(firsts) == origin, tl.cdiv(tl.max(start) - origin, TILE.columns), stop
-        )
-        inner = tl.minimum(tl.maximum(inner, begin), stop)
+        inner = tl.maximum(tl.cdiv(tl.max(start) - origin, TILE.columns), begin)
+        inner = tl.where(tl.max(firsts) == origin, tl.minimum(inner, stop), stop)
         inner_stop = tl.minimum((tl.min(end) - origin) // TILE.columns, stop)
         tiles = begin, inner, tl.maximum(inner_stop, inner), stop
 
@@ -199,9 +198,7 @@ def rank_keys(
                 s = scores_in_turns(queries, K, keys, exists, INDEXER, TILE, MATH)
             seen = (start[:, None] <= keys[None, :]) & (keys[None, :] < end[:, None])
             if key_mask is not None:
-                kept = (
-                    tl.load(row_addresses(key_mask, batch, keys, selecting), exists, other=0) != 0
-                )
+                kept = is_kept(key_mask, batch, keys, exists)
                 seen &= kept[None, :]
 
             if INDEXER.block == 1:
@@ -217,12 +214,10 @@ def rank_keys(
 
 
 @triton.jit
-def load_ranks(
-    ranks: tl.tensor, columns: tl.tensor, listed: tl.tensor, bounds: tl.tuple
-) -> tl.tensor:
+def load_ranks(ranks: tl.tensor, columns: tl.tensor, bounds: tl.tuple) -> tl.tensor:
     """Ranks outside `bounds` were never written."""
     low, high = bounds
-    return tl.load(ranks + columns, listed & (columns >= low) & (columns < high), other=HIDDEN)
+    return tl.load(ranks + columns, (columns >= low) & (columns < high), other=HIDDEN)
 
 
 @triton.jit
@@ -243,28 +238,41 @@ def largest_of_runs(
     runs: tl.tensor,
     RUNS: tl.constexpr,
 ) -> None:
+    """Write the maximum of every `FAN` ranks. A row has `width` ranks, and `runs` maxima."""
     row = tl.program_id(0).to(tl.int64)
     own = tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     columns = own[:, None] * FAN + tl.arange(0, FAN)[None, :]
-    found = load_ranks(ranks + row * width, columns, True, load_bounds(bounds, row, width))
+    found = load_ranks(ranks + row * width, columns, load_bounds(bounds, row, width))
     tl.store(largest + row * runs + own, tl.max(found, 1), own < runs)
 
 
+class Row(NamedTuple):
+    """The candidates of one selection: all ranks within `bounds`, or those of the listed `runs`."""
+
+    ranks: tl.tensor
+    runs: tl.tensor
+    bounds: tl.tuple
+    begin: tl.tensor
+    end: tl.tensor
+
+
 @triton.jit
-def load_candidates(
-    ranks: tl.tensor,
-    runs: tl.tensor,
-    bounds: tl.tuple,
-    first: tl.tensor,
-    top_k: tl.tensor,
-    STEP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Some columns of a row, or of the `runs` that are listed, and their ranks."""
-    columns = first + tl.arange(0, STEP)
-    if runs is not None:
-        run = tl.load(runs + columns // FAN, columns // FAN < top_k, other=-1)
-        columns = run * FAN + tl.arange(0, STEP) % FAN
-    return columns, load_ranks(ranks, columns, True, bounds)
+def load_candidates(row: Row, first: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The columns and the ranks of some candidates."""
+    columns = first + tl.arange(0, COUNT)
+    if row.runs is not None:
+        run = tl.load(row.runs + columns // FAN, columns // FAN < row.end // FAN, other=-1)
+        columns = run * FAN + tl.arange(0, COUNT) % FAN
+    return columns, load_ranks(row.ranks, columns, row.bounds)
+
+
+@triton.jit
+def count_from(lowest: tl.tensor, row: Row, held: tl.tensor) -> tl.tensor:
+    """How many candidates have at least this rank. The first are `held`, and any others loaded."""
+    count = tl.sum((held >= lowest).to(tl.int32))
+    for first in range(row.begin + held.shape[0], row.end, _STEP):
+        count += tl.sum((load_candidates(row, first, _STEP)[1] >= lowest).to(tl.int32))
+    return count
 
 
 @triton.jit(do_not_specialize=ANY_VALUE)
@@ -276,38 +284,36 @@ def keep_best(
     scores: tl.tensor,
     width: tl.tensor,
     top_k: tl.tensor,
-    STEP: tl.constexpr,
-    DIGIT: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     """One program writes the columns of one row's `top_k` highest ranks, ascending, and then -1.
 
-    A radix select finds the lowest rank that is kept, a digit at a time. Of those that equal it,
-    the earliest are kept.
+    Bisection finds a threshold. Of the ranks that equal it, the earliest are kept.
     """
-    row = tl.program_id(0).to(tl.int64)
-    ranks, best, own = ranks + row * width, best + row * top_k, load_bounds(bounds, row, width)
-    begin, end = own
-    if runs is not None:
-        runs, begin, end = runs + row * top_k, 0, top_k * FAN
+    index = tl.program_id(0).to(tl.int64)
+    ranks, best = ranks + index * width, best + index * top_k
+    own = load_bounds(bounds, index, width)
+    if runs is None:
+        row = Row(ranks, None, own, own[0], own[1])
+    else:
+        row = Row(ranks, runs + index * top_k, own, 0, top_k * FAN)
 
-    digits = tl.arange(0, 1 << DIGIT)
-    prefix, wanted = tl.zeros([], tl.uint32), top_k
-    for shift in range(32 - DIGIT, -1, -DIGIT):
-        counts = tl.zeros_like(digits)
-        for first in range(begin, end, STEP):
-            _, found = load_candidates(ranks, runs, own, first, top_k, STEP)
-            leading = (found ^ HIDDEN).to(tl.uint32, bitcast=True) >> shift
-            digit = (leading & (1 << DIGIT) - 1).to(tl.int32)
-            counts += tl.histogram(digit, 1 << DIGIT, leading >> DIGIT == prefix)
-        chosen = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= wanted, digits, 0))
-        wanted -= tl.sum(tl.where(digits > chosen, counts, 0))
-        prefix = prefix << DIGIT | chosen.to(tl.uint32)
-    threshold = prefix.to(tl.int32, bitcast=True) ^ HIDDEN
-    wanted = tl.where(threshold == HIDDEN, 0, wanted)
+    held = load_candidates(row, row.begin, HELD)[1]
+    # Flipping the sign bit of `HIDDEN` gives 0, which is the middle of all ranks.
+    threshold, count = tl.full([], HIDDEN, tl.int32), top_k + 1
+    bit = tl.full([], 2**31, tl.uint32)
+    while (bit != 0) & (count != top_k):
+        raised = threshold ^ bit.to(tl.int32, bitcast=True)
+        count = count_from(raised, row, held)
+        threshold, bit = tl.where(count >= top_k, raised, threshold), bit >> 1
+    higher = 0
+    if threshold < 2**31 - 1:
+        higher = count_from(threshold + 1, row, held)
+    wanted = tl.where(threshold == HIDDEN, 0, top_k - higher)
 
     above, equal = 0, 0
-    for first in range(begin, end, STEP):
-        columns, found = load_candidates(ranks, runs, own, first, top_k, STEP)
+    for first in range(row.begin, row.end, _STEP):
+        columns, found = load_candidates(row, first, _STEP)
         # One scan counts both kinds, in the two halves of a word.
         flags = (found > threshold).to(tl.int32) | (found == threshold).to(tl.int32) << 16
         counts, total = tl.cumsum(flags, 0), tl.sum(flags)
@@ -316,8 +322,8 @@ def keep_best(
         places = above + (counts & 0xFFFF) + tl.minimum(ties, wanted) - 1
         tl.store(best + places, columns, kept)
         if scores is not None:
-            tl.store(scores + row * top_k + places, score_of(found), kept)
+            tl.store(scores + index * top_k + places, score_of(found), kept)
         above, equal = above + (total & 0xFFFF), equal + (total >> 16)
-    for first in range(above + tl.minimum(equal, wanted), top_k, STEP):
-        places = first + tl.arange(0, STEP)
+    for first in range(above + tl.minimum(equal, wanted), top_k, _STEP):
+        places = first + tl.arange(0, _STEP)
         tl.store(best + places, -1, places < top_k)

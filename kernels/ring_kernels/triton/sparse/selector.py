@@ -12,7 +12,7 @@ from ring_kernels.band import Band, key_ranges
 from ring_kernels.sparse_contract import NONE, Candidates, Chosen, Scoring, SelectFeatures
 from ring_kernels.triton import targets
 from ring_kernels.triton.sparse import support
-from ring_kernels.triton.sparse.chunks import SCRATCH_BYTES, Chunk, chunks
+from ring_kernels.triton.sparse.chunks import Chunk, chunks, fitting
 from ring_kernels.triton.sparse.operands import padded, view_of, with_contiguous_rows
 from ring_kernels.triton.sparse.select_kernels import (
     FAN,
@@ -28,7 +28,8 @@ _ROW_MULTIPLE = 256  # Every tile of keys divides it.
 _MOST_QUERIES = 4096  # A chunk's rows span the keys of all its queries, so short bands want few.
 _SHARE = 4096  # The keys of one program.
 _RUNS = 512
-_STEP, _DIGIT, _WARPS = 1024, 8, 4
+_HELD = 1024, 4096, 8192, 16384  # How many ranks a program of `keep_best` may hold in registers.
+_PER_WARP = 4096
 
 trial_key = support.trial_key
 
@@ -43,9 +44,9 @@ def select(q: Tensor, weights: Tensor | None, keys: Candidates, scoring: Scoring
     chosen = Chosen(*(q.new_empty(shape, dtype=x) for x in (torch.int32, torch.float32)))
     q, keys = with_contiguous_rows(q), keys._replace(k=with_contiguous_rows(keys.k))
     ranges = keys.band.table(q.device, key_ranges).expand(batch, -1, -1).mT
-    widest = _row_width(_span(keys.band, Chunk(slice(batch), slice(0, n))), block)
+    widest = _columns(_span(keys.band, Chunk(slice(batch), slice(0, n))), block)
     with torch.cuda.device(q.get_device()):
-        for chunk in chunks(batch, n, min(SCRATCH_BYTES // (5 * widest * shape[2]), _MOST_QUERIES)):
+        for chunk in chunks(batch, n, min(fitting(5 * widest * shape[2]), _MOST_QUERIES)):
             own, bounds = ranges[chunk], None
             if keys.origins is None:
                 firsts = numbers = own[:, :1, :1]
@@ -68,8 +69,13 @@ def _span(band: Band, chunk: Chunk) -> int:
     return int((ranges[:, 1, chunk.queries.stop - 1] - ranges[:, 0, chunk.queries.start]).max())
 
 
-def _row_width(span: int, block: int) -> int:
-    return triton.cdiv(span // block + 2, _ROW_MULTIPLE) * _ROW_MULTIPLE
+def _columns(span: int, block: int) -> int:
+    """Of a row of ranks. Each end of a span may lie in a block that reaches beyond it."""
+    return _row_width(span // block + 2 if block > 1 else max(span, 1))
+
+
+def _row_width(columns: int) -> int:
+    return triton.cdiv(columns, _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
 def _ranks(
@@ -86,7 +92,7 @@ def _ranks(
     (batch, n, heads, d), target = q.shape, targets.target_of(q.device)
     summed, group = 1 if scoring.per_head else heads, heads // k.shape[2]
     tile, at_once = index_tile(target.arch, q.itemsize, d, min(summed, group), block)
-    ranks = q.new_empty(batch, n, heads // summed, _row_width(span, block), dtype=torch.int32)
+    ranks = q.new_empty(batch, n, heads // summed, _columns(span, block), dtype=torch.int32)
     if block > 1:
         ranks.fill_(HIDDEN.value)
     share = max(_SHARE, span // 2**15) // tile.columns
@@ -116,13 +122,14 @@ def _best(ranks: Tensor, bounds: Tensor | None, top_k: int, scores: Tensor | Non
     """The columns of each row's best ranks. Only those within its `bounds` are read."""
     *rows, width = ranks.shape
     count, runs = ranks.numel() // width, None
-    if width > 2 * FAN.value * max(top_k, _ROW_MULTIPLE):
-        largest = ranks.new_empty(*rows, _row_width(width, FAN.value))
+    candidates = width
+    if width > max(top_k * FAN.value, _HELD[-1]):
+        largest = ranks.new_empty(*rows, _row_width(width // FAN.value))
         grid = count, triton.cdiv(largest.shape[-1], _RUNS)
         largest_of_runs[grid](ranks, bounds, largest, width, largest.shape[-1], _RUNS)
-        runs = _best(largest, None, top_k, None)
+        runs, candidates = _best(largest, None, top_k, None), top_k * FAN.value
     best = ranks.new_empty(*rows, top_k)
-    keep_best[count,](
-        ranks, bounds, runs, best, scores, width, top_k, _STEP, _DIGIT, num_warps=_WARPS
-    )
+    held = next((size for size in _HELD if candidates <= size), _HELD[-1])
+    warps = max(4, held // _PER_WARP)
+    keep_best[count,](ranks, bounds, runs, best, scores, width, top_k, held, num_warps=warps)
     return best

@@ -1,13 +1,16 @@
-"""dK and dV, in two ways: summed for each tile of keys, or scattered from each query.
+"""The backward pass by tiles of keys, whose dK and dV are sums in registers.
 
-The first reads a query's Q and dO once for each tile that it touches, and the second adds one fp32
-row for each of its keys. So the first suits blocks, and the second many heads on single keys.
+A chunk's queries are sorted by the tiles that they touch. Each tile then reads Q and dO of just
+those queries, so a chunk is short enough for them to stay in the L2 cache.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from ring_kernels.triton.sparse.by_query import Keys, find_place, gathered_keys, own_rows, products
+from ring_kernels.triton.sparse import marks
+from ring_kernels.triton.sparse.by_query import products
+from ring_kernels.triton.sparse.chunks import Chunk, fitting
 from ring_kernels.triton.sparse.marks import WORD, Inverse, is_marked
 from ring_kernels.triton.sparse.operands import (
     ANY_VALUE,
@@ -16,12 +19,72 @@ from ring_kernels.triton.sparse.operands import (
     add_to_rows,
     capped,
     flip,
+    is_kept,
     load_rows,
     new_sum,
+    padded,
     row_addresses,
-    store_rows,
+    view_of,
     weights_and_gradients,
 )
+from ring_kernels.triton.sparse.passes import Backward, mask_view, part_of
+from ring_kernels.triton.sparse.tiles import Tile
+
+_LARGE_BLOCK = 32
+_CACHED_BYTES = 2**26  # Of one K/V head's Q and dO in a chunk.
+_SLOT_BYTES = 64  # While the slots are sorted.
+_SEGMENT_ROWS = 8192  # The most heads of queries that one program takes, unless the order is fixed.
+
+
+def chunk_size(work: Backward) -> int:
+    keys, sizes, tile = work.keys, work.sizes, _tile(work).rows
+    slots = min(marks.slots_needed(keys, tile), triton.cdiv(keys.k.shape[1], tile))
+    sorting = _SLOT_BYTES * keys.indices.shape[2] * slots
+    most = fitting(sorting + 4 * work.q.shape[2] * max(sizes.d, sizes.dv))
+    cached = _CACHED_BYTES // (sizes.group * (sizes.d + sizes.dv) * work.q.itemsize)
+    return min(most, work.most_marked if work.walks else cached)
+
+
+def differentiate(work: Backward, chunk: Chunk) -> None:
+    own, sizes, tile = part_of(work.keys, chunk), work.sizes, _tile(work)
+    (batch, _, selecting, _), (_, m, kv_heads, _) = own.indices.shape, own.k.shape
+    tiles, deterministic = triton.cdiv(m, tile.rows), work.settings.deterministic
+    marked = marks.mark(own, tile.rows, every_tile=tiles <= marks.slots_needed(own, tile.rows))
+    longest = None if deterministic else triton.cdiv(_SEGMENT_ROWS, sizes.group)
+    inverse = marks.invert(marked, batch * selecting * tiles, longest)
+
+    # Adding a share of dQ for each large block costs less than passing the keys again.
+    dq = None
+    if sizes.block >= _LARGE_BLOCK and work.tiles.has_room_for_dq and not deterministic:
+        dq = torch.zeros_like(work.dq[chunk], dtype=torch.float32)
+    dk = work.sums.dk[chunk.batch]
+    dv = dk if work.sums.dv is None else work.sums.dv[chunk.batch]
+    key_gradients[len(inverse.cuts) - 1, kv_heads // selecting](
+        Q=work.q[chunk].contiguous(),
+        K=view_of(own.k),
+        V=view_of(own.v),
+        key_mask=mask_view(own),
+        DOut=work.dout[chunk].contiguous(),
+        Statistics=work.statistics[chunk],
+        inverse=inverse,
+        DK=view_of(dk),
+        DV=view_of(dv),
+        DQ=dq,
+        m=m,
+        selecting_heads=selecting,
+        scale=work.scale,
+        HEADS=work.q.shape[2],
+        **work.arguments(tile) | {"SIZES": sizes._replace(main=padded(sizes.d), tail=0)},
+    )
+    if dq is None:
+        work.find_dq(chunk, work.survey(own, work.dq_tile))
+    else:
+        work.dq[chunk] = dq
+
+
+def _tile(work: Backward) -> Tile:
+    shared = work.walks or work.sizes.block >= _LARGE_BLOCK
+    return work.tiles.many_keys if shared else work.tiles.few_keys
 
 
 @triton.jit(do_not_specialize=[*ANY_VALUE, "selecting_heads"])
@@ -62,7 +125,7 @@ def key_gradients(
     keys = tile % tiles * KEYS + tl.arange(0, KEYS)
     kept = keys < m
     if key_mask is not None:
-        kept &= tl.load(row_addresses(key_mask, batch, keys, kv_head), kept, other=0) != 0
+        kept = is_kept(key_mask, batch, keys, kept)
     k = load_rows(row_addresses(K, batch, keys, kv_head), kept, 0, SIZES.main, SIZES.d)
     v = load_rows(row_addresses(V, batch, keys, kv_head), kept, 0, SIZES.padded_dv, SIZES.dv)
 
@@ -86,67 +149,13 @@ def key_gradients(
         dp = products((v,), (dout,), m, TILE, MATH)
         p, ds = weights_and_gradients(s, dp, seen, shift, delta, logit_scale, tanh_scale)
         ds = ds.to(q.dtype)
-        dv = add_product(dv, p.to(q.dtype), dout, TILE.flipped, MATH)
-        dk = add_product(dk, ds, q, TILE.flipped, MATH)
+        dv = add_product(dv, p.to(q.dtype), dout, MATH, TILE.flipped)
+        dk = add_product(dk, ds, q, MATH, TILE.flipped)
         if DQ is not None:  # A masked key is zero, and so adds nothing.
-            dq = add_product(None, ds.T, k, False, MATH) * scale
+            dq = add_product(None, ds.T, k, MATH) * scale
             add_to_rows(DQ + rows * SIZES.d, exists, dq, 0, SIZES.d)
 
     dk, dv = flip(dk, TILE.flipped) * scale, flip(dv, TILE.flipped)
     add_to_rows(row_addresses(DK, batch, keys, kv_head), kept, dk, 0, SIZES.d)
+    tl.debug_barrier()  # A latent's dV goes to the same rows, and the order must be fixed.
     add_to_rows(row_addresses(DV, batch, keys, kv_head), kept, dv, 0, SIZES.dv)
-
-
-@triton.jit(do_not_specialize=["n", "m", "count"])
-def scatter_gradients(
-    Q: View,
-    keys: Keys,
-    DOut: View,
-    Weights: View,
-    Gradients: View,
-    Sums: View,
-    targets: tl.tensor,
-    n: tl.tensor,
-    m: tl.tensor,
-    count: tl.tensor,
-    slots: tl.tensor,
-    scale: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SIZES: tl.constexpr,
-    TILE: tl.constexpr,
-    MATH: tl.constexpr,
-) -> None:
-    """One program adds `dS.T @ Q + P.T @ dO` of one query to `WIDTH` columns of its keys' sums.
-
-    Either term is left out if its `Gradients` or `Weights` is `None`. With `targets`, nothing is
-    added: the program writes `slots` rows of its own in `Sums`, and where each of them belongs.
-    """
-    PARTS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
-    batch, first = tl.program_id(2) // PARTS, tl.program_id(2) % PARTS * WIDTH
-    place = find_place(keys, batch, n, SIZES, TILE)
-    if Gradients is not None:
-        q = load_rows(own_rows(Q, place), place.exists, first, WIDTH, SIZES.d)
-    if Weights is not None:
-        dout = load_rows(own_rows(DOut, place), place.exists, first, WIDTH, SIZES.dv)
-    for tile in tl.range(place.end):
-        rows, exists = gathered_keys(
-            keys, batch, place.query, place.kv_head, tile, count, SIZES.block, TILE.columns
-        )
-        column = tile * TILE.columns
-        share = tl.full([TILE.columns, WIDTH], 0.0, tl.float32)
-        if Gradients is not None:
-            ds = load_rows(own_rows(Gradients, place), place.exists, column, TILE.columns, slots)
-            share = add_product(None, ds.T, q, False, MATH) * scale
-        if Weights is not None:
-            p = load_rows(own_rows(Weights, place), place.exists, column, TILE.columns, slots)
-            share = add_product(share, p.T, dout, False, MATH)
-        if targets is None:
-            add_to_rows(row_addresses(Sums, batch, rows, place.kv_head), exists, share, first, SIZE)
-        else:
-            unit = batch.to(tl.int64) * tl.num_programs(1) + place.kv_head
-            own = (unit * tl.num_programs(0) + tl.program_id(0)) * slots + column
-            own += tl.arange(0, TILE.columns)
-            store_rows(Sums.base + own * SIZE, exists, share, first, SIZE)
-            target = (batch.to(tl.int64) * m + rows) * tl.num_programs(1) + place.kv_head
-            tl.store(targets + own, target, exists & (first == 0))
