@@ -81,7 +81,9 @@ def _norms(model: Any) -> list[Any]:
     def takes_only_hidden_states(norm: nn.Module) -> bool:
         return len(inspect.signature(type(norm).forward).parameters) == 2
 
-    return list(filter(takes_only_hidden_states, _parts_named(model, "RMSNorm")))
+    # Those of Qwen4's hyper-connections are as wide as all its streams together.
+    wide = [part.hc_norm for part in model.modules() if hasattr(part, "hc_norm")]
+    return list(filter(takes_only_hidden_states, [*_parts_named(model, "RMSNorm"), *wide]))
 
 
 def _parts_named(model: Any, ending: str) -> list[Any]:

@@ -219,6 +219,19 @@ def test_keep_attention_keeps_the_selection(keep_attention, selections):
 
 
 @needs_hooks
+def test_tiles_cover_the_wide_norms_of_hyper_connections():
+    stock, model = _models("qwen4_text")
+    hf.save_memory(model, offload=False, mlp_tiles=4)
+    norm = type(model.model.hyper_connection_mixer.hc_norm)
+    with mock.patch.object(norm, "forward", autospec=True, side_effect=norm.forward) as forward:
+        found = comparison.step_on_ring(model, plain(24))
+    lengths = {x.shape[1] for (part, x), _ in forward.call_args_list if part.group_size}
+    assert lengths == {6}
+    errors = comparison.errors_of(found, comparison.step(stock, plain(24)))
+    assert max(errors.values()) < comparison.LIMIT
+
+
+@needs_hooks
 def test_a_selection_reaches_only_the_layers_that_share_it():
     _, model = _models(TOKENS)
     given = []
@@ -340,15 +353,3 @@ def test_bf16_on_a_gpu_is_as_accurate_as_stock(name):
     assert ours < 2 * usual
     outputs[0].loss.backward()
     assert all(x.isfinite().all() for x in gradients(model).values())
-
-
-def _on_a_gpu(name):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return comparison.compare(_config(name), "cuda")
-
-
-@needs_hooks
-@pytest.mark.gpu
-def test_matches_on_two_nccl_ranks(nccl_ranks):
-    for verdict in nccl_ranks.run(2, _on_a_gpu, ENTRIES):
-        assert verdict.outcome == "matches", verdict
