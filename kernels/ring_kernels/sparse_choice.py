@@ -14,11 +14,13 @@ from ring_kernels.sparse_contract import SelectFeatures, Selector, SparseBackend
 
 # By the name that `backend=` takes, the module in `ring_kernels`. The fastest come first.
 SELECTORS = {
+    "cuda": "cuda.indexer",
     "triton": "triton.sparse.selector",
     "reference": "sparse_reference",
 }
 
 SPARSE_BACKENDS = {
+    "cuda": "cuda.latents",
     "triton": "triton.sparse.attention",
     "reference": "sparse_reference",
 }

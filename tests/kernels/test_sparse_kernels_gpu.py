@@ -10,7 +10,8 @@ from sparse_checks import Attending, selecting
 
 pytestmark = pytest.mark.gpu
 
-BACKENDS = ["triton"]  # Triton must take every case. Another backend skips those that it declines.
+# Triton must take every case. Another backend skips those that it declines.
+BACKENDS = ["cuda", "triton"]
 GPU = torch.device("cuda", 0)
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
