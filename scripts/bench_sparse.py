@@ -13,6 +13,7 @@ import torch
 
 from ring_attention import Selection, attention
 from ring_kernels import sparse_choice
+from support import cudnn_sparse
 from support.runner import Run, benchmark, seconds_option, several
 from support.sparse_cases import CASES, Attending, AttentionInputs, Case, Selecting
 
@@ -34,6 +35,7 @@ CONTENDERS: dict[str, Callable[[Case, torch.device], Any]] = {
     for name in {**sparse_choice.SELECTORS, **sparse_choice.SPARSE_BACKENDS}
 }
 _DEFAULT = [name for name in CONTENDERS if name != "reference"]
+CONTENDERS["cudnn"] = cudnn_sparse.contender
 
 
 @benchmark(__doc__, CASES, devices=["cuda", "cpu"])
@@ -45,7 +47,7 @@ def main(run: Run, wanted: tuple[str, ...], seconds: float) -> None:
 
 def _measure(run: Run, case: Case, wanted: tuple[str, ...], seconds: float) -> None:
     inputs: Any = case.inputs(run.device)
-    flops = case.flops(inputs)
+    flops, by_name = case.flops(inputs), {}
     for name in wanted:
         if (kernels := CONTENDERS[name](case, run.device)) is None:
             continue
@@ -54,11 +56,14 @@ def _measure(run: Run, case: Case, wanted: tuple[str, ...], seconds: float) -> N
             run.say(f"{name} is wrong by {error:.1e}.")
             run.fail(f"{name} is wrong")
             continue
-        times = _time(run, passes, seconds)
+        times = by_name[name] = _time(run, passes, seconds)
         figures: dict[str, float] = {}
         for kind, taken in times.items():
             figures |= {f"{kind}_ms": taken * 1e3, f"{kind}_TFLOP/s": flops[kind] / taken / 1e12}
         run.row(name, **figures, error=error)
+    if {"cuda", "cudnn"} <= by_name.keys():
+        for (kind, ours), target in zip(by_name["cuda"].items(), case.over_cudnn, strict=True):
+            run.require(f"{kind} speed over cuDNN", by_name["cudnn"][kind] / ours, at_least=target)
     if isinstance(case, Attending) and case.speedup is not None:
         times = _time(run, _whole_calls(inputs), seconds)
         run.row("attention()", **{f"{name}_ms": taken * 1e3 for name, taken in times.items()})

@@ -34,8 +34,10 @@ class Prepared(NamedTuple):
     error: float  # The largest relative error of its results.
 
 
-def _positions(queries: int, keys: int) -> Tensor:
+def _positions(queries: int, keys: int, last: bool) -> Tensor:
     """Queries that are spread evenly have the work of one rank of a causal ring."""
+    if last:
+        return torch.arange(keys - queries, keys)
     return torch.arange(1, queries + 1) * keys // queries - 1
 
 
@@ -63,6 +65,9 @@ class Attending(NamedTuple):
     queries: int
     per_head: bool = False
     speedup: float | None = None  # The target: the dense kernels' time over ours.
+    last: bool = False  # Whether the queries are the sequence's last, and not spread over it.
+    overlap: float = 0.0  # From 0 to 1: how much of a block's luck is the same for all queries.
+    over_cudnn: tuple[float, ...] = ()  # The target of each pass: cuDNN's time over ours.
 
     def inputs(self, device: torch.device) -> AttentionInputs:
         features, block = self.features, self.features.block
@@ -70,14 +75,15 @@ class Attending(NamedTuple):
         heads, sizes = self.kv_heads * features.group, (features.d, features.dv)
         q, dout = (draw(1, self.queries, heads, size) for size in sizes)
         k, v = (draw(1, self.keys, self.kv_heads, size) for size in sizes)
-        positions = _positions(self.queries, self.keys).to(device)[:, None, None]
+        positions = _positions(self.queries, self.keys, self.last).to(device)[:, None, None]
         selecting, numbers = (
             self.kv_heads**self.per_head,
             torch.arange(self.keys // block).to(device),
         )
-        firsts = []
+        firsts, common = [], torch.rand(len(numbers), device=device)
         for own in (positions // block).split(max(1, _DRAWS // (selecting * len(numbers)))):
             luck = torch.rand(len(own), selecting, len(numbers), device=device)
+            luck.lerp_(common, self.overlap)
             luck.masked_fill_(numbers > own, -1).masked_fill_(numbers == own, 2)
             firsts.append(luck.topk(self.top_k).indices.sort().values.int() * block)
         indices = torch.cat(firsts)[None]
@@ -146,9 +152,11 @@ class Selecting(NamedTuple):
     features: SelectFeatures
     keys: int
     queries: int
+    last: bool = False  # These two are as in `Attending`.
+    over_cudnn: tuple[float, ...] = ()
 
     def inputs(self, device: torch.device) -> IndexInputs:
-        features, ends = self.features, _positions(self.queries, self.keys).int() + 1
+        features, ends = self.features, _positions(self.queries, self.keys, self.last).int() + 1
         draw = functools.partial(torch.randn, dtype=features.dtype, device=device)
         q, k = draw(1, self.queries, features.heads, features.d), draw(1, self.keys, 1, features.d)
         weights = torch.randn(q.shape[:3], device=device) if features.weighted else None
@@ -178,7 +186,7 @@ class Selecting(NamedTuple):
             true = scores.gather(1, chosen.clamp(0, scores.shape[1] - 1))
             found.append(true.sort(descending=True).values)
             exact.append(scores.topk(count).values)
-            distinct &= bool((chosen.diff() > 0).all())
+            distinct &= bool((chosen.sort().values.diff() > 0).all())
         error = _error(torch.cat(found, 1), torch.cat(exact, 1)) if distinct else math.inf
         return Prepared({"selection": select}, error)
 
@@ -199,6 +207,11 @@ def _indexer(heads: int, d: int, scoring: Scoring, keys: int, queries: int) -> S
     return Selecting(SelectFeatures(_BF16, d, heads, 1, scoring, scoring.relu), keys, queries)
 
 
+def _beside_cudnn(heads: int, overlap: float, targets: tuple[float, float]) -> Attending:
+    case = _latent(heads, 576, 512)
+    return case._replace(queries=4096, last=True, overlap=overlap, over_cudnn=targets)
+
+
 CASES: dict[str, Case] = {
     "fine-128k": Attending(_FINE, 2, 512, _128K, _128K, speedup=2.5),
     "fine-8k": Attending(_FINE, 2, 512, _8K, _8K, speedup=1 / 1.5),
@@ -212,7 +225,14 @@ CASES: dict[str, Case] = {
     "latent-64-deterministic": _latent(64, 576, 512, deterministic=True),
     "latent-512": _latent(64, 512, 512, block=16),
     "latent-160": _latent(32, 160, 128),
+    "scattered-64": _beside_cudnn(64, 0, (1.1, 1.3)),
+    "scattered-128": _beside_cudnn(128, 0, (1.1, 1.3)),
+    "overlapping-64": _beside_cudnn(64, 0.97, (1, 1)),
+    "overlapping-128": _beside_cudnn(128, 0.97, (1, 1)),
     "select-128k": _indexer(64, 128, Scoring(2048), _128K, _16K),
+    "select-last": _indexer(64, 128, Scoring(2048), _128K, 4096)._replace(
+        last=True, over_cudnn=(1.3,)
+    ),
     "select-1m": _indexer(64, 128, Scoring(2048), _1M, _128K),
     "select-groups-1m": _indexer(4, 256, Scoring(512), _1M // 4, _128K),
     "select-blocks-1m": _indexer(4, 128, Scoring(16, False, 128, per_head=True), _1M, _128K),
