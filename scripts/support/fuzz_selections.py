@@ -52,10 +52,8 @@ def draw_sparse_variant(
     for _ in range(_TRIES):
         latent, d = rng.random() < 0.4, rng.choice(_HEAD_SIZES)
         d, dv = rng.choice(_LATENTS) if latent else (d, rng.choice((d, d, *_HEAD_SIZES[:4])))
-        dtype, group = (
-            rng.choices(DTYPES, (3, 2, 1, 1))[0],
-            rng.choice((1, 2, 3, 8, 12, 16, 64, 128)),
-        )
+        dtype = rng.choices(DTYPES, (3, 2, 1, 1))[0]
+        group = rng.choice((1, 2, 3, 8, 12, 16, 64, 128))
         sizes = FuzzVariant(backend, dtype, d, dv, group, rng.random() < 0.4, rng.random() < 0.2)
         heads, flags = rng.choice((1, 2, 4, 16, 32, 64)), (rng.random() < 0.7 for _ in range(2))
         kv_heads = rng.choice((1, 1, 1, heads))

@@ -20,7 +20,7 @@ DEVICE void copy(u32 shared, const void* global, bool exists) {
                : "memory");
 }
 
-// Arrives once this thread's earlier copies have ended. As in CUTLASS's kernels that gather,
+// Arrives once this thread's earlier copies have ended. As in FlashMLA's kernels,
 // products then read those rows after waiting for the barrier, with no proxy fence.
 DEVICE void mbarrier_arrive_after_copies(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(&barrier))
