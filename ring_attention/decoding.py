@@ -255,7 +255,7 @@ def select_cached_keys(
         ranges, forced = _key_ranges(q, k, query_positions, key_positions, options), None
         positions = _distinct(key_positions, query_positions)
         if always is not None:
-            always = validation.read_window(always)
+            always = validation.read_window(always, "always")
             sides = read_options(window_left=always[0], window_right=always[1])
             forced = _key_ranges(q, k, query_positions, key_positions, sides)
         scoring = indexer.read_scoring(top_k, activation, block, per_head)

@@ -190,6 +190,11 @@ def attention(
             for_heads = tensors.sinks, tensors.alibi_slopes
             ring.expect_same("sinks or alibi_slopes", for_heads, SAME_WEIGHTS, every_layer=True)
         if sparsity is not None:
+            assert selected is not None
+            masks = window, mask, None if ring is None else ring.mask
+            has_mask = causal or any(x is not None for x in masks)
+            keys = selection.count_keys(k, ring, kv_ring)
+            selection.check_origin("selected", selected, keys, has_mask)
             selection.check_on_ring(selected, sparsity, ring)
 
     out, lse = operators.run(call) if sparsity is None else sparse_operators.run(call, sparsity)

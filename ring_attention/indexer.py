@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ring_attention import validation
+from ring_attention import selection, validation
 from ring_attention.masks import Pattern
 from ring_attention.masks.boundaries import Boundaries
 from ring_attention.ring import Ring, checked, is_shard, refuse_shard
@@ -65,6 +65,8 @@ def select_keys(
             refuse_shard("k", k)
         if isinstance(ring, Ring):
             ring.check_own_shard("q", q)
+            if isinstance(weights, Tensor):
+                ring.check_own_shard("weights", weights)
             (kv_ring if isinstance(kv_ring, Ring) else ring).check_own_shard("k", k)
         tensors, weights = read_indexer(
             q, k, weights, key_mask=key_mask, cu_seqlens=cu_seqlens, kv_cu_seqlens=kv_cu_seqlens
@@ -78,13 +80,14 @@ def select_keys(
                 "masks.window(0, 0) for each query's own block."
             )
         scoring = read_scoring(top_k, activation, block, per_head)
-        keys = k.shape[1] if ring is None else (ring if kv_ring is None else kv_ring).seq_len
+        keys = selection.count_keys(k, ring, kv_ring)
         blocks = max((keys + scoring.block - 1) // scoring.block, 1)
         scoring = scoring._replace(top_k=min(scoring.top_k, blocks))
     indices = operators.run_select(
         call, weights, None if always is None else always._handle, scoring
     )
-    return Selection(indices, scoring.block, distinct=True)
+    origin = selection.Origin(keys, needs_causal=options.causal and scoring.block > 1)
+    return selection.made_for(Selection(indices, scoring.block, distinct=True), ring, origin)
 
 
 def read_indexer(q: Any, k: Any, weights: Any, **others: Any) -> tuple[Tensors, Tensor | None]:

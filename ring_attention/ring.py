@@ -407,7 +407,8 @@ class Ring:
         """`make(self, *args)`, which is kept with the ring's plans. The value has `nbytes`."""
         value = self._sharding.plans.get((make, args))
         if value is None:
-            value = make(self, *args)
+            with torch.inference_mode(False):  # It serves later calls in any mode.
+                value = make(self, *args)
             self._sharding.plans.put((make, args), value, value.nbytes)
         return value
 

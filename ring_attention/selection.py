@@ -10,11 +10,19 @@ from ring_attention import validation
 from ring_attention.ring import Ring
 from ring_attention.runtime.expectations import SAME_WEIGHTS
 from ring_attention.runtime.options import is_integer
+from ring_attention.runtime.ring_state import POOLED
 from ring_attention.runtime.sparse.attending import Sparsity
 from ring_attention.torch_internals import forward_mode_is_on, version_of
 from ring_attention.transport.dtensors import is_dtensor
 
 MAX_BLOCK = 2**16
+
+
+class Origin(NamedTuple):
+    """What the library knows of a selection that it made. Compiled graphs keep none of it."""
+
+    keys: int  # The length of the sequence that the indices count in.
+    needs_causal: bool  # Whether a block may reach past its query, where `causal` hid the rest.
 
 
 class Selection:
@@ -36,6 +44,7 @@ class Selection:
         self._indices, self._block, self._distinct = indices, block, bool(distinct)
         watched = distinct and isinstance(indices, Tensor) and not torch.compiler.is_compiling()
         self._version = version_of(indices) if watched else None
+        self._origin: Origin | None = None
 
     @property
     def indices(self) -> Tensor:
@@ -50,6 +59,10 @@ class Selection:
         if torch.compiler.is_compiling() or self._version is None:
             return self._distinct
         return version_of(self._indices) == self._version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy's indices count their changes anew, so it is told whether the promise holds."""
+        return Selection, (self._indices, self._block, self.distinct), {"_origin": self._origin}
 
     def __repr__(self) -> str:
         return f"Selection({self.indices}, block={self.block}, distinct={self.distinct})"
@@ -94,6 +107,43 @@ def read_sparsity(
         read_block("The selection's block", selected.block),
     )
     return q, k, v, Sparsity(indices, key_up, value_up, block, selected.distinct, size)
+
+
+def made_for(chosen: Selection, ring: Ring | None, origin: Origin) -> Selection:
+    """Return `chosen`, which a call with other queries or other keys now refuses."""
+    if not torch.compiler.is_compiling():
+        chosen._origin = origin
+        if ring is not None and ring.size > 1:
+            ring.mark_shard(chosen.indices)
+    return chosen
+
+
+def mark_pooled(ring: Ring) -> None:
+    """Have calls refuse a causal mask or a window over the groups that `ring` holds."""
+    ring.notes[POOLED] = True
+
+
+def count_keys(k: Tensor, ring: Ring | None, kv_ring: Ring | None) -> int:
+    """The keys of a call's whole sequence."""
+    return k.shape[1] if ring is None else (ring if kv_ring is None else kv_ring).seq_len
+
+
+def check_origin(name: str, chosen: Selection, keys: int, has_mask: bool = True) -> None:
+    """Refuse a selection that was made among other keys, or that would now see later ones."""
+    if torch.compiler.is_compiling() or (origin := chosen._origin) is None:
+        return
+    if origin.keys != keys:
+        raise ValueError(
+            f"{name} was chosen among {origin.keys} keys, but this call has {keys}. Give "
+            "select_keys() and attention() the same ring and kv_ring, and turn a selection of "
+            "groups into tokens once, by Groups.tokens(). If these positions are meant, pass "
+            f"Selection({name}.indices, {name}.block)."
+        )
+    if origin.needs_causal and not has_mask:
+        raise ValueError(
+            f"{name} was made for causal attention, and its blocks reach past their queries. Pass "
+            f"causal=True. If later keys are meant, pass Selection({name}.indices, {name}.block)."
+        )
 
 
 def check_on_ring(selected: Any, sparsity: Sparsity, ring: Ring | None) -> None:

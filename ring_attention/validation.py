@@ -76,7 +76,7 @@ def needs_grad(tensors: Tensors) -> bool:
     )
 
 
-def read_window(window: Any) -> tuple[int | None, int | None]:
+def read_window(window: Any, name: str = "window") -> tuple[int | None, int | None]:
     """The left and the right side of `window`. `None` is an open side."""
     if not (
         isinstance(window, (tuple, list))
@@ -84,7 +84,7 @@ def read_window(window: Any) -> tuple[int | None, int | None]:
         and all(side is None or is_integer(side) for side in window)
     ):
         raise TypeError(
-            f"window is {window!r}. Pass (left, right), each an integer or None for an open side."
+            f"{name} is {window!r}. Pass (left, right), each an integer or None for an open side."
         )
     left, right = window
     return left, right

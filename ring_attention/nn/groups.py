@@ -11,7 +11,14 @@ from torch import Tensor
 from ring_attention import masks
 from ring_attention.nn.shards import check_shard, document_rows
 from ring_attention.ring import Ring
-from ring_attention.selection import Selection, read_block
+from ring_attention.selection import (
+    Origin,
+    Selection,
+    check_origin,
+    made_for,
+    mark_pooled,
+    read_block,
+)
 from ring_attention.torch_helpers import untraced, upload
 from ring_kernels.cache import Cache
 
@@ -113,6 +120,7 @@ class Groups:
         with self._token_ring.checked():
             if not isinstance(chosen, Selection) or chosen.block != 1:
                 raise ValueError("chosen is no Selection of single groups. Select with block=1.")
+            check_origin("chosen", chosen, self.ring.seq_len)
             check_shard("chosen.indices", chosen.indices, self._token_ring, 4)
             self._check_batch("chosen.indices", len(chosen.indices))
         grouping, groups, size = self._grouping, chosen.indices, self._size
@@ -124,7 +132,9 @@ class Groups:
         indices = members[rows, slots].flatten(3)
         if unfinished:
             indices = torch.cat([indices, latest[:, :, None].expand(batch, -1, heads, -1)], dim=3)
-        return Selection(indices, size // members.shape[2], chosen.distinct)
+        ring = self._token_ring
+        tokens = Selection(indices, size // members.shape[2], chosen.distinct)
+        return made_for(tokens, ring, Origin(ring.seq_len, needs_causal=unfinished and size > 1))
 
     def _check_batch(self, name: str, batch: int) -> None:
         document_rows(self._token_ring, batch)
@@ -210,6 +220,7 @@ class _Grouping:
         slot_bounds[:, -1] = slots
         packing = slot_bounds if bounds.shape[1] > 2 else None
         self.ring = Ring(slots, ring.group, layout=layout, cu_seqlens=packing)
+        mark_pooled(self.ring)
         self.numbers = self._numbers[:, self.ring.positions]
         self._routes: dict[tuple[int, int], _Route] = {}
 

@@ -26,6 +26,8 @@ def document_starts(documents: tuple[tuple[int, ...], ...], positions: Tensor) -
 
 def check_shard(name: str, x: Tensor, ring: Ring, dimensions: int) -> None:
     """Raise unless `x` is `(batch, this rank's tokens, ...)`, with at least `dimensions`."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}. Pass this rank's shard, as a tensor.")
     held = ring.shards.counts[ring.rank]
     if x.dim() < dimensions or x.shape[1] != held:
         raise ValueError(

@@ -10,12 +10,12 @@ from ring_attention.masks.boundaries import Documents, read_documents
 from ring_attention.masks.handles import resolve
 from ring_attention.masks.mask import MAX_LENGTH, BoundMask, WindowMask, depends_on_order, make_mask
 from ring_attention.masks.pattern import call_rule, rule_of
-from ring_attention.masks.rules import Rule, bind
+from ring_attention.masks.rules import Rule, Window, bind
 from ring_attention.runtime.call import Call, compared_fields
 from ring_attention.runtime.options import Options, is_deterministic, kernel_settings
 from ring_attention.runtime.passes import Job
 from ring_attention.runtime.preparation import Rings, Shapes, prepare, with_places
-from ring_attention.runtime.ring_state import Sharding
+from ring_attention.runtime.ring_state import POOLED, Sharding
 from ring_attention.transport.check.agreement import Terms
 from ring_attention.transport.check.calls import UNCHECKED, Announced, Checked
 from ring_kernels.cache import Cache
@@ -264,12 +264,24 @@ def _ring_mask(call: Call, rings: Rings, signature: _Signature) -> Masks:
         if kv_documents is None and documents == ((0, rings.queries.length),):
             documents = None  # One document has all keys, however many they are.
     mask = call_rule(signature.mask, rings.queries.mask)
+    if rings.keys is not rings.queries and POOLED in rings.keys.notes:
+        _check_no_diagonal(call.options, mask)
     whole = signature._replace(documents=documents, kv_documents=kv_documents, mask=mask)
     masks = _mask(call, rings.queries.length, rings.keys.length, whole)
     if signature.has_alibi or depends_on_order(masks.bound):
         for ring in rings:
             ring.check_layout_is_known()
     return masks
+
+
+def _check_no_diagonal(options: Options, mask: Rule | None) -> None:
+    """Queries and keys would align at their ends, and most tokens would see no group at all."""
+    has_window = options.causal or (options.window_left, options.window_right) != (None, None)
+    if has_window or (mask is not None and any(isinstance(x, Window) for x in mask.leaves())):
+        raise ValueError(
+            "kv_ring holds groups, but a causal mask or a window counts tokens. Pass "
+            "mask=groups.mask in its place, which shows a token the groups that end by it."
+        )
 
 
 def _mask(call: Call, n: int, m: int, signature: _Signature) -> Masks:

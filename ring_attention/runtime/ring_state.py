@@ -13,6 +13,7 @@ from ring_attention.transport import Transport
 from ring_attention.transport.check.comparison import Left
 from ring_kernels.cache import Cache
 
+POOLED = "pooled"  # The note on a ring whose positions are groups of another ring's tokens.
 _LAYOUTS_KEPT = 256
 # Each group's latest layouts that were asked for. Shards may be cut by one ring for an equal one.
 _asked_layouts: WeakKeyDictionary[Transport, dict[Shards, None]] = WeakKeyDictionary()

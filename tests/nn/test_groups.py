@@ -119,6 +119,7 @@ def test_groups_lie_where_their_last_token_does():
     ("call", "message"),
     [
         (lambda ring: Groups(None, 4), r"Ring\.alone"),
+        (lambda ring: Groups(ring, 4).gather([1]), "x is a list"),
         (lambda ring: Groups(ring, 0), "size is 0"),
         (lambda ring: Groups(ring, 4, torch.ones(1, 8)), "bools or integers"),
         (lambda ring: Groups(ring, 4, torch.ones(1, 7).bool()), "holds 8 tokens"),
@@ -131,3 +132,14 @@ def test_groups_lie_where_their_last_token_does():
 def test_bad_input_is_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(Ring.alone(8))
+
+
+@pytest.mark.parametrize("way", [{"causal": True}, {"window": (2, 0)}, {"mask": masks.causal()}])
+def test_a_mask_that_counts_tokens_is_refused_over_groups(way):
+    ring, q = Ring.alone(8), torch.ones(1, 8, 1, 2)
+    groups = Groups(ring, 4)
+    pooled, rings = groups.gather(q).mean(2), {"ring": ring, "kv_ring": groups.ring}
+    with pytest.raises(ValueError, match=r"mask=groups\.mask"):
+        attention(q, pooled, pooled, **rings, **way)
+    with pytest.raises(ValueError, match=r"mask=groups\.mask"):
+        select_keys(q, pooled, 1, **rings, **way)

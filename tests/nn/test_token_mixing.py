@@ -162,3 +162,12 @@ def _faults():
 
 def test_one_ranks_fault_raises_on_all(ranks):
     ranks.run(3, _faults)
+
+
+def test_a_halo_trains_after_inference_mode():
+    ring = Ring(8, cu_seqlens=[0, 3, 8])
+    x = ring.shard(torch.randn(1, 8, 2)).requires_grad_()
+    with torch.inference_mode():
+        nn.with_halo(lambda x: 2 * x, x, ring, 2)
+    nn.with_halo(lambda x: 2 * x, x, ring, 2).sum().backward()
+    assert (x.grad == 2).all()

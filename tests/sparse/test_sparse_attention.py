@@ -1,5 +1,6 @@
 """Selecting keys and attending to them. The fuzzer's tests draw the masks, layouts and strides."""
 
+import copy
 import math
 import sys
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 
 from oracle import draw, error, results
 from peer_rings import peer_group
-from ring_attention import Latent, Ring, Selection, attention, masks, merge, select_keys
+from ring_attention import Latent, Ring, Selection, attention, masks, merge, nn, select_keys
 from ring_attention.runtime.sparse import attending, selecting
 from ring_kernels import sparse_reference
 from rings import LAYOUTS, Delayed, make_ring
@@ -139,6 +140,7 @@ def test_a_selection_that_is_edited_is_searched_for_repeats():
     assert (chosen.distinct, _keys_counted(chosen)) == (True, 3)
     chosen.indices[..., -1] = 0
     assert (chosen.distinct, _keys_counted(chosen)) == (False, 2)
+    assert _keys_counted(copy.deepcopy(chosen)) == 2
 
 
 def test_a_latent_travels_once_and_only_as_far_as_its_band():
@@ -277,5 +279,32 @@ def test_shards_of_another_layout_are_refused_without_any_mask():
         q, chosen = ring.shard(Q), Selection(other.shard(INDICES))
         with pytest.raises(ValueError, match="indices was cut by a Ring of another layout"):
             attention(q, q, q, selected=chosen, ring=ring)
+
+    run_threads(2, on_rank)
+
+
+def test_a_selection_is_refused_where_its_positions_mean_something_else():
+    def on_rank(transport):
+        ring, other = (Ring(6, transport, layout=x) for x in ("striped", "contiguous"))
+        q, groups = ring.shard(Q).clone(), nn.Groups(ring, 2)  # A projection loses the mark too.
+        select, attend = partial(select_keys, q, top_k=2), partial(attention, q, q, q)
+        tokens, pooled = select(q, ring=ring), groups.gather(q).mean(2)
+        of_groups = select(pooled, ring=ring, kv_ring=groups.ring, mask=groups.mask)
+        other.shard(Q)
+        for chosen, on, message in (
+            (tokens, other, "another layout"),
+            (tokens, None, "among 6 keys, but this call has 3"),
+            (select(q), ring, "among 3 keys, but this call has 6"),
+            (of_groups, ring, r"Groups\.tokens"),
+            (groups.tokens(of_groups), ring, "causal=True"),
+            (select(q, block=2, causal=True, ring=ring), ring, "causal=True"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                attend(selected=chosen, ring=on)
+        with pytest.raises(ValueError, match="among 6 keys"):
+            groups.tokens(tokens)
+        with pytest.raises(ValueError, match="weights was cut"):
+            select(q, weights=other.shard(Q[..., 0]), ring=ring)
+        assert attend(selected=Selection(of_groups.indices), ring=ring).isfinite().all()
 
     run_threads(2, on_rank)
