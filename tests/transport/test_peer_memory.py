@@ -187,6 +187,22 @@ def test_the_others_raise_when_a_rank_is_lost_in_a_pass(how, timeout, one_queue)
     assert max(waits) < 4.5
 
 
+def _aborted_beside_a_stalled_rank():
+    with peer_group(LIKE, seconds=60, destroy=False) as group:
+        ring = Ring(N, group, peer_memory=True, check=False)
+        _call(ring)
+        if ring.rank == 1:
+            threading.Event().wait()
+        threading.Timer(0.2, group.abort).start()
+        with pytest.raises(ValueError, match="lost a peer"):
+            _call(ring)
+
+
+def test_an_abort_ends_the_wait_for_a_stalled_rank():
+    with forked_ranks() as ranks:
+        ranks.run(2, _aborted_beside_a_stalled_rank, last_dies=True, deadline=20)
+
+
 @pytest.mark.parametrize("crashed", [False, True])
 def test_a_process_that_ends_well_waits_for_its_last_copies(monkeypatch, crashed):
     memory = mock.Mock(_process=peer_memory.os.getpid(), _queued=1)
