@@ -33,6 +33,7 @@ from ring_kernels.contract import (
     LoadFailure,
     Partial,
     Positions,
+    Rows,
     Saved,
     Settings,
 )
@@ -169,7 +170,18 @@ def _fault(backend: Backend, device: torch.device, features: Features) -> str | 
         backward = kernels.Backward(Saved(queries, out, lse, dout.to(queries), None), settings)
         steps = backward.step(first, sum_dtype, False), backward.step(second, queries.dtype, True)
         dk, dv = (torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
-        return {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}
+        found = {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}
+        rows = Rows(k.to(queries), v.to(queries))
+        return found | {"delta": backward.delta} | moved(kernels, rows)
+
+    def moved(kernels: Backend, source: Rows) -> dict[str, Tensor]:
+        """What a ring asks for between its steps."""
+        found = {}
+        for name, lines in {"a copy": [keys.flip(0)], "a sum": [keys, keys // 2 - 1]}.items():
+            target = Rows(*map(torch.zeros_like, source))
+            kernels.sum_rows(source, target, DeviceTable(torch.stack([keys, *lines])), None)
+            found[f"{name} of rows"] = torch.cat(target, dim=3)
+        return found
 
     exact = run(reference, q.double())
     return compared(lambda: run(backend, q.to(device)), exact, device, features.dtype)

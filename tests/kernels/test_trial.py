@@ -129,7 +129,9 @@ def test_a_call_asks_for_the_trial_of_its_own_binaries(monkeypatch):
 
 
 @pytest.mark.parametrize("factor", [0, 1.02, math.nan])
-@pytest.mark.parametrize("wrong", ["the output", "dQ", "dK", "dV"])
+@pytest.mark.parametrize(
+    "wrong", ["the output", "dQ", "dK", "dV", "delta", "a copy of rows", "a sum of rows"]
+)
 def test_any_wrong_result_fails_and_is_not_remembered(kernels, wrong, factor):
     kernels.factors[wrong] = factor
     kernels.spoil = lambda name, x, block: x * factor if name == wrong else x
