@@ -124,15 +124,14 @@ def _write(target, values):
 def merge(share, carry, result, first_head):
     """What `rows.merge` does."""
     heads = slice(first_head, first_head + share.lse.shape[1])
-    earlier = torch.full_like(share.lse, -math.inf) if carry.lse is None else carry.lse[:, heads]
-    lse = torch.logaddexp(share.lse, earlier)
-
-    def weighed(out, own):
-        return out[..., : result.out.shape[3]] * (own - lse).exp().nan_to_num(0).mT[..., None]
-
-    out = weighed(share.out, share.lse)
-    if carry.out is not None:
-        out += weighed(carry.out[:, :, heads], earlier)
+    _, n, _, dv = result.out.shape
+    outs, lses = [*share.out[..., :dv].split(n, 1)], [*share.lse.split(n, 2)]
+    if carry.lse is not None:
+        lses.append(carry.lse[:, heads])
+        outs.append(0 if carry.out is None else carry.out[:, :, heads])
+    lse = torch.stack(lses).logsumexp(0)
+    weights = ((own - lse).exp().nan_to_num(0).mT[..., None] for own in lses)
+    out = sum(x * weight for x, weight in zip(outs, weights, strict=True))
     result.out[:, :, heads], result.lse[:, heads] = out, lse
 
 
@@ -176,6 +175,8 @@ def serve_the_cpu(monkeypatch, capability):
 
     install(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    properties = SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
     monkeypatch.setattr(
         cudnn, "unsupported_reason", lambda _, wanted: cudnn._beyond_its_kernels(wanted, capability)

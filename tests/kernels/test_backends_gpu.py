@@ -190,6 +190,13 @@ def test_logits_that_climb_or_fall_from_tile_to_tile(backend, slope, like, d):
     assert error(found_lse, lse) < 1e-5
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_few_queries_among_many_keys(backend, masked):
+    key_mask = (torch.arange(20_000, device="cuda") % 9000 > 6000).repeat(2, 1) if masked else None
+    tensors = draw(2, 150, 4, 128, m=20_000, kv_heads=2, **BF16)
+    check(*tensors, backend=backend, causal=True, key_mask=key_mask)
+
+
 def test_any_strides(backend):
     q, k, v = draw(2, 300, 4, 128, kv_heads=2, **BF16)
     expected = expectations(q, k, v, causal=True)

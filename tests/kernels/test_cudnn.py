@@ -3,6 +3,7 @@
 import gc
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from ring_attention import Ring, attention, decode
 from ring_kernels import cudnn, trial
 from ring_kernels.cache import Cache
 from ring_kernels.contract import Carry, Features, Partial
+from ring_kernels.cudnn import key_parts
 from support import ring_measures as measure
 from support.fuzz_cases import FuzzVariant, draw_case
 from support.fuzz_run import run_case
@@ -45,6 +47,16 @@ def test_every_option_but_the_softcap(name, like):
     tensors, options = make_case(name, 90, **like)
     options.pop("softcap", None)
     check(*tensors, backend="cudnn", **options)
+
+
+@pytest.mark.parametrize("name", ["full", "padding", "sinks", "documents by row"])
+def test_few_tiles_of_queries_see_their_keys_in_parts(monkeypatch, name):
+    monkeypatch.setattr(key_parts, "LEAST_KEYS", 24)
+    monkeypatch.setattr(key_parts, "_TILE", 8)
+    tensors, options = make_case(name, 201, **BF16)
+    with mock.patch("ring_kernels.cudnn.rows.merge", wraps=fake_cudnn.merge) as merge:
+        check(*tensors, backend="cudnn", **options)
+    assert merge.call_args.args[0].out.shape[1] >= 2 * 201
 
 
 @pytest.mark.parametrize(("d", "masked"), [(16, False), (5, True)])
@@ -185,11 +197,11 @@ def test_the_trial_passes_it_and_fails_a_wrong_kernel(monkeypatch, features):
     assert "differs from the reference" in trial._fault(cudnn, CPU, features)
 
 
-def _small_kernels(dv):
+def _small_kernels(dv, parts):
     from ring_kernels.cudnn import rows
 
     torch.manual_seed(0)
-    share = Partial(torch.randn(2, 7, 2, 16).half(), torch.randn(2, 2, 7) * 30)
+    share = Partial(torch.randn(2, 7 * parts, 2, 16).half(), torch.randn(2, 2, 7 * parts) * 3)
     earlier = Partial(torch.randn(2, 7, 5, dv), torch.randn(2, 5, 7) * 30)
     share.out[:, :2], share.lse[..., :2] = 0, -math.inf
     earlier.out[:, 1:3], earlier.lse[..., 1:3] = 0, -math.inf
@@ -207,6 +219,6 @@ def _small_kernels(dv):
     torch.testing.assert_close(rows.products(out, dout), fake_cudnn.products(out, dout))
 
 
-@pytest.mark.parametrize("dv", [5, 16])
-def test_the_small_kernels_in_tritons_interpreter(interpreted, dv):
-    interpreted(_small_kernels, dv)
+@pytest.mark.parametrize(("dv", "parts"), [(5, 1), (16, 3)])
+def test_the_small_kernels_in_tritons_interpreter(interpreted, dv, parts):
+    interpreted(_small_kernels, dv, parts)

@@ -12,8 +12,11 @@ _ROWS = 16  # Of one program. A row is one head of one query.
 
 
 def merge(share: Partial, carry: Carry, result: Partial, first_head: int) -> None:
-    """Write `carry` merged with `share` to `result`. `share` has some heads, and may be padded."""
-    (batch, n, heads, padded_dv), (_, _, all_heads, dv) = share.out.shape, result.out.shape
+    """Write `carry` merged with `share` to `result`.
+
+    `share` has some of the heads, perhaps padded, and the queries once for each part of the keys.
+    """
+    (batch, copied, heads, padded_dv), (_, n, all_heads, dv) = share.out.shape, result.out.shape
     count = batch * n * heads
     _merge[(triton.cdiv(count, _ROWS),)](
         *share,
@@ -21,6 +24,7 @@ def merge(share: Partial, carry: Carry, result: Partial, first_head: int) -> Non
         *result,
         count,
         n,
+        copied // n,
         heads,
         first_head,
         all_heads,
@@ -51,7 +55,7 @@ def products(out: Tensor, dout: Tensor) -> Tensor:
     return sums
 
 
-@triton.jit(do_not_specialize=["count", "n", "heads", "first_head", "all_heads"])
+@triton.jit(do_not_specialize=["count", "n", "parts", "heads", "first_head", "all_heads"])
 def _merge(
     share_out: tl.tensor,
     share_lse: tl.tensor,
@@ -61,6 +65,7 @@ def _merge(
     lse: tl.tensor,
     count: tl.tensor,
     n: tl.tensor,
+    parts: tl.tensor,
     heads: tl.tensor,
     first_head: tl.tensor,
     all_heads: tl.tensor,
@@ -76,17 +81,21 @@ def _merge(
     entries = (token * all_heads + first_head + head)[:, None] * DV + columns
     statistics = (batch * all_heads + first_head + head) * n + query
 
-    merged = tl.load(share_out + rows[:, None] * PADDED_DV + columns, inside).to(tl.float32)
-    merged_lse = tl.load(share_lse + (batch * heads + head) * n + query, is_row)
+    merged = tl.zeros([ROWS, COLUMNS], tl.float32)
+    merged_lse = tl.full([ROWS], float("-inf"), tl.float32)
     if carry_lse is not None:
-        earlier_lse = tl.load(carry_lse + statistics, is_row)
-        top = tl.maximum(merged_lse, earlier_lse)
+        merged_lse = tl.load(carry_lse + statistics, is_row)
+    if carry_out is not None:
+        merged = tl.load(carry_out + entries, inside)
+    for part in range(parts):
+        own_rows = ((batch * parts + part) * n + query) * heads + head
+        own = tl.load(share_out + own_rows[:, None] * PADDED_DV + columns, inside).to(tl.float32)
+        own_lse = tl.load(share_lse + ((batch * heads + head) * parts + part) * n + query, is_row)
+        top = tl.maximum(merged_lse, own_lse)
         origin = tl.where(top == float("-inf"), 0.0, top)
-        weight, earlier_weight = tl.exp(merged_lse - origin), tl.exp(earlier_lse - origin)
-        total = tl.where(top == float("-inf"), 1.0, weight + earlier_weight)
-        merged *= (weight / total)[:, None]
-        if carry_out is not None:
-            merged += tl.load(carry_out + entries, inside) * (earlier_weight / total)[:, None]
+        weight, own_weight = tl.exp(merged_lse - origin), tl.exp(own_lse - origin)
+        total = tl.where(top == float("-inf"), 1.0, weight + own_weight)
+        merged = merged * (weight / total)[:, None] + own * (own_weight / total)[:, None]
         merged_lse = top + tl.log(total)
     tl.store(out + entries, merged, inside)
     tl.debug_barrier()  # Several warps may read a row's log-sum-exp, which is written in place.

@@ -20,20 +20,25 @@ from ring_kernels.contract import (
     new_gradients,
 )
 from ring_kernels.cudnn import rows
+from ring_kernels.cudnn.key_parts import count_parts, in_parts
 from ring_kernels.cudnn.operands import Form, fits, form_of
 from ring_kernels.cudnn.plans import plan_for
 
 
 def forward(q: Tensor, block: Block, settings: Settings, carry: Carry, result: Partial) -> None:
     q = block.of_heads(q)
-    form = form_of(q, block, settings)
+    form, band, parts = form_of(q, block, settings), block.band, count_parts(q, block.band)
+    if parts > 1:
+        q, band = q.repeat(1, parts, 1, 1), band.memo(in_parts, parts)
     share = Partial(block.of_heads(result.out), block.of_heads(result.lse, 1))
-    direct = carry.out is None and carry.lse is None and _can_write(share.out, q.dtype, form.dv)
+    is_whole = parts == 1 and carry.out is None and carry.lse is None
+    direct = is_whole and _can_write(share.out, q.dtype, form.dv)
     if not direct:
-        share = Partial(q.new_empty(*q.shape[:3], form.dv), share.lse.new_empty(share.lse.shape))
+        batch, n, heads, _ = q.shape
+        share = Partial(q.new_empty(batch, n, heads, form.dv), share.lse.new_empty(batch, heads, n))
     with torch.accelerator.device_index(q.device.index):
         q, (k, v) = form.queries(q), form.keys(block)
-        plan_for(block.band, q, k, v).forward(q, k, v, share, form.scale)
+        plan_for(band, q, k, v).forward(q, k, v, share, form.scale)
         if form.mask_factor:
             share.lse.masked_fill_(share.lse < form.least_lse, -math.inf)
         if not direct:
