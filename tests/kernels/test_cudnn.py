@@ -145,28 +145,27 @@ def _both_passes(ring, seed):
 
 
 def test_one_plan_serves_both_passes_and_any_key_mask_and_goes_with_its_ring():
-    gc.collect()
-    ring, made, alive = Ring(50, cu_seqlens=[0, 21, 50]), MaskPlan.made, len(MaskPlan.alive)
+    MaskPlan.alive.clear()
+    ring, made = Ring(50, cu_seqlens=[0, 21, 50]), MaskPlan.made
     for seed in range(3):
         _both_passes(ring, seed)
-    assert (MaskPlan.made, len(MaskPlan.alive)) == (made + 1, alive + 1)
+    assert (MaskPlan.made, len(MaskPlan.alive)) == (made + 1, 1)
     del ring
     gc.collect()
-    assert len(MaskPlan.alive) == alive
+    assert not MaskPlan.alive
 
 
 def test_plans_stay_within_their_budget(monkeypatch):
     from ring_kernels.cudnn.plans import __dict__ as plans
 
-    gc.collect()
-    alive = len(MaskPlan.alive)
+    MaskPlan.alive.clear()
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: MaskPlan.made * 2**20)
     monkeypatch.setitem(plans, "_plans", Cache(budget=13 * 2**20, always_kept=1))
     rings = [Ring(50, cu_seqlens=[0, cut, 50]) for cut in range(1, 9)]
     for ring in rings:
         _both_passes(ring, 0)
     gc.collect()
-    assert len(MaskPlan.alive) == alive + 3
+    assert len(MaskPlan.alive) == 3
 
 
 @pytest.mark.parametrize(
