@@ -269,8 +269,9 @@ def test_refuses_what_it_would_get_wrong():
         model(**hf.shard_batch(plain()), use_cache=True)
     with pytest.raises(ValueError, match=r"attention_dropout=0\.0"):
         _models("deepseek_v32", attention_dropout=0.1)[1](**hf.shard_batch(plain()))
-    with pytest.raises(ValueError, match="across packed documents"):
-        _models(ENTRIES)[1](**packed(), use_cache=False)
+    for name in FAMILIES:
+        with pytest.raises(ValueError, match="across packed documents"):
+            _models(name)[1](**packed(), use_cache=False)
     with (
         mock.patch("torch.nn.functional.relu", torch.abs),
         pytest.raises(ValueError, match="no weighted sum"),

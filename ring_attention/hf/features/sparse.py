@@ -12,8 +12,9 @@ from ring_attention.hf.context import ShardRun, divert
 from ring_attention.hf.features.feature import Forward, LayerFeature
 from ring_attention.hf.features.positions import count_real, scales_by_length
 from ring_attention.hf.sparse import hooks
+from ring_attention.hf.sparse.dense import refuse_packing
 from ring_attention.hf.structure import language_model, tokens_in
-from ring_attention.patching import is_wrapped, source_of, wrap_method
+from ring_attention.patching import has_pre_hook, is_wrapped, source_of, wrap_method
 from ring_attention.torch_helpers import untraced
 
 _TYPES = """
@@ -57,6 +58,8 @@ class Sparse(LayerFeature):
         for name, on_ring in hooks.FUNCTIONS.items():
             if hasattr(source, name):
                 divert(source, name, untraced(on_ring))
+        if not has_pre_hook(text := language_model(model), refuse_packing):
+            text.register_forward_pre_hook(refuse_packing, with_kwargs=True)
         for module in self.modules:
             wrap_method(module, "forward", hooks.run_attention)
             if hasattr(module, "expand_kv"):

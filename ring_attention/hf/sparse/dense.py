@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, finfo, nn
 from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
 
-from ring_attention.hf.context import Stock
-from ring_attention.patching import with_attention
+from ring_attention.hf.context import OUR_ATTENTIONS, Stock, current_run
+from ring_attention.patching import attention_name, with_attention
 
 
 def without_a_ring(
@@ -22,13 +22,34 @@ def without_a_ring(
         return stock(*args, **kwargs)
 
 
-def _window(module: Any, mask: Any, inputs: dict[str, Any]) -> Tensor:
-    """A `LayerMask` as the tensor to which DeepSeek V4 appends the mask of its entries."""
-    if mask.cu_seqlens is not None and mask.cu_seqlens.shape[-1] > 2:
+def refuse_packing(model: Any, _: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+    """A hook before the language model, since not all types pass positions on to their layers."""
+    on_ring = current_run() is not None or inputs.get("ring") is not None
+    if not on_ring and attention_name(model.config) in OUR_ATTENTIONS and _is_packed(inputs):
         raise ValueError(
-            f"{type(module).__name__} would pool tokens across packed documents. Call "
+            f"{type(model).__name__} would attend across packed documents. Call "
             "model(**hf.shard_batch(batch)), even on one device."
         )
+
+
+def _is_packed(inputs: dict[str, Any]) -> bool:
+    """Whether a real token that follows another has position 0, on every axis."""
+    if (bounds := inputs.get("cu_seq_lens_q")) is not None and len(bounds) > 2:
+        return True
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if positions is None or positions.shape[-1] < 2:
+        return False
+    starts = (positions == 0).all(0) if positions.dim() == 3 else positions == 0
+    if mask is None:
+        return bool(starts[..., 1:].any())
+    if not isinstance(mask, Tensor) or mask.dim() != 2:  # `generate` has made the masks.
+        return False
+    real = mask[:, -starts.shape[-1] :].to(starts.device, dtype=starts.dtype)
+    return bool((starts[..., 1:] & real[:, 1:] & real[:, :-1]).any())
+
+
+def _window(module: Any, mask: Any, inputs: dict[str, Any]) -> Tensor:
+    """A `LayerMask` as the tensor to which DeepSeek V4 appends the mask of its entries."""
     hidden, cache = inputs["hidden_states"], inputs.get("cache")
     batch, length = hidden.shape[:2]
     dense = eager_mask(
