@@ -34,6 +34,7 @@ ATTENDING = {
         SparseFeatures(BF16, 512, 512, 64, 16, True, deterministic=True), 1, 100, 200, 21
     ),
     "latent of 160": Attending(SparseFeatures(FP16, 160, 128, 32, latent=True), 1, 99, 3000, 300),
+    "one tile of keys": Attending(SparseFeatures(BF16, 160, 128, 16, 3, True), 2, 6, 6, 5),
     "odd sizes": Attending(
         SparseFeatures(FP32, 20, 9, 3, 5, softcap=True, key_mask=True), 2, 77, 900, 13, True
     ),

@@ -44,7 +44,8 @@ def slots_needed(keys: Selected, tile: int) -> int:
 def mark(keys: Selected, tile: int, every_tile: bool) -> Marks:
     """With `every_tile`, slot `t` is tile `t`. Otherwise only the touched tiles have slots."""
     (batch, n, heads, count), tiles = keys.indices.shape, triton.cdiv(keys.k.shape[1], tile)
-    shape = batch, n, heads, tiles if every_tile else slots_needed(keys, tile)
+    # A single word would have the stride 1, which Triton 3.6 cannot compile in a nested tuple.
+    shape = batch, n, heads, max(tiles, 2) if every_tile else slots_needed(keys, tile)
     marks = Marks(
         keys.indices.new_zeros(*shape, triton.cdiv(tile, WORD.value)),
         keys.indices.new_full(shape, batch * heads * tiles),
