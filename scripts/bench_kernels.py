@@ -50,6 +50,7 @@ def main(run: Run, wanted: tuple[str, ...], seconds: float) -> None:
     def measure(name: str) -> None:
         rows[name] = _run_case(run, CASES[name], entries[name], seconds)
         run.print_row("", {column: _cell(rows[name].get(column)) for column in columns})
+        _hold_to_targets(run, CASES[name], rows[name])
 
     run.say("TFLOP/s, forward / backward.")
     run.each(measure)
@@ -143,6 +144,18 @@ def _run_case(run: Run, case: Case, names: list[str], seconds: float) -> dict[st
         rate = flops * PASSES[direction] / time / 1e12
         results[name][direction] = {"seconds": time, "tflops": rate}
     return results
+
+
+def _hold_to_targets(run: Run, case: Case, row: dict[str, dict[str, Any]]) -> None:
+    ours, theirs = row.get("cuda", {}), row.get("flash4", {})
+    for direction, target in zip(PASSES, case.targets, strict=True):
+        if target is not None and direction in ours and direction in theirs:
+            lead = ours[direction]["tflops"] / theirs[direction]["tflops"]
+            name = f"{direction} over flash4"
+            run.require(name, lead, at_least=target)
+            ours[direction]["over_flash4"] = row.pop(
+                name
+            )  # A row of the report has contenders only.
 
 
 def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:

@@ -136,6 +136,17 @@ class Carry(NamedTuple):
     lse: Tensor | None = None
 
 
+class Totals(NamedTuple):
+    """What a row of dS sums to over all steps: `dlse + exp(sink - lse) * delta`, softcap aside.
+
+    Rounding dS and an inexact delta miss that sum, and dQ gains the remainder times any offset that
+    the keys share. A backend that knows the sum can take that off again.
+    """
+
+    dlse: Tensor | None = None  # The true one, even where `Saved.dlse` stands in for delta.
+    sinks: Tensor | None = None  # Contiguous fp32 `(heads,)`, as the forward pass's carry had them.
+
+
 class Saved(NamedTuple):
     """The queries' side of a backward pass: the final results, and their gradients."""
 
@@ -144,6 +155,7 @@ class Saved(NamedTuple):
     lse: Tensor
     dout: Tensor
     dlse: Tensor | None
+    totals: Totals | None = None  # Only if the pass's steps have all the keys that `lse` counts.
 
 
 class Gradients(NamedTuple):

@@ -167,7 +167,8 @@ def _fault(backend: Backend, device: torch.device, features: Features) -> str | 
         out = queries.new_empty(dout.shape, dtype=kernels.output_dtype(queries.dtype))
         kernels.forward(queries, first, settings, Carry(), Partial(carry, lse))
         kernels.forward(queries, second, settings, Carry(carry, lse), Partial(out, lse))
-        backward = kernels.Backward(Saved(queries, out, lse, dout.to(queries), None), settings)
+        saved = Saved(queries, out, lse, dout.to(queries), None, contract.Totals())
+        backward = kernels.Backward(saved, settings)
         steps = backward.step(first, sum_dtype, False), backward.step(second, queries.dtype, True)
         dk, dv = (torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
         found = {"the output": out, "dQ": backward.finish(), "dK": dk, "dV": dv}

@@ -19,7 +19,7 @@ from ring_attention.planning.schedule import HeadShare
 from ring_attention.runtime.all_to_all import Field, Tokens
 from ring_attention.runtime.workspace import Keys
 from ring_attention.transport.check.agreement import Wait, no_wait
-from ring_kernels.contract import Partial, Rows, Saved
+from ring_kernels.contract import Partial, Rows, Saved, Totals
 
 # The last argument of each is the half's first head among all of the call's.
 RunForward = Callable[[Tensor, Keys, Tensor | None, int], Partial]
@@ -59,7 +59,7 @@ class HeadSplit:
         await_check: Wait,
     ) -> None:
         """Fill `result`, for this rank's tokens, from `run` on each half."""
-        sinks = None if sinks is None else sinks.chunk(self.width)[self._member]
+        sinks = self._own_sinks(sinks)
         # Backends may differ between a GPU's ranks, and some keep a wider output than the others.
         output = (
             result.out if q.is_cpu or result.out.dtype == q.dtype else q.new_empty(result.out.shape)
@@ -84,14 +84,17 @@ class HeadSplit:
         dq, dk, dv = (x.new_empty(x.shape) for x in (saved.q, own.k, own.v))
         # The backward pass reads the output only for delta, so delta travels in its place: with an
         # output of zero, it is minus the gradient of the log-sum-exp.
-        statistics = torch.stack([saved.lse, -delta], dim=3).transpose(1, 2)
+        dlse = torch.zeros_like(delta) if saved.dlse is None else saved.dlse
+        statistics = torch.stack([saved.lse, -delta, dlse], dim=3).transpose(1, 2)
+        sinks = self._own_sinks(saved.totals.sinks if saved.totals else None)
         dtype = saved.lse.dtype if self._shared_keys else own.k.dtype
         returning, earlier = list[Wait](), None
         arrivals = self._arrivals([saved.q, saved.dout, statistics], own, await_check)
         for half, (q, dout, statistics), keys in arrivals:
-            lse, dlse = statistics.permute(3, 0, 2, 1).contiguous()
+            lse, minus_delta, dlse = statistics.permute(3, 0, 2, 1).contiguous()
             zero = saved.out.new_zeros(dout.shape)
-            own_heads = Saved(q, zero, lse, dout, dlse)
+            logits = None if sinks is None else sinks[half.heads.start : half.heads.stop]
+            own_heads = Saved(q, zero, lse, dout, minus_delta, Totals(dlse, logits))
             found, gradients = run(own_heads, keys, dtype, self._first_head(half))
             by_key: Sequence[Tensor] = gradients
             if self._shared_keys and earlier is None:
@@ -112,6 +115,9 @@ class HeadSplit:
         if self._copies > 1:  # PyTorch sums 16-bit numbers in fp32.
             dk, dv = (x.unflatten(2, (-1, self._copies)).sum(3) for x in (dk, dv))
         return dq, Rows(dk, dv)
+
+    def _own_sinks(self, sinks: Tensor | None) -> Tensor | None:
+        return None if sinks is None else sinks.chunk(self.width)[self._member]
 
     def _repeated(self, own: Keys) -> Keys:
         if self._copies == 1:

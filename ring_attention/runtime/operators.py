@@ -19,7 +19,7 @@ from ring_attention.runtime.options import apply_sign
 from ring_attention.runtime.passes import Job
 from ring_attention.torch_internals import dispatcher_is_watched
 from ring_attention.transport.check.calls import Announced
-from ring_kernels.contract import Saved, accumulator_dtype
+from ring_kernels.contract import Saved, Totals, accumulator_dtype
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -84,8 +84,8 @@ def _backward_pass(saved: Saved, call: Call, job: Job, announced: Announced) -> 
     tensors, options = call.tensors, call.options
     if job.modifying is not None:
         job = job.with_modifiers(seed=tensors.seed, alibi_slopes=tensors.alibi_slopes)
-    if (q := apply_sign(saved.q, options)) is not saved.q:
-        saved = saved._replace(q=q)
+    logits = None if tensors.sinks is None else tensors.sinks.contiguous()
+    saved = saved._replace(q=apply_sign(saved.q, options), totals=Totals(saved.dlse, logits))
     dq, dk, dv, delta = passes.backward(
         job, saved, tensors.k, tensors.v, tensors.key_mask, announced.await_check
     )

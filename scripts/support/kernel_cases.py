@@ -57,6 +57,8 @@ class Case:
     dropout: float = 0.0
     deterministic: bool = False
     beside: str | None = None  # The case that this one's time is compared with.
+    # The CUDA backend's least speed over FlashAttention-4's on an H200, forward and backward.
+    targets: tuple[float | None, float | None] = (None, None)
 
     def inputs(self, device: str) -> list[Tensor]:
         """Random q, k, v and upstream gradient."""
@@ -186,7 +188,14 @@ CASES = {
     },
     "16k-causal-d64": Case(16384, _DENSE, d=64),
     "16k-causal-d192": Case(16384, _DENSE, heads=16, kv_heads=16, d=192, dv=128),
-    "16k-causal-d256": Case(16384, (*_DENSE, "flash2"), heads=16, kv_heads=4, d=256),
+    "16k-causal-d256": Case(
+        16384, (*_DENSE, "flash2"), heads=16, kv_heads=4, d=256, targets=(None, 1.43)
+    ),
+    **{
+        f"16k-causal-d{d}": Case(16384, _FLASH4, kv_heads=32, d=d, targets=(1.10, 1.08))
+        for d in (80, 96)
+    },
+    "4k-causal-group8": Case(4096, _FLASH4, heads=8, kv_heads=1, targets=(None, 1.08)),
     "8k-full-d64": Case(8192, _FLASH2, causal=False, d=64),
     "8k-causal-d64": Case(8192, _FLASH2, d=64),
     "32k-full-d64": Case(32768, _FLASH2, causal=False, d=64),

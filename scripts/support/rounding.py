@@ -4,7 +4,7 @@ A limit relative to a result's norm raises false alarms where the result is smal
 (a query with one key has a dQ of 0) or has too few entries to average over. So each rounding of
 flash attention counts as independent noise, whose variance is carried through the same products as
 the values: the weights, dS and the results are rounded to the input's dtype, and delta is taken
-from the rounded output.
+from the rounded output. dQ may also have its keys' centre taken off, which is a sampled mean.
 """
 
 import math
@@ -85,10 +85,29 @@ def exact_results(
     lse_noise = (p * logit_noise).sum(-1, keepdim=True) + fine * (1 + finite_lse.square() / 16)
     sink_noise = p_sink.square() * (delta_noise + lse_noise * delta.square())
 
+    def dq_noise(keys_squared: Tensor, mean_key: Tensor) -> Tensor:
+        return keys_squared + delta_noise * mean_key.square()
+
+    counts = seen.sum(-1, keepdim=True).clamp(min=1)
+    centre, remainder = (seen / counts).double() @ k, ds_noise.sum(-1, keepdim=True)
+    spread = ((seen / counts).double() @ k.square() - centre.square()).clamp(min=0)
+    plain = ds_noise @ k.square()
+    centred = dq_noise(
+        plain - 2 * centre * (ds_noise @ k) + remainder * centre.square(),
+        leverage @ k - leverage.sum(-1, keepdim=True) * centre,
+    )
+    # At least a quarter of a query's keys are sampled, or else over a hundred.
+    sampling = spread / (counts / 4).clamp(1, 100)
+    weight = p.sum(-1, keepdim=True) + lse_noise.sqrt()  # What a sink leaves, as a kernel finds it.
+    centred += (remainder + delta_noise * (scale * weight).square()) * sampling
+    # A sink's share of the remainder stays, and its weight enters the row's true sum.
+    of_sink = remainder + lse_noise * (scale * weight * delta).square()
+    centred += p_sink.square() * of_sink * (centre.square() + sampling)
+
     return {
         "out": rounded(out, kept_noise @ v.square()),
         "lse": Exact(lse, lse_noise),
-        "dq": rounded(ds @ k, ds_noise @ k.square() + delta_noise * (leverage @ k).square()),
+        "dq": rounded(ds @ k, torch.maximum(dq_noise(plain, leverage @ k), centred)),
         "dk": rounded(
             by_kv_head(ds.mT @ q),
             by_kv_head((ds_noise + delta_noise * leverage.square()).mT @ q.square()),

@@ -18,7 +18,16 @@ from triton.backends.compiler import GPUTarget
 
 import ring_kernels.triton as backend
 from ring_kernels.band import Band
-from ring_kernels.contract import Block, Carry, Gradients, Partial, Positions, Saved, Settings
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Gradients,
+    Partial,
+    Positions,
+    Saved,
+    Settings,
+    Totals,
+)
 from ring_kernels.tables import DeviceTable
 from ring_kernels.triton import targets
 
@@ -96,7 +105,7 @@ def run_step(dtype: torch.dtype, d: int, options: tuple[str, ...] = (), n: int =
     in_ring = "ring" in options
     sums = torch.float32 if in_ring else dtype
     backend.forward(q, block, settings, Carry(), Partial(q.to(sums), lse))
-    backward = backend.Backward(Saved(q, q, lse, q, None), settings)
+    backward = backend.Backward(Saved(q, q, lse, q, None, Totals()), settings)
     backward.step(block, sums, not in_ring, Gradients(k.to(sums), k.to(sums), add=in_ring))
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as real
 
-from ring_kernels.cuda import driver, rows, step, structs
+from ring_kernels.cuda import driver, query_side, rows, step, structs
 
 MULTIPROCESSORS = 132
 ARGUMENTS = {
@@ -95,6 +95,7 @@ def fake_cuda():
             (torch.cuda, "is_current_stream_capturing", lambda: fake.capturing),
             (step, "current_stream", lambda index: fake.stream),
             (step, "context_of", lambda index: context),
+            (query_side, "current_stream", lambda index: fake.stream),
             (rows, "current_stream", lambda index: fake.stream),
             (rows, "context_of", lambda index: context),
         ]:

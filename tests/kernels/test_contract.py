@@ -11,7 +11,17 @@ import triton_interpreter
 from gpu_backends import require
 from ring_kernels.band import Band
 from ring_kernels.choice import STAND_INS, choose
-from ring_kernels.contract import Block, Carry, Features, Gradients, Partial, Rows, Saved, Settings
+from ring_kernels.contract import (
+    Block,
+    Carry,
+    Features,
+    Gradients,
+    Partial,
+    Rows,
+    Saved,
+    Settings,
+    Totals,
+)
 from ring_kernels.tables import DeviceTable
 
 interpreted = triton_interpreter.interpreted
@@ -84,7 +94,7 @@ class Problem:
 
     def backward(self):
         out = self.out.to(self.kernels.output_dtype(self.case.dtype)).contiguous()
-        saved = Saved(self.q, out, self.lse.float().contiguous(), self.dout, None)
+        saved = Saved(self.q, out, self.lse.float().contiguous(), self.dout, None, Totals())
         return self.kernels.Backward(saved, SETTINGS)
 
     def assert_close(self, found, exact):

@@ -16,7 +16,7 @@ from ring_attention import attention
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build, which brings NVRTC")
 
 from ring_kernels.contract import Features
-from ring_kernels.cuda import compiler, structs
+from ring_kernels.cuda import compiler, query_side, structs
 from ring_kernels.cuda.family import DqWrites
 from ring_kernels.cuda.launches import clip_variant
 from ring_kernels.cuda.sm80.variants import ARCHITECTURES, Sm80Family, StridedSource
@@ -29,6 +29,9 @@ VARIANTS = [
     Features(torch.bfloat16, 128, 128, softcap=True),
     Features(torch.bfloat16, 128, 128, key_mask=True),
     Features(torch.float16, 96, 96),
+    Features(torch.bfloat16, 80, 80),
+    Features(torch.bfloat16, 96, 96, softcap=True, key_mask=True),
+    Features(torch.bfloat16, 80, 80, softcap=True, key_mask=True),
 ]
 SMALL = Features(torch.bfloat16, 64, 64)
 ROWS = HOPPER.row_kernel(SMALL, "round_dq")
@@ -200,6 +203,19 @@ def test_python_and_cpp_agree_on_a_split():
     assert build_with_checks(HOPPER.backwards(SMALL)[0].variant, struct).binary
 
 
+@pytest.mark.parametrize("features", [SMALL, SMALL._replace(d=77, softcap=True)], ids=str)
+def test_python_and_cpp_agree_on_the_workspace(features):
+    sizes = query_side.tile_bytes(features, slots=1)
+    expected = {
+        "kDqRuns * kWarpgroup * sizeof(float4)": sizes.dq,
+        "sizeof(RowSums)": sizes.row_sums,
+        "sizeof(StoredCentres)": query_side.CENTRE_BYTES,
+        "kOrderedSlots": query_side.ORDERED_SLOTS,
+    }
+    checks = "".join(f"static_assert({name} == {size});" for name, size in expected.items())
+    assert compiler.build(HOPPER.row_kernel(features, "round_dq"), checks).binary
+
+
 def test_python_and_cpp_agree_on_the_ways_to_write():
     ways = (*structs.Write, *DqWrites)
     names = [(way, way.name.title().replace("_", "")) for way in ways]
@@ -217,7 +233,10 @@ def test_python_and_cpp_agree_on_the_ways_to_write():
 )
 def test_a_wrong_field_is_noticed(wrong):
     fields = structs.fields(
-        data=ctypes.c_void_p, stamps=ctypes.c_void_p, **wrong, heads=ctypes.c_int32
+        **dict.fromkeys(("data", "stamps", "row_sums"), ctypes.c_void_p),
+        slots=ctypes.c_int32,
+        **wrong,
+        heads=ctypes.c_int32,
     )
     with pytest.raises(RuntimeError, match=r'failed with "DqSums\.n"'):
         build_with_checks(ROWS, type("DqSums", (structs.Struct,), {"_fields_": fields}))

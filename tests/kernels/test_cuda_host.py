@@ -12,7 +12,16 @@ from gpu_backends import TUNED
 from ring_attention.runtime import split_kv
 from ring_kernels.band import Band, query_ranges
 from ring_kernels.cache import LAUNCHES_PER_BAND, LaunchCache
-from ring_kernels.contract import CHUNK_ROWS, Block, Carry, Gradients, Partial, Saved, Settings
+from ring_kernels.contract import (
+    CHUNK_ROWS,
+    Block,
+    Carry,
+    Gradients,
+    Partial,
+    Saved,
+    Settings,
+    Totals,
+)
 
 pytest.importorskip("cuda.bindings", reason="needs PyTorch's CUDA build")
 
@@ -112,13 +121,38 @@ def test_each_call_describes_its_own_tensors(gpu):
     assert aligned.call_count == 2 * 3  # A copy is made anew each time.
 
 
+def test_the_only_step_has_its_keys_sampled_as_dq_is_rounded(gpu):
+    call = Call(kv_heads=8)
+    backward = step.Backward(HOPPER, call.saved._replace(totals=Totals()), SETTINGS)
+    backward.step(call.block, torch.bfloat16, True)
+    _, main, after = (launch.arguments for launch in gpu.launches)
+    assert after.dq == backward.finish().data_ptr()
+    assert len(gpu.launches) == 3
+    assert (main.centres.stored, after.stored) == (None, None)
+    assert_points_to(after.keys.k, call.block.k)
+    assert read_ints(after.keys.ranges, 400) == call.block.band.ranges.flatten().tolist()
+
+
+def test_several_steps_sample_their_own_keys_and_add_no_launch(gpu):
+    call = Call(kv_heads=8)
+    backward = step.Backward(HOPPER, call.saved._replace(totals=Totals()), SETTINGS)
+    for last in (False, True):
+        backward.step(call.block, torch.bfloat16, last)
+    backward.finish()
+    _, first, second, after = (launch.arguments for launch in gpu.launches)
+    assert (first.centres.is_first, second.centres.is_first) == (True, False)
+    assert first.centres.stored == second.centres.stored == after.stored is not None
+    assert after.keys.ranges is None
+    assert gpu.launches[1].blocks == MULTIPROCESSORS  # There are only 48 work items.
+
+
 def test_a_backward_pass(gpu):
     call = Call(kv_heads=8)
     backward = step.Backward(HOPPER, call.saved._replace(dlse=call.saved.lse.clone()), SETTINGS)
     dk, dv = backward.step(call.block, torch.bfloat16, True)
     dq = backward.finish()
     before, main, after = (launch.arguments for launch in gpu.launches)
-    assert [launch.blocks for launch in gpu.launches] == [64, 48, 64]
+    assert [launch.blocks for launch in gpu.launches] == [64, 48, 128]
     assert_points_to(before.out, call.saved.out)
     assert_points_to(before.dout, call.saved.dout)
     assert (before.lse, before.deltas) == (call.saved.lse.data_ptr(), backward.delta.data_ptr())
@@ -318,7 +352,8 @@ def test_a_key_mask_of_any_strides_takes_one_more_launch(gpu):
         assert (clip.n, clip.m, clip.by_key, clip.band_stride) == (200, 300, rows == 300, 0)
         assert (main.inputs.key_mask, main.inputs.ranges) == (clip.kept, clip.clipped)
         assert main.inputs.band_stride == 2 * rows
-        assert clip.kept - clip.clipped == 2 * 2 * rows * 4
+        assert clip.unpadded - clip.clipped == 2 * 2 * rows * 4
+        assert clip.kept - clip.unpadded == 2 * 2 * 4
 
 
 @pytest.mark.parametrize("spare_sms", [0, 4, 7, 28, 1000])

@@ -10,8 +10,9 @@ struct ClipArguments {
   i64 mask_batch_stride, mask_key_stride;
   const int* ranges;  // (batch or 1, 2, rows). The rows are the n queries, or `by_key` the m keys.
   i64 band_stride;
-  u8* kept;      // Receives the mask, contiguous.
-  int* clipped;  // Receives the ranges, as a contiguous (batch, 2, rows).
+  u8* kept;        // Receives the mask, contiguous.
+  int* clipped;    // Receives the ranges, as a contiguous (batch, 2, rows).
+  int2* unpadded;  // Receives each batch row's first key that is not padding, and the last's end.
   int n, m, by_key;
   int blocks_per_row;  // Each of them finds the row's padding, and writes a share of the results.
 };
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) clip_band(const ClipArgum
 
   const i64 mine = blockIdx.x % args.blocks_per_row * kThreads + threadIdx.x;
   const i64 threads = args.blocks_per_row * kThreads, rows = args.by_key ? args.m : args.n;
+  if (mine == 0) args.unpadded[batch] = {first, stop};
   for (i64 key = mine; key < args.m; key += threads) {
     args.kept[batch * args.m + key] = mask[key * args.mask_key_stride];
   }

@@ -16,7 +16,7 @@ from ring_kernels.cuda.structs import Source
 QUERY_TILE = 64
 WARP_ROWS = 16  # A warp's rows of a tile of 64.
 _ROW_KERNELS = {  # The file of each, and the threads of its blocks.
-    "row_statistics": ("backward_rows.cu", 512),
+    "row_statistics": ("backward_rows.cu", 256),
     "round_dq": ("backward_rows.cu", 128),
     "copy_rows": ("sum_rows.cu", 256),
     "sum_rows": ("sum_rows.cu", 256),

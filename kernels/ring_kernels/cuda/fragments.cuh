@@ -61,6 +61,23 @@ DEVICE void unpack(float* x, float4 four) {
   x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
 }
 
+// d += a b for 16 x 16 operands. `d` is at the first of its 16 columns in a fragment.
+DEVICE void add_square(float* d, const u32* a, const u32* b) {
+  ptx::mma(d, a, b);
+  ptx::mma(d + 4, a, b + 2);
+}
+
+// These two reduce over the four lanes that share a row.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
 // Four neighbouring lanes swap values, so that lane l's j-th becomes lane j's l-th.
 DEVICE void transpose_quad(u32 (&x)[4]) {
   UNROLL for (int bit = 1; bit <= 2; bit *= 2) {
@@ -84,8 +101,8 @@ struct Strides {
   i64 batch, token, head;
 };
 
-// Where a thread's two rows lie in a (batch, length, heads, kSize) tensor.
-template <int kSize>
+// Where a thread's two rows of `kSize` elements lie in a (batch, length, heads, kWhole) tensor.
+template <int kSize, int kWhole = kSize>
 struct GlobalRows {
   i64 offset[2];
   bool exists[2];
@@ -102,7 +119,7 @@ struct GlobalRows {
   DEVICE GlobalRows(int batch, int first, int head, int length, int heads) {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int token = first + fragment_row() + 8 * r;
-      offset[r] = ((i64(batch) * length + token) * heads + head) * kSize;
+      offset[r] = ((i64(batch) * length + token) * heads + head) * kWhole;
       exists[r] = token < length;
     }
   }
@@ -129,6 +146,17 @@ struct GlobalRows {
     });
   }
 
+  // Reads 16-bit rows. Afterwards the warp may overwrite them.
+  template <int kCount>
+  DEVICE void read(float (&x)[kCount], const u16* from) const {
+    for_each<kCount, kPair>([&](int i, i64 at) {
+      const u32 pair = kPair == 2 ? *(const u32*)(from + at) : from[at];
+      x[i] = ptx::widen(pair, false);
+      if (kPair == 2) x[i + 1] = ptx::widen(pair, true);
+    });
+    __syncwarp();
+  }
+
   template <int kCount>
   DEVICE void write(void* to, Write how, const float (&x)[kCount]) const {
     float* floats = static_cast<float*>(to);
@@ -148,18 +176,20 @@ struct GlobalRows {
   }
 
  private:
-  static constexpr int kPair = kSize % 2 ? 1 : 2;  // Elements in one aligned access.
+  static constexpr int kPair = kWhole % 2 ? 1 : 2;  // Elements in one aligned access.
 
   template <int kCount>
   DEVICE void write_rounded(u16* to, const float (&x)[kCount]) const {
-    if constexpr (kSize % 8) {
+    if constexpr (kWhole % 8) {
       for_each<kCount, 1>([&](int i, i64 at) { to[at] = u16(ptx::pack(x[i], 0)); });
     } else {  // Gather eight columns in each lane, for 16-byte stores.
       UNROLL for (int first = 0; first < kSize; first += 32) {
         UNROLL for (int r = 0; r < 2; ++r) {
-          u32 pairs[4];
+          u32 pairs[4] = {};
           const float* from = x + first / 2 + 2 * r;
-          UNROLL for (int j = 0; j < 4; ++j) pairs[j] = ptx::pack(from[4 * j], from[4 * j + 1]);
+          UNROLL for (int j = 0; j < 4; ++j) {
+            if (first + 8 * j < kSize) pairs[j] = ptx::pack(from[4 * j], from[4 * j + 1]);
+          }
           transpose_quad(pairs);
           const int at = first + lane() % 4 * 8;
           if (exists[r] && at < kSize) {

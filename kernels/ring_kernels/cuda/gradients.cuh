@@ -6,7 +6,7 @@
 // COLUMNS queries of one head.
 #pragma once
 
-#include "work_item.cuh"
+#include "key_centres.cuh"
 
 // How the items that share a tile of dQ write it. `DqWrites` in `family.py` says more.
 enum DqWrites { kAddToZeros, kFirstStores, kInOrder };
@@ -14,6 +14,8 @@ enum DqWrites { kAddToZeros, kFirstStores, kInOrder };
 #define DQ_WRITES kAddToZeros
 #endif
 constexpr bool kGated = DQ_WRITES != kAddToZeros, kOrdered = DQ_WRITES == kInOrder;
+
+constexpr int kSumSlots = kOrdered ? kOrderedSlots : 1;
 
 struct Gradient {
   void* data;
@@ -25,6 +27,7 @@ struct BackwardArguments {
   Source dout;
   const uint4* statistics;  // These two are laid out as `backward_rows.cu` says.
   float4* dq;
+  RowSums* row_sums;  // `kSumSlots` for each tile of dQ.
   int* stamps;  // With `kGated`, one for each tile of dQ. It is 0 until an item has begun to write.
   Gradient dk, dv;
   int padded_n;
@@ -35,6 +38,8 @@ struct BackwardArguments {
   float scale;
   Write write;      // It must be `kAddFloat` if items share a tile of keys, by heads or by splits.
   u16* rounded_dq;  // The final dQ, if the kernel may write it because no other step adds to it.
+  CentreArguments centres;
+  Signal huge_logits;
 };
 
 // ---- Work items
@@ -115,6 +120,16 @@ using PackedScores = u32[COLUMNS / 4];
 struct alignas(128) Statistics {
   uint4 queries[COLUMNS];
 
+  // Lowers the scores of queries with huge logits to where P is at most 1. `shift_of` in
+  // `backward_rows.cu` says why. Their shift is taken off here, if the products have not done that.
+  DEVICE void cut_off(Scores& s, float logit_scale) const {
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
+      const uint4& query = queries[fragment_column() + column(i)];
+      const float logit = s[i] * logit_scale - __uint_as_float(query.w);
+      if (query.y & 1) s[i] = fminf(kShiftInProducts ? s[i] : __fdividef(logit, logit_scale), 0);
+    }
+  }
+
   // These read the statistics of a fragment's element `i`, if `kShiftInProducts` is false.
   DEVICE float shift(int i) const {
     return __uint_as_float(queries[fragment_column() + column(i)].x);
@@ -129,10 +144,11 @@ struct alignas(128) Statistics {
 template <int kStride>
 class KeyEdges {
  public:
-  DEVICE KeyEdges(const Inputs& inputs, VisibleRows<ROWS>& rows, const BackwardItem& item,
+  DEVICE KeyEdges(const BackwardArguments& args, VisibleRows<ROWS>& rows, const BackwardItem& item,
                   int first_row)
       : rows(rows) {
-    int begin = 0, end = inputs.n;
+    const Inputs& inputs = args.inputs;
+    int begin = args.huge_logits.is_raised() ? kNever : 0, end = inputs.n;
     UNROLL for (int slab = 0; kStride * slab < ROWS; ++slab) {
       const int row = first_row + kStride * slab;
       Visible visible(inputs, item.batch, item.first_key + row, inputs.m);
@@ -148,32 +164,151 @@ class KeyEdges {
     inner_end = __reduce_min_sync(kAllLanes, end);
   }
 
-  DEVICE void hide(Scores& s, int query, int row) const {
-    if (query < inner_begin || query + COLUMNS > inner_end) rows.of(row).hide_outside(s, query);
+  DEVICE void hide(Scores& s, int query, int row, const Inputs& inputs,
+                   const Statistics& by_query) const {
+    if (query >= inner_begin && query + COLUMNS <= inner_end) return;
+    if (inner_begin == kNever) by_query.cut_off(s, inputs.logit_scale);
+    rows.of(row).hide_outside(s, query);
   }
 
  private:
+  // In a pass with huge logits all iterations count as edges, so the others pay for no check.
+  static constexpr int kNever = 0x7fffffff;
+
   VisibleRows<ROWS>& rows;
   int inner_begin, inner_end;  // All of the warp's keys see these queries.
 };
 
-// Turns scores into P, and gives the slope of P in the score before its softcap.
-DEVICE void probabilities(Scores& s, Scores& slope, const Inputs& inputs,
-                          const Statistics& by_query) {
+DEVICE float probability(float score, const Inputs& inputs, const Statistics& by_query, int i) {
+  return ptx::exp2(score * inputs.logit_scale - (kShiftInProducts ? 0 : by_query.shift(i)));
+}
+
+// Turns scores into P.
+DEVICE void probabilities(Scores& s, const Inputs& inputs, const Statistics& by_query) {
+  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) s[i] = probability(s[i], inputs, by_query, i);
+}
+
+// Turns dP into the rounded dS, less the factor `scale`, which is applied once at the end.
+DEVICE void score_gradients(PackedScores& ds, Scores& dp, const Scores& p,
+                            const Statistics& by_query) {
   UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
-    const float p =
-        ptx::exp2(s[i] * inputs.logit_scale - (kShiftInProducts ? 0 : by_query.shift(i)));
-    slope[i] = SOFTCAP ? p * __saturatef(1 - s[i] * s[i]) : p;  // A hidden score is -inf.
-    s[i] = p;
+    dp[i] = p[i] * (kShiftInProducts ? dp[i] : dp[i] - by_query.delta(i));
+  }
+  pack(ds, dp);
+}
+
+// A thread's share of the `RowSums` of its two columns in a run of eight.
+struct RunSums {
+  float of[kRowSums][2];
+};
+
+// Sums `kRuns` runs from `first` over as many lanes' keys. Each of those lanes ends with one run.
+template <int kRuns, class Run>
+DEVICE RunSums sum_runs(Run sums_of, int first) {
+  if constexpr (kRuns == 1) {
+    return sums_of(first);
+  } else {
+    const RunSums low = sum_runs<kRuns / 2>(sums_of, first);
+    const RunSums high = sum_runs<kRuns / 2>(sums_of, first + kRuns / 2);
+    const bool keeps_high = lane() & 2 * kRuns;
+    RunSums kept;
+    UNROLL for (int i = 0; i < 2 * kRowSums; ++i) {
+      const float a = low.of[i / 2][i % 2], b = high.of[i / 2][i % 2];
+      const float given = __shfl_xor_sync(kAllLanes, keeps_high ? a : b, 2 * kRuns);
+      kept.of[i / 2][i % 2] = (keeps_high ? b : a) + given;
+    }
+    return kept;
   }
 }
 
-// Turns dP into dS, less the factor `scale`, which is applied once at the end.
-DEVICE void score_gradients(Scores& dp, const Scores& slope, const Statistics& by_query) {
-  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
-    dp[i] = slope[i] * (kShiftInProducts ? dp[i] : dp[i] - by_query.delta(i));
+// Where a warp adds its share of the `RowSums`.
+struct SumsPlace {
+  RowSums* sums;
+  int first;  // The scores' first query within their tile.
+
+  // Sums `sums_of(run)` over the warp's keys, for each of `kRuns` runs.
+  template <int kRuns, class Run>
+  DEVICE void add(Run sums_of) const {
+    RunSums found = sum_runs<kRuns>(sums_of, 0);
+    UNROLL for (int i = 0; i < kRowSums; ++i) {
+      UNROLL for (int bit = 4 * kRuns; bit < 32; bit *= 2) {
+        UNROLL for (float& x : found.of[i]) x += __shfl_xor_sync(kAllLanes, x, bit);
+      }
+      float* to = sums->of[i] + first + 2 * lane();
+      if (lane() < 4 * kRuns) ptx::add(to, found.of[i][0], found.of[i][1]);
+    }
   }
+};
+
+// Under a softcap, this takes the place of `probabilities` and `score_gradients`, and also adds the
+// `RowSums`. `scores(run)` gives a thread's four capped scores in a run. One run at a time is all
+// that the registers have room for.
+template <class Run>
+DEVICE void capped_gradients(PackedScores& p, PackedScores& ds, Run scores, const Scores& dp,
+                             const Inputs& inputs, const Statistics& by_query,
+                             const SumsPlace& to) {
+  to.add<COLUMNS / 8>([&](int run) {
+    float s[4], weight[4], gradient[4];
+    unpack(s, scores(run));
+    RunSums sums;
+    const auto add = [&](CappedSum sum, int j, float x) {
+      float& total = sums.of[sum % kRowSums][j % 2];
+      total = j < 2 ? x : total + x;
+    };
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const int i = 4 * run + j;
+      weight[j] = probability(s[j], inputs, by_query, i);
+      const float slope = __saturatef(1 - s[j] * s[j]);  // A hidden score is -inf.
+      const float uncapped = weight[j] * (dp[i] - by_query.delta(i));
+      gradient[j] = uncapped * slope;
+      add(kUncapped, j, uncapped);
+      add(kSlopes, j, weight[j] * slope);
+    }
+    pack((u32(&)[2])p[2 * run], weight);
+    pack((u32(&)[2])ds[2 * run], gradient);
+    UNROLL for (int j = 0; j < 4; ++j) {
+      add(kRoundingErrors, j, ptx::widen(ds[2 * run + j / 2], j % 2) - gradient[j]);
+    }
+    return sums;
+  });
 }
+
+DEVICE float4 run_of(const Scores& x, int run) {
+  return {x[4 * run], x[4 * run + 1], x[4 * run + 2], x[4 * run + 3]};
+}
+
+// Where one warpgroup forms P and another dS, the first hands this over in shared memory: P, or
+// under a softcap the scores, since the second then needs both P and its slopes.
+struct Handover {
+  float4 runs[COLUMNS / 8][kWarpgroup];
+
+  // Turns scores into the rounded P.
+  DEVICE void give(PackedScores& p, Scores& s, const Inputs& inputs, const Statistics& by_query) {
+    if (SOFTCAP) store(s);
+    probabilities(s, inputs, by_query);
+    if (!SOFTCAP) store(s);
+    pack(p, s);
+  }
+
+  // Turns dP into the rounded dS.
+  DEVICE void take(PackedScores& ds, Scores& dp, const Inputs& inputs, const Statistics& by_query,
+                   const SumsPlace& to) const {
+    const auto load = [&](int run) { return runs[run][threadIdx.x % kWarpgroup]; };
+    if (SOFTCAP) {
+      PackedScores unused;
+      capped_gradients(unused, ds, load, dp, inputs, by_query, to);
+    } else {
+      Scores p;
+      UNROLL for (int run = 0; run < COLUMNS / 8; ++run) unpack(p + 4 * run, load(run));
+      score_gradients(ds, dp, p, by_query);
+    }
+  }
+
+ private:
+  DEVICE void store(const Scores& x) {
+    UNROLL for (int i = 0; i < COLUMNS / 8; ++i) runs[i][threadIdx.x % kWarpgroup] = run_of(x, i);
+  }
+};
 
 // ---- Results
 

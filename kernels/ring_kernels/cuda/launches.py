@@ -29,6 +29,7 @@ from ring_kernels.cuda.structs import (
     ClipArguments,
     ForwardArguments,
     Inputs,
+    SeenKeys,
     Write,
 )
 from ring_kernels.cuda.work_items import (
@@ -96,6 +97,7 @@ class BoundLaunch:
         counter = context.counter(key.stream)
         self._kernel, self._stream = context.kernel(main.variant), stream_handle(key.stream)
         self._blocks = min(len(order), key.multiprocessors // main.cluster) * main.cluster
+        self._all_blocks = key.multiprocessors // main.cluster * main.cluster
         self._describe, self._keys_per_copy = key.family.describe, main.keys_per_copy
         self._clipper = None
         if key.masked:
@@ -118,9 +120,15 @@ class BoundLaunch:
             tanh_scale=tanh_scale,
             splits=None if splits is None else splits.data_ptr(),
         )
+        by_query = band.table(context.device, key_ranges)
+        if isinstance(arguments, BackwardArguments):
+            arguments.centres.keys = SeenKeys(
+                ranges=by_query.data_ptr(), band_stride=band_stride(by_query), n=n, m=m
+            )
         self._arguments = arguments
         self._filled = Cache(budget=0, always_kept=_MOST_LAYOUTS)
-        self._tables = ranges, order, splits, counter, arrivals  # The arguments point into these.
+        # The arguments point into these.
+        self._tables = ranges, by_query, order, splits, counter, arrivals
         self.partial_floats = partial_floats  # The workspace that a forward step needs.
         self.stages_out = main.stages_out and key.write == Write.ROUNDED
         self.rounds_dq = main.rounds_dq
@@ -139,17 +147,28 @@ class BoundLaunch:
             for name, x, tokens in (("q", q, QUERY_TILE), ("k", k, keys), ("v", v, keys)):
                 readable = aligned(x)
                 setattr(inputs, name, self._describe(readable, tokens))
+                if name == "k" and isinstance(filled, BackwardArguments):
+                    filled.centres.keys.k = readable.data_ptr(), readable.stride()[:3]
                 if readable is not x:
                     copies.append(readable)
             if not copies:
                 self._filled.put(layout, filled)
         return type(filled).from_buffer_copy(filled), copies  # Threads may share a launch.
 
-    def start(self, arguments: Any, key_mask: Tensor | None) -> None:
+    def start(self, arguments: Any, key_mask: Tensor | None) -> "Clipped | None":
+        """Launch. With a key mask, `arguments` point into the result from then on."""
+        clipped, blocks = None, self._blocks
         if self._clipper is not None and key_mask is not None:
             clipped, inputs = self._clipper.start(key_mask, self._stream), arguments.inputs
             inputs.ranges, inputs.key_mask = clipped.ranges, clipped.key_mask
-        self._kernel.launch(self._blocks, self._stream, arguments)
+        if isinstance(arguments, BackwardArguments):
+            centres = arguments.centres
+            if clipped is not None:
+                centres.keys.key_mask, centres.keys.unpadded = clipped.key_mask, clipped.unpadded
+            if centres.stored:  # Blocks without a work item still take their share of these.
+                blocks = self._all_blocks
+        self._kernel.launch(blocks, self._stream, arguments)
+        return clipped
 
 
 @torch.inference_mode()  # It makes each of the many small operations cheaper.
@@ -243,7 +262,8 @@ class Clipped(NamedTuple):
 
     ranges: int
     key_mask: int
-    memory: Tensor  # Holds both, so keep it until that kernel is launched.
+    unpadded: int
+    memory: Tensor  # Holds them all, so keep it until that kernel is launched.
 
 
 def clip_variant(architecture: Architecture) -> Variant:
@@ -267,7 +287,8 @@ class Clipper:
         self._kernel, self._ranges = context.kernel(clip_variant(architecture)), ranges
         self.band_stride = 2 * ranges.shape[-1]  # That of the clipped ranges.
         self._ranges_bytes = batch * self.band_stride * ranges.itemsize
-        self._bytes = self._ranges_bytes + batch * m
+        self._kept_offset = self._ranges_bytes + 2 * batch * ranges.itemsize
+        self._bytes = self._kept_offset + batch * m
         blocks_per_row = min(-(-max(n, m) // _CLIP_ROWS_PER_BLOCK), _MOST_CLIP_BLOCKS_PER_ROW)
         self._blocks = batch * blocks_per_row
         self._arguments = ClipArguments(
@@ -282,9 +303,10 @@ class Clipper:
     def start(self, key_mask: Tensor, stream: object) -> Clipped:
         memory = key_mask.new_empty(self._bytes, dtype=torch.uint8)
         ranges = memory.data_ptr()
-        kept = ranges + self._ranges_bytes
+        unpadded, kept = ranges + self._ranges_bytes, ranges + self._kept_offset
         arguments = ClipArguments.from_buffer_copy(self._arguments)
         arguments.mask, arguments.kept, arguments.clipped = key_mask.data_ptr(), kept, ranges
+        arguments.unpadded = unpadded
         arguments.mask_batch_stride, arguments.mask_key_stride = key_mask.stride()
         self._kernel.launch(self._blocks, stream, arguments)
-        return Clipped(ranges, kept, memory)
+        return Clipped(ranges, kept, unpadded, memory)

@@ -54,15 +54,14 @@ using Output = float[PADDED_DV / 2];
 // 0 in place of an empty row's -inf, so that subtracting it gives no NaN.
 DEVICE float finite(float logit) { return logit == -INFINITY ? 0 : logit; }
 
-// These two reduce over the four lanes that share a row.
-DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
+// A fused multiply-add takes the rounded row max off an unrounded logit. From this size on, the
+// difference would soon leave a weight's range. Such a row's scale is rounded up to a power of two,
+// whose products are exact. Its scores lie too far apart in fp32 for that to change its weights.
+constexpr float kHugeLogit = 1 << 24;
 
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
+DEVICE float scale_under(float row_max, float logit_scale) {
+  const float exact = __uint_as_float(__float_as_uint(logit_scale) + 0x7fffff & 0x7f800000);
+  return fabsf(row_max) < kHugeLogit ? logit_scale : exact;
 }
 
 // The online softmax of a thread's two rows.
@@ -81,14 +80,16 @@ struct OnlineSoftmax {
   DEVICE void absorb(Scores& s, float logit_scale) {
     float largest[2] = {-INFINITY, -INFINITY};
     UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) largest[half(i)] = fmaxf(largest[half(i)], s[i]);
+    float scale[2], sum[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float logit = logit_scale * quad_max(largest[r]);
-      const bool moves = logit > row_max[r] + kSlack;
+      const float score = quad_max(largest[r]);
+      const float logit = __fmul_rn(score, scale_under(score * logit_scale, logit_scale));
+      const bool moves = logit - row_max[r] > kSlack;
       decay[r] = moves ? ptx::exp2(row_max[r] - logit) : 1;
       row_max[r] = moves ? logit : row_max[r];
+      scale[r] = scale_under(row_max[r], logit_scale);
     }
-    float sum[2];
-    weigh(s, sum, s, logit_scale, {finite(row_max[0]), finite(row_max[1])});
+    weigh(s, sum, s, scale, {finite(row_max[0]), finite(row_max[1])});
     UNROLL for (int r = 0; r < 2; ++r) row_sum[r] = fmaf(row_sum[r], decay[r], sum[r]);
   }
 
@@ -97,11 +98,20 @@ struct OnlineSoftmax {
   DEVICE bool try_absorb(Weights& p, const Scores& s, float logit_scale) {
     Scores weights;
     float sum[2];
-    weigh(weights, sum, s, logit_scale, row_max);
+    weigh(weights, sum, s, {logit_scale, logit_scale}, row_max);
     pack(p, weights);
-    if (!__all_sync(kAllLanes, sum[0] < kLargestWeight && sum[1] < kLargestWeight)) return false;
+    const bool stays = (sum[0] < kLargestWeight) & (sum[1] < kLargestWeight) &
+                       (fabsf(row_max[0]) < kHugeLogit) & (fabsf(row_max[1]) < kHugeLogit);
+    if (!__all_sync(kAllLanes, stays)) return false;
     UNROLL for (int r = 0; r < 2; ++r) row_sum[r] += sum[r];
     return true;
+  }
+
+  // `row_max` at the true scale.
+  DEVICE float largest_logit(int r, float logit_scale) const {
+    const u32 exact = __float_as_uint(scale_under(INFINITY, logit_scale));
+    const float score = row_max[r] * __uint_as_float(0x7f000000 - exact);  // That is its inverse.
+    return fabsf(row_max[r]) < kHugeLogit ? row_max[r] : __fmul_rn(score, logit_scale);
   }
 
   DEVICE void rescale(Output& o) const {
@@ -109,10 +119,10 @@ struct OnlineSoftmax {
     UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) o[i] *= decay[half(i)];
   }
 
-  static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s, float logit_scale,
-                           const float (&shift)[2]) {
+  static DEVICE void weigh(Scores& weights, float (&sum)[2], const Scores& s,
+                           const float (&scale)[2], const float (&shift)[2]) {
     UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) {
-      weights[i] = ptx::exp2(s[i] * logit_scale - shift[half(i)]);
+      weights[i] = ptx::exp2(s[i] * scale[half(i)] - shift[half(i)]);
       sum[half(i)] = column(i) ? sum[half(i)] + weights[i] : weights[i];
     }
   }
@@ -153,9 +163,11 @@ struct QuerySlab {
         args.lse + (i64(batch) * inputs.all_heads + head) * inputs.n + first + fragment_row();
     float share[2], old_share[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      const float old = args.carries_lse && rows.exists[r] ? lse[8 * r] * kLog2E : -INFINITY;
-      const float row_max = fmaxf(softmax.row_max[r], old);
-      share[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
+      // Neither product may be fused with the subtraction that follows.
+      const bool carries = args.carries_lse && rows.exists[r];
+      const float old = carries ? __fmul_rn(lse[8 * r], kLog2E) : -INFINITY;
+      const float own = softmax.largest_logit(r, inputs.logit_scale), row_max = fmaxf(own, old);
+      share[r] = ptx::exp2(own - finite(row_max));
       old_share[r] = ptx::exp2(old - finite(row_max));
       // The shuffles also keep the write below behind every lane's read of `old`.
       const float row_sum = old_share[r] + quad_sum(softmax.row_sum[r] * share[r]);

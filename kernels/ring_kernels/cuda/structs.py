@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from ctypes import c_float, c_int32, c_int64, c_uint8, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_uint8, c_uint32, c_void_p
 from typing import Any
 
 _SOURCE_ALIGNMENT = 64
@@ -43,6 +43,7 @@ class ClipArguments(Struct):
         band_stride=c_int64,
         kept=c_void_p,
         clipped=c_void_p,
+        unpadded=c_void_p,
         n=c_int32,
         m=c_int32,
         by_key=c_int32,
@@ -101,6 +102,36 @@ class Gradient(Struct):
     _fields_ = fields(data=c_void_p, strides=Strides)
 
 
+class StridedInput(Struct):
+    __slots__ = ()
+    _fields_ = fields(data=c_void_p, strides=Strides)
+
+
+class SeenKeys(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        k=StridedInput,
+        ranges=c_void_p,
+        band_stride=c_int64,
+        key_mask=c_void_p,
+        unpadded=c_void_p,
+        n=c_int32,
+        m=c_int32,
+    )
+
+
+class Signal(Struct):
+    __slots__ = ()
+    _fields_ = fields(word=c_void_p, token=c_uint32)
+
+
+class CentreArguments(Struct):
+    __slots__ = ()
+    _fields_ = fields(
+        keys=SeenKeys, stored=c_void_p, units=c_int32, batch=c_int32, is_first=c_int32
+    )
+
+
 class BackwardArguments(Struct):
     __slots__ = ()
     _fields_ = fields(
@@ -109,6 +140,7 @@ class BackwardArguments(Struct):
         dout=Source,
         statistics=c_void_p,
         dq=c_void_p,
+        row_sums=c_void_p,
         stamps=c_void_p,
         dk=Gradient,
         dv=Gradient,
@@ -120,17 +152,22 @@ class BackwardArguments(Struct):
         scale=c_float,
         write=c_int32,
         rounded_dq=c_void_p,
+        centres=CentreArguments,
+        huge_logits=Signal,
     )
-
-
-class StridedInput(Struct):
-    __slots__ = ()
-    _fields_ = fields(data=c_void_p, strides=Strides)
 
 
 class DqSums(Struct):
     __slots__ = ()
-    _fields_ = fields(data=c_void_p, stamps=c_void_p, n=c_int32, padded_n=c_int32, heads=c_int32)
+    _fields_ = fields(
+        data=c_void_p,
+        stamps=c_void_p,
+        row_sums=c_void_p,
+        slots=c_int32,
+        n=c_int32,
+        padded_n=c_int32,
+        heads=c_int32,
+    )
 
 
 class StatisticsArguments(Struct):
@@ -141,15 +178,29 @@ class StatisticsArguments(Struct):
         dout=StridedInput,
         lse=c_void_p,
         dlse=c_void_p,
+        true_dlse=c_void_p,
+        sinks=c_void_p,
         statistics=c_void_p,
         deltas=c_void_p,
         logit_scale=c_float,
+        huge_logits=Signal,
     )
 
 
 class RoundingArguments(Struct):
     __slots__ = ()
-    _fields_ = fields(dq_sums=DqSums, dq=c_void_p, scale=c_float)
+    _fields_ = fields(
+        dq_sums=DqSums,
+        dq=c_void_p,
+        keys=SeenKeys,
+        stored=c_void_p,
+        lse=c_void_p,
+        sinks=c_void_p,
+        batch=c_int32,
+        group=c_int32,
+        heads_per_block=c_int32,
+        scale=c_float,
+    )
 
 
 class RowTensor(Struct):

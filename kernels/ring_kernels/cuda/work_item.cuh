@@ -13,6 +13,15 @@ constexpr int kDqRuns = (D + 7) / 8;  // The runs of eight columns in the fp32 s
 constexpr int kClaimedStamp = -1;  // A block is about to store the first sums.
 constexpr int kRoundedStamp = -2;  // The final dQ is written, and the sums stay unset.
 
+// A flag in memory that nothing clears. Each pass has a token of its own to raise it with. If the
+// word holds that by chance, or from a graph's last replay, only time is lost.
+struct Signal {
+  u32* word;
+  u32 token;
+
+  DEVICE bool is_raised() const { return *word == token; }
+};
+
 // ---- Work items
 
 // The part of a work item that one entry of the order stands for. See `stream_k.py`.

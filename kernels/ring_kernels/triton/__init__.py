@@ -18,11 +18,13 @@ from ring_kernels.contract import (
     Partial,
     Saved,
     Settings,
+    Totals,
     new_gradients,
 )
 from ring_kernels.strides import aligned, row_alignment, row_strides
 from ring_kernels.triton import targets
 from ring_kernels.triton.backward_kernels import row_statistics
+from ring_kernels.triton.key_centres import FIELDS
 from ring_kernels.triton.launches import (
     BoundKernel,
     PerQuery,
@@ -100,6 +102,7 @@ class Backward:
         batch, heads, n = saved.lse.shape
         padded_n = -(-n // LARGEST_TILE) * LARGEST_TILE
         shifts, deltas = (saved.lse.new_empty((batch * heads, padded_n)) for _ in range(2))
+        self._has_huge = saved.lse.new_zeros(1, dtype=torch.int32)
         self._per_query = PerQuery(dout, shifts, deltas)
         self.delta = deltas.as_strided((batch, heads, n), (heads * padded_n, padded_n, 1))
 
@@ -110,14 +113,28 @@ class Backward:
             "bases": (None, None) if target.uses_tma else (out, dout),
         }
         kernel = _bind_statistics(out.device, target, (out.dtype, dout.dtype), out.shape, padded_n)
-        dlse = None if saved.dlse is None else saved.dlse.contiguous()
-        kernel.start(sources, lse=saved.lse, dlse=dlse, shifts=shifts, deltas=deltas)
+        self._carried = None  # fp32 is rounded too finely for its keys' offset to matter.
+        if saved.totals is not None and saved.q.itemsize == 2:
+            self._carried = saved.lse.new_empty((batch * heads, FIELDS.value, padded_n))
+        totals = saved.totals or Totals()
+        kernel.start(
+            sources,
+            lse=saved.lse,
+            dlse=None if saved.dlse is None else saved.dlse.contiguous(),
+            true_dlse=None if totals.dlse is None else totals.dlse.contiguous(),
+            sinks=totals.sinks,
+            shifts=shifts,
+            deltas=deltas,
+            has_huge=self._has_huge,
+            carried=self._carried,
+        )
 
     def step(
         self, block: Block, dtype: torch.dtype, last: bool, into: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
         q, block, settings = self._q, _aligned_block(block), self._settings
         scalars, pointers = modifier_arguments(q, block, settings)
+        pointers = {**pointers, "has_huge": self._has_huge}
 
         dk, dv, add = new_gradients(block, dtype) if into is None else into
         launch = find_launch("dkv", q, block, settings, ADD=add, **_row_layouts(dk, dv), **scalars)
@@ -125,10 +142,14 @@ class Backward:
             launch.start(q, block, self._per_query, dk=to_dk, dv=to_dv, **pointers)
 
         carry = self._dq[torch.float32] if block.heads in self._begun else None
-        dq_dtype = q.dtype if last else torch.float32
-        if dq_dtype not in self._dq:
-            self._dq[dq_dtype] = q.new_empty(q.shape, dtype=dq_dtype)
-        dq = self._dq[dq_dtype]
+        dq = self._dq_in(q.dtype if last else torch.float32)
+        centring: dict[str, Tensor | None] = dict.fromkeys(("sampled", "means", "carried"))
+        if self._carried is not None:
+            centring = {
+                "sampled": block.k,
+                "means": block.of_heads(self._dq_in(q.dtype)),
+                "carried": block.of_heads(self._carried, 0),
+            }
         self._begun.add(block.heads)
         launch = find_launch(
             "dq",
@@ -140,8 +161,14 @@ class Backward:
             **scalars,
         )
         carried = self._per_query.shifts if carry is None else block.of_heads(carry)
-        launch.start(q, block, self._per_query, carry=carried, dq=block.of_heads(dq), **pointers)
+        dq = block.of_heads(dq)
+        launch.start(q, block, self._per_query, carry=carried, dq=dq, **centring, **pointers)
         return dk, dv
+
+    def _dq_in(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._dq:
+            self._dq[dtype] = self._q.new_empty(self._q.shape, dtype=dtype)
+        return self._dq[dtype]
 
     def finish(self) -> Tensor:
         self._dq = {self._q.dtype: self._dq[self._q.dtype]}  # That frees the sums.

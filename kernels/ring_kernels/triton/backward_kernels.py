@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+from ring_kernels.triton.key_centres import (
+    FIELDS,
+    ROUNDING_ERRORS,
+    SLOPES,
+    SUM,
+    load_means,
+    note_centres,
+)
 from ring_kernels.triton.modifiers import Alibi, Dropout, unless_dropped, with_alibi
 from ring_kernels.triton.primitives import (
     ANY_ALIGNMENT,
@@ -21,6 +29,12 @@ from ring_kernels.triton.primitives import (
     tile_offsets,
 )
 
+# A huge log-sum-exp is rounded so coarsely that the largest weight could be 0 or overflow. So it is
+# lowered by more than all roundings, and weights are cut off at 1.
+HUGE_LSE = tl.constexpr(2.0**23)
+ROUNDINGS = tl.constexpr(2.0**-19)
+ONES = tl.constexpr(16)  # The columns of the product that sums the rows of dS.
+
 
 @triton.jit(do_not_specialize=["n", "heads"])
 def row_statistics(
@@ -29,8 +43,12 @@ def row_statistics(
     bases: tl.tuple,
     lse: tl.tensor,
     dlse: tl.tensor,
+    true_dlse: tl.tensor,
+    sinks: tl.tensor,
     shifts: tl.tensor,
     deltas: tl.tensor,
+    has_huge: tl.tensor,
+    carried: tl.tensor,
     n: tl.tensor,
     padded_n: tl.tensor,
     heads: tl.tensor,
@@ -49,9 +67,40 @@ def row_statistics(
     unit = unit.to(tl.int64)
     if dlse is not None:
         delta -= tl.load(dlse + unit * n + rows, rows < n, other=0.0)
-    logit = tl.load(lse + unit * n + rows, rows < n, other=-INF) * LOG2_E
-    tl.store(shifts + unit * padded_n + rows, tl.where(logit == -INF, INF, logit))
+    logit = tl.load(lse + unit * n + rows, rows < n, other=-INF)
+    lowered = logit * tl.where(logit < 0, 1 + ROUNDINGS, 1 - ROUNDINGS)
+    shift = tl.where(tl.abs(logit) < HUGE_LSE, logit, lowered) * LOG2_E
+    tl.store(shifts + unit * padded_n + rows, tl.where(logit == -INF, INF, shift))
+    tl.store(has_huge + 0 * rows, 1, (tl.abs(logit) >= HUGE_LSE) & (logit != -INF))
     tl.store(deltas + unit * padded_n + rows, delta)
+    if carried is not None:
+        total = tl.zeros_like(delta)  # What the row of dS should sum to.
+        if true_dlse is not None:
+            total += tl.load(true_dlse + unit * n + rows, rows < n, other=0.0)
+        of_sink = tl.zeros_like(delta)
+        if sinks is not None:
+            sink = tl.load(sinks + unit % heads)
+            of_sink = tl.where(sink < logit, tl.exp(sink - logit), 1.0)
+            total += delta * of_sink
+        tl.store(carried + (unit * FIELDS + SLOPES) * padded_n + rows, 1 - of_sink)
+        tl.store(
+            carried + (unit * FIELDS + SUM) * padded_n + rows, tl.where(logit == -INF, 0, -total)
+        )
+
+
+@triton.jit
+def all_edges_if(has_huge: tl.tensor, tiles: tl.tuple) -> tuple[tl.tensor, ...]:
+    """Only edges cut their weights off, so a pass with huge logits has no inner tiles."""
+    begin, inner_begin, inner_end, end = tiles
+    return begin, inner_begin, tl.where(tl.load(has_huge) != 0, inner_begin, inner_end), end
+
+
+@triton.jit
+def probabilities(
+    s: tl.tensor, logit_scale: tl.tensor, shift: tl.tensor, EDGE: tl.constexpr
+) -> tl.tensor:
+    p = tl.exp2(s * logit_scale - shift)
+    return tl.minimum(p, 1.0, tl.PropagateNan.ALL) if EDGE else p
 
 
 @triton.jit
@@ -63,6 +112,16 @@ def load_statistic(x: tl.tensor, base: tl.tensor, unit: tl.tensor, query: tl.ten
     else:
         first = (unit * x.strides[0] + query) // QUERIES * QUERIES  # This proves it aligned.
         return tl.load(base + first + tl.arange(0, QUERIES))
+
+
+@triton.jit
+def carry_on(x: tl.tensor, at: tl.tensor, is_set: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """`x` plus what earlier steps left `at` these addresses. It is left there for later ones."""
+    x += tl.load(at, is_set, 0.0)
+    if not LAST:
+        tl.debug_barrier()  # Several threads may hold one element; all read before any writes.
+        tl.store(at, x)
+    return x
 
 
 @triton.jit
@@ -107,9 +166,13 @@ def query_gradients(
     key_positions: tl.tensor,
     Shifts: tl.tensor,
     Deltas: tl.tensor,
+    has_huge: tl.tensor,
     scale: tl.tensor,
     carry: tl.tensor,
     dq: tl.tensor,
+    sampled: tl.tensor,
+    means: tl.tensor,
+    carried: tl.tensor,
     carries: tl.tensor,
     in_place: tl.tensor,
     GROUP: tl.constexpr,
@@ -118,7 +181,11 @@ def query_gradients(
     MATH: tl.constexpr,
     HOLD: tl.constexpr,
 ) -> None:
-    """One program holds a tile of one head's queries, and the keys stream past."""
+    """One program holds a tile of one head's queries, and the keys stream past.
+
+    `sampled` is K's address. It, `means` and `carried` are for `key_centres.py`, or `None`.
+    """
+    LAST: tl.constexpr = dq.dtype.element_ty == Q.dtype
     ROWS: tl.constexpr = Q.block_shape[2]
     COLUMNS: tl.constexpr = K.block_shape[2]
     PADDED_D: tl.constexpr = Q.block_shape[3]
@@ -126,9 +193,30 @@ def query_gradients(
     batch, head, first = next_item(order, n, heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
-    tiles = find_tiles(ranges, first, n, ROWS, COLUMNS)
+    tiles = all_edges_if(has_huge, find_tiles(ranges, first, n, ROWS, COLUMNS))
     if (tiles[0] == tiles[3]) & (in_place != 0):
         return
+
+    if carried is not None:
+        padded_n = Shifts.strides[0]
+        carried += (batch * all_heads + head).to(tl.int64) * FIELDS * padded_n
+        means += ((batch.to(tl.int64) * n + rows) * all_heads + head) * D
+        has_centre = note_centres(
+            means,
+            carried + rows,
+            padded_n,
+            carries,
+            (K, sampled, D),
+            key_mask,
+            ranges,
+            batch,
+            head // GROUP,
+            first,
+            rows,
+            n,
+            m,
+            LAST,
+        )
 
     q, dout = load_tile(Qs, batch, first, head), load_tile(DOuts, batch, first, head)
     if HOLD:
@@ -138,6 +226,9 @@ def query_gradients(
     dropout = Dropout(query_words, key_words, threshold)
     alibi = Alibi(slopes, slopes_stride, aligned, aligned_stride, key_positions)
     acc = tl.zeros([ROWS, PADDED_D], tl.float32)
+    by_dot = tl.zeros([ROWS, ONES], tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    rounding_errors, mean_slope = row_sum, row_sum
     for EDGE in tl.static_range(2):
         for index in tl.range(count_tiles(tiles, EDGE)):
             key = nth_tile(tiles, index, EDGE) * COLUMNS
@@ -150,7 +241,7 @@ def query_gradients(
             dp = tl.dot(dout, v.T, input_precision=MATH.precision)
             i, j = rows[:, None], keys[None, :]
             biased = with_alibi(s, alibi, batch, head, i, j, n, m, logit_scale)
-            p = tl.exp2(biased * logit_scale - shift)
+            p = probabilities(biased, logit_scale, shift, EDGE)
             if EDGE:
                 p = tl.where(in_band(ranges, rows, n, keys), p, 0.0)
             if key_mask is not None:
@@ -158,10 +249,32 @@ def query_gradients(
             if threshold is not None:
                 dp *= unless_dropped(gain, dropout, batch * heads + head, i, j, n, MATH)
             ds = score_gradients(s, p, dp, delta, tanh_scale)
-            acc = tl.dot(ds.to(k.dtype), k, acc, input_precision=MATH.precision)
+            rounded = ds.to(k.dtype)
+            acc = tl.dot(rounded, k, acc, input_precision=MATH.precision)
+            if carried is not None and tanh_scale is not None:
+                row_sum += tl.sum(p * (dp - delta), 1)
+                rounding_errors += tl.sum(rounded.to(tl.float32) - ds, 1)
+                mean_slope += tl.sum(p * (1 - s * s), 1)
+            elif carried is not None and EDGE:  # A product would need more registers here.
+                row_sum += tl.sum(rounded.to(tl.float32), 1)
+            elif carried is not None:
+                by_dot = tl.dot(rounded, tl.full([COLUMNS, ONES], 1, k.dtype), by_dot)
 
-    acc *= scale
+        if not EDGE:
+            row_sum += tl.sum(by_dot, 1) / ONES
     offsets, exists = tile_offsets(batch, rows, head, n, all_heads, D, PADDED_D)
+    if carried is not None:
+        remainder = carry_on(row_sum, carried + SUM * padded_n + rows, True, LAST)
+        if tanh_scale is not None:
+            errors_at, slopes_at = ROUNDING_ERRORS * padded_n + rows, SLOPES * padded_n + rows
+            remainder *= carry_on(mean_slope, carried + slopes_at, carries != 0, LAST)
+            remainder += carry_on(rounding_errors, carried + errors_at, carries != 0, LAST)
+        else:
+            remainder *= tl.load(carried + SLOPES * padded_n + rows)
+        if LAST:
+            acc -= remainder[:, None] * load_means(means, has_centre, Ks)
+            tl.debug_barrier()  # dQ overwrites the centres.
+    acc *= scale
     if carries:
         acc += tl.load(carry + offsets, exists)
         tl.debug_barrier()  # Several threads may hold one element; all read before any writes.
@@ -220,6 +333,7 @@ def key_gradients(
     key_positions: tl.tensor,
     Shifts: tl.tensor,
     Deltas: tl.tensor,
+    has_huge: tl.tensor,
     scale: tl.tensor,
     dk: tl.tensor,
     dk_batch: tl.tensor,
@@ -251,7 +365,7 @@ def key_gradients(
     batch, kv_head, first = next_item(order, m, kv_heads, ROWS)
     rows = first + tl.arange(0, ROWS)
     ranges += batch.to(tl.int64) * band_stride
-    tiles = find_tiles(ranges, first, m, ROWS, COLUMNS)
+    tiles = all_edges_if(has_huge, find_tiles(ranges, first, m, ROWS, COLUMNS))
     if ADD:  # noqa: SIM102 (Triton decides this when it compiles, and the next when it runs.)
         if tiles[0] == tiles[3]:
             return
@@ -276,7 +390,7 @@ def key_gradients(
             dp = tl.dot(v, dout.T, input_precision=MATH.precision)
             i, j = queries[None, :], rows[:, None]
             biased = with_alibi(s, alibi, batch, head, i, j, n, m, logit_scale)
-            p = tl.exp2(biased * logit_scale - shift[None, :])
+            p = probabilities(biased, logit_scale, shift[None, :], EDGE)
             if EDGE:
                 p = tl.where(in_band(ranges, rows, m, queries), p, 0.0)
             weights = p

@@ -28,6 +28,11 @@ from ring_kernels.triton.primitives import (
     tile_offsets,
 )
 
+# A fused multiply-add takes the rounded row max off an unrounded logit. From this size on, the
+# difference would soon leave a weight's range. Such a row's scale is rounded up to a power of two,
+# whose products are exact. Its scores lie too far apart in fp32 for that to change its weights.
+HUGE_LOGIT = tl.constexpr(2.0**24)
+
 
 class Operands(NamedTuple):
     """What a program's loops read."""
@@ -48,6 +53,27 @@ class Operands(NamedTuple):
     heads: tl.tensor
     dropout: Dropout
     alibi: Alibi
+
+
+@triton.jit
+def scale_under(row_max: tl.tensor, logit_scale: tl.tensor) -> tl.tensor:
+    """The scale of the scores of each row."""
+    scale = tl.zeros_like(row_max) + logit_scale
+    exact = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(
+        tl.float32, bitcast=True
+    )
+    return tl.where(tl.abs(row_max) < HUGE_LOGIT, scale, exact)
+
+
+@triton.jit
+def as_row_max(score: tl.tensor, logit_scale: tl.tensor) -> tl.tensor:
+    return score * scale_under(score * logit_scale, logit_scale)
+
+
+@triton.jit
+def share_of(logit: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """`exp2(logit - largest)`, even if a product that gave `logit` is fused with that."""
+    return tl.where(logit == finite(largest), 1.0, tl.exp2(logit - finite(largest)))
 
 
 @triton.jit
@@ -102,9 +128,9 @@ def fold_online(
     for index in tl.range(count_tiles(tiles, EDGE)):
         tile = nth_tile(tiles, index, EDGE)
         s = masked_scores(ops, tile, EDGE, MATH)
-        new_max = tl.maximum(row_max, tl.max(s, 1) * ops.logit_scale)
-        shift = finite(new_max)
-        p, decay = tl.exp2(s * ops.logit_scale - shift[:, None]), tl.exp2(row_max - shift)
+        new_max = tl.maximum(row_max, as_row_max(tl.max(s, 1), ops.logit_scale))
+        scale, shift = scale_under(new_max, ops.logit_scale), finite(new_max)
+        p, decay = tl.exp2(s * scale[:, None] - shift[:, None]), tl.exp2(row_max - shift)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(p, 1)
         acc = add_values(acc * decay[:, None], p, ops, tile, MATH)
     return acc, row_max, row_sum
@@ -121,11 +147,12 @@ def fold_optimistically(
     """
     _, begin, end, _ = tiles
     row_max = largest_logits(ops, begin, tl.minimum(begin + 1, end), MATH)
-    acc, row_sum = fold_under(row_max, ops, begin, end, MATH)
-    safe = (row_sum < 2.0**60) & (row_max > -INF)
+    acc, row_sum = fold_under(row_max, ops.logit_scale, ops, begin, end, MATH)
+    safe = (row_sum < 2.0**60) & (tl.abs(row_max) < HUGE_LOGIT)
     if tl.min(safe.to(tl.int32)) == 0:
         row_max = tl.where(safe, row_max, largest_logits(ops, begin, end, MATH))
-        acc, row_sum = fold_under(row_max, ops, begin, end, MATH)
+        scale = scale_under(row_max, ops.logit_scale)[:, None]
+        acc, row_sum = fold_under(row_max, scale, ops, begin, end, MATH)
     return acc, row_max, row_sum
 
 
@@ -136,18 +163,23 @@ def largest_logits(
     largest = tl.full([ops.q.shape[0]], -INF, tl.float32)
     for tile in tl.range(begin, end, num_stages=1):
         largest = tl.maximum(largest, tl.max(masked_scores(ops, tile, False, MATH), 1))
-    return largest * ops.logit_scale
+    return as_row_max(largest, ops.logit_scale)
 
 
 @triton.jit
 def fold_under(
-    row_max: tl.tensor, ops: Operands, begin: tl.tensor, end: tl.tensor, MATH: tl.constexpr
+    row_max: tl.tensor,
+    scale: tl.tensor,
+    ops: Operands,
+    begin: tl.tensor,
+    end: tl.tensor,
+    MATH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     PADDED_DV: tl.constexpr = ops.V[0].block_shape[3]
     acc = tl.zeros([ops.q.shape[0], PADDED_DV], tl.float32)
     row_sum, shift = tl.zeros_like(row_max), finite(row_max)[:, None]
     for tile in tl.range(begin, end):
-        p = tl.exp2(masked_scores(ops, tile, False, MATH) * ops.logit_scale - shift)
+        p = tl.exp2(masked_scores(ops, tile, False, MATH) * scale - shift)
         row_sum += tl.sum(p, 1)
         acc = add_values(acc, p, ops, tile, MATH)
     return acc, row_sum
@@ -239,8 +271,10 @@ def fold_keys(
     # Merge the carry in, as if it were one more logit.
     lse += (batch * all_heads + head).to(tl.int64) * n + rows
     old = tl.load(lse, (rows < n) & (carries_lse != 0), other=-INF) * LOG2_E
+    true_max = row_max / scale_under(row_max, logit_scale) * logit_scale
+    row_max = tl.where(tl.abs(row_max) < HUGE_LOGIT, row_max, true_max)
     new_max = tl.maximum(row_max, old)
-    share, old_share = tl.exp2(row_max - finite(new_max)), tl.exp2(old - finite(new_max))
+    share, old_share = share_of(row_max, new_max), share_of(old, new_max)
     row_sum = row_sum * share + old_share
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     if gain is not None:

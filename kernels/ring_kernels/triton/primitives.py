@@ -39,17 +39,25 @@ def load_tile(source: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.ten
     `source` is a descriptor, its base pointer where TMA is not used, and its head size. Triton can
     emulate descriptors on a GPU without TMA, but then loads one element at a time.
     """
-    x, base, size = source
+    x, base, _ = source
     ROWS: tl.constexpr = x.block_shape[2]
     PADDED: tl.constexpr = x.block_shape[3]
     if base is None:
         return x.load([batch, head, token, 0]).reshape(ROWS, PADDED)
     else:
-        VECTOR: tl.constexpr = 128 // x.dtype.primitive_bitwidth  # Divides every stride.
-        tokens, columns = token + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        rows = (batch * x.strides[0] + head * x.strides[1] + tokens * x.strides[2]) // VECTOR
-        exists = (tokens < x.shape[2]) & (columns < size)
-        return tl.load(base + rows * VECTOR + columns, exists, other=0.0)
+        return load_rows(source, batch, tl.arange(0, ROWS) + token, head)
+
+
+@triton.jit
+def load_rows(source: tl.tuple, batch: tl.tensor, tokens: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """As `load_tile` without TMA, for any `tokens`."""
+    x, base, size = source
+    PADDED: tl.constexpr = x.block_shape[3]
+    VECTOR: tl.constexpr = 128 // x.dtype.primitive_bitwidth  # Divides every stride.
+    tokens, columns = tokens[:, None], tl.arange(0, PADDED)[None, :]
+    rows = (batch * x.strides[0] + head * x.strides[1] + tokens * x.strides[2]) // VECTOR
+    exists = (tokens < x.shape[2]) & (columns < size)
+    return tl.load(base + rows * VECTOR + columns, exists, other=0.0)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 // The backward step. A block's two warpgroups have the same keys, and each keeps one of their
 // gradients in registers, so that a warp has twice the keys for each fetch of Q and dO:
 // - The first forms P and dV, and one iteration late also dQ, since that needs every warp's dS.
-// - The second holds V in registers, loads the queries, and forms dS and dK.
+// - The second holds V in registers, loads the queries, and forms dS, its row sums and dK.
 // Warps with the same keys share a scheduler, so one's arithmetic runs under the other's products.
 #include "gradients.cuh"
 
@@ -45,7 +45,7 @@ struct Shared {
     ValueTile v;  // It is in registers before the first iteration.
     struct {
       Queries second_queries;
-      float4 slopes[kSlabs][COLUMNS / 8][kWarpgroup];
+      Handover handovers[kSlabs];
       Stages<ScoreGradients, 2> ds;
     } later;  // NVRTC 12.6 finds no members in a struct without a name.
   };
@@ -62,7 +62,7 @@ DEVICE void finish_loads() {
   ptx::named_sync(1, kThreads);
 }
 
-// The two warps with the same keys meet here once the slopes of P are in shared memory. The writer
+// The two warps with the same keys meet here once the `Handover` is in shared memory. The writer
 // could go on without waiting, but compute-sanitizer's racecheck loses track of `bar.arrive`.
 DEVICE void pass_slopes() { ptx::named_sync(2 + warp_in_group(), 64); }
 
@@ -114,7 +114,7 @@ struct ValueGradients {
   DEVICE void sum(const BackwardItem& item) {
     const Inputs& inputs = args.inputs;
     shared.k.start_load({inputs.k, item.batch, item.kv_head, inputs.m}, item.first_key);
-    const KeyEdges<64> edges(inputs, shared.visible, item, 0);
+    const KeyEdges<64> edges(args, shared.visible, item, 0);
     const int iterations = uniform(count_iterations(args, item));
     finish_loads();
     const Slabs<KeyTile, kSlabs, HELD> k(shared.k, 0);
@@ -126,7 +126,9 @@ struct ValueGradients {
       Scores s[kSlabs];
       set_a_bt(s, k, queries.q);
       UNROLL for (Scores& scores : s) apply_softcap(scores, inputs);
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) edges.hide(s[slab], query, 64 * slab);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        edges.hide(s[slab], query, 64 * slab, inputs, queries.statistics);
+      }
 
       PackedScores p[kSlabs];
       // The products for dQ run beside the exponentials. A softcap leaves no registers for that.
@@ -147,16 +149,8 @@ struct ValueGradients {
 
   DEVICE void form_probabilities(PackedScores (&p)[kSlabs], Scores (&s)[kSlabs],
                                  const Statistics& statistics) const {
-    Scores slope[kSlabs];
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      probabilities(s[slab], slope[slab], args.inputs, statistics);
-      pack(p[slab], s[slab]);
-    }
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-        const float* x = slope[slab] + 4 * i;
-        shared.later.slopes[slab][i][threadIdx.x % kWarpgroup] = {x[0], x[1], x[2], x[3]};
-      }
+      shared.later.handovers[slab].give(p[slab], s[slab], args.inputs, statistics);
     }
     pass_slopes();
   }
@@ -191,35 +185,49 @@ struct KeyGradients {
         if (next % (kQueryTile / COLUMNS) == 0) item.advance(args, query, head);
         start_load(item, next, query, head);
       }
+      if (iteration) add_row_sums(iteration - 1);
       const Queries& queries = shared.queries(iteration);
       Scores dp[kSlabs];
       set_a_bt(dp, v, queries.dout);
       PackedScores ds[kSlabs];
-      form_score_gradients(ds, dp, queries.statistics);
+      form_score_gradients(ds, dp, queries.statistics, shared.places[iteration]);
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         shared.later.ds[iteration].store(slab, ds[slab]);
       }
       add_a_b(dk, ds, queries.q);
     }
     finish_loads();
+    add_row_sums(iterations - 1);
+  }
+
+  // Each warp sums a quarter of an iteration's dS, as a product with ones.
+  DEVICE void add_row_sums(u32 iteration) const {
+    if (SOFTCAP) return;  // `capped_gradients` has added them.
+    constexpr int kSlices = COLUMNS / 16;
+    const int slice = warp_in_group() % kSlices;
+    const u32 ones[2] = {kTwoOnes, kTwoOnes};
+    float sums[4] = {};
+    UNROLL for (int keys = 0; keys < ROWS / 16; keys += 4 / kSlices) {
+      u32 ds[4];
+      shared.later.ds[iteration].fetch(ds, slice, keys + warp_in_group() / kSlices);
+      ptx::mma(sums, ds, ones);
+    }
+    const Place place = shared.places[iteration];
+    args.row_sums[place.tile].add(u32(place.query) % kQueryTile + 16 * slice, sums);
   }
 
   DEVICE void form_score_gradients(PackedScores (&ds)[kSlabs], Scores (&dp)[kSlabs],
-                                   const Statistics& statistics) const {
+                                   const Statistics& statistics, const Place& place) const {
+    const SumsPlace to = {args.row_sums + place.tile, place.query % kQueryTile};
     pass_slopes();
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      Scores slope;
-      UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-        unpack(slope + 4 * i, shared.later.slopes[slab][i][threadIdx.x % kWarpgroup]);
-      }
-      score_gradients(dp[slab], slope, statistics);
-      pack(ds[slab], dp[slab]);
+      shared.later.handovers[slab].take(ds[slab], dp[slab], args.inputs, statistics, to);
     }
   }
 
   // Loads the queries of `iteration`, which lie in the tile from `first`.
   DEVICE void start_load(const BackwardItem& item, u32 iteration, int first, int head) const {
-    const int within = iteration * COLUMNS % kQueryTile, thread = threadIdx.x % kWarpgroup;
+    const int within = iteration * COLUMNS % kQueryTile, thread = ptx::fresh_thread() % kWarpgroup;
     const Place place = {first + within, item.place(args, first, head)};
     Queries& queries = shared.queries(iteration);
     queries.q.start_load({args.inputs.q, item.batch, head, args.inputs.n}, place.query);
@@ -254,6 +262,7 @@ DEVICE void run(const BackwardArguments& args, Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
+  note_centres<2>(args.centres);
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) shared.items[0] = find_backward_item(args, draw(args.inputs));
   if (warpgroup() == 0) {

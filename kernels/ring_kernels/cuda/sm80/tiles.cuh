@@ -116,12 +116,6 @@ class Slabs {
 
 // ---- Products
 
-// d += a b for 16 x 16 operands. `d` is at the first of its 16 columns in a fragment.
-DEVICE void add_square(float* d, const u32* a, const u32* b) {
-  ptx::mma(d, a, b);
-  ptx::mma(d + 4, a, b + 2);
-}
-
 // d = a b^T, for `Slabs` and a `Tile`.
 template <int kSlabs, int kCount, class A, class B>
 DEVICE void set_a_bt(float (&d)[kSlabs][kCount], const A& a, const B& b) {

@@ -56,7 +56,7 @@ TILINGS = [
     Tilings(
         PaddedSizes(128, 128),
         forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=48, held=64),
-        small_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=32, held=96),
+        small_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=32, held=64),
         lean_forward=ForwardTiling(workers=2, warpgroups=1, slabs=2, key_tile=32, held=64),
         backward=BackwardTiling(rows=128, columns=32, held=0),
         lean_backward=BackwardTiling(rows=128, columns=32, held=0),
@@ -106,6 +106,8 @@ class Sm80Family(Family):
     ) -> list[MainKernel]:
         tilings = _tilings(features)
         tiling = tilings.lean_backward if features.softcap or self._is_small else tilings.backward
+        if features.softcap and tilings.padded.padded_d == 128:  # Its row sums take registers too.
+            tiling = tiling._replace(columns=16)
         options = self.macros(features, tiling)
         variant = self.persistent("backward.cu", "fold_queries", options, threads=256)
         return [MainKernel(variant, tiling.rows, tiling.columns, keys_per_copy=tiling.rows)]

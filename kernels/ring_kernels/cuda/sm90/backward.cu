@@ -15,7 +15,14 @@ constexpr bool kSkipsFirstSlab = kSlabs == 1 || kGated;
 // A consumer's share of dQ is one panel of K, and half of the third panel if there is one.
 constexpr int kDqShares = PADDED_D > 64 ? 2 : 1;
 constexpr bool kHasThirdPanel = PADDED_D > 128;
-using DqShare = float[PADDED_D / kDqShares / 2];
+constexpr int kDqCount = (kHasThirdPanel ? 96 : kKeyPanel) / 2;
+
+// The last share's product sums the rows of dS, in eight more columns where K is followed by ones.
+// Those lie in the unused rest of its panel, or are its second panel. Shares that have a second
+// panel already each sum their own keys, in a product of its own.
+constexpr bool kOnesInKeys = !SOFTCAP && kKeyPanel < 64;
+constexpr bool kOnesPanel = !SOFTCAP && !kOnesInKeys && !kHasThirdPanel;
+constexpr bool kSumsApart = !SOFTCAP && kHasThirdPanel;
 static_assert(!ROUNDS_DQ || (kDqShares == 1 && DQ_WRITES == kFirstStores));
 
 // A share with a third panel has no product to go out under, and would stall its consumer. So TMA
@@ -24,6 +31,21 @@ constexpr int kStagedRuns = kHasThirdPanel && !kGated ? 7 : 0;
 
 struct Shared : Buffers {
   float4 staged_dq[8][kStagedRuns ? kStagedRuns : 1][32];  // By consumer warp, run and lane.
+  Ones<kOnesPanel ? 16 * 128 : 128> panel_of_ones;
+};
+
+// A panel of K as an operand, whose second panel is the same 16 rows of ones for all of its rows.
+struct KeysAndOnes {
+  KeyTile::Operand keys;
+
+  DEVICE KeysAndOnes(const Shared& shared, int panel) {
+    const u32 start = descriptor_address(shared.k.panels[panel]);
+    keys.start = start + (descriptor_address(&shared.panel_of_ones) - start << 16);
+  }
+
+  DEVICE u64 rows(int slice) const {
+    return KeyTile::Operand{keys.start - (slice * 16 * 128 / 16 << 16)}.rows(slice);
+  }
 };
 
 // The queries that any of the 64 keys from `key` sees. All warps of a consumer agree on them.
@@ -40,7 +62,10 @@ struct Reach {
   DEVICE bool misses(int query) const { return query + kQueryTile <= begin || query >= end; }
 };
 
+// With `kSums`, its share of dQ is followed by the sums of the rows of dS.
+template <bool kSums>
 struct Consumer {
+  using DqShare = float[kDqCount + 4 * kSums];
   const BackwardArguments& args;
   Shared& shared;
   int me;
@@ -69,12 +94,13 @@ struct Consumer {
   }
 
   DEVICE void sum(const BackwardItem& item, Sums (&sums)[kSlabs]) {
-    const Edges edges(args.inputs, shared.visible, item, row(0));
+    const Edges edges(args, shared.visible, item, row(0));
     Reach reaches[kSlabs];
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       reaches[slab] = Reach(args.inputs, item.batch, item.first_key + row(slab));
     }
     shared.key_pipe.wait_full(key_use);
+    if (kOnesInKeys) write_ones();
     late = -1;
     const Values first_values(shared.v, row(0));
     item.for_each_iteration(args, [&](int query, int head) {
@@ -86,7 +112,7 @@ struct Consumer {
           skip(slab);
         } else {
           const Values v = HELD ? first_values : Values(shared.v, row(slab));
-          fold(sums[slab], v, edges, query, slab);
+          fold(sums[slab], v, edges, query, item.place(args, query, head), slab);
         }
       }
       shared.query_pipe.mark_empty(use);
@@ -100,10 +126,18 @@ struct Consumer {
     shared.key_pipe.mark_empty(key_use++);
   }
 
+  // The other consumer reads them only after this one's first dS.
+  DEVICE void write_ones() {
+    const int key = row(0) + threadIdx.x % 64, chunk = kKeyPanel / 8 ^ key % 8;
+    ((uint4*)shared.k.panels[KeyTile::kPanels - 1][key])[chunk] = {kTwoOnes, kTwoOnes, kTwoOnes,
+                                                                   kTwoOnes};
+  }
+
   // One slab's iteration. If it has two parts, the second dS is formed under the first's products.
-  DEVICE void fold(Sums& sums, const Values& v, const Edges& edges, int query, int slab) {
+  DEVICE void fold(Sums& sums, const Values& v, const Edges& edges, int query, int place,
+                   int slab) {
     float scores[kQueryTile / 2];
-    Scores dp, slope;  // With `slope` in a helper of its own, ptxas serialises the products.
+    Scores dp;
     PackedScores p[kParts], ds[kParts];
     auto& s = (Scores(&)[kParts])scores;
     start_scores(scores, row(slab), shared, use);
@@ -111,7 +145,8 @@ struct Consumer {
     finish<1>(scores);
     apply_softcap(scores, args.inputs);
     UNROLL for (int part = 0; part < kParts; ++part) {
-      edges.hide(s[part], query + COLUMNS * part, row(slab));
+      edges.hide(s[part], query + COLUMNS * part, row(slab), args.inputs,
+                 shared.statistics[use][part]);
     }
 
     UNROLL for (int part = 0; part < kParts; ++part) {
@@ -121,14 +156,17 @@ struct Consumer {
         start_gradients(p[0], ds[0], sums, slab, 0);
       }
       const Statistics& statistics = shared.statistics[use][part];
-      if (!SOFTCAP) probabilities(s[part], slope, args.inputs, statistics);
+      if (!SOFTCAP) probabilities(s[part], args.inputs, statistics);
       shared.ds_pipe.wait_empty(use);  // Waiting here keeps ptxas from hoisting the next wait.
       part ? finish<2>(dp) : finish(dp);
-      // With a softcap, compute P after dP has arrived. Earlier, its slopes would spill registers.
-      if (SOFTCAP) probabilities(s[part], slope, args.inputs, statistics);
-      score_gradients(dp, slope, statistics);
-      pack(ds[part], dp);
-      pack(p[part], s[part]);
+      if (SOFTCAP) {
+        const auto runs = [&](int run) { return run_of(s[part], run); };
+        const SumsPlace to = sums_place(args, shared, use, place, part);
+        capped_gradients(p[part], ds[part], runs, dp, args.inputs, statistics, to);
+      } else {
+        score_gradients(ds[part], dp, s[part], statistics);
+        pack(p[part], s[part]);
+      }
     }
 
     if (slab == 0 && late >= 0 && !kHasThirdPanel) {
@@ -175,7 +213,15 @@ struct Consumer {
     shared.ds_pipe.wait_full(use - 1);
     auto k = shared.k.at(0, panel());
     if (kHasThirdPanel) k.move_second_panel(me ? 32 * sizeof(u16) : sizeof(shared.k.panels[0]));
-    start_at_b<ROWS>(dq, shared.ds[use - 1].at(), k);
+    auto& ds = shared.ds[use - 1];
+    if constexpr (kSumsApart) {
+      start_at_b<ROWS>((float (&)[kDqCount])dq[0], ds.at(), k);
+      start_at_b<64>((float (&)[4])dq[kDqCount], ds.at(row(0)), shared.ones.at());
+    } else if constexpr (kOnesPanel && kSums) {
+      start_at_b<ROWS>(dq, ds.at(), KeysAndOnes(shared, panel()));
+    } else {
+      start_at_b<ROWS>(dq, ds.at(), k);
+    }
   }
 
   template <int kLater>
@@ -183,6 +229,7 @@ struct Consumer {
     finish<kLater>(dq);
     shared.ds_pipe.mark_empty(use - 1);
     const bool is_first = pass_gate(shared, use - 1);
+    if (kSums) add_row_sums(dq + kDqCount, args, late, kSumsApart ? me : 0);
     if (ROUNDS_DQ && shared.lone[use - 1].exists()) {
       round_dq(dq, shared.lone[use - 1]);
     } else {
@@ -193,14 +240,14 @@ struct Consumer {
 
   DEVICE void sum_dq(const DqShare& dq, bool is_first) {
     if (kStagedRuns) add_through_shared_memory(dq);
-    const int first_run = 8 * panel() + kStagedRuns;
-    write_dq<8 - kStagedRuns>(dq + 4 * kStagedRuns, args, late, first_run, is_first);
-    if (kHasThirdPanel) write_dq<4>(dq + 32, args, late, 16 + 4 * me, is_first);
+    const int first_run = kKeyPanel / 8 * panel() + kStagedRuns;
+    write_dq<kKeyPanel / 8 - kStagedRuns>(dq + 4 * kStagedRuns, args, late, first_run, is_first);
+    if (kHasThirdPanel) write_dq<4>(dq + kDqCount - 16, args, late, 16 + 4 * me, is_first);
   }
 
   DEVICE void round_dq(const DqShare& dq, const LoneTile& tile) const {
-    DqShare scaled;
-    UNROLL for (int i = 0; i < PADDED_D / kDqShares / 2; ++i) scaled[i] = dq[i] * args.scale;
+    float scaled[kDqCount];
+    UNROLL for (int i = 0; i < kDqCount; ++i) scaled[i] = dq[i] * args.scale;
     GlobalRows<D>(tile.batch, tile.query, tile.head, args.inputs.n, args.inputs.heads)
         .write(args.rounded_dq, kRounded, scaled);
   }
@@ -234,7 +281,9 @@ struct Consumer {
 
 extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(3 * kWarpgroup, 1)
     fold_queries(const __grid_constant__ BackwardArguments args) {
+  note_centres<3>(args.centres);
   Shared& shared = shared_memory<Shared>();
+  kOnesPanel ? shared.panel_of_ones.fill() : shared.ones.fill();
   if (threadIdx.x == 0) {
     shared.key_pipe.init(1, 8);
     shared.query_pipe.init(1, 8);
@@ -251,6 +300,11 @@ extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(3 * kWarpgroup, 1)
     assist(args, shared);
   } else {
     ptx::grow_registers<240>();
-    Consumer{args, shared, role - 1}.run();
+    // With a constant for the consumer's number, ptxas keeps descriptors and lacks registers.
+    if ((kOnesInKeys || kOnesPanel) && kDqShares > 1 && role == 1) {
+      Consumer<false>{args, shared, uniform(role - 1)}.run();
+    } else {
+      Consumer<!SOFTCAP>{args, shared, uniform(role - 1)}.run();
+    }
   }
 }

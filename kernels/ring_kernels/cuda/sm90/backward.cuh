@@ -13,7 +13,12 @@ constexpr int kParts = kQueryTile / COLUMNS;
 
 // A consumer has the 64 keys from its first row of each 128.
 using Edges = KeyEdges<128>;
-using KeyTile = Tile<ROWS, PADDED_D>;
+// With SHARES_DS, the blocks of a pair swap their dS, and each forms half of the columns of dQ. So
+// each has those columns of the keys of both, its own first.
+constexpr int kDqKeys = SHARES_DS ? 2 * ROWS : ROWS;
+using KeyTile = Tile<kDqKeys, SHARES_DS ? PADDED_D / 2 : PADDED_D>;
+// The columns of K that each of its panels is used for. At 80 and 96, that splits dQ evenly.
+constexpr int kKeyPanel = PADDED_D % 64 ? 48 : 64;
 using ValueTile = Tile<ROWS, PADDED_DV>;
 using Values = HeldRows<ValueTile, HELD>;
 
@@ -36,28 +41,59 @@ struct alignas(16) LoneTile {
   DEVICE bool exists() const { return batch >= 0; }
 };
 
+// An operand whose product with dS sums its rows.
+template <int kBytes>
+struct alignas(128) Ones {
+  u32 pairs[kBytes / 4];
+
+  // The block's threads call this before they first meet.
+  DEVICE void fill() {
+    for (int i = threadIdx.x; i < kBytes / 4; i += blockDim.x) pairs[i] = kTwoOnes;
+    ptx::fence_async();
+  }
+
+  // As eight columns of their own. Without strides, a descriptor reads 128 bytes again and again.
+  struct Operand {
+    u32 start;
+    DEVICE u64 rows(int) const { return start; }
+  };
+  DEVICE Operand at() const { return {descriptor_address(pairs)}; }
+};
+
 struct Buffers {
   KeyTile k;
   ValueTile v;
   Stages<Queries, STAGES> queries;
-  Stages<Tile<ROWS, kQueryTile>, DS_STAGES> ds;
+  Stages<Tile<kDqKeys, kQueryTile>, DS_STAGES> ds;
   Stages<Statistics[kParts], STAGES> statistics;
+  Ones<128> ones;
   VisibleRows<ROWS> visible;
+  Pipe<1> handover_pipe;  // Only the kernel for wide heads uses it.
   Pipe<1> key_pipe;
   Pipe<STAGES, CLUSTER> query_pipe;
-  Pipe<DS_STAGES> ds_pipe;
+  Pipe<DS_STAGES, kDqKeys / ROWS> ds_pipe;
   Pipe<kGates> gate;  // With `kGated`: full when an iteration may write dQ, and empty when it has.
   Stages<int, kGates> is_first;  // Whether it is the first to, and so stores and does not add.
   Mailbox mailbox;
   Queue<BackwardItem> queue;
   Stages<LoneTile, kGates> lone;  // With ROUNDS_DQ: whether a gate's iteration has a lone tile.
+
+  DEVICE void load_keys(const Inputs& inputs, const BackwardItem& item, u32 use) {
+    u64& full = key_pipe.expect(use, sizeof(KeyTile) + sizeof(ValueTile));
+    UNROLL for (int i = 0; i < KeyTile::kPanels; ++i) {
+      ptx::tma_load(k.panels[i], inputs.k, full, kKeyPanel * i, item.first_key, item.kv_head,
+                    item.batch);
+    }
+    v.load(inputs.v, full, item.batch, item.first_key, item.kv_head);
+  }
 };
 
 constexpr int kGatekeepers = kGated ? kGates : 0;
 
 // ---- The producer
 
-DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
+template <class Shared>
+DEVICE void produce(const BackwardArguments& args, Shared& shared) {
   const Inputs& inputs = args.inputs;
   for (u32 taken = 0, key_use = 0, use = 0;; ++taken) {
     BackwardItem found = find_backward_item(args, shared.mailbox.draw_shared(inputs, taken));
@@ -66,7 +102,7 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
     if (!item.exists()) return shared.query_pipe.drain(use);
     if (!item.tiles) continue;
 
-    KeyTile::prefetch(inputs.k, item.batch, item.first_key, item.kv_head);
+    Tile<ROWS, PADDED_D>::prefetch(inputs.k, item.batch, item.first_key, item.kv_head);
     ValueTile::prefetch(inputs.v, item.batch, item.first_key, item.kv_head);
     const u32 first_use = use;
     item.for_each_iteration(args, [&](int query, int head) {
@@ -80,9 +116,7 @@ DEVICE void produce(const BackwardArguments& args, Buffers& shared) {
 
       // The previous keys are in use until their last iteration ends, so the first queries go
       // ahead.
-      u64& keys_full = shared.key_pipe.expect(key_use++, sizeof(KeyTile) + sizeof(ValueTile));
-      shared.k.load(inputs.k, keys_full, item.batch, item.first_key, item.kv_head);
-      shared.v.load(inputs.v, keys_full, item.batch, item.first_key, item.kv_head);
+      shared.load_keys(inputs, item, key_use++);
     });
   }
 }
@@ -159,7 +193,8 @@ DEVICE void keep_gate(const BackwardArguments& args, Buffers& shared, int me) {
 }
 
 // What the warps of the first warpgroup do.
-DEVICE void assist(const BackwardArguments& args, Buffers& shared) {
+template <class Shared>
+DEVICE void assist(const BackwardArguments& args, Shared& shared) {
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 0) {
     if (ptx::elect()) produce(args, shared);
@@ -182,9 +217,19 @@ DEVICE void start_shifted(float (&d)[kCount], const A& a, B b, const Statistics&
   }
 }
 
+// 64 keys as the first operand of a product.
+struct KeyRows {
+  KeyTile::Operand keys;
+
+  DEVICE u64 columns(int slice) const {
+    constexpr int kSlices = kKeyPanel / 16;
+    return keys.columns(slice / kSlices * 4 + slice % kSlices);
+  }
+};
+
 DEVICE void start_scores(float (&s)[kQueryTile / 2], int row, Buffers& shared, u32 use) {
   const auto q = shared.queries[use].q.at();
-  start_shifted<D>(s, HeldRows<KeyTile, 0>(shared.k, row), q, shared.statistics[use][0], 0);
+  start_shifted<D>(s, KeyRows{shared.k.at(row)}, q, shared.statistics[use][0], 0);
 }
 
 DEVICE void start_dp(Scores& dp, const Values& v, Buffers& shared, u32 use, int part = 0) {
@@ -196,6 +241,20 @@ DEVICE void start_dp(Scores& dp, const Values& v, Buffers& shared, u32 use, int 
 DEVICE bool pass_gate(Buffers& shared, u32 use) {
   if (kGated) shared.gate.wait_full(use);
   return kGated && shared.is_first[use];
+}
+
+// Where a consumer's warp adds the `RowSums` of the iteration `use` under a softcap. That is before
+// its dQ, so an ordered kernel must wait for the gate here already.
+DEVICE SumsPlace sums_place(const BackwardArguments& args, Buffers& shared, u32 use, int place,
+                            int part = 0) {
+  if (SOFTCAP && kOrdered) shared.gate.wait_full(use);
+  return {args.row_sums + i64(place) * kSumSlots + threadIdx.x / 32 % kSumSlots, COLUMNS * part};
+}
+
+DEVICE void add_row_sums(const float* sums, const BackwardArguments& args, int place,
+                         int slot = 0) {
+  RowSums& to = args.row_sums[i64(place) * kSumSlots + slot % kSumSlots];
+  to.add(threadIdx.x % kWarpgroup / 32 * 16, sums);
 }
 
 DEVICE void leave_gate(Buffers& shared, u32 use) {
@@ -213,7 +272,7 @@ DEVICE void write_dq(const float* dq, const BackwardArguments& args, int place, 
                      bool is_first) {
   float4* sums = dq_sums(args, place, first) + threadIdx.x % kWarpgroup;
   UNROLL for (int i = 0; i < kRuns; ++i) {
-    if (D < PADDED_D && first + i >= kDqRuns) break;
+    if ((D < PADDED_D || D % 32) && first + i >= kDqRuns) break;
     const float* x = dq + 4 * i;
     if (is_first) {
       sums[i * kWarpgroup] = {x[0], x[1], x[2], x[3]};

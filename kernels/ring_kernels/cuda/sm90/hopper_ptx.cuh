@@ -103,6 +103,15 @@ DEVICE void send(int rank, u32& shared, u32 value, u64& barrier) {
                : "memory");
 }
 
+// Copies `bytes` from `from` to the place `to` in block `rank`, and completes `barrier` there.
+DEVICE void bulk_send(int rank, void* to, const void* from, u32 bytes, u64& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];" ::"r"(address_in(rank, to)),
+      "r"(address(from)), "r"(bytes), "r"(address_in(rank, &barrier))
+      : "memory");
+}
+
 // `tma_load` into both blocks, completing `barrier` in each.
 DEVICE void tma_load_both(void* shared, const Source& map, u64& barrier, int x, int y, int z,
                           int w) {
@@ -197,9 +206,10 @@ DEVICE void wgmma_wait() {
 // descriptor or four registers. With `kByRows`, the sum runs over the rows of the described tiles.
 // An instruction names each of its N / 2 accumulators, hence the lists.
 // clang-format off
-#define BIND(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define BIND_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define BIND(i) BIND_FOUR(i), BIND_FOUR(i + 4)
+#define NAMES_4 "%0, %1, %2, %3"
+#define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_24 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_32 NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -215,6 +225,11 @@ DEVICE void wgmma_wait() {
 #define NAMES_112 NAMES_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define NAMES_120 NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NAMES_128 NAMES_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_28 NAMES_24 ", %24, %25, %26, %27"
+#define BIND_28 BIND_24, BIND_FOUR(24)
+#define NAMES_36 NAMES_32 ", %32, %33, %34, %35"
+#define BIND_4 BIND_FOUR(0)
+#define BIND_36 BIND_32, BIND_FOUR(32)
 #define BIND_8 BIND(0)
 #define BIND_16 BIND_8, BIND(8)
 #define BIND_24 BIND_16, BIND(16)
@@ -248,8 +263,12 @@ DEVICE void wgmma_wait() {
                  : BIND_##A : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                 \
                    "r"(int(accumulate)), "n"(int(kByRows)));                                      \
   }
+DEFINE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+DEFINE_WGMMA(56, 28, 29, 30, 31, 32, 33, 34)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+DEFINE_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)

@@ -207,8 +207,9 @@ struct Scorer {
       const int row = fragment_row() + 8 * r;
       const bool exists = item.head + row < item.end_head;
       const float sink = args.sinks && exists ? args.sinks[item.head + row] * kLog2E : -INFINITY;
-      const float row_max = fmaxf(softmax.row_max[r], sink);
-      share[r] = ptx::exp2(softmax.row_max[r] - finite(row_max));
+      const float own = softmax.largest_logit(r, args.inputs.logit_scale);
+      const float row_max = fmaxf(own, sink);
+      share[r] = ptx::exp2(own - finite(row_max));
       const float row_sum =
           ptx::exp2(sink - finite(row_max)) + quad_sum(softmax.row_sum[r] * share[r]);
       share[r] *= row_sum == 0 ? 0 : __fdividef(1, row_sum);

@@ -15,12 +15,20 @@ DEVICE u32 descriptor_address(const void* shared) {
 // Panels of 64 columns under the 128-byte swizzle, as TMA writes them and wgmma reads them.
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
-  static constexpr int kPanels = kColumns / 64;
+  static constexpr int kPanels = (kColumns + 63) / 64;
   u16 panels[kPanels][kRows][64];
 
   DEVICE void load(const Source& map, u64& barrier, int batch, int token, int head) {
     UNROLL for (int i = 0; i < kPanels; ++i) {
       ptx::tma_load(panels[i], map, barrier, 64 * i, token, head, batch);
+    }
+  }
+
+  // Loads as many rows as `map` copies at a time to `row`, from the tensor's columns from `column`.
+  DEVICE void load_part(int row, int column, const Source& map, u64& barrier, int batch, int token,
+                        int head) {
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load(panels[i][row], map, barrier, column + 64 * i, token, head, batch);
     }
   }
 
@@ -124,6 +132,12 @@ DEVICE void issue_a_bt(float (&d)[kCount], const HeldRows<Tile, kHeld>& a, B b) 
   }
 }
 
+template <int kDepth, int kCount, class A, class B>
+DEVICE void issue_a_bt(float (&d)[kCount], const A& a, B b) {
+  ptx::wgmma_fence();
+  UNROLL for (int i = 0; 16 * i < kDepth; ++i) ptx::wgmma<false>(d, a.columns(i), b.columns(i), i);
+}
+
 // d = a b^T, over the first `kDepth` columns of both.
 template <int kDepth, int kCount, class A, class B>
 DEVICE void start_a_bt(float (&d)[kCount], const A& a, B b) {
@@ -139,8 +153,8 @@ template <int kDepth, class A, class B>
 DEVICE void start_a_bt_plus(float (&d)[32], const A& a, B b, const uint4 (&terms)[64], int which) {
   // A product is 16 deep. With a leading offset of 0 it reads the eight terms again, against zeros.
   constexpr u64 kUnswizzled = u64(8 * sizeof(uint4) / 16) << 32;
-  constexpr u32 kTwoOnes = 0x3f803f80;
-  const u32 ones = lane() / 2 % 2 == which ? kTwoOnes : 0;
+  constexpr u32 kTwoBf16Ones = 0x3f803f80;
+  const u32 ones = lane() / 2 % 2 == which ? kTwoBf16Ones : 0;
   u32 picks[4] = {ones, ones, 0, 0};
   ptx::pin(picks);
   issue_a_bt<kDepth>(d, a, b);

@@ -45,6 +45,7 @@ class BackwardTiling(NamedTuple):
     held: int = 0  # The columns of V that stay in registers.
     dq_writes: DqWrites = DqWrites.ADD_TO_ZEROS
     cluster: int = 1  # The blocks that share their loads of Q and dO.
+    shares_ds: bool = False  # Whether a pair swaps its dS, and each block forms half of dQ.
     rounds_dq: bool = False  # Whether it rounds the tiles of dQ that no other block reaches.
 
 
@@ -72,6 +73,16 @@ TILINGS = [
         BackwardTiling(256, 4),
         narrow=Narrow(2000, ForwardTiling(4, 64, 6, 2, stage_out=True)),
     ),
+    *(
+        Tilings(
+            PaddedSizes(size, size),
+            ForwardTiling(3, key_tile, stages, 1, hold_q=True),
+            BackwardTiling(128, 3, ds_stages=3, held=size),
+            paired_speed=1.04,
+            narrow=Narrow(3000, ForwardTiling(3, 64, 4, 2, stage_out=True)),
+        )
+        for size, key_tile, stages in ((80, 80, 4), (96, 64, 5))
+    ),
     Tilings(
         PaddedSizes(128, 128),
         ForwardTiling(3, 64, 5, 1),
@@ -85,7 +96,7 @@ TILINGS = [
         PaddedSizes(256, 256),
         ForwardTiling(2, 64, 2, 1),
         BackwardTiling(64, 2),
-        paired_backward_speed=1.015,
+        paired_backward_speed=1.15,
     ),
 ]
 # If the average query sees more keys, zeroing dQ costs less than finding each tile's first writer.
@@ -142,6 +153,8 @@ class Sm90Family(Family):
         speed = self._tilings(features).paired_backward_speed
         if speed is None or writes != DqWrites.ADD_TO_ZEROS:
             return [alone]
+        if tiling.rows == 64:
+            tiling = tiling._replace(shares_ds=True, ds_stages=1)
         paired = self._backward(features, tiling._replace(cluster=2))
         return [alone, paired._replace(speed=speed)]
 
