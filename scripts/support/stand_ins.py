@@ -4,12 +4,13 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ring_attention.planning.program import Manner
-from ring_attention.transport.base import PLAIN, Messages, Transport
+from ring_attention.transport.base import PLAIN, Messages, Transport, mark_stream
 from ring_attention.transport.check.agreement import Collect, Wait
 
 Result = TypeVar("Result")
@@ -18,6 +19,21 @@ Boxes = list[list[queue.SimpleQueue[Any]]]  # By sender and receiver. `None` is 
 
 class PeerFailedError(RuntimeError):
     """Another thread's rank raised."""
+
+
+class _Parcel(NamedTuple):
+    """A message's copy. A pass may post it on another stream than the one on which it waits."""
+
+    data: Tensor
+    copied: torch.Event | None
+
+    def open(self) -> Tensor:
+        """The data, for work on the current stream."""
+        if self.copied is not None:
+            stream = torch.accelerator.current_stream(self.data.device)
+            stream.wait_event(self.copied)
+            self.data.record_stream(stream)
+        return self.data
 
 
 class Threaded(Transport):
@@ -29,18 +45,21 @@ class Threaded(Transport):
     def __init__(self, rank: int, mail: Boxes, notes: Boxes, turn: threading.Semaphore) -> None:
         super().__init__(rank, len(mail))
         self._turn = turn
-        self._mail, self._notes = mail, notes  # Tensors, and announcements.
+        self._mail, self._notes = mail, notes  # Parcels, and announcements.
         self._unread = 0
         self._posted: list[Messages] = []  # Receives that have not been waited for.
         self.bytes_sent = 0
 
     def exchange(self, sends: Messages, receives: Messages, manner: Manner = PLAIN) -> Wait:
-        for peer, x in sends:
-            self._mail[self.rank][peer].put(x.clone())
+        parcels = [_Parcel(x.clone(), mark_stream(x.device)) for _, x in sends]
+        for (peer, x), parcel in zip(sends, parcels, strict=True):
+            self._mail[self.rank][peer].put(parcel)
             self.bytes_sent += x.nbytes
         self._posted.append(receives)
 
         def wait() -> None:
+            while parcels:  # Only then may their sources be overwritten.
+                parcels.pop().open()
             # Messages match in the order of posting, whichever exchange is waited for first.
             while any(earlier is receives for earlier in self._posted):
                 self._receive(self._posted.pop(0))
@@ -60,7 +79,7 @@ class Threaded(Transport):
 
     def _receive(self, receives: Messages) -> None:
         arrived = self._collect(self._mail, [peer for peer, _ in receives])
-        for (peer, buffer), x in zip(receives, arrived, strict=True):
+        for (peer, buffer), x in zip(receives, map(_Parcel.open, arrived), strict=True):
             # NCCL would hang or corrupt memory on a message that is not paired exactly.
             if (x.shape, x.dtype) != (buffer.shape, buffer.dtype):
                 raise RuntimeError(f"Rank {self.rank} expects another message from rank {peer}.")

@@ -59,7 +59,7 @@ class _Layout(NamedTuple):
     blank: StatisticsArguments
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _lay_out(
     family: Family,
     context: Context,
