@@ -30,6 +30,11 @@ def test_padding_of_any_length_is_found_at_both_ends(side, m):
         clipper = Clipper(context, ARCHITECTURE, side(band).cuda(), **sizes)
         for laid_out in (mask.cuda(), mask.cuda().T.contiguous().T):
             memory = clipper.start(laid_out, stream).memory.cpu()
-            ranges, kept = memory.tensor_split([expected.nbytes])
+            ranges, unpadded, kept = memory.tensor_split([expected.nbytes, -mask.numel()])
+            for row, (first, stop) in zip(
+                mask, unpadded.view(torch.int32).view(-1, 2), strict=True
+            ):
+                real = keys[row]
+                assert (first, stop) == (real[0], real[-1] + 1) if len(real) else stop == 0
             assert torch.equal(ranges.view(torch.int32).view_as(expected), expected)
             assert torch.equal(kept.view_as(mask).bool(), mask)

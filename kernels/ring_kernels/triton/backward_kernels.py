@@ -255,7 +255,9 @@ def query_gradients(
                 row_sum += tl.sum(p * (dp - delta), 1)
                 rounding_errors += tl.sum(rounded.to(tl.float32) - ds, 1)
                 mean_slope += tl.sum(p * (1 - s * s), 1)
-            elif carried is not None and EDGE:  # A product would need more registers here.
+            elif carried is not None and (EDGE or PADDED_D > 128):
+                # A product would need more registers here. With one, Triton 3.6's binary for masked
+                # keys of 192 gives garbage on Hopper.
                 row_sum += tl.sum(rounded.to(tl.float32), 1)
             elif carried is not None:
                 by_dot = tl.dot(rounded, tl.full([COLUMNS, ONES], 1, k.dtype), by_dot)
