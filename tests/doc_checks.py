@@ -359,9 +359,9 @@ def _ring_flash(run):
 CHECKS = {
     "README.md": _readme,
     "ring.md": _ring,
-    "interfaces.md#flashattention": _flash_attention,
-    "interfaces.md#scaled_dot_product_attention": _scaled_dot_product_attention,
-    "interfaces.md#decoding": _decoding,
+    "migrating.md#flashattention": _flash_attention,
+    "migrating.md#scaled_dot_product_attention": _scaled_dot_product_attention,
+    "generating.md#decoding": _decoding,
     "long-context.md#your-own-model": _checkpointed_layer,
     "migrating.md#shards-that-look-alike": _own_shards,
     "migrating.md#from-ring-flash-attention": _ring_flash,
@@ -370,8 +370,8 @@ CHECKS = {
 }
 # These examples need other ranks than `RANKS` of the usual pool: the pool's fixture, and how many.
 POOLS = {
-    "training.md#deepspeed": ("deepspeed_ranks", RANKS),
-    "training.md#tensor-parallelism": ("ranks", 4),
+    "trainers.md#deepspeed": ("deepspeed_ranks", RANKS),
+    "trainers.md#tensor-parallelism": ("ranks", 4),
 }
 CHECKS_WITH_TRANSFORMERS = {
     "README.md#hugging-face-models": _one_batch,
@@ -380,15 +380,15 @@ CHECKS_WITH_TRANSFORMERS = {
     "long-context.md#a-hugging-face-model": _one_batch,
     "training.md#hugging-face-models": _hugging_face,
     "training.md#the-loss": _accumulation,
-    "training.md#accelerate": _accelerate,
-    "training.md#ringtrainer": _trainer,
-    "training.md#restarts": _restarts,
-    "training.md#deepspeed": _deepspeed,
-    "training.md#tensor-parallelism": _tensor_parallelism,
-    "training.md#lightning": _lightning,
+    "trainers.md#accelerate": _accelerate,
+    "trainers.md#ringtrainer": _trainer,
+    "trainers.md#restarts": _restarts,
+    "trainers.md#deepspeed": _deepspeed,
+    "trainers.md#tensor-parallelism": _tensor_parallelism,
+    "trainers.md#lightning": _lightning,
     "training.md#the-perplexity-of-a-long-document": _perplexity,
-    "training.md#trl": _trl,
-    "training.md#trls-preference-trainers": _trl_preferences,
-    "training.md#trls-grpo-rloo-and-distillation": _trl_grpo,
+    "trainers.md#trl": _trl,
+    "trainers.md#trls-preference-trainers": _trl_preferences,
+    "trainers.md#trls-grpo-rloo-and-distillation": _trl_grpo,
     "training.md#activation-checkpointing": _checkpointing,
 }
