@@ -357,7 +357,7 @@ def _ring_flash(run):
 
 # The keys are a page and a section. Any other example runs with nothing given.
 CHECKS = {
-    "README.md": _readme,
+    "README.md#attention-in-your-own-model": _readme,
     "ring.md": _ring,
     "migrating.md#flashattention": _flash_attention,
     "migrating.md#scaled_dot_product_attention": _scaled_dot_product_attention,
@@ -374,7 +374,7 @@ POOLS = {
     "trainers.md#tensor-parallelism": ("ranks", 4),
 }
 CHECKS_WITH_TRANSFORMERS = {
-    "README.md#hugging-face-models": _one_batch,
+    "README.md": _one_batch,
     "generating.md": _generating,
     "generating.md#a-second-turn-or-another-question": _another_question,
     "long-context.md#a-hugging-face-model": _one_batch,
