@@ -17,7 +17,7 @@ from ring_attention.cli import main
 from ring_attention.hf.features import hybrids
 from ring_attention.hf.features.compared_types import COMPARED
 from ring_attention.hf.verify import compare as comparison
-from tiny_models import make_model, plain
+from tiny_models import make_model, packed, plain
 
 KINDS = {
     "Gated DeltaNet, in a multimodal model": ("qwen3_5", "causal"),
@@ -113,6 +113,48 @@ def test_a_mixer_that_avoids_the_shared_functions_is_refused():
     hf.enable(model)
     with pytest.raises(ValueError, match=r"Lfm2ShortConv .* within one shard"):
         model(**hf.shard_batch(plain()))
+
+
+def _logits_with_a_cache(model, batch):
+    """Those of the batch, and of one more token, which reads the cache."""
+    first = model(**batch, use_cache=True)
+    later = model(batch["input_ids"][:, :1], past_key_values=first.past_key_values)
+    return torch.cat([first.logits, later.logits], 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        ("qwen3_5_text", "ring_attention"),
+        ("qwen3_5_text", "eager"),
+        ("nemotron_h", "ring_attention"),
+        ("jamba", "eager"),
+        ("qwen4_text", "eager"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@torch.no_grad()
+def test_a_hybrid_fills_transformers_cache_on_a_ring_of_one(name, attention):
+    if name not in sweep_models.transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers with {name}")
+    model = comparison.tiny_model(sweep_models.default_config(name, "causal")).eval()
+    expected = _logits_with_a_cache(model, plain())
+    hf.enable(model)
+    model.set_attn_implementation(attention)
+    torch.testing.assert_close(_logits_with_a_cache(model, hf.shard_batch(plain())), expected)
+
+
+@pytest.mark.parametrize("attention", ["ring_attention", "eager"])
+@torch.no_grad()
+def test_a_hybrid_takes_packed_documents_only_without_a_cache(attention):
+    model = comparison.tiny_model(sweep_models.default_config("qwen3_5_text", "causal")).eval()
+    batch = packed([(7, 9)])
+    expected = torch.cat([model(ids).logits for ids in batch["input_ids"].split([7, 9], 1)], 1)
+    hf.enable(model)
+    model.set_attn_implementation(attention)
+    torch.testing.assert_close(model(**hf.shard_batch(batch)).logits, expected)
+    with pytest.raises(ValueError, match=r"packed documents and a cache.*use_cache=False"):
+        model(**hf.shard_batch(batch), use_cache=True)
 
 
 def test_the_table_groups_types_by_reason():

@@ -4,19 +4,35 @@ The ring reads the prompt, and then every rank gets all the states, which do not
 go on from them by transformers' own functions, of which each scan has a second for a single token.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
 
-from ring_attention.hf.context import Stock
+from ring_attention.hf.context import ShardRun, Stock
 from ring_attention.hf.generation.cache import ShardedCache
 from ring_attention.nn import scan_by_heads, sum_over_ring, with_halo
 from ring_attention.torch_helpers import upload
 
 # `scan(heads, *inputs)` gives the output and the last state, which is `(batch, heads, ...)`.
 FirstScan = Callable[..., tuple[Tensor, Tensor]]
+
+
+def has_stock_cache(part: nn.Module, run: ShardRun, arguments: Iterable[Any]) -> bool:
+    """Whether `part` got transformers' own cache, which it then fills as it does without a ring.
+
+    Only a ring of one takes such a cache, since it holds the whole sequence.
+    """
+    if run.ring.size > 1 or not any(isinstance(x, Cache) for x in arguments):
+        return False
+    if any(len(set(row)) > 2 for row in run.ring.unbranched_documents()):
+        raise ValueError(
+            f"{type(part).__name__} got packed documents and a cache, whose state would run on "
+            "from one document into the next. Pass use_cache=False, or one document in each row."
+        )
+    return True
 
 
 def convolve_and_keep(

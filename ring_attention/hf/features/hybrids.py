@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ring_attention.hf.batch import notes_of
-from ring_attention.hf.context import ShardRun, Stock, current_run, divert
+from ring_attention.hf.context import ShardRun, Stock, current_run, divert, within
 from ring_attention.hf.features import hybrid_states
 from ring_attention.hf.features.feature import ELSEWHERE, LayerFeature
 from ring_attention.hf.structure import language_model, token_modules
@@ -67,6 +67,8 @@ def _run_mixer(mixer: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> 
     run = current_run()
     if run is None:
         return stock(*args, **kwargs)
+    if hybrid_states.has_stock_cache(mixer, run, (*args, *kwargs.values())):
+        return within(None, stock, *args, **kwargs)
     if len(run.ring.positions) == 1:  # transformers takes this for decoding, and drops the mask.
         call = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
         if "attention_mask" in call.signature.parameters:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ring_attention.hf.context import ShardRun, Stock, current_run, divert
 from ring_attention.hf.features.feature import LayerFeature
-from ring_attention.hf.features.hybrid_states import convolve_and_keep
+from ring_attention.hf.features.hybrid_states import convolve_and_keep, has_stock_cache
 from ring_attention.hf.structure import language_model
 from ring_attention.nn import with_halo
 from ring_attention.patching import source_of, wrap_method
@@ -51,7 +51,8 @@ class _Context:
 
 
 def _embed(module: Any, stock: Stock, /, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (run := current_run()) is None:
+    run = current_run()
+    if run is None or has_stock_cache(module, run, (*args, *kwargs.values())):
         return stock(ids, *args, **kwargs)
     ngrams = _ngrams(run, ids.long(), module.context_len, module.eos_token_id).flatten(0, 1)
     return stock(ngrams[:, -1:], _Context(ngrams[:, :-1]))[:, 0].unflatten(0, ids.shape)

@@ -24,6 +24,8 @@ def run_model(model: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if ring is None or (ring.size == 1 and not guards.has_our_attention(model)):
         guards.check_ring_is_optional(model.config.get_text_config())
         guards.check_no_shard(model, (*args, *kwargs.values()))
+        if ring is not None and setup.takes_use_cache and "use_cache" not in inputs:
+            kwargs["use_cache"] = False  # With a cache, transformers ignores packed documents.
         return within(setup, stock, *args, **kwargs)
 
     if setup.takes_use_cache:
