@@ -39,14 +39,17 @@ _SAME, _STOP = b"s" * 32, b"stop"
 
 
 class Loopback:
-    """Delivers noise in place of a peer's message. Times and memory are right, results are not."""
+    """Delivers noise in place of a peer's message. Times and memory are right, results are not.
+
+    `noise` must have at least as many bytes as the longest message.
+    """
 
     def __init__(self, noise: Tensor) -> None:
         self.device = noise.device
         noise = noise.view(torch.uint8)  # 16-bit noise is as plausible when it is read as fp32.
-        sink = torch.empty_like(noise)
-        self._noise = functools.cache(lambda nbytes: noise[:nbytes])
-        self._sink = functools.cache(lambda nbytes: sink[:nbytes])
+        self._noise = functools.cache(functools.partial(_start_of, noise))
+        self._sink = functools.cache(functools.partial(_start_of, torch.empty_like(noise)))
+        self._all_noise = noise
         self._communicators: dict[int, Communicator] = {}
         self._engine: LinkEngine | None = None
         self._memories: list[EmulatedMemory] = []
@@ -84,7 +87,7 @@ class Loopback:
 
     def peer_memory(self, rank: "Emulated") -> EmulatedMemory:
         """One rank's end. All ranks share the GPU's copy streams."""
-        self._engine = self._engine or LinkEngine(self._noise(None), rank.machine.links.local)
+        self._engine = self._engine or LinkEngine(self._all_noise, rank.machine.links.local)
         memory = EmulatedMemory(self._engine, rank, rank.machine, rank.logged, rank.note_mark)
         self._memories.append(memory)
         return memory
@@ -116,6 +119,16 @@ class ByteLoopback(Loopback):
             for side in (sends, receives)
         )
         return super().exchange(sends, receives, blocks) if sends or receives else no_wait
+
+
+def _start_of(buffer: Tensor, nbytes: int) -> Tensor:
+    """A slice alone would shorten a long message, and its time with it."""
+    if nbytes > len(buffer):
+        raise ValueError(
+            f"A message has {nbytes:,} bytes, and the Loopback's noise only {len(buffer):,}. Give "
+            "it more noise."
+        )
+    return buffer[:nbytes]
 
 
 def _waiter(work: dist.Work) -> Wait:

@@ -90,6 +90,17 @@ def test_an_emulated_copy_starts_before_the_kernel_that_hides_it(monkeypatch):
     assert posted.since(began[0]) < 0 < landed.since(began[0])
 
 
+@pytest.mark.parametrize("side", ["sends", "receives"])
+def test_a_message_that_is_longer_than_the_noise_is_an_error(side):
+    def exchange(nbytes):
+        messages = {"sends": [], "receives": [], side: [(1, torch.zeros(nbytes).byte())]}
+        emulation.Loopback(torch.ones(2)).exchange(**messages, blocks=1)
+
+    exchange(8)
+    with pytest.raises(ValueError, match="has 9 bytes, and the Loopback's noise only 8"):
+        exchange(9)
+
+
 def test_transfers_on_one_communicator_follow_each_other():
     events = [Event(0, True), Event(1, True), Event(0, False), Event(1, False)]
     ranks = [Timeline([Route([peer], [peer], 3, 4)] * 2, events, [0] * 5) for peer in (1, 0)]
