@@ -25,9 +25,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim import Optimizer
 
-from ring_attention.checkpoint import single_file
+from ring_attention.checkpoint.files import check_writable, replacing, sha256_of
 from ring_attention.checkpoint.shared_folder import check_shared
-from ring_attention.checkpoint.single_file import check_writable, load, save, sha256_of
+from ring_attention.checkpoint.single_file import check_format, load, restoring, save
 from ring_attention.launch import World
 
 __all__ = ["RunFolder", "check_writable", "load", "save"]
@@ -83,7 +83,7 @@ class RunFolder:
         with self._world.together():
             state = load(self._single_file)
             self._check_run(self._single_file, {key: state.get(key) for key in run}, run)
-        with single_file.restoring(optimizer, _ADVICE):
+        with restoring(optimizer, _ADVICE):
             # `set_state_dict` would silently leave such a weight as it is.
             if missing := get_model_state_dict(model).keys() - state["model"].keys():
                 raise ValueError(f"{min(missing)} is missing")
@@ -116,7 +116,7 @@ class RunFolder:
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():
             if world.rank == 0:
-                with single_file.replacing(self._index) as file:
+                with replacing(self._index) as file:
                     file.write(json.dumps(index | {"files": files}, indent=1).encode())
                 for old in self._path.iterdir():
                     if re.fullmatch(r"shards-\d+(-again)?", old.name) and old != shards:
@@ -167,7 +167,7 @@ class RunFolder:
             index = dict(json.loads(self._index.read_bytes()))
         except (OSError, TypeError, ValueError) as error:
             raise ValueError(f"'{self._index}' cannot be read: {error}. {_ADVICE}") from None
-        single_file.check_format(self._index, index, _VERSIONS_READ, _INDEX_FIELDS, _ADVICE)
+        check_format(self._index, index, _VERSIONS_READ, _INDEX_FIELDS, _ADVICE)
         return index
 
     def _shards(self, index: dict[str, Any]) -> Path:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.utils import cached_file
 
-from ring_attention.checkpoint.single_file import replacing, sha256_of
+from ring_attention.checkpoint.files import replacing, sha256_of
 from ring_attention.checkpoint.stored_weights import INDEX, weight_files
 from ring_attention.patching import keys_ignored_in_loading
 

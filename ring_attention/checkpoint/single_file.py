@@ -1,18 +1,18 @@
 """Checkpoints of format 1: one file, written atomically, and read without running its content."""
 
-import hashlib
 import os
 import pickle
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ring_attention.checkpoint.files import check_writable, replacing
 from ring_attention.launch import World
 
 FORMAT = "ring-attention"
@@ -65,31 +65,6 @@ def save(path: Path, state: dict[str, Any]) -> None:
     """Replace `path` in one move, so that it always holds a whole checkpoint, old or new."""
     with replacing(path) as file:
         torch.save({"format": FORMAT, "version": VERSION, **state}, file)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once it is whole and on the disk."""
-    with _partial_file(path) as partial:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path.resolve())
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for block in iter(lambda: file.read(2**20), b""):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def check_writable(path: Path) -> None:
-    """Raise now, and not after hours of training, if `save` could not create its file."""
-    with _partial_file(path) as partial:
-        partial.touch()
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -165,20 +140,4 @@ def restoring(optimizer: Optimizer, advice: str) -> Iterator[None]:
         raise ValueError(
             f"The checkpoint's weights or optimizer do not fit its settings. {advice} "
             f"({error!r:.200})"
-        ) from None
-
-
-@contextmanager
-def _partial_file(path: Path) -> Iterator[Path]:
-    """A scratch file beside `path`. Its name is fixed, so that killed saves do not pile up."""
-    partial = Path(f"{path.resolve()}.partial")
-    try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
-        raise ValueError(
-            f"'{path}' cannot be written: {error}. Free some space, or name another file."
         ) from None
