@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -45,6 +46,14 @@ class NamedPath(click.Path):
         if value == "":
             self.fail("The path is empty, as an unset variable would be.", param, ctx)
         return super().convert(value, param, ctx)
+
+
+def require_transformers(feature: str) -> None:
+    """Say what to install if `feature`, a command or an option, cannot run."""
+    if find_spec("transformers") is None:
+        raise click.ClickException(
+            f"{feature} needs transformers. Run: pip install 'ring-attention[hf]'"
+        )
 
 
 @contextmanager

@@ -1,14 +1,19 @@
 """`ring-attention finetune`: its options. Only a run imports transformers."""
 
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import click
 
-from ring_attention.cli.arguments import NamedPath, NumberRange, TokenRange, explaining_errors
+from ring_attention.cli.arguments import (
+    NamedPath,
+    NumberRange,
+    TokenRange,
+    explaining_errors,
+    require_transformers,
+)
 from ring_attention.cli.loop import DECAYS
 from ring_attention.launch import launch
 from ring_attention.text.packing import TOO_LONG
@@ -126,10 +131,7 @@ def finetune(**options: Any) -> None:
     """
     if options["eval_every"] and not options["held_out"]:
         raise click.UsageError("--eval-every needs data to report on. Add --held-out PATH.")
-    if find_spec("transformers") is None:
-        raise click.ClickException(
-            "finetune needs transformers. Run: pip install 'ring-attention[hf]'"
-        )
+    require_transformers("finetune")
     from ring_attention.cli.finetune_run import tune
 
     advice = "Pass --save-memory, --mlp-tiles or --lora-rank, or lower --seq-len or --batch-size."

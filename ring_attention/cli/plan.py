@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,12 +9,13 @@ import click
 from click.core import ParameterSource
 
 from ring_attention import masks
-from ring_attention.cli.arguments import NumberRange, tokens
+from ring_attention.cli import plan_plot
+from ring_attention.cli.arguments import NumberRange, require_transformers, tokens
 from ring_attention.cli.fit.job import GIB, Job
 from ring_attention.masks.boundaries import Rows
 from ring_attention.masks.mask import MAX_LENGTH, make_mask
 from ring_attention.masks.rules import bind
-from ring_attention.planning.forecast import MAX_SHARD, Forecast, forecast
+from ring_attention.planning.forecast import MAX_SHARD, forecast
 from ring_attention.planning.layouts import LAYOUTS
 from ring_attention.planning.machine import NODE_SIZE, Gpu, Links, Machine, machine_of
 from ring_attention.planning.schedule import Load
@@ -28,7 +28,6 @@ _SIZE = click.IntRange(1, 2**16)
 _SPEED = click.FloatRange(1e-6, 1e9)
 _H100 = Gpu()
 _ITEMSIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
-_LABELLED_RANKS = 16
 _COMPLETIONS = 8
 _OF_A_MODEL = "gpu_memory lora_rank"
 _OF_A_LAYER = (
@@ -167,7 +166,7 @@ def plan(
         )
     click.echo("* The choice of strategy='auto'. Bytes and memory are those of the busiest rank.")
     if plot is not None:
-        _draw(forecasts, plot)
+        plan_plot.draw(forecasts, plot)
 
 
 def _refuse_given(names: str, reason: str) -> None:
@@ -190,10 +189,7 @@ def _check_job(job: Job, node_size: int) -> None:
 
 
 def _plan_model(name: str, job: Job, machine: Machine, packed: Rows | None, gpu: float) -> None:
-    if find_spec("transformers") is None:
-        raise click.ClickException(
-            "--model needs transformers. Run: pip install 'ring-attention[hf]'"
-        )
+    require_transformers("--model")
     from ring_attention.cli.fit.report import report
 
     report(name, job, machine, packed, gpu)
@@ -237,55 +233,3 @@ def _shared_prompt(prompt: int, completions: int, length: int) -> masks.Pattern:
             f"Use a longer --seq-len than {length}, which counts the prompt and all completions."
         )
     return masks.tree(*shared_prompt(prompt, completions, length))
-
-
-def _steps(row: Forecast) -> list[dict[int, float]]:
-    """For each step or backward chunk, its share of the work with the keys from each hop."""
-    if row.schedule.strategy == "ring":
-        return [{hop: 1.0} for hop in range(row.steps)]
-    steps, others = [], range(1, len(row.samples[0].pairs))
-    for chunk in row.schedule.chunks("backward"):
-        shares = {0: chunk.heads.fraction * chunk.own.fraction} | dict.fromkeys(
-            others, chunk.traffic
-        )
-        steps.append({hop: share for hop, share in shares.items() if share})
-    return steps
-
-
-def _draw(forecasts: Sequence[Forecast], path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise click.ClickException("--plot needs: pip install 'ring-attention[plot]'") from None
-
-    figure = Figure(figsize=(11, 1.7 * len(forecasts)), layout="constrained")
-    panels = figure.subplots(len(forecasts) // 2, 2, squeeze=False)
-    for panel, row in zip(panels.flat, forecasts, strict=True):
-        samples, steps = row.samples, _steps(row)
-        work = [
-            [sum(share * sample.pairs[hop] for hop, share in step.items()) for step in steps]
-            for sample in samples
-        ]
-        mean = max(sum(map(sum, work)) / len(work), 1)
-        shares = [[pairs / mean for pairs in by_step] for by_step in work]
-        image = panel.imshow(shares, cmap="Blues", aspect="auto", vmin=0)
-        figure.colorbar(image, label="work / a rank's mean total")
-        efficiency = row.efficiency
-        title = f"{row.layout}, {row.schedule.strategy}: modelled efficiency {efficiency:.2f}"
-        panel.set(title=title, xlabel="step (in the cells: whose keys)", ylabel="rank")
-        panel.locator_params(integer=True, min_n_ticks=1)
-        ticks = range(0, len(samples), -(-len(samples) // _LABELLED_RANKS))
-        panel.set_yticks(ticks, [str(samples[index].rank) for index in ticks])
-        if len(samples[0].pairs) > _LABELLED_RANKS:  # In so small a ring, all ranks are sampled.
-            continue
-        dark = max(map(max, shares)) / 2
-        for rank, sample in enumerate(samples):
-            for step, hops in enumerate(steps):
-                read = (hop for hop in hops if sample.fetched[hop] or sample.pairs[hop])
-                label = " ".join(map(str, sorted((rank - hop) % len(samples) for hop in read)))
-                colour = "white" if shares[rank][step] > dark else "black"
-                panel.text(step, rank, label, ha="center", va="center", color=colour, size=8)
-    try:
-        figure.savefig(path, format=path.suffix[1:] or "png")
-    except (OSError, ValueError) as error:
-        raise click.ClickException(f"Cannot write {path}: {error}") from None
