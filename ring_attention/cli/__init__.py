@@ -1,4 +1,4 @@
-"""The `ring-attention` command. Its subcommands only parse options, call the library and print."""
+"""The `ring-attention` command. Each subcommand starts in the module of its name."""
 
 import click
 

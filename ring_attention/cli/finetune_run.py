@@ -176,7 +176,7 @@ def _packing(args: SimpleNamespace, saved: dict[str, Any] | None) -> type[Corpus
 
 
 def _settings(args: SimpleNamespace, share: Share, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """What a checkpoint must match. An option that is not in use is left out, as it always was."""
+    """What a checkpoint must match. No format stores an option that is not in use."""
     settings = {"seq_len": args.seq_len, "batch_size": share.batch_size}
     settings |= {"lora_rank": args.lora_rank, "rope": args.rope, "seed": args.seed or None}
     if saved is not None:
