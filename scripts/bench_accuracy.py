@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import click
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from ring_attention import attention
 from ring_kernels.choice import STAND_INS
-from support.kernel_cases import OURS, Attend
+from support.kernel_cases import OURS, Attend, sdpa
 from support.offset_inputs import Activations, of_a_model, shifted, uniform
 from support.runner import Run, benchmark, several
+
+_CAUSAL = {"is_causal": True, "enable_gqa": True}
 
 
 class Case(NamedTuple):
@@ -47,10 +48,10 @@ def main(run: Run, backends: tuple[str, ...], activations: Path | None) -> None:
         case = CASES[name]
         found = _kept(case, activations) if name == "pythia" and activations else case.inputs()
         inputs = [x.to(run.device, torch.bfloat16) for x in found]
-        exact = _dq(functools.partial(_sdpa, SDPBackend.MATH), [x.double() for x in inputs])
+        exact = _dq(sdpa(SDPBackend.MATH, **_CAUSAL), [x.double() for x in inputs])
         contenders: dict[str, Attend] = {
             **{x: functools.partial(attention, causal=True, backend=x) for x in backends},
-            "flash2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+            "flash2": sdpa(SDPBackend.FLASH_ATTENTION, **_CAUSAL),
         }
         errors = {
             label: float((_dq(attend, inputs) - exact).norm() / exact.norm())
@@ -67,13 +68,6 @@ def _kept(case: Case, file: Path) -> Activations:
     if not file.exists():
         torch.save([x.bfloat16() for x in case.inputs()], file)
     return Activations(*torch.load(file))
-
-
-def _sdpa(backend: SDPBackend, *qkv: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in qkv)
-    with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2)
 
 
 def _dq(attend: Attend, inputs: list[Tensor]) -> Tensor:

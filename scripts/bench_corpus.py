@@ -6,7 +6,6 @@ the process's peak rises.
 
 import json
 import random
-import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from transformers import AutoTokenizer
 
 from ring_attention.local_ranks import LocalRanks
 from ring_attention.text import Corpus
+from support.host_memory import peak_resident_bytes, resident_bytes
 from support.runner import Run, benchmark, count
 
 WORDS = ["the", "ring", "passes", "keys", "between", "ranks", "while", "a", "kernel", "runs."]
@@ -57,11 +57,11 @@ CASES = {
 def measure(name: str, path: Path) -> dict[str, float]:
     """The figures of reading `path`, for a process that has done nothing else."""
     tokenizer = AutoTokenizer.from_pretrained(name)
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    before = resident_bytes()
     began = time.process_time()
     rows = Corpus(tokenizer, [path], 32768, too_long="split", note=lambda message: None)
     rows.batches(1, 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = peak_resident_bytes()
     figures = {"documents": rows.counts.documents, "tokens": rows.counts.tokens}
     return figures | {"time_s": time.process_time() - began, "peak_MB": (peak - before) / 1e6}
 

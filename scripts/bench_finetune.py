@@ -152,8 +152,7 @@ def compare(run: Run, ours: Steps, checkout: Path, process: "subprocess.Popen[st
 )
 @switch("--small", help="Use tiny sizes, to try the script on a CPU.")
 def main(run: Run, against: Path | None, small: bool) -> None:
-    if not run.on_gpu and not small:
-        raise click.UsageError("Run this on a GPU, or pass --small.")
+    run.refuse_cpu_unless(small)
     if against and COMPARED not in run.selected:
         raise click.UsageError(f"--against needs --case {COMPARED}.")
     with TemporaryDirectory() as folder, ExitStack() as stack:

@@ -153,9 +153,8 @@ def _hold_to_targets(run: Run, case: Case, row: dict[str, dict[str, Any]]) -> No
             lead = ours[direction]["tflops"] / theirs[direction]["tflops"]
             name = f"{direction} over flash4"
             run.require(name, lead, at_least=target)
-            ours[direction]["over_flash4"] = row.pop(
-                name
-            )  # A row of the report has contenders only.
+            # A row of the report has contenders only.
+            ours[direction]["over_flash4"] = row.pop(name)
 
 
 def _comparisons(rows: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:

@@ -198,8 +198,7 @@ CASES = {
 @count("--mlp-tiles", default=8, help="Of hf.save_memory.")
 @switch("--small", help="Use tiny sizes, to try the script on a CPU.")
 def main(run: Run, keep_attention: bool, mlp_tiles: int, small: bool) -> None:
-    if not run.on_gpu and not small:
-        raise click.UsageError("Run this on a GPU, or pass --small.")
+    run.refuse_cpu_unless(small)
     run.say(f"With {keep_attention=}, {mlp_tiles=} and {small=}.")
     run.each(lambda name: CASES[name](run, Bench(run.device, small, keep_attention, mlp_tiles)))
 

@@ -15,7 +15,6 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, cast
 from unittest import mock
 
-import click
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -154,8 +153,7 @@ CASES = {"encoder": time_encoder, "step": take_step}
 @count("--rounds", default=2, help="Timed runs of the encoder.")
 @switch("--small", help="Use tiny sizes, to try the script on a CPU.")
 def main(run: Run, frames: int, rounds: int, small: bool) -> None:
-    if not run.on_gpu and not small:
-        raise click.UsageError("Run this on a GPU, or pass --small.")
+    run.refuse_cpu_unless(small)
     model = make_model(run.device, small)
     batch = make_batch(model, RANKS * frames, 2 if small else 16)
     # No message is larger than a shard's hidden states in fp32.

@@ -6,10 +6,8 @@ and then over all the plans with their bands, which a plan's first call would bu
 """
 
 import gc
-import resource
 import statistics
 import time
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ring_attention import Ring
@@ -20,6 +18,7 @@ from ring_attention.planning.planner import Problem, choose, plan_rank
 from ring_attention.planning.schedule import Load
 from ring_attention.planning.workloads import draw_documents
 from ring_attention.transport import Alone
+from support.host_memory import peak_resident_bytes, resident_bytes
 from support.runner import Run, benchmark
 
 SHAPES = 32, 8, 128, 128, 2  # Heads, K/V heads, both head sizes, and the bytes of an element.
@@ -55,13 +54,13 @@ def measure(case: PlanningCase) -> dict[str, Any]:
     """The figures of `case`, for a process that has done nothing else."""
     _new_ring_and_plan(case._replace(ranks=4, tokens=256), 0)  # PyTorch loads kernels lazily.
     gc.freeze()  # Or a collection would spend its time on the objects of the imports.
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    before = resident_bytes()
     plans = [_new_ring_and_plan(case, repeat) for repeat in range(case.repeats)]
     return {
         "time_ms": statistics.median(plan.seconds for plan in plans) * 1e3,
         # A peak never falls, so only the first plan can be told from its bands.
         "plan_MB": max(plans[0].peak_bytes - before, 0) / 1e6,
-        "with_bands_MB": max(_peak_bytes() - before, 0) / 1e6,
+        "with_bands_MB": max(peak_resident_bytes() - before, 0) / 1e6,
         "strategy": plans[0].strategy,
     }
 
@@ -81,14 +80,10 @@ def _new_ring_and_plan(case: PlanningCase, repeat: int) -> Planned:
     held, machine = sharding.positions, machine_of(r // NODE_SIZE for r in range(case.ranks))
     choice = choose(Problem(mask, held, held, Load(case.rows, *SHAPES), machine))
     plan = plan_rank(choice, rank).plan
-    peak_bytes = _peak_bytes()
+    peak_bytes = peak_resident_bytes()
     for part in (part for block in plan.blocks for part in block.parts):
         assert part.band.ranges.is_cpu  # This builds the band.
     return Planned(time.process_time() - began, peak_bytes, choice.schedule.strategy)
-
-
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 @benchmark(__doc__, CASES, devices=["cpu"])

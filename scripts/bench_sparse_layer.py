@@ -14,7 +14,6 @@ from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
-import click
 import torch
 from transformers import AutoConfig, AutoModel
 
@@ -114,8 +113,7 @@ def measure(run: Run, model: Any, tokens: int) -> None:
 @count("--tokens", default=2**20, least=RANKS, help="Of the whole sequence.")
 @switch("--small", help="Use tiny sizes, to try the script on a CPU.")
 def main(run: Run, tokens: int, small: bool) -> None:
-    if not run.on_gpu and not small:
-        raise click.UsageError("Run this on a GPU, or pass --small.")
+    run.refuse_cpu_unless(small)
     run.each(lambda name: measure(run, make_model(name, run.device, small), tokens))
 
 

@@ -213,7 +213,10 @@ def contender(name: str, case: Case, device: str) -> Attend:
     if name == CUDNN_FLEX:
         return _cudnn_flex(case, device)
     if name in SDPA:
-        return functools.partial(_sdpa, SDPA[name], case)
+        is_grouped = case.heads != case.kv_heads
+        return sdpa(
+            SDPA[name], dropout_p=case.dropout, is_causal=case.causal, enable_gqa=is_grouped
+        )
     key_mask = None
     if case.real_keys is not None:
         key_mask = (torch.arange(case.length, device=device) < case.real_keys).repeat(case.batch, 1)
@@ -229,17 +232,15 @@ def contender(name: str, case: Case, device: str) -> Attend:
     )
 
 
-def _sdpa(backend: SDPBackend, case: Case, *qkv: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in qkv)
-    with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            dropout_p=case.dropout,
-            is_causal=case.causal,
-            enable_gqa=case.heads != case.kv_heads,
-        ).transpose(1, 2)
+def sdpa(backend: SDPBackend, **options: Any) -> Attend:
+    """PyTorch's `scaled_dot_product_attention` with these `options`, on that backend alone."""
+
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+
+    return attend
 
 
 def _flash4(case: Case, device: str) -> Attend:

@@ -61,6 +61,11 @@ class Run:
         self._case = ""
         self._columns: list[str] = []
 
+    def refuse_cpu_unless(self, small: bool) -> None:
+        """For a benchmark whose real sizes are beyond a CPU. `small` is its option `--small`."""
+        if not self.on_gpu and not small:
+            raise click.UsageError("Run this on a GPU, or pass --small.")
+
     def each(self, measure: Callable[[str], object]) -> None:
         """Call `measure` with each selected case's name. If one raises, the others still run."""
         for name in self.selected:
