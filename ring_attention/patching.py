@@ -10,7 +10,7 @@ import importlib.metadata
 import inspect
 import sys
 import textwrap
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType, ModuleType
@@ -144,7 +144,51 @@ def is_zero_partitioned(module: nn.Module) -> bool:
     return any(hasattr(weight, "ds_id") for weight in module.parameters())
 
 
+def has_zero_hooks(module: nn.Module) -> bool:
+    """Whether a ZeRO-3 engine follows the calls of `module`. It numbers such modules."""
+    return "ds_id" in vars(module)
+
+
+@contextmanager
+def gathered_with(owner: nn.Module, parts: list[nn.Module]) -> Iterator[None]:
+    """Within this block, ZeRO-3 gathers the weights of `parts` for `owner`, and misses their calls.
+
+    Its leaf modules would gather all the weights of `owner`, and cannot be set once an engine runs.
+    """
+    register = importlib.import_module("deepspeed").zero.register_external_parameter
+    inner = nn.ModuleList(parts)
+    for weight in inner.parameters():
+        register(owner, weight)
+    kinds = ("_forward_pre_hooks", "_forward_hooks")
+    kept = [(part, kind, getattr(part, kind)) for part in inner.modules() for kind in kinds]
+    for part, kind, hooks in kept:
+        vars(part)[kind] = OrderedDict((key, x) for key, x in hooks.items() if _is_users(x))
+    try:
+        yield
+    finally:
+        for part, kind, hooks in kept:
+            vars(part)[kind] = hooks
+
+
 # transformers and accelerate.
+
+
+@contextmanager
+def without_zero_init() -> Iterator[None]:
+    """Within this block, transformers builds a model on this rank alone, even under ZeRO-3.
+
+    It would partition the weights with all ranks. Its public switch cannot be turned back on.
+    """
+    from transformers.integrations import deepspeed
+
+    name = "_hf_deepspeed_config_weak_ref"
+    if name not in vars(deepspeed):
+        raise lacking(f"DeepSpeed's settings are not in {name}")
+    kept, vars(deepspeed)[name] = vars(deepspeed)[name], None
+    try:
+        yield
+    finally:
+        vars(deepspeed)[name] = kept
 
 
 def register_attention(name: str, attend: Function, describe_mask: Function) -> None:

@@ -27,6 +27,7 @@ from ring_attention.patching import (
     has_hooks,
     is_replaced,
     is_zero_partitioned,
+    without_zero_init,
     wrap_call,
     wrap_method,
 )
@@ -142,7 +143,7 @@ def _is_followed(model: Any) -> bool:
     config.get_text_config().output_router_logits = False
     stock = next(k for k in type(model).__mro__ if k.__module__.startswith("transformers."))
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), without_zero_init():
             trial, ids = stock(config), torch.zeros(1, 2, dtype=torch.int64)
             request, run = HeadRequest(trial), ShardRun(Ring.alone(2))
             _defer(request, run)
