@@ -63,7 +63,9 @@ class ShardNotes:
     labels: dict[str, AsSharded] = field(default_factory=dict)
     # Blanks of the kinds of media that this batch lacks, and that another ring has in this pass.
     absent_media: dict[str, Entries] = field(default_factory=dict)
-    has_uneven_media: bool = False  # Whether any ring of this pass lacks such a kind.
+    # The names of the ids or embeddings, the pixels and the sound of each ring in this pass that
+    # has other such entries than this batch.
+    inputs_of_other_rings: tuple[tuple[str, ...], ...] = ()
     # The groups to average a loss over in turn, where `None` is the world. Without any, its ring.
     loss_groups: tuple[ProcessGroup | None, ...] | None = None
     # What a rank divides a sum by, so that the ranks' mean is the mean over the step:

@@ -15,12 +15,15 @@ from ring_attention.hf.floats import differing_floats, float_entries
 from ring_attention.hf.keywords import check_ring_options
 from ring_attention.hf.media.entries import (
     DTYPE_PROBE,
+    SIGNALS,
+    TOKENS,
     UNCAST,
     Entries,
     OnHost,
     blank_as_text,
     blank_from_text,
     kept_on_host,
+    kinds_of,
     media_in,
 )
 from ring_attention.hf.model.guards import check_any_model
@@ -53,7 +56,7 @@ class _Report(NamedTuple):
     predicted: int  # Tokens with a shifted label, which a causal language model predicts.
     labelled: int  # Tokens with a label of their own.
     rows: int
-    media: list[list[str]]  # The kinds in each batch.
+    inputs: list[list[str]]  # The names of the ids or embeddings and the media in each batch.
 
 
 def shard_batch(
@@ -128,7 +131,7 @@ def _shard_together(
         predicted=sum(whole.count("shift_labels") for whole in wholes),
         labelled=sum(whole.count("labels") for whole in wholes),
         rows=sum(whole.shape[0] for whole in wholes if not whole.is_filler),
-        media=[list(media_in(whole.rest)) for whole in wholes],
+        inputs=[sorted(whole.given & (TOKENS | SIGNALS)) for whole in wholes],
     )
     reports = [_Report(*report) for report in _gather(own, loss_group)]
     _raise_first_problem(reports)
@@ -148,8 +151,8 @@ def _shard_together(
 
     rings = round(sum(1 / report.ring_size for report in reports), 3)
     shards = [_shard(whole, group, ranks.size, ring_options) for whole in wholes]
-    for whole, shard, uneven in zip(wholes, shards, _uneven_media(own, reports), strict=True):
-        absent_media = _absent_media(whole, uneven, ranks, loss_group)
+    for whole, shard, others in zip(wholes, shards, _other_inputs(own, reports), strict=True):
+        absent_media = _absent_media(whole, others, ranks, loss_group)
         if absent_media or any(isinstance(x, OnHost) for x in shard.values()):
             shard[DTYPE_PROBE] = torch.empty(0, dtype=UNCAST, device="cpu")
         # A divisor is a float, because FSDP2 would round a tensor to the weights' dtype.
@@ -164,7 +167,7 @@ def _shard_together(
             extremes=whole.extremes(),
             labels={name: AsSharded(x, version_of(x)) for name, x in labels.items()},
             absent_media=absent_media,
-            has_uneven_media=bool(uneven),
+            inputs_of_other_rings=others,
             loss_groups=_loss_groups(loss_group, reports),
             labelled=per_rank("labelled"),
             rows=per_rank("rows") * ranks.size,
@@ -175,22 +178,23 @@ def _shard_together(
     return shards
 
 
-def _uneven_media(own: _Report, reports: list[_Report]) -> list[list[str]]:
-    """For each micro-batch, the kinds of media that some rings have in it and others lack."""
+def _other_inputs(own: _Report, reports: list[_Report]) -> list[tuple[tuple[str, ...], ...]]:
+    """For each micro-batch, the `inputs` of those rings that differ in them from this one."""
     if any(report.batches != own.batches for report in reports):  # The passes are not in step.
-        return [[] for _ in own.media]
+        return [() for _ in own.inputs]
     return [
-        sorted(set().union(*kinds) - set(kinds[0]).intersection(*kinds))
-        for kinds in zip(*(report.media for report in reports), strict=True)
+        tuple(sorted({tuple(report.inputs[index]) for report in reports} - {tuple(names)}))
+        for index, names in enumerate(own.inputs)
     ]
 
 
 def _absent_media(
-    whole: Sequences, uneven: list[str], ranks: Ring, loss_group: Group
+    whole: Sequences, others: Sequence[Sequence[str]], ranks: Ring, loss_group: Group
 ) -> dict[str, Entries]:
-    """Blanks of those `uneven` kinds of media that this ring lacks."""
+    """Blanks of the kinds of media that this ring lacks, and that some of the `others` have."""
     held, absent = media_in(whole.rest), {}
-    for kind in uneven:
+    kinds = [kinds_of(names) for names in (whole.given, *others)]
+    for kind in sorted(frozenset.union(*kinds) - frozenset.intersection(*kinds)):
         sends = ranks.rank == 0 and kind in held
         blanks = _gather(blank_as_text(held[kind]) if sends else None, loss_group)
         if kind not in held:

@@ -1,5 +1,7 @@
 """Video and sound, and the types and the ways of training that take them, against one process."""
 
+import collections
+import contextlib
 import copy
 import pickle
 import re
@@ -23,7 +25,7 @@ import transformers
 import sweep_models
 from gradients import gradients, mean_over_ranks, weights
 from ring_attention import hf
-from ring_attention.hf.features import media
+from ring_attention.hf.features import loops, media
 from ring_attention.hf.media import cuts
 from ring_attention.hf.media.encoders import ENCODERS, Encoder
 from ring_attention.hf.media.entries import media_in
@@ -303,6 +305,72 @@ def test_a_blank_leaves_no_trace_or_all_rings_refuse(ranks):
     ranks.run(2, _beside_a_ring_with_media)
 
 
+def _embedded(model, batch):
+    embeddings = model.get_input_embeddings()(batch["input_ids"]).detach()
+    return batch | {"input_ids": None, "inputs_embeds": embeddings}
+
+
+def _under_fsdp(model):
+    model, mesh = copy.deepcopy(model), init_device_mesh("cpu", (dist.get_world_size(),))
+    for part in (*model.model.language_model.layers, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def _embeddings_beside_media():
+    model = _model("qwen3_vl")
+    batch, ring = _rings_of_one(model, "image")
+    embedded = _embedded(model, batch)
+    for wrapped in (model, _under_fsdp(model)):
+        with pytest.raises(ValueError, match="pixel_values needs input_ids"):
+            wrapped(**hf.shard_batch(embedded, ring))
+    with pytest.raises(ValueError, match="inputs_embeds"):
+        _under_fsdp(model)(**_embedded(model, hf.shard_batch(batch, ring)))
+
+    of_text = embedded if dist.get_rank() else batch
+    with pytest.raises(ValueError, match=r"Under FSDP2.*Give all rings input_ids alone"):
+        _under_fsdp(model)(**hf.shard_batch(of_text, ring))
+    torch.testing.assert_close(model(**hf.shard_batch(of_text, ring)).logits, model(**batch).logits)
+
+    model = _model("phi4_multimodal")
+    batch, ring = _rings_of_one(model, "audio")
+    both = _embedded(model, batch) | {"input_ids": batch["input_ids"]}
+    with pytest.raises(ValueError, match="Pass no inputs_embeds"):
+        model(**hf.shard_batch(both, ring))
+
+
+def test_all_rings_refuse_embeddings_beside_one_rings_media(ranks):
+    ranks.run(2, _embeddings_beside_media)
+
+
+def _rings_that_would_use_different_weights():
+    model = _model("llava")
+    batch = _first_document(model, *(() if dist.get_rank() else ["image"]))
+    with mock.patch.dict(ENCODERS):
+        del ENCODERS["llava"]
+        _, ring = _rings_of_one(model)
+    with pytest.raises(ValueError, match=r"cannot take pixel_values .* never compared"):
+        model(**hf.shard_batch(batch, ring))
+
+    whole = init_device_mesh("cpu", (2,))
+    model = _model("nemotron_h_omni")
+    batch = _first_document(model, ("image", "video")[dist.get_rank()])
+    hf.enable(model)
+    with pytest.raises(ValueError, match="different kinds of media"):
+        fully_shard(model, mesh=whole)(**hf.shard_batch(batch, ring))
+
+    model = _model("deepseek_ocr2")
+    batch = _first_document(model, "image")
+    batch |= {"pixel_values_local": None} if dist.get_rank() else {}
+    hf.enable(model)
+    with pytest.raises(ValueError, match="only some rings' image inputs have pixel_values_local"):
+        fully_shard(model, mesh=whole)(**hf.shard_batch(batch, ring))
+
+
+def test_all_rings_refuse_media_for_which_no_blank_can_stand(ranks):
+    ranks.run(2, _rings_that_would_use_different_weights)
+
+
 def _draws_in_the_encoder():
     model, drawn = _model("voxtral"), []
     batch, encoder = padded(sample(model, "audio")), model.base_model.audio_tower
@@ -408,6 +476,76 @@ def test_ring_trainer_makes_one_processs_updates(ranks, tmp_path):
     (expected,) = ranks.run(1, as_under_torchrun, _train, tmp_path)
     for found in ranks.run(4, as_under_torchrun, _train, tmp_path, 2):
         _assert_same(found, expected, 1e-3)
+
+
+def _train_under_zero_3(folder, name, kinds, ring_size=None):
+    """A batch for each of `kinds`, of which two make a step. Without a ring, one stock process."""
+    from trainer_runs import forget_deepspeed, zero_config
+
+    forget_deepspeed()
+    model = _model(name)
+    batches, start = [_first_document(model, *x.split()) for x in kinds], weights(model)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=ring_size or 2,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=model.supports_gradient_checkpointing,
+        remove_unused_columns=False,
+        max_grad_norm=0,
+        save_strategy="no",
+        disable_tqdm=True,
+        **({"deepspeed": zero_config(3)} if ring_size else {"use_cpu": True}),
+    )
+    options = {"train_dataset": batches, "data_collator": lambda rows: rows[0]}
+    options["optimizer_cls_and_kwargs"] = torch.optim.SGD, {"lr": 0.1}
+    kind = partial(hf.RingTrainer, ring_size=ring_size) if ring_size else transformers.Trainer
+    try:
+        kind(model, arguments, **options).train()
+        return {name: x - start[name] for name, x in weights(model).items()}
+    finally:
+        forget_deepspeed()
+
+
+@pytest.mark.parametrize(
+    ("name", "ring_size"),
+    [("llava", 1), ("hunyuan_vl", 1), ("paddleocr_vl", 2)],  # The last two loop over their images.
+)
+def test_zero_3_takes_uneven_media(deepspeed_ranks, tmp_path, name, ring_size):
+    run = _train_under_zero_3, tmp_path, name, ("image", "", "", "image", "", "")
+    expected = _train_under_zero_3(*run[1:])
+    for found in deepspeed_ranks.run(2, as_under_torchrun, *run, ring_size):
+        _assert_same(found, expected, 1e-3)
+
+
+def _refused_under_zero_3(folder):
+    with pytest.raises(ValueError, match=r"Under ZeRO-3.* different kinds of media"):
+        _train_under_zero_3(folder, "ovis2_5", ("image", ""), 1)
+
+
+def test_zero_3_refuses_uneven_media_without_a_blank(deepspeed_ranks, tmp_path):
+    deepspeed_ranks.run(2, as_under_torchrun, _refused_under_zero_3, tmp_path)
+
+
+def _calls(model, drawn):
+    """How often each module runs, of those that ZeRO-3 would see."""
+    calls = collections.Counter()
+    looped = [x for part in model.modules() for x in loops._called_in_a_loop(part)]
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        for part in set(model.modules()) - set(torch.nn.ModuleList(looped).modules()):
+            stack.enter_context(part.register_forward_pre_hook(lambda x, _: calls.update([x])))
+        model(**padded(drawn))
+    return calls
+
+
+@pytest.mark.parametrize("name", ["apertus1p5", "hy_v4_vl", "lfm3_vl", "phi4_multimodal"])
+def test_only_the_listed_modules_run_more_often_for_more_items(name):
+    model = _model(name)
+    for kind in ENCODERS[name]:
+        drawn = sample(model, kind)
+        twice = Sample({x: torch.cat([y, y]) for x, y in drawn.media.items()}, drawn.documents * 2)
+        assert _calls(model, drawn) == _calls(model, twice)
 
 
 # What is refused.

@@ -27,12 +27,14 @@ from ring_attention.hf.media.entries import (
     KIND_OF,
     KINDS,
     SIGNALS,
+    TOKENS,
     UNCAST,
     Entries,
     blank,
+    kinds_of,
     media_in,
 )
-from ring_attention.patching import wrap_method
+from ring_attention.patching import is_zero_partitioned, wrap_method
 from ring_attention.ring import Ring
 from ring_attention.torch_helpers import own_generator
 
@@ -41,6 +43,7 @@ _COMPRESSION = "video_compression_mask"  # VideoLLaMA 3's flags on the features 
 _NEVER_COMPARED = (
     "that was never compared with its unsharded run. Leave it out, or run without shard_batch"
 )
+_SAME_MEDIA = "Give all rings the same kinds in each pass, or use one ring"
 
 
 class _Share(NamedTuple):
@@ -90,7 +93,7 @@ def _take_shares(model: Any, run: ShardRun, dtype: torch.dtype | None) -> list[_
     ring, given, ids = run.ring, media_in(run.inputs), run.inputs.get("input_ids")
     absent, encoders = notes_of(ring).absent_media, ENCODERS[model.config.model_type]
     _check_taken(model, absent | given, run.inputs)
-    _check_in_step(model, absent | given, ring)
+    _check_in_step(model, absent | given, run)
     if ids is None:  # Only other rings have media.
         return []
     if any(encoders[kind].cut is None for kind in given):
@@ -136,28 +139,56 @@ def _take_shares(model: Any, run: ShardRun, dtype: torch.dtype | None) -> list[_
 def _check_taken(model: Any, media: dict[str, Entries], inputs: dict[str, Any]) -> None:
     for kind, entries in media.items():
         encoder = ENCODERS[model.config.model_type].get(kind)
-        if reason := encoder.refusal(model.config, inputs) if encoder else _NEVER_COMPARED:
+        reason = encoder.refusal(model.config, inputs) if encoder else _NEVER_COMPARED
+        if encoder and encoder.cut is None and all(inputs.get(x) is not None for x in TOKENS):
+            reason = "it embeds the whole sequence from input_ids. Pass no inputs_embeds"
+        if reason:
             name = min(SIGNALS & entries.keys())
             raise ValueError(f"{type(model).__name__} cannot take {name} on a ring: {reason}.")
 
 
-def _check_in_step(model: Any, media: dict[str, Entries], ring: Ring) -> None:
+def _check_in_step(model: Any, media: dict[str, Entries], run: ShardRun) -> None:
     """Refuse what would have ranks run different layers, and wait for each other's weights."""
-    name, encoders = type(model).__name__, ENCODERS[model.config.model_type]
+    name = type(model).__name__
     parts = (part for kind in media for part in _parts_in_training(model, kind))
-    if ring.size > 1 and any(getattr(part, "layerdrop", 0) for part in parts):
+    if run.ring.size > 1 and any(getattr(part, "layerdrop", 0) for part in parts):
         raise ValueError(
             f"The layerdrop of {name}'s encoder would skip other layers on each rank. Set it to "
             "0.0 in the encoder's configuration before loading, or call eval() on the encoder."
         )
-    embedded = [kind for kind in media if encoders[kind].cut is None]
-    lacks_blanks = embedded and notes_of(ring).has_uneven_media
-    if lacks_blanks and any(isinstance(part, FSDPModule) for part in model.modules()):
+    if (difference := _how_rings_differ(model, run)) and (sharder := _sharder_of(model)):
         raise ValueError(
-            f"The rings' batches have different kinds of media. In a pass with {embedded[0]}, "
-            f"{name} cannot encode a blank for a missing kind, as FSDP2 needs. Give all rings the "
-            "same kinds in each pass, or use one ring."
+            f"Under {sharder}, all ranks must run the same layers of {name}, but {difference}."
         )
+
+
+def _how_rings_differ(model: Any, run: ShardRun) -> str | None:
+    """What in this pass has the rings use different weights, in spite of blanks, and the fix."""
+    notes, encoders = notes_of(run.ring), ENCODERS[model.config.model_type]
+    rings = [notes.given, *map(frozenset, notes.inputs_of_other_rings)]
+    if run.inputs.get("input_ids") is None or len({names & TOKENS for names in rings}) > 1:
+        return "a ring has inputs_embeds in a pass with media. Give all rings input_ids alone"
+    kinds = [kinds_of(names) for names in rings]
+    present = sorted(frozenset.union(*kinds) & encoders.keys())
+    for kind in present:
+        signals = {frozenset(x for x in names & SIGNALS if KIND_OF[x] == kind) for names in rings}
+        if len(signals := signals - {frozenset()}) > 1:
+            uneven = frozenset.union(*signals) - frozenset.intersection(*signals)
+            return f"only some rings' {kind} inputs have {min(uneven)}. {_SAME_MEDIA}"
+        is_apart = encoders[kind].has_own_weights and "image" in present
+        if len(set(kinds)) > 1 and (encoders[kind].cut is None or is_apart):
+            return (
+                f"the rings' batches have different kinds of media, and in a pass with {kind} no "
+                f"blank can stand for a missing kind. {_SAME_MEDIA}"
+            )
+    return None
+
+
+def _sharder_of(model: Any) -> str | None:
+    """What has the ranks gather the weights of `model` together, layer by layer."""
+    if any(isinstance(part, FSDPModule) for part in model.modules()):
+        return "FSDP2"
+    return "ZeRO-3" if is_zero_partitioned(model) else None
 
 
 def _placeholder(model: Any, kind: str) -> int:

@@ -16,6 +16,8 @@ class Encoder(NamedTuple):
     token: str | None = None  # The setting with its placeholder's id, if not `<kind>_token_id`.
     # From the configuration and the model's keywords: why a ring would get these wrong, if so.
     refusal: Callable[[Any, dict[str, Any]], str | None] = lambda config, inputs: None
+    # Whether it passes other weights than the kind whose placeholder it shares.
+    has_own_weights: bool = False
 
 
 def _pruning(config: Any, inputs: dict[str, Any]) -> str | None:
@@ -81,7 +83,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     "dots3_note muse_spark": {"image": _GRIDS, "video": _GRID_FRAMES, "audio": _ITEMS},
     "nemotron_h_omni": {
         "image": _GRIDS,
-        "video": Encoder(cuts.frames, "image_token_id", _pruning),
+        "video": Encoder(cuts.frames, "image_token_id", _pruning, has_own_weights=True),
         "audio": _ITEMS,
     },
     "qwen2_5_omni_thinker": {"image": _GRIDS, "video": _GRID_FRAMES, "audio": Encoder(cuts.clips)},

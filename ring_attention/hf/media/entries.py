@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,12 @@ _LAYOUTS = {
 KINDS = tuple(_SIGNALS)
 SIGNALS = frozenset(" ".join(_SIGNALS.values()).split())
 KIND_OF = {name: kind for kind in KINDS for name in f"{_SIGNALS[kind]} {_LAYOUTS[kind]}".split()}
+TOKENS = frozenset(["input_ids", "inputs_embeds"])  # Either holds the places of the features.
+
+
+def kinds_of(names: Iterable[str]) -> frozenset[str]:
+    """The kinds of media in a batch whose entries have these names."""
+    return frozenset(KIND_OF[name] for name in SIGNALS.intersection(names))
 
 
 def media_in(batch: Mapping[str, Any]) -> dict[str, Entries]:

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ring_attention.hf.batch import notes_of
 from ring_attention.hf.context import OUR_ATTENTIONS, REQUIRED, ShardRun, current_run
-from ring_attention.hf.media.entries import media_in
+from ring_attention.hf.media.entries import SIGNALS, media_in
 from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches
 from ring_attention.hf.structure import tokens_in
 from ring_attention.patching import attention_name, is_wrapped, source_of
@@ -171,13 +171,21 @@ def _check_media(model: Any, run: ShardRun) -> None:
     # A `forward` of the user's own may pass media on without naming them.
     media = [] if run.setup.is_text_only else media_in(run.inputs).values()
     for name in [*(name for entries in media for name in entries), *named]:
-        if run.inputs.get(name) is None or isinstance(run.inputs[name], bool):
-            continue
-        if not any(name in feature.media for feature in run.setup.features):
-            raise ValueError(
-                f"{type(model).__name__} cannot take {name} on a ring: that was never compared "
-                "with its unsharded run. Leave it out, or run without shard_batch. docs/models.md "
-                "lists the media that each type takes."
-            )
-        if run.inputs.get("input_ids") is None:
-            raise ValueError(f"{name} needs input_ids on a ring. Pass no inputs_embeds.")
+        if not (run.inputs.get(name) is None or isinstance(run.inputs[name], bool)):
+            _check_medium(model, run, name, has_ids=run.inputs.get("input_ids") is not None)
+    # What another ring of this pass refuses, this one would wait for.
+    for names in () if run.setup.is_text_only else notes_of(run.ring).inputs_of_other_rings:
+        for name in names:
+            if name in SIGNALS:
+                _check_medium(model, run, name, has_ids="input_ids" in names)
+
+
+def _check_medium(model: Any, run: ShardRun, name: str, has_ids: bool) -> None:
+    if not any(name in feature.media for feature in run.setup.features):
+        raise ValueError(
+            f"{type(model).__name__} cannot take {name} on a ring: that was never compared "
+            "with its unsharded run. Leave it out, or run without shard_batch. docs/models.md "
+            "lists the media that each type takes."
+        )
+    if not has_ids:
+        raise ValueError(f"{name} needs input_ids on a ring. Pass no inputs_embeds.")
