@@ -144,6 +144,11 @@ def is_zero_partitioned(module: nn.Module) -> bool:
     return any(hasattr(weight, "ds_id") for weight in module.parameters())
 
 
+def is_zero_reduced(weight: nn.Parameter) -> bool:
+    """Whether ZeRO-1 or ZeRO-2 waits for every rank's gradient of `weight`. It marks those so."""
+    return weight.requires_grad and hasattr(weight, "param_idx_in_group")
+
+
 def has_zero_hooks(module: nn.Module) -> bool:
     """Whether a ZeRO-3 engine follows the calls of `module`. It numbers such modules."""
     return "ds_id" in vars(module)

@@ -478,7 +478,7 @@ def test_ring_trainer_makes_one_processs_updates(ranks, tmp_path):
         _assert_same(found, expected, 1e-3)
 
 
-def _train_under_zero_3(folder, name, kinds, ring_size=None):
+def _train_under_zero(folder, name, kinds, ring_size=None, stage=3):
     """A batch for each of `kinds`, of which two make a step. Without a ring, one stock process."""
     from trainer_runs import forget_deepspeed, zero_config
 
@@ -496,7 +496,7 @@ def _train_under_zero_3(folder, name, kinds, ring_size=None):
         max_grad_norm=0,
         save_strategy="no",
         disable_tqdm=True,
-        **({"deepspeed": zero_config(3)} if ring_size else {"use_cpu": True}),
+        **({"deepspeed": zero_config(stage)} if ring_size else {"use_cpu": True}),
     )
     options = {"train_dataset": batches, "data_collator": lambda rows: rows[0]}
     options["optimizer_cls_and_kwargs"] = torch.optim.SGD, {"lr": 0.1}
@@ -510,22 +510,23 @@ def _train_under_zero_3(folder, name, kinds, ring_size=None):
 
 @pytest.mark.parametrize(
     ("name", "ring_size"),
-    [("llava", 1), ("hunyuan_vl", 1), ("paddleocr_vl", 2)],  # The last two loop over their images.
+    [("llava", 1), ("hunyuan_vl", 1), ("minicpm_ocr", 2)],  # The last two loop over their images.
 )
 def test_zero_3_takes_uneven_media(deepspeed_ranks, tmp_path, name, ring_size):
-    run = _train_under_zero_3, tmp_path, name, ("image", "", "", "image", "", "")
-    expected = _train_under_zero_3(*run[1:])
+    run = _train_under_zero, tmp_path, name, ("image", "", "", "image", "", "")
+    expected = _train_under_zero(*run[1:])
     for found in deepspeed_ranks.run(2, as_under_torchrun, *run, ring_size):
         _assert_same(found, expected, 1e-3)
 
 
-def _refused_under_zero_3(folder):
-    with pytest.raises(ValueError, match=r"Under ZeRO-3.* different kinds of media"):
-        _train_under_zero_3(folder, "ovis2_5", ("image", ""), 1)
+def _refused_under_zero(folder, stage):
+    with pytest.raises(ValueError, match=r"Under ZeRO.* different kinds of media"):
+        _train_under_zero(folder, "ovis2_5", ("image", ""), 1, stage)
 
 
-def test_zero_3_refuses_uneven_media_without_a_blank(deepspeed_ranks, tmp_path):
-    deepspeed_ranks.run(2, as_under_torchrun, _refused_under_zero_3, tmp_path)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_refuses_uneven_media_without_a_blank(deepspeed_ranks, tmp_path, stage):
+    deepspeed_ranks.run(2, as_under_torchrun, _refused_under_zero, tmp_path, stage)
 
 
 def _calls(model, drawn):
@@ -539,7 +540,7 @@ def _calls(model, drawn):
     return calls
 
 
-@pytest.mark.parametrize("name", ["apertus1p5", "hy_v4_vl", "lfm3_vl", "phi4_multimodal"])
+@pytest.mark.parametrize("name", ["apertus1p5", "hy_v4_vl", "lfm3_vl", "paddleocr_vl"])
 def test_only_the_listed_modules_run_more_often_for_more_items(name):
     model = _model(name)
     for kind in ENCODERS[name]:

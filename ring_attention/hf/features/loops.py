@@ -6,6 +6,7 @@ ranks encode different numbers of items. So those weights are gathered once, aro
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from ring_attention.hf.context import Stock
@@ -45,5 +46,16 @@ def _called_in_a_loop(owner: nn.Module) -> list[nn.Module]:
 def _call(owner: nn.Module, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if not has_zero_hooks(owner):
         return stock(*args, **kwargs)
-    with gathered_with(owner, _called_in_a_loop(owner)):
-        return stock(*args, **kwargs)
+    lengths: list[int] = []
+
+    def join(_: nn.Module, __: Any, output: Any) -> Any:
+        """In the backward pass, ZeRO-3 counts each tensor of a list as a call."""
+        if not isinstance(output, list):
+            return output
+        lengths.extend(map(len, output))
+        return torch.cat(output)
+
+    joining = owner.register_forward_hook(join, prepend=True)
+    with joining, gathered_with(owner, _called_in_a_loop(owner)):
+        output = stock(*args, **kwargs)
+    return list(output.split(lengths)) if lengths else output

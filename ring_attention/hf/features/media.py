@@ -34,7 +34,8 @@ from ring_attention.hf.media.entries import (
     kinds_of,
     media_in,
 )
-from ring_attention.patching import is_zero_partitioned, wrap_method
+from ring_attention.hf.structure import language_model
+from ring_attention.patching import is_zero_partitioned, is_zero_reduced, wrap_method
 from ring_attention.ring import Ring
 from ring_attention.torch_helpers import own_generator
 
@@ -156,7 +157,7 @@ def _check_in_step(model: Any, media: dict[str, Entries], run: ShardRun) -> None
             f"The layerdrop of {name}'s encoder would skip other layers on each rank. Set it to "
             "0.0 in the encoder's configuration before loading, or call eval() on the encoder."
         )
-    if (difference := _how_rings_differ(model, run)) and (sharder := _sharder_of(model)):
+    if (difference := _how_rings_differ(model, run)) and (sharder := _sharder_of(model, run)):
         raise ValueError(
             f"Under {sharder}, all ranks must run the same layers of {name}, but {difference}."
         )
@@ -166,7 +167,7 @@ def _how_rings_differ(model: Any, run: ShardRun) -> str | None:
     """What in this pass has the rings use different weights, in spite of blanks, and the fix."""
     notes, encoders = notes_of(run.ring), ENCODERS[model.config.model_type]
     rings = [notes.given, *map(frozenset, notes.inputs_of_other_rings)]
-    if run.inputs.get("input_ids") is None or len({names & TOKENS for names in rings}) > 1:
+    if _some_ring_embeds(run):
         return "a ring has inputs_embeds in a pass with media. Give all rings input_ids alone"
     kinds = [kinds_of(names) for names in rings]
     present = sorted(frozenset.union(*kinds) & encoders.keys())
@@ -184,11 +185,28 @@ def _how_rings_differ(model: Any, run: ShardRun) -> str | None:
     return None
 
 
-def _sharder_of(model: Any) -> str | None:
-    """What has the ranks gather the weights of `model` together, layer by layer."""
+def _some_ring_embeds(run: ShardRun) -> bool:
+    """Whether this ring has no ids to place a blank by, or the rings differ in passing ids."""
+    notes = notes_of(run.ring)
+    ways = {TOKENS.intersection(names) for names in (notes.given, *notes.inputs_of_other_rings)}
+    return run.inputs.get("input_ids") is None or len(ways) > 1
+
+
+def _sharder_of(model: Any, run: ShardRun) -> str | None:
+    """What has the ranks wait for each other's weights or gradients, where they embed a batch."""
     if any(isinstance(part, FSDPModule) for part in model.modules()):
         return "FSDP2"
-    return "ZeRO-3" if is_zero_partitioned(model) else None
+    if is_zero_partitioned(model):
+        return "ZeRO-3"
+    text = language_model(model)
+    weights = set(model.parameters()) - set(text.parameters())
+    if (head := model.get_output_embeddings()) is not None:
+        weights -= set(head.parameters())
+    if hasattr(text, "embed_tokens_extend"):  # Phi-4's language model holds its encoders.
+        weights |= set(text.embed_tokens_extend.parameters())
+    if _some_ring_embeds(run):
+        weights |= set(text.get_input_embeddings().parameters())
+    return "ZeRO" if any(map(is_zero_reduced, weights)) else None
 
 
 def _placeholder(model: Any, kind: str) -> int:
