@@ -28,6 +28,12 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     return call
 
 
+def dtype_under_autocast(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `x`. Autocast leaves float64 as it is."""
+    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+
+
 def upload(index: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor on `device`, without waiting for a GPU."""
     if device.type != "cuda" or torch.compiler.is_compiling():

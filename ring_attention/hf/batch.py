@@ -20,18 +20,27 @@ IGNORE = -100  # The label that transformers' losses skip.
 LABELS = ("labels", "shift_labels")
 FOR_LOSS = (*LABELS, "num_items_in_batch")  # A shard's entries that only a loss reads.
 FILLER = "is_filler"  # The entry of a batch that only keeps a ring without samples in step.
+CACHES = ("cache", "past_key_values", "cache_params")  # The later two are its older names.
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _REFUSED = {
     "ring": "It is already sharded: pass the whole batch, once",
     "num_items_in_batch": "Remove it; to accumulate gradients, use shard_batches",
-    "cache": "A ring takes whole sequences: remove it",
-    "cache_params": "A ring takes whole sequences: remove it",
+    **dict.fromkeys(CACHES, "A ring takes whole sequences: remove it"),
     "encoder_hidden_states": "Cross-attention does not run on a ring: remove it",
-    "past_key_values": "A ring takes whole sequences: remove it",
     "logits_to_keep": "It would count within each shard: remove it",
 }
+
+
+def without_loss(shard: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries with which a model runs `shard` and takes no loss."""
+    return {name: x for name, x in shard.items() if name not in FOR_LOSS}
+
+
+def asks_for_cache(inputs: Mapping[str, Any]) -> bool:
+    """Whether a model's call passes a cache, or tells the model to make one."""
+    return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in CACHES)
 
 
 class Extremes(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import FOR_LOSS, IGNORE, notes_of
+from ring_attention.hf.batch import IGNORE, notes_of, without_loss
 from ring_attention.hf.enabling import enabled_model_in, is_enabled
 from ring_attention.hf.features.head import HeadRequest, deferred_head_of, unrounded
 from ring_attention.hf.structure import Head, head_of
@@ -89,7 +89,7 @@ def next_scores(
         check_scoring(temperature, statistics)
     ring.expect_same("temperature or statistics", [(float(temperature), statistics)], _SAME_SCORING)
     request = HeadRequest(inner, shard["shift_labels"], float(temperature), statistics)
-    inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
+    inputs = without_loss(shard)
     # They return in the place of the logits, so that DDP and FSDP2 see them among the outputs.
     returned = model(**inputs | {"return_dict": True}, head_request=request).logits
     if request.scores is None:

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch import asks_for_cache, notes_of
 from ring_attention.hf.context import ShardRun, divert
 from ring_attention.hf.features.feature import Forward, LayerFeature
 from ring_attention.hf.features.positions import count_real, scales_by_length
@@ -24,7 +24,6 @@ _TYPES = """
 _LAYERS = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 # These are claimed too, so that the refusal names the version of transformers that works.
 _OLDER_LAYERS = ("deepseek_sparse_attention", "minimax_m3_sparse", "qwen_sparse_attention")
-_CACHES = ("cache", "past_key_values")
 
 
 class Sparse(LayerFeature):
@@ -92,7 +91,7 @@ class Sparse(LayerFeature):
                 f"{name} picks its own keys among all earlier ones, and so cannot follow the "
                 "ring's mask. Leave out mask, and mark documents by position_ids or cu_seq_lens_q."
             )
-        if inputs.get("use_cache") or any(inputs.get(x) is not None for x in _CACHES):
+        if asks_for_cache(inputs):
             raise ValueError(
                 f"{name} got a shard with a cache or with use_cache=True, but its sparse layers "
                 "fill none. Use hf.generate, or run without shard_batch."

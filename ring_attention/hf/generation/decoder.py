@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ring_attention.groups import Group
-from ring_attention.hf.batch import FOR_LOSS
+from ring_attention.hf.batch import without_loss
 from ring_attention.hf.context import current_run
 from ring_attention.hf.features.positions import numbers_by_media, scales_by_length, whole_positions
 from ring_attention.hf.generation.cache import CachedTokens, ShardedCache
@@ -90,7 +90,7 @@ class Decoder:
     def _read_prompt(self, batch: dict[str, Tensor], group: Group, in_step: Group) -> Tensor:
         """Run the prompt as a shard. The rank with its last token gives all others the logits."""
         shard, last = shard_batch(batch, group, loss_group=in_step), batch["input_ids"].shape[1] - 1
-        ring, inputs = shard["ring"], {name: x for name, x in shard.items() if name not in FOR_LOSS}
+        ring, inputs = shard["ring"], without_loss(shard)
         self._cache = ShardedCache(ring, last + 1)
         owner = next(rank for rank, held in enumerate(ring.shards) if last in held)
         index = int(torch.searchsorted(ring.positions, last)) if ring.rank == owner else 0

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ring_attention.decoding import decode
 from ring_attention.ring import Ring
-from ring_attention.torch_helpers import upload
+from ring_attention.torch_helpers import dtype_under_autocast, upload
 
 # A layer starts with at most this many slots for new keys, and doubles them when they run out.
 FIRST_ROOM = 1024
@@ -33,9 +33,7 @@ class Keys(NamedTuple):
         cls, k: Tensor, v: Tensor, key_mask: Tensor | None, places: Tensor, window: int | None
     ) -> "Keys":
         """A view of a layer's own tensors. `part` and `masked` make it fit to keep."""
-        tensors = _distinct(k, v)
-        if torch.is_autocast_enabled(k.device.type) and k.dtype != torch.float64:
-            tensors = tuple(x.to(torch.get_autocast_dtype(k.device.type)) for x in tensors)
+        tensors = tuple(x.to(dtype_under_autocast(x)) for x in _distinct(k, v))
         if key_mask is None:
             key_mask = torch.ones(k.shape[:2], dtype=torch.bool, device=k.device)
         return cls(tensors, key_mask.to(k.device, torch.bool), places, window)

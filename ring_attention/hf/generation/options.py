@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList, StopStringCriteria
 
+from ring_attention.hf.batch import CACHES
 from ring_attention.hf.enabling import enabled_model_in
 from ring_attention.hf.features.vocabulary import first_stray, placeholders
 from ring_attention.hf.generation.cache import CachedTokens
@@ -22,7 +23,6 @@ _ARGUMENTS = (
     "stopping_criteria",
     "tokenizer",
 )
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # The later two are its older names.
 # Fields that a ring cannot honour, with the values beside `None` and `False` that ask for nothing.
 _REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "assistant_early_exit": (),
@@ -89,7 +89,7 @@ def read_request(
             f"hf.generate got a cache and {', '.join(media)}. Leave those out if the cache has "
             "read all the media. If the new tokens have media too, leave the cache out."
         )
-    options = {name: x for name, x in options.items() if name not in (*_CACHE_NAMES, *media)}
+    options = {name: x for name, x in options.items() if name not in (*CACHES, *media)}
     _check_options(inner, options)
 
     def stop_here(_: Any, input_ids: Tensor, **found: Any) -> Request:
@@ -189,7 +189,7 @@ def _check_options(model: Any, options: dict[str, Any]) -> None:
 
 
 def _passed_cache(model: Any, options: dict[str, Any], ranks: Ring) -> CachedTokens | None:
-    names = [name for name in _CACHE_NAMES if options.get(name) is not None]
+    names = [name for name in CACHES if options.get(name) is not None]
     if not names:
         return None
     if len(names) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch import asks_for_cache, notes_of
 from ring_attention.hf.context import OUR_ATTENTIONS, REQUIRED, ShardRun, current_run
 from ring_attention.hf.media.entries import SIGNALS, media_in
 from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches
@@ -16,7 +16,6 @@ from ring_attention.patching import attention_name, is_wrapped, source_of
 from ring_attention.ring import Ring, is_shard
 
 _WITHOUT_POSITIONS = ("mamba", "mamba2", "falcon_mamba")
-_CACHES = ("cache", "past_key_values", "cache_params")
 # A parameter with one of these in its name takes something other than text.
 _MEDIA = (
     "pixel",
@@ -128,7 +127,7 @@ def check_shard(model: Any, run: ShardRun) -> None:
             "shard['ring'].unshard(logits). To do without whole logits, use hf.loss, hf.log_probs "
             "or hf.generate."
         )
-    if inputs.get("use_cache") or any(inputs.get(name) is not None for name in _CACHES):
+    if asks_for_cache(inputs):
         raise ValueError(
             "A shard came with a cache or with use_cache=True, but a cache would hold this rank's "
             "tokens alone. To generate, give hf.generate the whole prompt without shard_batch. In "

@@ -17,7 +17,7 @@ from ring_attention.hf.sparse.layer import Latents, ShardLayer
 from ring_attention.hf.sparse.probe import check_formula, weights_in
 from ring_attention.hf.sparse.tokens import Tokens, describe_tokens
 from ring_attention.patching import attention_name, lacking
-from ring_attention.torch_helpers import untraced
+from ring_attention.torch_helpers import dtype_under_autocast, untraced
 
 _LAYER = "sparse_layer"
 
@@ -73,9 +73,7 @@ def _on_ring(module: Any, run: ShardRun, stock: Stock, /, *args: Any, **kwargs: 
 
 def _new_layer(module: nn.Module, run: ShardRun, tokens: Tokens, hidden: Tensor) -> ShardLayer:
     """Some indexers end in fp32. They select in the layer's own dtype, which kernels are for."""
-    dtype, kind = hidden.dtype, hidden.device.type
-    if torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
+    dtype = dtype_under_autocast(hidden)
     arguments = run.ring, tokens, dtype, hasattr(indexer_of(module), "topk_blocks")
     if run.cache is None:
         return ShardLayer(*arguments)

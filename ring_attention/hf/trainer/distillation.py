@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import FOR_LOSS, IGNORE
+from ring_attention.hf.batch import IGNORE, without_loss
 from ring_attention.hf.enabling import enabled_model_in
 from ring_attention.hf.trainer import passes
 from ring_attention.hf.trainer.kind import Stock
@@ -73,7 +73,7 @@ class Distillation(Sampling):
         return empty | {"completion_ids": torch.zeros_like(mask), "completion_mask": mask}
 
     def _hidden_states(self, model: nn.Module, *_: Any) -> Tensor:
-        inputs = {name: x for name, x in self._shard.items() if name not in FOR_LOSS}
+        inputs = without_loss(self._shard)
         with self.trainer.accelerator.autocast():
             hidden = enabled_model_in(model).base_model(**inputs).last_hidden_state
         return hidden[:, self._taken]

@@ -20,7 +20,6 @@ from ring_attention.patching import (
     without_trls_metrics,
 )
 
-# On TRL's configuration: the `generation_batch_size` that it has worked out itself, or else `None`.
 # GRPO's losses that divide each row's terms by the same number in every micro-batch.
 _SUMS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import FOR_LOSS, IGNORE
+from ring_attention.hf.batch import IGNORE, without_loss
 from ring_attention.hf.enabling import enabled_model_in
 from ring_attention.hf.features.experts import router_loss
 from ring_attention.hf.generation.loop import generate
@@ -135,7 +135,7 @@ def row_scores(
         }
         rings = spread.rings
         shard = shard_batch(batch, rings.group, loss_group=rings.loss_group, **spread.options)
-    inputs = {name: x for name, x in shard.items() if name not in FOR_LOSS}
+    inputs = without_loss(shard)
     return spread.joined(model(**inputs, return_dict=True).logits[: len(own)], own, len(rows.ids))
 
 

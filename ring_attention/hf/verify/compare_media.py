@@ -40,7 +40,7 @@ _TAKEN_AS = {
 }
 
 
-def compare_media(config: PreTrainedConfig, device: str = "cpu") -> dict[str, Verdict]:
+def compare_media(config: PreTrainedConfig) -> dict[str, Verdict]:
     """A verdict for each kind of media that the model takes, on a padded and a packed batch.
 
     All ranks of the world call it together. A model whose text is refused gets none.
@@ -55,7 +55,7 @@ def compare_media(config: PreTrainedConfig, device: str = "cpu") -> dict[str, Ve
         if name is None or getattr(config, setting, True) is None:
             continue
         if kind in ENCODERS.get(config.model_type, {}):
-            verdicts[kind] = compare_kinds(config, kind, device=device)
+            verdicts[kind] = compare_kinds(config, kind)
         else:
             verdicts[kind] = _refusal(config, name)
     return verdicts
