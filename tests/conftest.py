@@ -14,6 +14,12 @@ settings.load_profile("seeded")
 os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 
+def pytest_configure():
+    # On two cores, a worker's second thread mostly spins while it waits for the other worker.
+    if "PYTEST_XDIST_WORKER" in os.environ and not torch.cuda.is_available():
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

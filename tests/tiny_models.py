@@ -1,5 +1,7 @@
 """Tiny random transformers models, and batches for them."""
 
+import functools
+import gc
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -101,10 +103,18 @@ def step(model, batch):
     return {"loss": loss.detach(), **gradients(model)}
 
 
+@functools.cache
+def _freeze_imports():
+    """accelerate collects garbage for each trainer, which need not search all imported modules."""
+    gc.collect()
+    gc.freeze()
+
+
 def as_under_torchrun(function, *args):
     """Call `function` on a rank of the pool, in the environment that `Trainer` looks for."""
     import accelerate
 
+    _freeze_imports()
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
     if dist.get_backend() == "nccl":  # Ranks may share a GPU.
