@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from types import MethodType, ModuleType
 from typing import Any, TypeVar
 
-from torch import autocast, nn
+from torch import autocast, is_grad_enabled, nn
 
 Function = Callable[..., Any]
 Value = TypeVar("Value")
@@ -173,6 +173,62 @@ def gathered_with(owner: nn.Module, parts: list[nn.Module]) -> Iterator[None]:
     finally:
         for part, kind, hooks in kept:
             vars(part)[kind] = hooks
+
+
+@contextmanager
+def units_gathered_with(owner: nn.Module, units: list[Any]) -> Iterator[None]:
+    """Within one call of `owner`, FSDP2 takes all calls of each of its `units` for one.
+
+    What follows a unit's `forward` is put off until `owner` returns, so each is gathered once in
+    either pass, and reduced once. FSDP2 can keep a unit gathered, but reduces for every call.
+    """
+    ended: dict[Any, None] = {}  # Groups of weights, in the order of their first calls.
+    tracked: dict[Any, None] = {}  # The states of the units that ran with autograd.
+    shadowed: list[tuple[Any, str]] = []
+
+    def shadow(target: Any, name: str, function: Function) -> None:
+        if not hasattr(target, name):
+            raise ValueError(
+                f"This PyTorch's FSDP2 has no {name}, so a loop of {type(owner).__name__} cannot "
+                f"call its unit {type(units[0]).__name__}. Give no module of that loop to "
+                "fully_shard, or install PyTorch 2.14."
+            )
+        shadowed.append((target, name))
+        vars(target)[name] = functools.partial(function, target)
+
+    def begin(group: Any, module: nn.Module, *inputs: Any) -> Any:
+        return inputs if group in ended else type(group).pre_forward(group, module, *inputs)
+
+    def end(group: Any, module: nn.Module, inputs: Any, output: Any) -> Any:
+        ended[group] = None
+        return output
+
+    def track(state: Any, output: Any) -> Any:
+        if is_grad_enabled():
+            tracked[state] = None
+        return output
+
+    def finish(module: nn.Module, inputs: Any, output: Any) -> None:
+        for target, name in shadowed:
+            del vars(target)[name]
+        for group in ended:
+            group.post_forward(module, inputs, output)
+        for state in reversed(tracked):  # The backward pass starts with the last.
+            state._register_pre_backward_hook(output)
+        for done in (shadowed, ended, tracked):
+            done.clear()
+
+    try:
+        for state in {unit._get_fsdp_state() for unit in units}:
+            shadow(state, "_register_pre_backward_hook", track)
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                shadow(group, "pre_forward", begin)
+                shadow(group, "post_forward", end)
+        with owner.register_forward_hook(finish, prepend=True):  # Before that of its own unit.
+            yield
+    finally:
+        finish(owner, (), None)  # A recomputation stops early, by an exception.
 
 
 # transformers and accelerate.

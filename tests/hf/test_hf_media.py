@@ -15,7 +15,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 pytest.importorskip("transformers")
@@ -33,7 +33,7 @@ from ring_attention.hf.verify import compare_media as comparison
 from ring_attention.hf.verify.compare_media import compare_kinds, padded
 from ring_attention.hf.verify.samples import Sample, sample
 from ring_attention.hf.verify.tiny_encoders import TEXT, tiny_multimodal_model
-from tiny_models import as_under_torchrun, step
+from tiny_models import as_under_torchrun, fsdp_on_the_cpu, step
 
 WITH = {
     "qwen3_vl": ("image", "video"),
@@ -369,6 +369,140 @@ def _rings_that_would_use_different_weights():
 
 def test_all_rings_refuse_media_for_which_no_blank_can_stand(ranks):
     ranks.run(2, _rings_that_would_use_different_weights)
+
+
+def _sharded_as_by_accelerate(model, also=()):
+    """Its layers and its embeddings are units, and so are the modules whose names end in `also`."""
+    mesh, layers = init_device_mesh("cpu", (dist.get_world_size(),)), model._no_split_modules
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for name, part in reversed(list(model.named_modules())):
+        if type(part).__name__ in layers or name.endswith(also):
+            fully_shard(part, mesh=mesh)
+    fully_shard([embeddings, head] if embeddings.weight is head.weight else embeddings, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def _rings_match_under_fsdp(reference, batches, also=(), options=({}, {})):
+    """Two rings of one rank, each with one of `batches`, and one of `options` for the model."""
+    ring = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "ring"))["ring"]
+    model, rank = copy.deepcopy(reference), dist.get_rank()
+    hf.enable(model)
+    _sharded_as_by_accelerate(model, also)
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    reference.zero_grad()
+    count = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
+    for batch, own in zip(batches, options, strict=True):
+        reference(**batch, **own, num_items_in_batch=count).loss.backward()
+    for _ in range(2):  # The first pass must leave FSDP2 fit for another.
+        model.zero_grad()
+        model(**hf.shard_batch(batches[rank], ring), **options[rank]).loss.backward()
+        _assert_same(gradients(model), gradients(reference))
+
+
+def _units_in_a_loop(name, kind, also):
+    model = _model(name)
+    if name == "vibevoice_asr":  # Its loop is over pieces of the longest clip.
+        model.config.acoustic_tokenizer_encoder_config.vae_std = 0.0
+        hop = model.config.acoustic_tokenizer_encoder_config.hop_length
+        model.config.acoustic_tokenizer_chunk_size = hop
+    drawn = sample(model, kind)
+    more = {x: torch.cat([y, y]) for x, y in drawn.media.items()}
+    if name == "minicpm_ocr":  # Its images are one strip.
+        more["pixel_values"] = torch.cat([drawn.media["pixel_values"]] * 2, -1)
+    if name == "vibevoice_asr":
+        more = {x: torch.cat([y, 0 * y], -1) for x, y in more.items()}
+    batches = padded(drawn), padded(Sample(more, drawn.documents * 2))
+    _rings_match_under_fsdp(model, batches, also)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "also"),
+    [
+        ("apertus1p5", "image", ()),
+        ("vibevoice_asr", "audio", ()),
+        ("paddleocr_vl", "image", ("projector", "pre_norm", "linear_1", ".act", "linear_2")),
+        ("minicpm_ocr", "image", ("merger.mlp.0",)),  # Its loop returns a list.
+        ("lfm3_vl", "image", ("spatial_conv",)),  # Its loop is in a layer that is recomputed.
+    ],
+)
+def test_fsdp_takes_uneven_media_with_units_in_a_loop(ranks, name, kind, also):
+    ranks.run(2, _units_in_a_loop, name, kind, also)
+
+
+def _ranks_with_unequal_shares():
+    """One rank of the ring encodes two images, and the other one."""
+    reference = _model("paddleocr_vl")
+    batch, model = padded(sample(reference, "image")), copy.deepcopy(reference)
+    hf.enable(model)
+    _sharded_as_by_accelerate(model, ("linear_1", "linear_2"))
+    reference(**batch).loss.backward()
+    model(**hf.shard_batch(batch)).loss.backward()
+    _assert_same(gradients(model), gradients(reference))
+
+
+def test_fsdp_takes_unequal_shares_with_units_in_a_loop(ranks):
+    ranks.run(2, _ranks_with_unequal_shares)
+
+
+def _train_apertus(folder, is_sharded):
+    """Trainer's own wrapping makes units of its embeddings and of its tokenizer's blocks."""
+    model = _model("apertus1p5")
+    batches = [_first_document(model, *x) for x in (["image"], [], ["audio"], ["image"], [], [])]
+    start = weights(model)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=1 if is_sharded else 2,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        optim="sgd",
+        learning_rate=0.1,
+        max_grad_norm=0,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+        **({"fsdp": True, "fsdp_config": {"version": 2}} if is_sharded else {}),
+    )
+    kind = partial(hf.RingTrainer, ring_size=1) if is_sharded else transformers.Trainer
+    with fsdp_on_the_cpu() if is_sharded else contextlib.nullcontext():
+        kind(model, arguments, train_dataset=batches, data_collator=lambda rows: rows[0]).train()
+    assert isinstance(model.get_input_embeddings(), FSDPModule) == is_sharded
+    return {name: x - start[name] for name, x in weights(model).items()}
+
+
+def test_trainers_fsdp_takes_uneven_media_with_units_in_a_loop(ranks, tmp_path):
+    pytest.importorskip("accelerate")
+    (expected,) = ranks.run(1, as_under_torchrun, _train_apertus, tmp_path, False)
+    for found in ranks.run(2, as_under_torchrun, _train_apertus, tmp_path, True):
+        _assert_same(found, expected, 1e-3)
+
+
+def _routes_of_granite_docling():
+    model, fine = _model("granite_docling"), {"fine_route": True}
+    coarse, text = _first_document(model, "image"), _first_document(model)
+    repeats = 1 + 3 * (coarse["input_ids"][0] == model.config.image_token_id)
+    tokens = coarse.keys() & {"input_ids", "attention_mask", "labels"}
+    longer = coarse | {name: coarse[name].repeat_interleave(repeats, 1) for name in tokens}
+    _rings_match_under_fsdp(model, (longer, text), options=(fine, {}))
+    with pytest.raises(ValueError, match=r"Under FSDP2.*differ in fine_route"):
+        _rings_match_under_fsdp(model, (longer, coarse), options=(fine, {}))
+
+    batch, ring = _rings_of_one(enabled := copy.deepcopy(model), "image")
+    route = False if dist.get_rank() else "auto"
+    for wrapped in (enabled, _sharded_as_by_accelerate(copy.deepcopy(enabled))):
+        with pytest.raises(ValueError, match="fine_route='auto' would add tokens"):
+            wrapped(**hf.shard_batch(batch, ring), fine_route=route)
+
+    model.model.vision_model.connector.requires_grad_(False)
+    _rings_match_under_fsdp(model, (longer, coarse), options=(fine, {}))
+    with pytest.raises(ValueError, match=r"Under FSDP2.*differ in fine_route"):
+        _rings_match_under_fsdp(model, (longer, coarse), ("connector.fine",), (fine, {}))
+
+
+def test_a_blank_follows_the_route_of_images_and_rings_on_two_routes_refuse(ranks):
+    ranks.run(2, _routes_of_granite_docling)
 
 
 def _draws_in_the_encoder():

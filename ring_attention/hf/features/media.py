@@ -93,6 +93,8 @@ def _take_shares(model: Any, run: ShardRun, dtype: torch.dtype | None) -> list[_
     """Replace the media among the model's keywords by this rank's shares of them."""
     ring, given, ids = run.ring, media_in(run.inputs), run.inputs.get("input_ids")
     absent, encoders = notes_of(ring).absent_media, ENCODERS[model.config.model_type]
+    for kind in sorted((absent | given).keys() & encoders.keys()):
+        _agree_on_route(model, kind, (absent | given)[kind], run)
     _check_taken(model, absent | given, run.inputs)
     _check_in_step(model, absent | given, run)
     if ids is None:  # Only other rings have media.
@@ -135,6 +137,40 @@ def _take_shares(model: Any, run: ShardRun, dtype: torch.dtype | None) -> list[_
             shares.append(_Share(kind, holders_of(kind), units=None, is_blank=True))
     run.state["media"] = sorted(shares, key=lambda share: KINDS.index(share.kind))
     return run.state["media"]
+
+
+def _agree_on_route(model: Any, kind: str, entries: Entries, run: ShardRun) -> None:
+    """Send a blank through the modules that other rings' media pass, and refuse two routes.
+
+    The ranks ask each other here, since a keyword for the model need not pass `shard_batch`.
+    """
+    if (route := ENCODERS[model.config.model_type][kind].route) is None:
+        return
+    (keyword, ends), sharder = route, _sharder_of(model, run)
+    if not (sharder or (model.can_generate() and run.inputs.get("labels") is not None)):
+        return  # With neither weights nor a loss to share, the rings need not be in step.
+    own, is_blank = run.inputs.get(keyword, False), kind not in media_in(run.inputs)
+    routes = [] if is_blank else [bool(own) if own in (False, True) else str(own)]
+    for group in notes_of(run.ring).loss_groups or ():
+        routes = [x for part in Ring(0, group).gather(routes, f"comparing {keyword}") for x in part]
+    for other in routes:
+        _check_taken(model, {kind: entries}, run.inputs | {keyword: other})
+    if is_blank and routes:
+        run.inputs[keyword] = routes[0]
+    paths = nn.ModuleList(x for name, x in model.named_modules() if name.endswith(ends))
+    if sharder and len(set(routes)) > 1 and _is_waited_for(paths, sharder):
+        raise ValueError(
+            f"Under {sharder}, all ranks must run the same layers of {type(model).__name__}, but "
+            f"they differ in {keyword}. Give all rings the same {keyword} in each pass, or use one "
+            "ring."
+        )
+
+
+def _is_waited_for(part: nn.Module, sharder: str) -> bool:
+    """Whether ranks that skip `part` would leave the others waiting for weights or gradients."""
+    is_gathered = sharder == "ZeRO-3" or any(isinstance(x, FSDPModule) for x in part.modules())
+    is_trained = any(weight.requires_grad for weight in part.parameters())
+    return is_gathered or (is_trained and torch.is_grad_enabled())
 
 
 def _check_taken(model: Any, media: dict[str, Entries], inputs: dict[str, Any]) -> None:

@@ -18,6 +18,8 @@ class Encoder(NamedTuple):
     refusal: Callable[[Any, dict[str, Any]], str | None] = lambda config, inputs: None
     # Whether it passes other weights than the kind whose placeholder it shares.
     has_own_weights: bool = False
+    # The model's keyword that chooses between modules, and how their names end.
+    route: tuple[str, tuple[str, ...]] | None = None
 
 
 def _pruning(config: Any, inputs: dict[str, Any]) -> str | None:
@@ -35,6 +37,7 @@ def _routing(config: Any, inputs: dict[str, Any]) -> str | None:
 _ITEMS, _GRIDS, _WHOLE = Encoder(cuts.items), Encoder(cuts.grids), Encoder(cuts.whole)
 _FRAMES, _GRID_FRAMES = Encoder(cuts.frames), Encoder(cuts.grid_frames)
 _EMBEDS = Encoder(None)
+_CONNECTORS = "fine_route", ("connector.coarse", "connector.fine")
 
 _ROWS: dict[str, dict[str, Encoder]] = {
     """aria aya_vision chameleon cohere2_vision deepseek_vl deepseek_vl_hybrid fast_vlm fuyu gemma3
@@ -45,7 +48,7 @@ _ROWS: dict[str, dict[str, Encoder]] = {
     "molmo2 molmo3": {"image": Encoder(cuts.images_with_crops)},
     "hunyuan_vl paddleocr_vl": {"image": _GRIDS},
     "deepseek_ocr2 emu3 step3p7": {"image": _WHOLE},
-    "granite_docling": {"image": Encoder(cuts.whole, refusal=_routing)},
+    "granite_docling": {"image": Encoder(cuts.whole, refusal=_routing, route=_CONNECTORS)},
     """cohere_compass cosmos3_edge cosmos3_omni ernie4_5_vl_moe exaone4_5 hy_v4_vl
     hyperclovax_vision_v2 lfm3_vl llava_onevision1_5 muse_glimmer qwen2_5_vl qwen2_vl qwen3_5
     qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe video_llama_3""": {
