@@ -9,22 +9,20 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ring_attention import indexer, selection, validation
-from ring_attention.masks import make_mask
-from ring_attention.masks.mask import MAX_LENGTH
+from ring_attention.ring import RingGroup
 from ring_attention.runtime import split_kv
+from ring_attention.runtime.cache_positions import distinct_positions, key_ranges
 from ring_attention.runtime.call import NO_HANDLES, Call, compared_fields
-from ring_attention.runtime.options import Options, apply_sign, kernel_settings, read_options
+from ring_attention.runtime.options import apply_sign, kernel_settings, read_options
 from ring_attention.runtime.sparse import cached
 from ring_attention.runtime.sparse.attending import Attending, Sparsity
 from ring_attention.runtime.sparse.selecting import Selecting
 from ring_attention.selection import Latent, Selection
 from ring_attention.torch_helpers import untraced
-from ring_attention.torch_internals import require
-from ring_attention.transport import Group, Transport, all_to_all, connect
+from ring_attention.transport import Transport, all_to_all, connect
 from ring_attention.transport.check.agreement import Terms
 from ring_attention.transport.check.calls import Checked
 from ring_attention.transport.check.comparison import is_due
@@ -37,7 +35,6 @@ from ring_kernels.sparse_reference import best
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_FAR = 2**60  # Farther than any two positions are apart, and still safe to add to one.
 _MOST_SELECTED = 2**24
 _SAME_QUERIES = (
     "Only the keys and values may differ. Give all ranks the same weights and the same token: "
@@ -52,7 +49,7 @@ class _Keywords(TypedDict, total=False):
     """The keywords of `decode()` but `return_lse`, for the overloads that type checkers read."""
 
     selected: Selection | None
-    group: Group | Transport
+    group: RingGroup
     key_mask: Tensor | None
     zero_padded: bool
     query_positions: Tensor | None
@@ -89,7 +86,7 @@ def decode(
     v: Tensor | Latent,
     *,
     selected: Selection | None = None,
-    group: Group | Transport = None,
+    group: RingGroup = None,
     key_mask: Tensor | None = None,
     zero_padded: bool = False,
     query_positions: Tensor | None = None,
@@ -136,7 +133,7 @@ def decode(
         tensors = validation.read_tensors(
             q, k, v, sinks=sinks, key_mask=key_mask, checked=sparsity is not None
         )
-        left, right = (None, None) if window is None else validation.read_window(window)
+        left, right = validation.read_window(window)
         options = read_options(
             window_left=left,
             window_right=right,
@@ -147,7 +144,7 @@ def decode(
         q, k, v, sinks = tensors.q, tensors.k, tensors.v, tensors.sinks
         d, ranges, step = q.shape[-1], None, _DENSE
         if query_positions is not None or key_positions is not None or window is not None:
-            ranges = _key_ranges(q, k, query_positions, key_positions, options)
+            ranges = key_ranges(q, k, query_positions, key_positions, options)
         if sparsity is None:
             capped, masked = options.softcap is not None, tensors.key_mask is not None
             # Every backend's forward pass is deterministic, so that mode rules none of them out.
@@ -201,7 +198,9 @@ def _sparse_step(call: Call, sparsity: Sparsity, query_positions: Any, key_posit
             "selected names keys by position. Pass query_positions and key_positions, on ranks "
             "with no keys too."
         )
-    attend = functools.partial(cached.attend, sparsity, _distinct(key_positions, query_positions))
+    attend = functools.partial(
+        cached.attend, sparsity, distinct_positions(key_positions, query_positions)
+    )
     shared = {
         "selected": sparsity.indices,
         "key_up": sparsity.key_up,
@@ -224,7 +223,7 @@ def select_cached_keys(
     block: int = 1,
     per_head: bool = False,
     always: tuple[int | None, int | None] | None = None,
-    group: Group | Transport = None,
+    group: RingGroup = None,
     key_mask: Tensor | None = None,
     zero_padded: bool = False,
     window: tuple[int | None, int | None] | None = None,
@@ -249,15 +248,15 @@ def select_cached_keys(
     with Checked(transport if check else None):
         tensors, weights = indexer.read_indexer(q, k, weights, key_mask=key_mask)
         q, k, key_mask = tensors.q, tensors.k, tensors.key_mask
-        left, right = (None, None) if window is None else validation.read_window(window)
+        left, right = validation.read_window(window)
         options = read_options(window_left=left, window_right=right, backend=backend)
         call = Call(tensors, NO_HANDLES, options)
-        ranges, forced = _key_ranges(q, k, query_positions, key_positions, options), None
-        positions = _distinct(key_positions, query_positions)
+        ranges, forced = key_ranges(q, k, query_positions, key_positions, options), None
+        positions = distinct_positions(key_positions, query_positions)
         if always is not None:
             always = validation.read_window(always, "always")
             sides = read_options(window_left=always[0], window_right=always[1])
-            forced = _key_ranges(q, k, query_positions, key_positions, sides)
+            forced = key_ranges(q, k, query_positions, key_positions, sides)
         scoring = indexer.read_scoring(top_k, activation, block, per_head)
         if scoring.top_k * scoring.block > _MOST_SELECTED:  # No rank knows how many keys there are.
             raise ValueError(
@@ -320,69 +319,6 @@ def _hashed_once(fields: tuple[tuple[str, object], ...]) -> Terms:
 
 def _all_gather(transport: Transport, x: Tensor) -> Tensor:
     return torch.stack(all_to_all(transport, [x] * transport.size, [x.shape] * transport.size))
-
-
-def _key_ranges(
-    q: Tensor,
-    k: Tensor,
-    query_positions: Tensor | None,
-    key_positions: Tensor | None,
-    options: Options,
-) -> Tensor:
-    """Each query's run of this rank's keys, `(batch or 1, 2, n)`, where `key_positions` lives."""
-    if query_positions is None or key_positions is None:
-        raise ValueError(
-            "decode() masks by position, so query_positions, key_positions and window each need "
-            "both query_positions and key_positions. Pass both, on ranks with no keys too."
-        )
-    start, end = _window_offsets((options.window_left, options.window_right))
-    keys = _checked_positions("key_positions", key_positions, k)
-    queries = _checked_positions("query_positions", query_positions, q).to(keys.device)
-    bounds = torch.cat([queries + start, queries + end], dim=-1)
-    if keys.dim() == 2:
-        bounds = bounds.expand(len(keys), -1)
-    ranges = torch.searchsorted(keys.contiguous(), bounds.contiguous(), out_int32=True)
-    return ranges.view(len(ranges) if ranges.dim() == 2 else 1, 2, q.shape[1])
-
-
-@functools.lru_cache(maxsize=64)
-def _window_offsets(window: tuple[int | None, int | None]) -> tuple[int, int]:
-    """From a causal query's position to that of its first key, and to one past its last."""
-    mask = make_mask(_FAR, _FAR, True, window, None, None)
-    assert mask.right is not None  # A causal mask is closed on the right.
-    return -_FAR if mask.left is None else -mask.left, mask.right + 1
-
-
-def _checked_positions(name: str, positions: Any, x: Tensor) -> Tensor:
-    """The positions of `x`'s tokens as int64 `(tokens,)` or `(batch, tokens)`."""
-    batch, tokens = x.shape[:2]
-    if not isinstance(positions, Tensor):
-        raise TypeError(f"{name} is a {type(positions).__name__}. Pass a tensor of integers.")
-    if tokens and (positions.is_floating_point() or positions.dtype == torch.bool):
-        raise TypeError(f"{name} has dtype {positions.dtype}. Pass integers.")
-    if positions.shape not in ((tokens,), (1, tokens), (batch, tokens)):
-        raise ValueError(
-            f"{name} has shape {tuple(positions.shape)}. Pass ({tokens},) or ({batch}, {tokens})."
-        )
-    positions = (positions[0] if positions.shape == (1, tokens) else positions).long()
-    if tokens > 1:
-        ascending = (positions[..., 1:] >= positions[..., :-1]).all()
-        require(ascending, f"{name} is not ascending. Sort the tokens by position.")
-    return positions
-
-
-def _distinct(key_positions: Tensor, query_positions: Tensor) -> Tensor:
-    """The keys' checked positions as a selection names them: int64 `(batch or 1, m)`."""
-    keys = torch.atleast_2d(key_positions).long()
-    if keys.numel() and query_positions.numel():
-        is_own = (keys > F.pad(keys, (1, 0), value=-1)[:, :-1]) & (keys < MAX_LENGTH)
-        is_unseen = keys > query_positions.to(keys.device)[..., -1:]
-        require(
-            (is_own | is_unseen).all(),
-            "A selection names keys by key_positions, but some that a query sees repeat, are "
-            "negative or pass 31 bits. Give each key its own, padding included.",
-        )
-    return keys
 
 
 class _NoGradient(torch.autograd.Function):

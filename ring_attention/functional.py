@@ -171,7 +171,7 @@ def attention(
         )
         if spread is not None and tensors.seed is not None:
             tensors = tensors._replace(seed=spread.own_seed(tensors.seed))
-        left, right = (None, None) if window is None else validation.read_window(window)
+        left, right = validation.read_window(window)
         options = read_options(
             causal=causal,
             window_left=left,
@@ -190,12 +190,8 @@ def attention(
             for_heads = tensors.sinks, tensors.alibi_slopes
             ring.expect_same("sinks or alibi_slopes", for_heads, SAME_WEIGHTS, every_layer=True)
         if sparsity is not None:
-            assert selected is not None
-            masks = window, mask, None if ring is None else ring.mask
-            has_mask = causal or any(x is not None for x in masks)
-            keys = selection.count_keys(k, ring, kv_ring)
-            selection.check_origin("selected", selected, keys, has_mask)
-            selection.check_on_ring(selected, sparsity, ring)
+            has_mask = causal or window is not None or mask is not None
+            selection.check_use(selected, sparsity, k, ring, kv_ring, has_mask)
 
     out, lse = operators.run(call) if sparsity is None else sparse_operators.run(call, sparsity)
     if spread is not None:

@@ -71,7 +71,7 @@ def select_keys(
         tensors, weights = read_indexer(
             q, k, weights, key_mask=key_mask, cu_seqlens=cu_seqlens, kv_cu_seqlens=kv_cu_seqlens
         )
-        left, right = (None, None) if window is None else validation.read_window(window)
+        left, right = validation.read_window(window)
         options = read_options(causal=causal, window_left=left, window_right=right, backend=backend)
         call = Call(tensors, validation.read_handles(ring, kv_ring, mask), options)
         if always is not None and not isinstance(always, Pattern):

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ring_attention.groups import Group as ProcessGroups
+from ring_attention.groups import Group
 from ring_attention.masks.boundaries import (
     Boundaries,
     boundary_tensor,
@@ -44,7 +44,7 @@ from ring_attention.transport.check.fingerprints import COPIED
 from ring_attention.transport.distributed import GroupAddress, address_of, find_group, world_ranks
 from ring_attention.transport.dtensors import is_dtensor, ranks_in_common
 
-Group = ProcessGroups | Transport  # What names the ranks of a ring. `Ring.group` is one.
+RingGroup = Group | Transport  # What names the ranks of a ring. `Ring.group` is one.
 
 
 class Sized(Protocol):
@@ -101,7 +101,7 @@ class Ring:
     def __init__(
         self,
         seq_len: int,
-        group: Group = None,
+        group: RingGroup = None,
         *,
         layout: str | Tensor = "auto",
         mask: Pattern | None = None,
@@ -220,7 +220,7 @@ class Ring:
         return unbranched_documents(self._sharding.mask, packing)
 
     @property
-    def group(self) -> Group:
+    def group(self) -> RingGroup:
         """The ring's ranks, as the `group` of another ring or of `decode()`."""
         return self._sharding.transport
 

@@ -146,8 +146,17 @@ def check_origin(name: str, chosen: Selection, keys: int, has_mask: bool = True)
         )
 
 
-def check_on_ring(selected: Any, sparsity: Sparsity, ring: Ring | None) -> None:
-    """Refuse indices that were cut for another ring, and have ranks compare their projections."""
+def check_use(
+    selected: Any,
+    sparsity: Sparsity,
+    k: Tensor,
+    ring: Ring | None,
+    kv_ring: Ring | None,
+    has_mask: bool,
+) -> None:
+    """Refuse a selection that was made for another call, and have ranks compare its projections."""
+    has_mask = has_mask or (ring is not None and ring.mask is not None)
+    check_origin("selected", selected, count_keys(k, ring, kv_ring), has_mask)
     if ring is None:
         return
     ring.check_own_shard("selected.indices", selected.indices)

@@ -77,7 +77,9 @@ def needs_grad(tensors: Tensors) -> bool:
 
 
 def read_window(window: Any, name: str = "window") -> tuple[int | None, int | None]:
-    """The left and the right side of `window`. `None` is an open side."""
+    """The left and the right side of `window`. `None` is an open side, or two."""
+    if window is None:
+        return None, None
     if not (
         isinstance(window, (tuple, list))
         and len(window) == 2

@@ -8,7 +8,7 @@ from ring_attention.diffusion import refusals
 from ring_attention.diffusion.hooks import Hooks
 from ring_attention.diffusion.plans import read_plan
 from ring_attention.diffusion.tokens import Sharder
-from ring_attention.ring import Group
+from ring_attention.ring import RingGroup
 
 __all__ = ["enable"]
 
@@ -17,7 +17,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def enable(
     transformer: Model,
-    group: Group = None,
+    group: RingGroup = None,
     *,
     strategy: str = "auto",
     head_split: int | str = "auto",

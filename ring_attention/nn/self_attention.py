@@ -96,7 +96,7 @@ class SelfAttention(nn.Module):
         with checked(ring):
             if options["causal"] is None:
                 options["causal"] = causal_default(mask) if isinstance(mask, Pattern) else True
-            reach = None if options.get("window") is None else read_window(options["window"])[0]
+            reach, _ = read_window(options.get("window"))
         qkv = rearrange(self.to_qkv(x), "b n (h d) -> b n h d", d=self.head_size)
         q, k, v = qkv.split(self.head_counts, dim=2)
         if self.rotary_base is not None or mask is not None:

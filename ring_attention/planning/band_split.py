@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ring_attention.masks import band
+from ring_attention.planning.machine import KEY_TILE
 from ring_attention.planning.plan import Part
 from ring_kernels.band import Band, query_ranges
 
-_KEY_TILE = 128  # Many keys are split where a kernel's tile ends.
 _SHARES = 128  # A share is rounded to so many parts, so that steps with one band share its halves.
 
 
@@ -54,7 +54,7 @@ def _keys_with_share(whole: Band, parts: int) -> int:
 def _reaching(pairs_by_key: Tensor, parts: int) -> int:
     pairs = pairs_by_key.cumsum(0)
     keys = int(torch.searchsorted(pairs, max(parts, 1) * int(pairs[-1]) // _SHARES)) + 1
-    tile = _KEY_TILE if len(pairs) >= 8 * _KEY_TILE else 1
+    tile = KEY_TILE if len(pairs) >= 8 * KEY_TILE else 1
     return min(max(round(keys / tile), 1) * tile, len(pairs))
 
 

@@ -226,7 +226,7 @@ class Model:
         host = _HOST_EXCHANGE * bool(transfers) + _HOST_COPY * sum(x.sender == rank for x in copies)
         if messages := len(transfers) - len(copies):
             host += _HOST_NCCL + (0 if all_to_all else _HOST_MESSAGE * messages)
-        spared = min(machine.blocks(transfers) / machine.gpu.multiprocessors, 0.5)
+        spared = machine.spared_sms(transfers) / machine.gpu.multiprocessors
         return _Price(machine.seconds(transfers, rank), spared, host)
 
     @cached_property

@@ -23,6 +23,7 @@ from torch import Tensor
 from ring_attention.masks.mask import band, band_of_runs
 from ring_attention.masks.viewpoint import Viewpoint
 from ring_attention.planning.demand import Demand
+from ring_attention.planning.machine import KEY_TILE
 from ring_attention.planning.plan import Message, OwnedKeys, Plan, parts_of
 from ring_attention.planning.schedule import ALL, NONE, Chunk, Schedule, Share
 from ring_attention.planning.shards import RunShards, Shards, join_runs, positions_in
@@ -30,7 +31,6 @@ from ring_kernels.band import Band
 from ring_kernels.tables import DeviceTable
 
 MOST_SHARED_MESSAGES = 8  # In more chunks than this, each takes whole messages from a few peers.
-_KEY_TILE = 128  # A long message is cut where a kernel's tile ends.
 
 Spans = tuple[range, ...]
 Rows = range | Tensor  # Of a slot. A range stands for consecutive ones.
@@ -88,7 +88,7 @@ def _share(spans: Spans, share: Share) -> Spans:
     if share == ALL:
         return spans
     keys = sum(map(len, spans))
-    tile = _KEY_TILE if keys >= share.of * _KEY_TILE else 1
+    tile = KEY_TILE if keys >= share.of * KEY_TILE else 1
     start, stop = (-(-keys * x // (share.of * tile)) * tile for x in (share.start, share.stop))
     passed = accumulate(map(len, spans), initial=0)
     cut = (x[max(start - n, 0) : max(stop - n, 0)] for x, n in zip(spans, passed, strict=False))

@@ -120,7 +120,7 @@ class _Pipeline(Builder):
         _, block, heads, _ = self._chunks[index]
         pair = machine.gpu.pair_seconds(load.pair_flops, self.direction)
         seconds = pair * sum(part.pairs for part in block.parts) * len(heads) / load.kv_heads
-        blocks = min(machine.blocks(transfers), machine.gpu.multiprocessors // 4)
+        blocks = machine.spared_sms(transfers)
         if not blocks or block.placing is None:  # Then no copy would give NCCL its start.
             return blocks
         return blocks if seconds <= cost.MOST_SPARING * machine.seconds(transfers, rank) else None

@@ -13,6 +13,7 @@ Direction = Literal["forward", "backward"]
 
 DIRECTIONS: tuple[Direction, Direction] = "forward", "backward"
 NODE_SIZE = 8  # The ranks of a node, where nothing says how many there are.
+KEY_TILE = 128  # Keys that are split between launches are split where a kernel's tile ends.
 CHANNELS = 32  # Of each communicator: NCCL's default on an NVSwitch node.
 # A peer's first message connects all its channels. Each takes 10 MiB to receive and 2 to send.
 _CHANNEL_BYTES = 12 * 2**20
@@ -142,6 +143,13 @@ class Machine(NamedTuple):
                 distance = (receiver - sender) % self.size
                 by_distance[distance] = max(by_distance.get(distance, 0), self.channels(nbytes))
         return min(sum(by_distance.values()), CHANNELS)
+
+    def spared_sms(self, transfers: Iterable[Transfer]) -> int:
+        """The SMs that a kernel leaves free for `transfers`.
+
+        NCCL's blocks that find no SM start as others end, so a small GPU need not spare them all.
+        """
+        return min(self.blocks(transfers), self.gpu.multiprocessors // 4)
 
     def seconds(self, transfers: Iterable[Transfer], rank: int) -> float:
         """The least time that the `transfers` of `rank` take, once its peers have posted theirs."""

@@ -168,8 +168,7 @@ class _RingBuilder(Builder):
         find no SM start when it ends.
         """
         machine, transfers = self.target.machine, parcels.transfers(self.target.rank)
-        # NCCL's blocks that find no SM start as others end, so a small GPU need not spare them all.
-        blocks = min(machine.blocks(transfers), machine.gpu.multiprocessors // 4)
+        blocks = machine.spared_sms(transfers)
         if not blocks:
             return list(launches)
         pair = machine.gpu.pair_seconds(self.target.load.pair_flops, self.direction)

@@ -17,7 +17,7 @@ from ring_attention.compat.ring_flash.substitution import (
     substitute_hf_flash_attn,
     update_ring_flash_attn_params,
 )
-from ring_attention.ring import Group
+from ring_attention.ring import RingGroup
 
 __all__ = [
     "llama3_flash_attn_prepare_cu_seqlens",
@@ -58,7 +58,7 @@ def _for_rows(name: str, layout: str) -> tuple[Function, Function, Function]:
         alibi_slopes: Tensor | None = None,
         deterministic: bool = False,
         return_attn_probs: bool = False,
-        group: Group = None,
+        group: RingGroup = None,
     ) -> Any:
         """Attention on this rank's `(batch, tokens, heads, size)` shards. All are equally long."""
         ring, kv_ring = shards.rings_for_rows(q, k, layout, group)
@@ -91,7 +91,7 @@ def _for_documents(name: str, layout: str) -> tuple[Function, Function, Function
         alibi_slopes: Tensor | None = None,
         deterministic: bool = False,
         return_attn_probs: bool = False,
-        group: Group = None,
+        group: RingGroup = None,
     ) -> Any:
         """Attention on `(tokens, heads, size)`, which holds this rank's shard of each document.
 
@@ -134,7 +134,7 @@ def llama3_flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    group: Group = None,
+    group: RingGroup = None,
 ) -> Any:
     """Attention on `(tokens, heads, size)`, this rank's contiguous shard of a packed row.
 

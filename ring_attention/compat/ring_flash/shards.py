@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import per_group
 from ring_attention.masks.boundaries import Boundaries, boundary_tensor, read_documents
-from ring_attention.ring import Group, Ring
+from ring_attention.ring import Ring, RingGroup
 from ring_attention.torch_helpers import untraced
 
 _RINGS_KEPT = 16
@@ -18,7 +18,7 @@ Row = tuple[int, ...]  # The boundaries of packed documents.
 
 
 @untraced
-def rings_for_rows(q: Tensor, k: Tensor, layout: str, group: Group) -> tuple[Ring, Ring | None]:
+def rings_for_rows(q: Tensor, k: Tensor, layout: str, group: RingGroup) -> tuple[Ring, Ring | None]:
     """The rings of the queries and, if they have another length, of the keys."""
     ranks = _ranks_of(group)
     with ranks.checked():
@@ -31,7 +31,7 @@ def rings_for_rows(q: Tensor, k: Tensor, layout: str, group: Group) -> tuple[Rin
 
 
 @untraced
-def ring_for_documents(cu_seqlens: Boundaries, layout: str, group: Group) -> Ring:
+def ring_for_documents(cu_seqlens: Boundaries, layout: str, group: RingGroup) -> Ring:
     """The ring in which each document has `layout`. `cu_seqlens` are those within a shard."""
     ranks = _ranks_of(group)
     with ranks.checked():
@@ -42,7 +42,7 @@ def ring_for_documents(cu_seqlens: Boundaries, layout: str, group: Group) -> Rin
 
 
 @untraced
-def ring_for_row(cu_seqlens: Boundaries, group: Group) -> Ring:
+def ring_for_row(cu_seqlens: Boundaries, group: RingGroup) -> Ring:
     """The ring of a packed row with these whole-sequence boundaries, in contiguous shards."""
     ranks = _ranks_of(group)
     with ranks.checked():
@@ -84,7 +84,7 @@ def llama3_flash_attn_prepare_cu_seqlens(
 
 
 @untraced
-def ring_for_prepared(local_k_slice: Any, group: Group) -> Ring:
+def ring_for_prepared(local_k_slice: Any, group: RingGroup) -> Ring:
     """The ring of the row for which `llama3_flash_attn_prepare_cu_seqlens` made that slice."""
     ranks = _ranks_of(group)
     with ranks.checked():
@@ -128,7 +128,7 @@ def _check_even(tokens: int, size: int) -> None:
 class _Ranks:
     """A group, and the rings that its recent calls made."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: RingGroup) -> None:
         empty = Ring(0, group)
         self.rank, self.size, self.checked = empty.rank, empty.size, empty.checked
         self.find_ring = functools.lru_cache(_RINGS_KEPT)(functools.partial(_make_ring, empty))
@@ -137,7 +137,7 @@ class _Ranks:
 _of_process_group, _of_other = per_group(_Ranks), functools.lru_cache(_RINGS_KEPT)(_Ranks)
 
 
-def _ranks_of(group: Group) -> _Ranks:
+def _ranks_of(group: RingGroup) -> _Ranks:
     if isinstance(group, DeviceMesh) and group.ndim == 1:
         group = group.get_group()
     if group is None and dist.is_available() and dist.is_initialized():

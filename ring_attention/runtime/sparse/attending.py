@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ring_attention.runtime import sinks as sink_logits
 from ring_attention.runtime.call import Call
-from ring_attention.runtime.jobs import Masks, shapes_of
+from ring_attention.runtime.call_masks import Masks
+from ring_attention.runtime.jobs import shapes_of
 from ring_attention.runtime.options import apply_sign, is_deterministic, kernel_settings
 from ring_attention.runtime.passes import own_keys
 from ring_attention.runtime.preparation import Rings

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ring_attention.masks.rules import Rule, bind, combine, packing_of
 from ring_attention.runtime.call import Call
-from ring_attention.runtime.jobs import Masks, shapes_of
+from ring_attention.runtime.call_masks import Masks
+from ring_attention.runtime.jobs import shapes_of
 from ring_attention.runtime.passes import own_keys
 from ring_attention.runtime.preparation import Rings
 from ring_attention.runtime.sparse.attending import even_runs
