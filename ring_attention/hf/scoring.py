@@ -7,7 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import IGNORE, notes_of, without_loss
+from ring_attention.hf.batch import IGNORE, without_loss
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.enabling import enabled_model_in, is_enabled
 from ring_attention.hf.features.head import HeadRequest, deferred_head_of, unrounded
 from ring_attention.hf.structure import Head, head_of

@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ring_attention.groups import Group
 from ring_attention.hf.accelerator.notes import note_batch, note_rings, note_step
-from ring_attention.hf.batch import IGNORE, LABELS, AsSharded, Sequences, ShardNotes, read_batch
-from ring_attention.hf.floats import differing_floats, float_entries
+from ring_attention.hf.batch import IGNORE, LABELS
+from ring_attention.hf.batch.floats import differing_floats, float_entries
+from ring_attention.hf.batch.notes import AsSharded, ShardNotes
+from ring_attention.hf.batch.reading import Sequences, read_batch
 from ring_attention.hf.keywords import check_ring_options
 from ring_attention.hf.media.entries import (
     DTYPE_PROBE,

@@ -156,6 +156,24 @@ def test_matches_one_process(ranks, run, world, streamed):
         assert_same(found, expected)
 
 
+def _labels_in_rebuilt_batches(batch_size):
+    """A data set's tuples have no place for an entry. Without batches, its own tensors arrive."""
+    accelerator = hf.RingAccelerator(cpu=True, ring_size=1)
+    data = [(tokens(1, 6, seed=i)[0 if batch_size else slice(None)],) for i in range(3)]
+    loader = accelerator.prepare(DataLoader(data, batch_size))
+    counts = []
+    for cut in (lambda ids: ids, lambda ids: ids[:, 1:]):
+        shards = [accelerator.shard_batch({"input_ids": cut(ids)}) for (ids,) in loader]
+        counts += [int((shard["shift_labels"] != -100).sum()) for shard in shards]
+    return counts, any(vars(ids) for (ids,) in data)
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_a_filler_has_no_weight_in_a_batch_that_is_built_from_it(ranks, batch_size):
+    found = ranks.run(2, as_under_torchrun, _labels_in_rebuilt_batches, batch_size)
+    assert found == [([5, 5, 4, 4], False), ([5, 0, 4, 0], False)]
+
+
 def _resumed(folder, **options):
     options["dataloader_config"] = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=5)
     first = _Script(**options)

@@ -16,7 +16,7 @@ import transformers
 
 from gradients import assert_same, mean_over_ranks
 from ring_attention import hf
-from ring_attention.hf.batch import read_batch
+from ring_attention.hf.batch.reading import read_batch
 from tiny_models import make_model, plain, step
 
 X = -100

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from accelerate.data_loader import DataLoaderShard, prepare_data_loader
-from accelerate.utils import DataLoaderConfiguration, send_to_device
+from accelerate.utils import DataLoaderConfiguration, recursively_apply, send_to_device
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ring_attention.hf.accelerator.checksums import Glimpse, glimpse_of
 from ring_attention.hf.accelerator.dealing import Deal, Dealt, DealtBatchSampler, DealtCollator
 from ring_attention.hf.accelerator.rings import Rings
 from ring_attention.hf.accelerator.shuffling import Shuffling
-from ring_attention.hf.batch import FILLER
+from ring_attention.hf.batch import FILLER, as_filler
 from ring_attention.hf.media.entries import kept_on_host
 from ring_attention.patching import wrap_function
 from ring_attention.ring import Ring
@@ -116,7 +116,7 @@ def _deliver(loader: Any, batches: Iterator[Dealt]) -> Iterator[Any]:
         if delivery.device is not None:
             on_host = list(_large_media(batch)) if delivery.rings.size > 1 else []
             batch = send_to_device(batch, delivery.device, delivery.non_blocking, on_host)
-        yield batch
+        yield batch if own else recursively_apply(as_filler, batch)
         dealt = next(batches, None)
     _check_same_samples(None, delivery)  # Another rank's stream may be longer.
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import FOR_LOSS, IGNORE, notes_of
+from ring_attention.hf.batch import FOR_LOSS, IGNORE
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, current_run
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.features.head import DeferredLogits

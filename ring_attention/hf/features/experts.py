@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, Stock, divert
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.structure import Head, head_of

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, Stock, current_run, divert, within
 from ring_attention.hf.features import hybrid_states
 from ring_attention.hf.features.feature import ELSEWHERE, LayerFeature

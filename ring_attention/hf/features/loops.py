@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import Stock
 from ring_attention.hf.features.feature import Feature
 from ring_attention.hf.media.entries import media_in

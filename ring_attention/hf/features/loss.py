@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.batch import IGNORE, LABELS, notes_of
+from ring_attention.hf.batch import IGNORE, LABELS
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, current_run
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.features.head import DeferredLogits

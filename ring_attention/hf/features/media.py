@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, Stock, current_run, within
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.features.whole_embeddings import EMBEDS_WHOLE

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, Stock, current_run
 from ring_attention.hf.features.feature import Forward, LayerFeature
 from ring_attention.patching import wrap_method

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ring_attention.hf.batch import notes_of
-from ring_attention.hf.context import ShardRun, current_run
-from ring_attention.hf.features.feature import Feature, Forward, LayerFeature
+from ring_attention.hf.batch.notes import notes_of
+from ring_attention.hf.context import ShardRun
+from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.hf.media.entries import media_in
-from ring_attention.hf.structure import language_model
 from ring_attention.nn.shards import document_starts
-from ring_attention.patching import has_pre_hook
 from ring_attention.ring import Ring
 
 _ENCODERS = """
@@ -110,84 +108,3 @@ def whole_positions(model: Any, batch: dict[str, Any]) -> Tensor:
         given["audio_seqlens"] = batch["feature_attention_mask"].sum(1)
     given = {name: given[name] for name in names if given.get(name) is not None}
     return number(**{name: x.cpu() if isinstance(x, Tensor) else x for name, x in given.items()})[0]
-
-
-def scales_by_length(config: Any) -> bool:
-    """Whether the rotary embeddings depend on the largest position that they are given."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    # A configuration has one set of rotary parameters, or one set for each type of layer.
-    for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict):
-            kind = parameters.get("rope_type", "")
-            if "dynamic" in kind or kind == "longrope" or "long_mscale" in parameters:
-                return True
-    return False
-
-
-class LengthScaledRotary(LayerFeature):
-    """Such rotary embeddings get one more token, at the sequence's largest position."""
-
-    def applies(self, model: Any) -> bool:
-        return scales_by_length(model.config.get_text_config())
-
-    def unsupported(self, model: Any) -> str | None:
-        if _rotary_embeddings(model):
-            return None
-        return (
-            "it scales its rotary positions by the sequence's length, in a module that is not "
-            "transformers' own. Use a fixed rope_type, such as 'yarn'"
-        )
-
-    def install(self, model: Any) -> None:
-        super().install(model)
-        for module in _rotary_embeddings(model):
-            if not has_pre_hook(module, _add_largest):
-                module.register_forward_pre_hook(_add_largest, with_kwargs=True)
-                module.register_forward_hook(_drop_largest, prepend=True)
-
-
-def _rotary_embeddings(model: Any) -> list[nn.Module]:
-    return [m for m in language_model(model).modules() if hasattr(m, "original_max_seq_len")]
-
-
-def _add_largest(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (run := current_run()) is None:
-        return None
-    positions = args[1] if len(args) > 1 else kwargs["position_ids"]
-    largest = run.ring.unshard(positions, dim=-1).max().expand(*positions.shape[:-1], 1)
-    positions = torch.cat([positions, largest], -1)
-    if len(args) > 1:
-        return (args[0], positions, *args[2:]), kwargs
-    return args, kwargs | {"position_ids": positions}
-
-
-def _drop_largest(_: nn.Module, args: tuple[Any, ...], angles: Any) -> Any:
-    if current_run() is None:
-        return None
-    if isinstance(angles, Tensor):
-        return angles[..., :-1, :]
-    return tuple(part[..., :-1, :] for part in angles)
-
-
-class Temperature(Feature):
-    """Llama 4 has scaled each query by its place in the shard. Scale by that in the sequence."""
-
-    model_types = ("llama4_text",)
-    layer_types = ("chunked_attention",)
-
-    def applies(self, model: Any) -> bool:
-        return hasattr(model.config.get_text_config(), "attn_temperature_tuning")
-
-    def before_attention(
-        self, module: Any, arguments: dict[str, Any], options: dict[str, Any]
-    ) -> None:
-        if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
-            return
-
-        def scale(places: Tensor) -> Tensor:
-            return ((places + 1) // module.floor_scale).float().log1p() * module.attn_scale + 1
-
-        q = arguments["q"]
-        places = arguments["ring"].positions.to(q.device, non_blocking=True)
-        ratio = scale(places) / scale(torch.arange(len(places), device=q.device))
-        arguments["q"] = (q * ratio[:, None, None]).to(q.dtype)

@@ -7,10 +7,12 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ring_attention.hf.batch import asks_for_cache, notes_of
+from ring_attention.hf.batch import asks_for_cache
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun, divert
 from ring_attention.hf.features.feature import Forward, LayerFeature
-from ring_attention.hf.features.positions import count_real, scales_by_length
+from ring_attention.hf.features.positions import count_real
+from ring_attention.hf.features.rotary import scales_by_length
 from ring_attention.hf.sparse import hooks
 from ring_attention.hf.sparse.dense import refuse_packing
 from ring_attention.hf.structure import language_model, tokens_in

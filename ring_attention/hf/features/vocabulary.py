@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ring_attention.hf.batch import IGNORE, notes_of
+from ring_attention.hf.batch import IGNORE
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun
 from ring_attention.hf.features.feature import Feature
 from ring_attention.hf.structure import Head, head_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ring_attention.hf.batch import notes_of
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import ShardRun
 from ring_attention.hf.features.feature import Feature, Forward
 from ring_attention.nn import sum_over_ring

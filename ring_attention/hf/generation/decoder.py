@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ring_attention.groups import Group
 from ring_attention.hf.batch import without_loss
 from ring_attention.hf.context import current_run
-from ring_attention.hf.features.positions import numbers_by_media, scales_by_length, whole_positions
+from ring_attention.hf.features.positions import numbers_by_media, whole_positions
+from ring_attention.hf.features.rotary import scales_by_length
 from ring_attention.hf.generation.cache import CachedTokens, ShardedCache
 from ring_attention.hf.generation.keys import take_rows
 from ring_attention.hf.generation.options import Request

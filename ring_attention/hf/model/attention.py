@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ring_attention.functional import attention
-from ring_attention.hf.batch import boundaries
+from ring_attention.hf.batch.reading import boundaries
 from ring_attention.hf.context import ShardRun, current_run, current_setup
 from ring_attention.hf.features.feature import Cached, Feature
 from ring_attention.hf.model.guards import check_ring_is_optional, not_enabled

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from ring_attention.hf.batch import asks_for_cache, notes_of
+from ring_attention.hf.batch import asks_for_cache
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.context import OUR_ATTENTIONS, REQUIRED, ShardRun, current_run
 from ring_attention.hf.media.entries import SIGNALS, media_in
 from ring_attention.hf.model.supported import check_adapters, check_takes_shards, follows_branches

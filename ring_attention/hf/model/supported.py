@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from ring_attention.hf.features import FEATURES
 from ring_attention.hf.features.classifiers import OTHER_HEAD
 from ring_attention.hf.features.feature import ELSEWHERE
-from ring_attention.hf.features.positions import scales_by_length
+from ring_attention.hf.features.rotary import scales_by_length
 from ring_attention.hf.structure import head_of, language_model
 
 # A model with rotary positions and only these layers has been compared, or stands a trial. Any

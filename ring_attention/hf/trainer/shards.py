@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from ring_attention.hf.accelerator.rings import Rings
-from ring_attention.hf.batch import LABELS, notes_of
+from ring_attention.hf.batch import LABELS
+from ring_attention.hf.batch.notes import notes_of
 from ring_attention.hf.scoring import sparing_logits
 from ring_attention.hf.sharded_logits import sharded_logits, whole
 from ring_attention.hf.structure import Head, head_of, models_in

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ring_attention.hf.batch import Sequences
+from ring_attention.hf.batch.reading import Sequences
 from ring_attention.hf.media.entries import SIGNALS
 from ring_attention.ring import Ring
 

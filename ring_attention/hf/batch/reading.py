@@ -1,26 +1,18 @@
-"""A batch from a tokenizer or collator, read as whole sequences, and the notes on its shards."""
+"""A batch from a tokenizer or collator, read as whole sequences."""
 
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from ring_attention.hf.media.entries import Entries, media_in
+from ring_attention.hf.batch import CACHES, FILLER, IGNORE, LABELS, is_filler
+from ring_attention.hf.media.entries import media_in
 from ring_attention.masks import Pattern
 from ring_attention.ring import Ring
-from ring_attention.torch_internals import group_named, version_of
-
-IGNORE = -100  # The label that transformers' losses skip.
-LABELS = ("labels", "shift_labels")
-FOR_LOSS = (*LABELS, "num_items_in_batch")  # A shard's entries that only a loss reads.
-FILLER = "is_filler"  # The entry of a batch that only keeps a ring without samples in step.
-CACHES = ("cache", "past_key_values", "cache_params")  # The later two are its older names.
 
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "token_type_ids", *LABELS)
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -33,73 +25,9 @@ _REFUSED = {
 }
 
 
-def without_loss(shard: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries with which a model runs `shard` and takes no loss."""
-    return {name: x for name, x in shard.items() if name not in FOR_LOSS}
-
-
-def asks_for_cache(inputs: Mapping[str, Any]) -> bool:
-    """Whether a model's call passes a cache, or tells the model to make one."""
-    return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in CACHES)
-
-
 class Extremes(NamedTuple):
     lowest: int
     highest: int
-
-
-class AsSharded(NamedTuple):
-    """A tensor as `shard_batch` returned it."""
-
-    tensor: Tensor
-    version: int
-
-    def is_still(self, x: Tensor) -> bool:
-        """Whether `x` is that tensor, and nothing has been written to it."""
-        return x is self.tensor and version_of(x) == self.version
-
-
-@dataclass
-class ShardNotes:
-    """What `shard_batch` knows and the model has no keyword for. It travels on the shard's ring."""
-
-    given: frozenset[str]  # The entries that the batch had, as against those that were filled in.
-    length: int  # Of the batch, which may be shorter than its ring.
-    compares_models: bool  # Whether checks are on, and some ring of the step has several ranks.
-    key_mask: Tensor | None = None
-    branch_span: int = 0  # As in `Sequences`.
-    extremes: dict[str, Extremes] = field(default_factory=dict)  # Of the batch's ids and labels.
-    labels: dict[str, AsSharded] = field(default_factory=dict)
-    # Blanks of the kinds of media that this batch lacks, and that another ring has in this pass.
-    absent_media: dict[str, Entries] = field(default_factory=dict)
-    # The names of the ids or embeddings, the pixels and the sound of each ring in this pass that
-    # has other such entries than this batch.
-    inputs_of_other_rings: tuple[tuple[str, ...], ...] = ()
-    # The groups to average a loss over in turn, where `None` is the world. Without any, its ring.
-    loss_groups: tuple[ProcessGroup | None, ...] | None = None
-    # What a rank divides a sum by, so that the ranks' mean is the mean over the step:
-    labelled: float | None = None  # For a sum over its own tokens' unshifted labels.
-    rows: float | None = None  # For a sum over the rows, which all ranks of a ring share.
-    # What it multiplies a value by that all ranks of its ring share, to the same end:
-    ring_weight: float = 1.0  # For one value in each ring.
-    router_weight: float = 1.0  # For a router loss, of which each micro-batch has one.
-    is_filler: bool = False  # As in `Sequences`.
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A process group cannot be pickled, but its name can."""
-        names = self.loss_groups and [x and x.group_name for x in self.loss_groups]
-        return vars(self) | {"loss_groups": names, "labels": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if names := state["loss_groups"]:
-            self.loss_groups = tuple(name and group_named(name) for name in names)
-
-
-def notes_of(ring: Ring) -> ShardNotes:
-    """The notes on the shard of `ring`. In one that was cut by hand, nothing was filled in."""
-    notes = ring.notes.get("hf")
-    return notes or ShardNotes(frozenset(["labels", "position_ids"]), ring.seq_len, ring.size > 1)
 
 
 class Sequences(NamedTuple):
@@ -135,7 +63,8 @@ class Sequences(NamedTuple):
 def read_batch(batch: Mapping[str, Any], mask: Pattern | None = None) -> Sequences:
     """Check `batch`, find its documents, and fill in positions and labels that follow `mask`."""
     tokens, rest, device = _split(batch)
-    is_filler = bool(rest.pop(FILLER, False))
+    rest.pop(FILLER, None)
+    fills = is_filler(batch)
     given = frozenset([*tokens, *rest])
     shape = tokens["input_ids" if "input_ids" in tokens else "inputs_embeds"].shape[:2]
     real = tokens.pop("attention_mask", torch.ones(shape, device="cpu"))
@@ -162,10 +91,10 @@ def read_batch(batch: Mapping[str, Any], mask: Pattern | None = None) -> Sequenc
     if "labels" in tokens and "shift_labels" not in tokens:
         shifted = tokens["labels"].long().masked_fill(cuts, IGNORE)[:, 1:]
         tokens["shift_labels"] = F.pad(shifted, (0, 1), value=IGNORE)
-    if is_filler:
+    if fills:
         tokens |= {name: torch.full_like(tokens[name], IGNORE) for name in LABELS if name in tokens}
     cu_seqlens = boundaries(starts) if starts[:, 1:].any() else None
-    return Sequences(tokens, cu_seqlens, rest, device, given, span, is_filler)
+    return Sequences(tokens, cu_seqlens, rest, device, given, span, fills)
 
 
 def _starts_under(mask: Pattern, shape: torch.Size) -> Tensor | None:
