@@ -81,7 +81,8 @@ def tune(world: World, args: SimpleNamespace) -> None:
     model, run["base"], original, is_compiled = finetune_model.load(
         world, model, args, context.config if is_exported_whole else None
     )
-    share = replace(share, is_compiled=is_compiled)
+    has_router_loss = getattr(config.get_text_config(), "output_router_logits", False)
+    share = replace(share, is_compiled=is_compiled, has_router_loss=has_router_loss)
     trainer = Trainer(
         world=world,
         model=model,

@@ -11,6 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from ring_attention import hf
 from ring_attention.groups import Group
+from ring_attention.hf.batch import FILLER
+from ring_attention.hf.batch.reading import boundaries
 from ring_attention.launch import World
 from ring_attention.text import Corpus
 from ring_attention.text.corpus import IGNORE, Batch
@@ -30,16 +32,18 @@ class Share:
     rings: int = 1
     peer_memory: bool = False
     is_compiled: bool = False
+    has_router_loss: bool = False  # It counts tokens without labels too, so padding is then masked.
 
     @property
     def ring_size(self) -> int:
         return self.world.size // self.rings
 
     def batches(self, rows: Corpus, step: int) -> list[Batch]:
-        batches = rows.batches(step, self.batch_size, self.ring, self.rings, self.passes)
+        place = self.ring, self.rings, self.passes
+        batches = rows.batches(step, self.batch_size, *place, mask_padding=self.has_router_loss)
         if self.is_compiled and self.ring_size > 1:  # Each new length of a shard needs a new graph.
-            return [_padded(batch, _EQUAL_SHARDS * self.ring_size) for batch in batches]
-        return batches
+            batches = [_padded(batch, _EQUAL_SHARDS * self.ring_size) for batch in batches]
+        return [_for_routers(batch) for batch in batches] if self.has_router_loss else batches
 
     def losses(self, model: Any, batches: list[Batch]) -> Iterator[Tensor]:
         """A loss for each pass. They add up to the mean over all labels of the step."""
@@ -76,6 +80,14 @@ def _padded(batch: Batch, multiple: int) -> Batch:
     return {
         name: F.pad(x, (0, extra), value=IGNORE * (name == "labels")) for name, x in batch.items()
     }
+
+
+def _for_routers(batch: Batch) -> Batch:
+    """Beside a mask, positions alone do not mark documents. Mere padding has no router loss."""
+    if not batch["attention_mask"].any():
+        return {x: batch[x] for x in batch if x != "attention_mask"} | {FILLER: torch.tensor(True)}
+    starts = (batch["position_ids"] == 0).view(1, -1)
+    return batch | {"cu_seq_lens_q": boundaries(starts)[0]}
 
 
 def make_optimizer(model: Any, fused: bool = True) -> torch.optim.AdamW:

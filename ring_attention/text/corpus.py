@@ -100,16 +100,24 @@ class Corpus:
         return self._stacked(self._in_endless_order(places))
 
     def batches(
-        self, step: int, batch_size: int, ring: int = 0, rings: int = 1, passes: int = 1
+        self,
+        step: int,
+        batch_size: int,
+        ring: int = 0,
+        rings: int = 1,
+        passes: int = 1,
+        *,
+        mask_padding: bool = False,
     ) -> list[Batch]:
         """The share of `ring` in the `batch_size` rows of `step`, which counts from 1, by pass.
 
         Each row is in one step of an epoch. Rows of padding fill the step that is left short.
+        `mask_padding` adds an `attention_mask`, which is 0 on the padding.
         """
         if batch_size % (rings * passes):
             raise ValueError(f"batch_size is {batch_size}. Pass a multiple of {rings * passes}.")
         dealt = deal(self._rows_of(step, batch_size), self._rows.work, rings, passes)
-        return [self._stacked(rows) for rows in dealt[ring]]
+        return [self._stacked(rows, mask_padding) for rows in dealt[ring]]
 
     def documents_in(self, index: int) -> int:
         """How many of a row's documents come before its padding."""
@@ -149,21 +157,22 @@ class Corpus:
     def _padding_positions(self, count: int) -> Tensor:
         return torch.arange(count, device="cpu") % min(_PADDING_DOCUMENT, self._rows.longest)
 
-    def _row(self, index: int) -> Batch:
+    def _row(self, index: int, mask_padding: bool = False) -> Batch:
         spans = [] if index == EMPTY else self._rows[index]
         ids, labelled = self._documents.read(spans)
         lengths = torch.tensor([span.length for span in spans], dtype=torch.int64, device="cpu")
         starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
         positions, padding = torch.arange(len(ids), device="cpu") - starts, self._seq_len - len(ids)
         labels = ids.where(labelled & (positions > 0), IGNORE)
-        return {
+        mask = {"attention_mask": F.pad(torch.ones_like(ids), (0, padding))} if mask_padding else {}
+        return mask | {
             "input_ids": F.pad(ids, (0, padding), value=self._padding),
             "position_ids": torch.cat([positions, self._padding_positions(padding)]),
             "labels": F.pad(labels, (0, padding), value=IGNORE),
         }
 
-    def _stacked(self, indices: list[int]) -> Batch:
-        rows = [self._row(index) for index in indices]
+    def _stacked(self, indices: list[int], mask_padding: bool = False) -> Batch:
+        rows = [self._row(index, mask_padding) for index in indices]
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
     def _survey(self) -> tuple[str, Counts]:

@@ -106,6 +106,24 @@ def test_accumulation_follows_one_stock_process(ranks, folder, ring_size):
     assert found == pytest.approx(_stock_losses(make_model(), folder, 3, 4), abs=1e-4)
 
 
+def _stock_loss_with_routers(model, folder):
+    """Each document has a row, and transformers masks the padding."""
+    rows = Corpus(make_tokenizer(), [folder / "data.jsonl"], 40)
+    ids = unpacked(rows[0])["input_ids"][: rows.documents_in(0)]
+    return model(ids, attention_mask=ids > 0, labels=ids.masked_fill(ids == 0, -100)).loss.item()
+
+
+@pytest.mark.filterwarnings("error:position_ids start again")
+@pytest.mark.parametrize("more", [["--batch-size=2"], ["--ring-size=1"], ["--accumulate=2"]])
+def test_padding_has_no_part_in_a_router_loss(ranks, folder, more):
+    """The data fills half of one row, and the step has two."""
+    model = make_model("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    model.save_pretrained(folder / "model")
+    _write(folder / "data.jsonl", [11, 7])
+    found = ranks.run(2, _losses, folder, *more)[0]
+    assert found == pytest.approx([_stock_loss_with_routers(model, folder)], abs=1e-4)
+
+
 def test_a_model_tuned_past_its_limit_with_yarn_follows_one_stock_process(ranks, folder):
     make_model(max_position_embeddings=10).save_pretrained(folder / "model")
     tokenizer = make_tokenizer()
