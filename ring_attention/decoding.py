@@ -21,7 +21,7 @@ from ring_attention.runtime.sparse import cached
 from ring_attention.runtime.sparse.attending import Attending, Sparsity
 from ring_attention.runtime.sparse.selecting import Selecting
 from ring_attention.selection import Latent, Selection
-from ring_attention.torch_helpers import untraced
+from ring_attention.torch_helpers import untraced, zero_masked
 from ring_attention.transport import Transport, all_to_all, connect
 from ring_attention.transport.check.agreement import Terms
 from ring_attention.transport.check.calls import Checked
@@ -164,7 +164,7 @@ def decode(
         settings, queries = _kernel_settings(options, d), apply_sign(q, options)
         key_mask = tensors.key_mask
         if key_mask is not None and not zero_padded:  # A `Block` has zeros there.
-            k, v = (torch.where(key_mask[:, :, None, None], x, 0) for x in (k, v))
+            k, v = zero_masked(k, key_mask), zero_masked(v, key_mask)
         outs, lses = step.attend(kernels, queries, k, v, key_mask, ranges, settings)
         if transport.size > 1:
             own = torch.cat([split_kv.merge(outs, lses), lses.logsumexp(0)], dim=-1)
@@ -272,7 +272,7 @@ def select_cached_keys(
 
     with transport.taking_part("select_cached_keys()", terms) as announced:
         if key_mask is not None and not zero_padded:
-            k = torch.where(key_mask[:, :, None, None], k, 0)
+            k = zero_masked(k, key_mask)
         chosen = cached.select(
             selector, scoring, q, k, key_mask, weights, positions, ranges, forced
         )

@@ -52,6 +52,11 @@ def strided_group(size: int, stride: int) -> dist.ProcessGroup:
     return made[key]
 
 
+def groups_of(group: Group) -> list[dist.ProcessGroup | None]:
+    """The groups to communicate over in turn: one for each dimension of a mesh."""
+    return [*group.get_all_groups()] if isinstance(group, DeviceMesh) else [group]
+
+
 def per_group(
     make: Callable[[dist.ProcessGroup], Value],
     close: Callable[[Value], object] = lambda value: None,

@@ -34,6 +34,11 @@ def dtype_under_autocast(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
+def zero_masked(x: Tensor, key_mask: Tensor) -> Tensor:
+    """A copy of keys or values with zeros outside `key_mask`. A weight of 0 would keep a NaN."""
+    return torch.where(key_mask[:, :, None, None], x, 0)
+
+
 def upload(index: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor on `device`, without waiting for a GPU."""
     if device.type != "cuda" or torch.compiler.is_compiling():

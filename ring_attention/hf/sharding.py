@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from ring_attention.groups import Group
+from ring_attention.groups import Group, groups_of
 from ring_attention.hf.accelerator.notes import note_batch, note_rings, note_step
 from ring_attention.hf.batch import IGNORE, LABELS
 from ring_attention.hf.batch.floats import differing_floats, float_entries
@@ -204,15 +204,10 @@ def _absent_media(
     return absent
 
 
-def _parts(group: Group) -> list[Any]:
-    """The groups to communicate over in turn: one for each dimension of a mesh."""
-    return [*group.get_all_groups()] if isinstance(group, DeviceMesh) else [group]
-
-
 def _gather(value: Any, group: Group) -> list[Any]:
     """`value` from every rank of `group`, which may be a mesh of any shape."""
     values = [value]
-    for members in _parts(group):
+    for members in groups_of(group):
         values = [x for part in Ring(0, members).gather(values, _NAME) for x in part]
     return values
 
@@ -223,7 +218,7 @@ def _loss_groups(group: Group, reports: list[_Report]) -> tuple[ProcessGroup | N
         return ()
     in_step = len({report.batches for report in reports}) == 1
     is_pytorchs = isinstance(group, ProcessGroup | DeviceMesh | None)
-    return tuple(_parts(group)) if in_step and is_pytorchs else None
+    return tuple(groups_of(group)) if in_step and is_pytorchs else None
 
 
 def _raise_first_problem(reports: list[_Report]) -> None:

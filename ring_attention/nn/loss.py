@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
-from ring_attention.groups import Group
+from ring_attention.groups import Group, groups_of
 from ring_attention.ring import Ring, is_shard
 from ring_kernels.contract import accumulator_dtype
 
@@ -123,13 +123,11 @@ def _meet(ring: Ring) -> None:
 
 
 def _process_groups(group: Group) -> list[dist.ProcessGroup | None]:
-    """The groups to reduce over in turn: one for each dimension of a mesh. `None` is the world."""
-    if isinstance(group, DeviceMesh):
-        return [*group.get_all_groups()]
-    if group is None:
-        return [None] if dist.is_available() and dist.is_initialized() else []
-    if not isinstance(group, dist.ProcessGroup):
+    """The groups to reduce over in turn. `None` is the world, if there is one."""
+    if group is None and not (dist.is_available() and dist.is_initialized()):
+        return []
+    if not isinstance(group, dist.ProcessGroup | DeviceMesh | None):
         raise TypeError(
             f"group is {group!r}. Pass a ProcessGroup that this rank belongs to, or a DeviceMesh."
         )
-    return [group]
+    return groups_of(group)

@@ -13,6 +13,7 @@ from ring_attention.runtime.head_split import HeadSplit
 from ring_attention.runtime.interpreter import Kernels, run
 from ring_attention.runtime.modifiers import Modifying
 from ring_attention.runtime.workspace import Keys, cut_rows
+from ring_attention.torch_helpers import zero_masked
 from ring_attention.transport.base import Network
 from ring_attention.transport.check.agreement import Wait, no_wait
 from ring_kernels.contract import (
@@ -115,8 +116,7 @@ def _backward_chunk(
 def own_keys(k: Tensor, v: Tensor, key_mask: Tensor | None) -> Keys:
     if key_mask is None:
         return Keys(k, v, None)
-    keep = key_mask[:, :, None, None]  # A weight of zero would not silence a NaN in the padding.
-    return Keys(torch.where(keep, k, 0), torch.where(keep, v, 0), key_mask)
+    return Keys(zero_masked(k, key_mask), zero_masked(v, key_mask), key_mask)
 
 
 def _new_result(job: Job, q: Tensor, v: Tensor) -> Partial:

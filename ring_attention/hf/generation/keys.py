@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ring_attention.decoding import decode
 from ring_attention.ring import Ring
-from ring_attention.torch_helpers import dtype_under_autocast, upload
+from ring_attention.torch_helpers import dtype_under_autocast, upload, zero_masked
 
 # A layer starts with at most this many slots for new keys, and doubles them when they run out.
 FIRST_ROOM = 1024
@@ -50,7 +50,7 @@ class Keys(NamedTuple):
     def masked(self, key_mask: Tensor | None = None) -> "Keys":
         """A copy, with zeros outside its own key mask and outside this `(batch, m)` one."""
         key_mask = self.key_mask if key_mask is None else self.key_mask & key_mask
-        tensors = tuple(torch.where(key_mask[:, :, None, None], x, 0) for x in self.tensors)
+        tensors = tuple(zero_masked(x, key_mask) for x in self.tensors)
         return self._replace(tensors=tensors, key_mask=key_mask)
 
     def rows(self, rows: Tensor) -> "Keys":
