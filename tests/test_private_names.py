@@ -17,8 +17,14 @@ from ring_attention import patching
 
 # For each library, the files that define what `patching.py` may name.
 SOURCES = {
-    "torch": ["nn/modules/module.py"],
-    "transformers": ["*.py", "distributed/*.py", "generation/*.py", "utils/*.py"],
+    "torch": ["nn/modules/module.py", "distributed/fsdp/_fully_shard/_fsdp_state.py"],
+    "transformers": [
+        "*.py",
+        "distributed/*.py",
+        "generation/*.py",
+        "utils/*.py",
+        "integrations/deepspeed.py",
+    ],
     "accelerate": ["*.py"],
     "datasets": ["arrow_dataset.py"],
     "peft": ["*.py"],

@@ -17,14 +17,14 @@ CACHES = ("cache", "past_key_values", "cache_params")  # The later two are its o
 def as_filler(x: Tensor) -> Tensor:
     """`x`, marked so that a batch that a script builds from it is a filler too."""
     x = x.detach()  # The data set's own tensor may be a real sample in the next epoch.
-    setattr(x, FILLER, True)
+    vars(x)["_ring_filler"] = True
     return x
 
 
 def is_filler(batch: Mapping[str, Any]) -> bool:
     """Whether `batch` has the entry that says so, or a tensor from `as_filler` or its view."""
     tensors = [x for x in batch.values() if isinstance(x, Tensor)]
-    is_marked = any(hasattr(x, FILLER) or hasattr(base_of(x), FILLER) for x in tensors)
+    is_marked = any(hasattr(y, "_ring_filler") for x in tensors for y in (x, base_of(x)))
     return is_marked or bool(batch.get(FILLER))
 
 
