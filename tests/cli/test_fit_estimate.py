@@ -1,11 +1,14 @@
 """The estimate of a step's memory, against real allocations on the CPU and peaks on a GPU."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 pytest.importorskip("transformers")
 
@@ -57,11 +60,33 @@ MODELS = {
         "mm_tokens_per_image": 4,
     },
 }  # fmt: skip
+_COLLECTIVES = vars(dist).keys() & {
+    "all_gather_single", "reduce_scatter_single",
+    "all_gather_into_tensor", "reduce_scatter_tensor",  # Their names in older versions of PyTorch.
+}  # fmt: skip
 
 
 def _unseen_piece(piece):
     """The profiler does not see this memory, as a GPU's allocator would not."""
     return torch.frombuffer(bytearray(len(piece)), dtype=torch.uint8)
+
+
+def _unseen(collective):
+    """One of FSDP2's collectives, on copies and on a thread that the profiler does not see.
+
+    gloo has buffers that NCCL has not, and the profiler would miss what gloo's threads free.
+    """
+
+    def run(output, input, async_op, **options):
+        def on_copies():
+            result = torch.empty_like(output)
+            collective(result, input.clone(), **options)
+            output.data.copy_(result)
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(on_copies).result()
+
+    return run
 
 
 def _peak_of_both_passes(path, job):
@@ -71,11 +96,13 @@ def _peak_of_both_passes(path, job):
         launch("cpu") as world,
         mock.patch.object(offload, "_host_piece", _unseen_piece),
         mock.patch.object(reference, "output_dtype", lambda dtype: dtype),  # As on a GPU.
+        mock.patch.multiple(dist, **{x: _unseen(getattr(dist, x)) for x in _COLLECTIVES}),
     ):
         model = finetune_model.build(args.name, finetune_model.read_config(args.name))
         model, mesh = finetune_model.load(world, model, args).model, world.mesh(job.ring_size)
         ids = torch.arange(job.seq_len)[None] % 64
         shard = hf.shard_batch({"input_ids": ids}, mesh and mesh["ring"])
+        gc.collect()  # The profiler would subtract what an earlier case has left.
         with torch.profiler.profile(profile_memory=True) as profile:
             loss_as_on_a_gpu(model, shard).backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -10,7 +10,7 @@ import torch
 
 from oracle import dense, draw, error
 from ring_attention import Ring, attention
-from ring_attention.runtime import jobs, passes
+from ring_attention.runtime import call_masks, jobs, passes
 from ring_kernels.band import Band
 from ring_kernels.cache import Cache
 from support.stand_ins import run_threads
@@ -20,7 +20,8 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def _empty_caches(monkeypatch):
-    for name in ("_jobs", "_plans", "_readings"):
+    monkeypatch.setattr(call_masks, "_readings", Cache())
+    for name in ("_jobs", "_plans"):
         monkeypatch.setattr(jobs, name, Cache())
 
 
@@ -107,9 +108,13 @@ def test_a_warm_call_neither_reads_nor_hashes_its_documents_again(no_kernels):
         for ring, given in rings * 3:
             attention(*_ones(1, len(ring.positions)), ring=ring, cu_seqlens=given)
 
-    def counting(name):
-        return mock.patch.object(jobs, name, wraps=getattr(jobs, name))
+    def counting(module, name):
+        return mock.patch.object(module, name, wraps=getattr(module, name))
 
-    with counting("read_documents") as read, counting("Terms") as terms, counting("_mask") as mask:
+    with (
+        counting(call_masks, "read_documents") as read,
+        counting(jobs, "Terms") as terms,
+        counting(call_masks, "masks_of") as mask,
+    ):
         run_threads(2, on_rank)
     assert (read.call_count, terms.call_count, mask.call_count) == (1, 4, 4)
