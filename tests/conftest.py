@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -18,6 +19,15 @@ def pytest_configure():
     # On two cores, a worker's second thread mostly spins while it waits for the other worker.
     if "PYTEST_XDIST_WORKER" in os.environ and not torch.cuda.is_available():
         torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The tutorial runs first: it needs 7 GB, and by the end the workers and ranks hold 13 GB.
+
+    The files with the most tests follow, so that the workers end together.
+    """
+    tests = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != "test_tutorial.py", -tests[item.path]))
 
 
 def pytest_runtest_setup(item):
