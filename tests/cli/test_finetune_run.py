@@ -1,5 +1,6 @@
 """A run's length, learning rate, context, held-out loss, logs and compiled layers."""
 
+import gc
 import json
 import re
 import shutil
@@ -343,6 +344,7 @@ def test_a_compiler_that_fails_names_the_option(folder):
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
         output, _ = _run(folder, "--compile", exit_code=1)
+    gc.collect()  # In PyTorch 2.11, a checkpoint that raised keeps its hooks until it is collected.
     assert re.search("Pass --no-compile.*C compiler", output, re.DOTALL)
 
 
