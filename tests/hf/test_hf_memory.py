@@ -75,12 +75,12 @@ def test_two_nccl_ranks_give_the_gradients_of_one_process(nccl_ranks):
 
 def test_a_norm_keeps_nothing_in_fp32():
     def kept(**options):
-        model, dtypes = make_model().bfloat16(), set()
+        model, saved = make_model().bfloat16(), []
         hf.save_memory(model, **options)
         hidden = torch.randn(1, 23, model.config.hidden_size).bfloat16().requires_grad_()
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: dtypes.add(x.dtype), lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
             model.model.layers[0].post_attention_layernorm(hidden)
-        return dtypes
+        return {x.dtype for x in saved if x.numel()}  # PyTorch 2.11 also saves an empty one.
 
     assert torch.float32 in kept()
     assert kept(mlp_tiles=4) == {torch.bfloat16}
