@@ -77,7 +77,7 @@ def needs_grad(tensors: Tensors) -> bool:
 
 
 def read_window(window: Any, name: str = "window") -> tuple[int | None, int | None]:
-    """The left and the right side of `window`. `None` is an open side, or two."""
+    """The left and the right side of `window`, where `None` is open. Without one, both are."""
     if window is None:
         return None, None
     if not (
