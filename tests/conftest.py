@@ -16,8 +16,8 @@ os.environ.setdefault("FLEX_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 
 def pytest_configure():
-    # On two cores, a worker's second thread mostly spins while it waits for the other worker.
-    if "PYTEST_XDIST_WORKER" in os.environ and not torch.cuda.is_available():
+    # The workers fill the cores, so a worker's other threads would mostly spin.
+    if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 

@@ -1,5 +1,6 @@
 """The Triton backend without a GPU: its results in the interpreter, and its builds for each GPU."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from cases import CASES, make_case
 from oracle import check, dense, draw, error
 from ring_attention import Ring, attention
 from ring_kernels.band import Band, clip, key_ranges, query_ranges
-from ring_kernels.contract import Block, Carry, Partial, Positions, Saved, Settings
+from ring_kernels.contract import Block, Carry, Partial, Positions, Rows, Saved, Settings
 from ring_kernels.tables import DeviceTable
 from support.stand_ins import run_threads
 
@@ -154,6 +155,20 @@ def test_a_new_seed_rate_or_share_of_the_heads_compiles_nothing():
             )
             backend.forward(q, block, Settings(0.1, 5.0, dropout=dropout), Carry(), Partial(q, lse))
     assert len({launch.binary.hash for launch in launches}) == 3
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_rows_of_any_number_are_summed_by_one_binary_in_whole_vectors(gpu):
+    with compiling_for(gpu) as launches:
+        for n, sources in ((1, 1), (16, 0), (333, 7)):
+            packed = torch.empty(2, n, 3, 80, dtype=torch.bfloat16)
+            table = DeviceTable(torch.zeros(1 + sources, n))
+            backend.sum_rows(Rows(*packed.chunk(2, 3)), Rows(*packed.chunk(2, 3)), table, None)
+    [binary] = {launch.binary.hash: launch.binary for launch in launches}.values()
+    assert len(launches) == 6
+    assert re.search(
+        r"st\.global\.v4\.b32|store_dwordx4", binary.asm.get("ptx") or binary.asm["amdgcn"]
+    )
 
 
 def _summary(x):

@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ring_kernels import reference
 from ring_kernels.contract import (
     Block,
     Carry,
@@ -22,7 +21,7 @@ from ring_kernels.contract import (
     new_gradients,
 )
 from ring_kernels.strides import aligned, row_alignment, row_strides
-from ring_kernels.triton import targets
+from ring_kernels.triton import rows, targets
 from ring_kernels.triton.backward_kernels import row_statistics
 from ring_kernels.triton.key_centres import FIELDS
 from ring_kernels.triton.launches import (
@@ -36,8 +35,7 @@ from ring_kernels.triton.tiles import HEAD_SIZES, LARGEST_TILE
 
 _STATISTICS_ROWS = 32  # The queries of one program of `row_statistics`.
 
-
-sum_rows = reference.sum_rows
+sum_rows = rows.sum_rows
 
 
 def unsupported_reason(device: torch.device, features: Features) -> str | None:
