@@ -1,7 +1,7 @@
 """A coarse model of a pass's time, by which the planner chooses and `ring-attention plan` predicts.
 
 It follows the busiest of a sample of ranks. Nothing is measured, so all ranks get the same answer.
-A call takes as long as the slower of the GPU and its host.
+A call takes as long as the slower of the GPU and its host, whose speed is not known.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +27,7 @@ MOST_SPARING = 3.0
 _HOST_PASS, _HOST_STEP = 270e-6, {"forward": 115e-6, "backward": 150e-6}
 _HOST_EXCHANGE, _HOST_NCCL, _HOST_ALL_TO_ALL = 55e-6, 125e-6, 400e-6
 _HOST_MESSAGE, _HOST_COPY = 20e-6, 8e-6  # For a message that NCCL is given singly, and for a copy.
+_BUSY_HOST = 2  # A shared or sandboxed host takes so many times as long.
 
 
 class Cost(NamedTuple):
@@ -37,7 +38,8 @@ class Cost(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return max(self.device, self.host)
+        """The mean of a quiet host and a busy one, so that no choice only just keeps up."""
+        return (max(self.device, self.host) + max(self.device, _BUSY_HOST * self.host)) / 2
 
     def then(self, other: "Cost") -> "Cost":
         return Cost(self.device + other.device, self.host + other.host)

@@ -70,6 +70,13 @@ def test_a_short_shard_is_gathered_whole_since_chunks_would_only_cost_the_host()
     assert schedule == ("gather", 1, ("heads", (8,)), ("heads", (8,)))
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_no_chunks_are_chosen_that_only_a_quiet_host_would_keep_up_with(copies):
+    schedule, model = choose(_problem(2048, copy_engines=copies))
+    cost = model.cost("forward", schedule.forward).then(model.cost("backward", schedule.backward))
+    assert cost.device > 1.5 * cost.host
+
+
 def test_only_links_between_nodes_feel_a_slow_network():
     def seconds(head_split, node_size):
         problem = _problem(2048, ranks=16, node_size=node_size, links=Links(network=1e9))
@@ -87,7 +94,8 @@ def test_only_links_between_nodes_feel_a_slow_network():
         (2**17, 8, None, "ring", 1, None),  # A gather would take much memory for a modest gain.
         (8192, 64, "short", "gather", 8, "keys"),  # Keys then cross the network once for each node.
         (8192, 64, "long", "gather", 8, "keys"),
-        (2048, 64, None, "ring", 8, None),
+        (2048, 64, None, "gather", 8, "keys"),  # A busy host would not keep up with a ring's steps.
+        (8192, 64, None, "ring", 8, None),
         (2**17, 64, None, "ring", 1, None),
     ],
 )
