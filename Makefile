@@ -11,6 +11,8 @@ CUDA_SOURCES := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ring_attention train
 
+# The tests start hundreds of processes, each of which would otherwise compile the source again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.installed-dev $(VENV)/deepspeed $(OLDEST_NVRTC)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 

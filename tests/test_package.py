@@ -154,7 +154,7 @@ def test_a_type_checker_sees_the_real_keywords(monkeypatch, tmp_path):
     api = pytest.importorskip("mypy.api")
     monkeypatch.chdir(ROOT)  # For the project's settings, and for its cache.
     (tmp_path / "user.py").write_text(TYPED)
-    report, *_ = api.run(["--follow-imports=silent", str(tmp_path / "user.py")])
+    report, *_ = api.run([str(tmp_path / "user.py")])
     rejected = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     lines = enumerate(TYPED.splitlines(), start=1)
     assert rejected == {number for number, line in lines if line.endswith("# wrong")}, report

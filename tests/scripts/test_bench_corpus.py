@@ -1,9 +1,10 @@
 """The benchmark of reading runs on every kind of file, at a tiny size."""
 
 import json
+import subprocess
+import sys
 
 import pytest
-from click.testing import CliRunner
 
 pytest.importorskip("transformers")
 
@@ -19,7 +20,8 @@ def test_it_reads_ten_times_the_tokens(tmp_path):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
     tokenizer.save_pretrained(tmp_path)
     options = [f"--tokenizer={tmp_path}", "--shrink=500", f"--json={tmp_path / 'report.json'}"]
-    CliRunner().invoke(bench_corpus.main, options, catch_exceptions=False)
+    # This process may have a fork server already, which would lack the benchmark's slow imports.
+    subprocess.run([sys.executable, bench_corpus.__file__, *options], check=False)
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     growth = {name: rows["10x"]["tokens"] / rows["1x"]["tokens"] for name, rows in cases.items()}
     assert growth.pop("blanks") == 1  # This tokenizer drops them.

@@ -27,8 +27,8 @@ def sum_rows(source: Rows, target: Rows, table: DeviceTable, carry: Rows | None)
     lines, rows = table.table.shape
     for x, into, carried in zip(source, target, carry or (None, None), strict=True):
         if rows and into.numel():
-            strides = row_strides(x) + row_strides(into)
-            strides += row_strides(into if carried is None else carried)
+            carry_strides = row_strides(into if carried is None else carried)
+            strides = row_strides(x) + row_strides(into) + carry_strides
             gpu = targets.target_of(x.device)
             kernel = _bind(x.device, gpu, into.shape, strides, rows, lines - 1)
             kernel.start({}, source=x, target=into, carry=carried, table=table.on(x.device))
