@@ -32,7 +32,7 @@ def _efficiency(problem, strategy=None):
 
 @pytest.mark.parametrize(
     ("tokens", "ranks", "documents", "draws", "on_nccl", "with_peer_memory"),
-    [  # The emulated efficiencies of `docs/performance.md`.
+    [  # Emulated on an H200 whose host was within the model's range of speeds.
         (8192, 8, None, 1, 0.92, 0.93),
         (4096, 8, None, 1, 0.87, 0.82),
         (2048, 8, None, 1, 0.60, 0.64),
@@ -52,6 +52,32 @@ def test_the_model_is_near_what_was_measured(
                 _problem(tokens, ranks, documents, x, copy_engines=copies) for x in range(draws)
             )
             assert statistics.mean(map(_efficiency, drawn)) == pytest.approx(measured, abs=0.1)
+
+
+def _efficiency_of_the_gpus(problem):
+    rows = forecast(problem.mask, problem.load, problem.machine, "auto")
+    row, (schedule, model) = next(x for x in rows if x.automatic), choose(problem)
+    cost = model.cost("forward", schedule.forward).then(model.cost("backward", schedule.backward))
+    return row.efficiency * row.seconds / cost.device
+
+
+@pytest.mark.parametrize(
+    ("tokens", "documents", "draws", "on_nccl", "with_peer_memory"),
+    [  # The efficiencies of the GPUs' critical path in `docs/performance.md`.
+        (8192, None, 1, 0.94, 0.95),
+        (4096, None, 1, 0.83, 0.83),
+        (2048, None, 1, 0.68, 0.62),
+        (8192, "long", 5, 0.83, 0.84),
+        (8192, "short", 5, 0.73, 0.75),
+    ],
+)
+def test_the_models_gpus_are_near_what_was_measured(
+    tokens, documents, draws, on_nccl, with_peer_memory
+):
+    for copies, measured in ((False, on_nccl), (True, with_peer_memory)):
+        drawn = (_problem(tokens, 8, documents, x, copy_engines=copies) for x in range(draws))
+        found = statistics.mean(map(_efficiency_of_the_gpus, drawn))
+        assert found == pytest.approx(measured, abs=0.1)
 
 
 def test_one_device_is_its_own_ideal():
