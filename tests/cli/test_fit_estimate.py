@@ -143,16 +143,16 @@ SAVING = {"save_memory": True, "mlp_tiles": 8}
 # From docs/long-context.md, as a model, a job, `keep_attention`, the peak and a step's seconds.
 MEASURED = {
     "hf.loss": (QWEN3_06B, SHORT, False, 5.9 * GIB, None),
-    "keep_attention": (QWEN3_06B, SHORT, True, 9.3 * GIB, 1.31),
-    "offload": (QWEN3_06B, SHORT._replace(save_memory=True), True, 5.1 * GIB, 1.31),
+    "keep_attention": (QWEN3_06B, SHORT, True, 9.3 * GIB, 1.28),
+    "offload": (QWEN3_06B, SHORT._replace(save_memory=True), True, 5.1 * GIB, 1.28),
     "mlp_tiles": (QWEN3_06B, SHORT._replace(**SAVING), True, 4.2 * GIB, None),
     # Its weights were whole, as on one rank, and the emulation had 2.1 GB of its own.
     "emulated": (
         QWEN3_8B._replace(num_hidden_layers=3),
         Job(2**20, 1, 8, **SAVING),
         True,
-        27.4e9,
-        19.8,
+        27.6e9,
+        19.9,
     ),
 }
 

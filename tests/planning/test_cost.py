@@ -64,11 +64,11 @@ def _efficiency_of_the_gpus(problem):
 @pytest.mark.parametrize(
     ("tokens", "documents", "draws", "on_nccl", "with_peer_memory"),
     [  # The efficiencies of the GPUs' critical path in `docs/performance.md`.
-        (8192, None, 1, 0.94, 0.95),
-        (4096, None, 1, 0.83, 0.83),
-        (2048, None, 1, 0.68, 0.62),
-        (8192, "long", 5, 0.83, 0.84),
-        (8192, "short", 5, 0.73, 0.75),
+        (8192, None, 1, 0.94, 0.96),
+        (4096, None, 1, 0.88, 0.92),
+        (2048, None, 1, 0.66, 0.61),
+        (8192, "long", 5, 0.87, 0.88),
+        (8192, "short", 5, 0.77, 0.77),
     ],
 )
 def test_the_models_gpus_are_near_what_was_measured(
