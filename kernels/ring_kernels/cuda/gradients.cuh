@@ -282,10 +282,14 @@ DEVICE float4 run_of(const Scores& x, int run) {
 struct Handover {
   float4 runs[COLUMNS / 8][kWarpgroup];
 
-  // Turns scores into the rounded P.
-  DEVICE void give(PackedScores& p, Scores& s, const Inputs& inputs, const Statistics& by_query) {
+  // Turns scores into P.
+  DEVICE void form(Scores& s, const Inputs& inputs, const Statistics& by_query) {
     if (SOFTCAP) store(s);
     probabilities(s, inputs, by_query);
+  }
+
+  // Rounds what `form` has made, and completes the handover.
+  DEVICE void give(PackedScores& p, const Scores& s) {
     if (!SOFTCAP) store(s);
     pack(p, s);
   }

@@ -131,11 +131,12 @@ struct ValueGradients {
       }
 
       PackedScores p[kSlabs];
+      form_probabilities(s, queries.statistics);
       // The products for dQ run beside the exponentials. A softcap leaves no registers for that.
-      if (SOFTCAP) form_probabilities(p, s, queries.statistics);
+      if (SOFTCAP) hand_over(p, s);
       QueryGradients dq;
       if (has_late) dq.form(shared, iteration - 1);
-      if (!SOFTCAP) form_probabilities(p, s, queries.statistics);
+      if (!SOFTCAP) hand_over(p, s);
       if (has_late) dq.add_to_sums(args, shared.places[iteration - 1]);
       add_a_b(dv, p, queries.dout);
     };
@@ -147,10 +148,16 @@ struct ValueGradients {
     dq.add_to_sums(args, shared.places[iterations - 1]);
   }
 
-  DEVICE void form_probabilities(PackedScores (&p)[kSlabs], Scores (&s)[kSlabs],
-                                 const Statistics& statistics) const {
+  // A store between two slabs would make the second read the statistics again, and wait for them.
+  DEVICE void form_probabilities(Scores (&s)[kSlabs], const Statistics& statistics) const {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      shared.later.handovers[slab].give(p[slab], s[slab], args.inputs, statistics);
+      shared.later.handovers[slab].form(s[slab], args.inputs, statistics);
+    }
+  }
+
+  DEVICE void hand_over(PackedScores (&p)[kSlabs], const Scores (&s)[kSlabs]) const {
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      shared.later.handovers[slab].give(p[slab], s[slab]);
     }
     pass_slopes();
   }

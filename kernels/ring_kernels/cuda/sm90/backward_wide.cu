@@ -83,7 +83,8 @@ DEVICE void value_gradients(const BackwardArguments& args, Shared& shared) {
     apply_softcap(s, args.inputs);
     edges.hide(s, query, 0, args.inputs, shared.statistics[use][0]);
     shared.handover_pipe.wait_empty(use);
-    shared.handover.give(p, s, args.inputs, shared.statistics[use][0]);
+    shared.handover.form(s, args.inputs, shared.statistics[use][0]);
+    shared.handover.give(p, s);
     shared.handover_pipe.mark_full(use);
     add_a_b(dv, p, shared.queries[use].dout);
     finish(dv);
