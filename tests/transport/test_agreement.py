@@ -249,6 +249,7 @@ def _killed_on_nccl(direction, timeout=10):
 
     step()
     torch.cuda.synchronize()
+    ring.gather(None)  # A rank that is still in `synchronize` would wait there for the dead one.
     if ring.rank == ring.size - 1:
         step(dies_in=direction)
     began = time.monotonic()
